@@ -1,0 +1,1 @@
+"""Agents: settings with pure `init`, `act`, `observe` and `update` functions."""

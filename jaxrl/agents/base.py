@@ -1,0 +1,167 @@
+"""What all agents have in common: the four functions, and the settings that share a name."""
+
+import abc
+from typing import Generic, TypeVar
+
+import flax.linen as nn
+import jax
+import optax
+from flax import struct
+from jax.typing import ArrayLike
+
+from jaxrl.agents.learner import OptimizerFactory
+from jaxrl.agents.normalizer import Normalizer
+from jaxrl.core.errors import InputError
+from jaxrl.core.settings import Settings, static, traced
+from jaxrl.core.spaces import EnvSpec
+from jaxrl.core.types import Key, Metrics, PyTree, Transition
+from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, POSITIVE_FRACTION, SIZE
+from jaxrl.networks.mlp import Activation
+from jaxrl.ops.schedules import Decay, decay_factor
+from jaxrl.ops.statistics import RunningMoments
+
+
+class AgentState(struct.PyTreeNode):
+    """What every agent's state starts with. The spec is static; all leaves are arrays."""
+
+    spec: EnvSpec = struct.field(pytree_node=False)
+    normalizer: Normalizer
+
+
+State = TypeVar("State", bound=AgentState)
+Value = TypeVar("Value")
+
+
+def or_default(value: Value | None, default: Value) -> Value:
+    """Like `value or default`, but safe for tracers, zeros and empty tuples."""
+    return default if value is None else value
+
+
+class Agent(Settings, Generic[State], abc.ABC):
+    """A frozen pytree of settings with pure functions over a separate state.
+
+    Unless it is an `OffPolicyAgent`, the loop hands `update` each fresh rollout once.
+    """
+
+    gamma: float = traced(0.99, "Discount factor.", FRACTION)
+    learning_rate: float = traced(3e-4, "Step size of the optimiser.", POSITIVE)
+    critic_learning_rate: float | None = traced(None, "Default: `learning_rate`.", POSITIVE)
+    learning_rate_decay: Decay | None = static(None, "Takes both learning rates to 0.")
+    schedule_steps: float | None = traced(None, "Length of the decay. Default: `steps`.", POSITIVE)
+    max_grad_norm: float | None = traced(None, "Clips the gradient's global norm.", POSITIVE)
+    adam_epsilon: float = traced(1e-8, "Epsilon of the default optimiser.", POSITIVE)
+    batch_size: int = static(256, "Rows per gradient step.", SIZE)
+    update_every: int = static(1, "Steps that each environment takes between updates.", SIZE)
+    hidden: tuple[int, ...] = static((256, 256), "Widths of the hidden layers.", SIZE)
+    critic_hidden: tuple[int, ...] | None = static(None, "Default: `hidden`.", SIZE)
+    activation: Activation = static("relu", "Activation of the hidden layers.")
+    normalize_obs: bool = static(False, "Standardises observations, clipped to ±5.")
+    normalize_reward: bool = static(False, "Scales rewards by the running return's deviation.")
+    actor: nn.Module | None = static(None, "A Flax module in place of the default actor.")
+    critic: nn.Module | None = static(None, "A Flax module in place of the default critic.")
+    optimizer: OptimizerFactory | None = static(
+        None, "A function from a learning rate to an optax transform. Default: Adam."
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.optimizer, optax.GradientTransformation):
+            raise InputError(
+                "optimizer must be a function of the learning rate: "
+                "pass optax.adam, not optax.adam(1e-3)"
+            )
+        super().__post_init__()
+
+    @abc.abstractmethod
+    def init(self, key: Key, spec: EnvSpec) -> State:
+        """Draws the networks and starts the optimisers."""
+
+    def init_carry(self, num_envs: int, spec: EnvSpec | None = None) -> PyTree:
+        """What `act` keeps per environment, as it is at the start of an episode.
+
+        A carry whose shape depends on the spaces, as OU noise's does, needs `spec`.
+        """
+        return ()
+
+    @abc.abstractmethod
+    def act(
+        self,
+        state: State,
+        obs: jax.Array,
+        carry: PyTree,
+        key: Key,
+        *,
+        step: ArrayLike | None = None,
+        explore: bool = True,
+    ) -> tuple[jax.Array, PyTree, PyTree]:
+        """Chooses actions for `[env, ...]` raw observations.
+
+        Args:
+            state: From `init` or `update`.
+            obs: `[env, *obs_shape]`.
+            carry: From `init_carry` or the last call.
+            key: Draws the exploration.
+            step: Environment steps so far. Without it, there is no random warm-up.
+            explore: Static. False gives the noise-free action.
+
+        Returns:
+            Actions in [-1, 1] or 0..n-1, extras to store with the transition, and the next carry.
+        """
+
+    def observe(self, state: State, transitions: Transition) -> State:
+        """Takes statistics from fresh `[time, env]` transitions.
+
+        Call it once for each, and after `update`: PPO must learn under the statistics it acted on.
+        """
+        return state.replace(normalizer=state.normalizer.observe(transitions))
+
+    @abc.abstractmethod
+    def update(
+        self, state: State, batch: PyTree, key: Key, *, step: ArrayLike | None = None
+    ) -> tuple[State, Metrics]:
+        """Learns from raw data. `learning_rate_decay` needs `step`, the steps taken so far."""
+
+    def check_sizes(self, num_envs: int) -> None:
+        """Raises `InputError` if the settings cannot work with this many environments."""
+
+    def _init_normalizer(self, spec: EnvSpec) -> Normalizer:
+        obs_shape = spec.observation_space.shape
+        return Normalizer(
+            obs=RunningMoments.create(obs_shape) if self.normalize_obs else None,
+            returns=RunningMoments.create(()) if self.normalize_reward else None,
+        )
+
+    def _decay(self, step: ArrayLike | None) -> ArrayLike:
+        """The schedule's factor on the learning rates."""
+        if self.learning_rate_decay is None:
+            return 1.0
+        if step is None or self.schedule_steps is None:
+            raise InputError("learning_rate_decay needs schedule_steps and update(..., step=...)")
+        return decay_factor(self.learning_rate_decay, step / self.schedule_steps)
+
+    def _optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
+        if self.optimizer is not None:
+            return self.optimizer(learning_rate)
+        return optax.flatten(optax.adam(learning_rate, eps=self.adam_epsilon))
+
+    def _actor_optimizer(self, decay: ArrayLike = 1.0) -> optax.GradientTransformation:
+        return self._optimizer(decay * self.learning_rate)
+
+    def _critic_optimizer(self, decay: ArrayLike = 1.0) -> optax.GradientTransformation:
+        return self._optimizer(decay * or_default(self.critic_learning_rate, self.learning_rate))
+
+
+class OffPolicyAgent(Agent[State]):
+    """An agent whose `update` takes a `Batch` that the loop samples from a replay."""
+
+    tau: float = traced(0.005, "Share of the way that targets move.", POSITIVE_FRACTION)
+    replay_size: int = static(1_000_000, "Transitions kept, over all environments.", SIZE)
+    warmup_steps: int = static(10_000, "Steps before the first update.", NON_NEGATIVE)
+    updates_per_step: int = static(1, "Gradient updates after every `update_every` steps.", SIZE)
+
+    def check_sizes(self, num_envs: int) -> None:
+        """Refuses a replay that is smaller than what arrives at once."""
+        if self.replay_size < num_envs * self.update_every:
+            raise InputError(
+                f"replay_size {self.replay_size} cannot hold the {num_envs * self.update_every} "
+                "transitions that arrive at once (num_envs x update_every); raise it"
+            )

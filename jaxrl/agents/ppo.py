@@ -1,0 +1,232 @@
+"""Proximal policy optimisation."""
+
+from typing import Literal, NamedTuple
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxrl.agents.base import Agent, AgentState, or_default
+from jaxrl.agents.learner import Learner, clip_gradients
+from jaxrl.core.errors import InputError
+from jaxrl.core.settings import static, traced
+from jaxrl.core.spaces import Discrete, EnvSpec, zeros
+from jaxrl.core.types import Key, Metrics, PyTree, Transition
+from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE
+from jaxrl.networks.calls import call, init_network
+from jaxrl.networks.heads import BetaHead, CategoricalHead, GaussianHead, Head
+from jaxrl.networks.mlp import MLP, Activation
+from jaxrl.ops.distributions import Distribution
+from jaxrl.ops.returns import generalized_advantages, td_target
+from jaxrl.ops.statistics import masked_mean, standardize
+from jaxrl.ops.trees import merge_leading_axes, select, take
+
+
+def surrogate_loss(ratio: jax.Array, advantage: jax.Array, clip_range: float) -> jax.Array:
+    """-min(ratio * A, clip(ratio, 1 ± clip_range) * A) for each of `[batch]` rows."""
+    chex.assert_equal_shape([ratio, advantage])
+    clipped = jnp.clip(ratio, 1 - clip_range, 1 + clip_range)
+    return -jnp.minimum(ratio * advantage, clipped * advantage)
+
+
+def value_loss(
+    value: jax.Array, old_value: jax.Array, target: jax.Array, clip_range: float | None
+) -> jax.Array:
+    """(V - R)^2 for each of `[batch]` rows; with a clip, the worse of that and a clipped V's."""
+    chex.assert_equal_shape([value, old_value, target])
+    if clip_range is None:
+        return (value - target) ** 2
+    clipped = old_value + jnp.clip(value - old_value, -clip_range, clip_range)
+    return jnp.maximum((value - target) ** 2, (clipped - target) ** 2)
+
+
+class PPOState(AgentState):
+    """The state of PPO. `actor.params` holds the `network`'s parameters and the `head`'s."""
+
+    actor: Learner
+    critic: Learner
+
+
+class _Rows(NamedTuple):
+    obs: jax.Array
+    sample: jax.Array
+    log_prob: jax.Array
+    value: jax.Array
+    advantage: jax.Array
+    valid: jax.Array
+
+
+class PPO(Agent[PPOState]):
+    """PPO (Schulman et al. 2017, arXiv:1707.06347) with generalised advantage estimation.
+
+    Each rollout of `update_every` steps per environment is shuffled into minibatches of
+    `batch_size`, `epochs` times over. Each minibatch descends
+    surrogate_loss + value_coef * value_loss - entropy_coef * entropy.
+    """
+
+    max_grad_norm: float | None = 0.5
+    adam_epsilon: float = 1e-5
+    batch_size: int = 64
+    update_every: int = 2048
+    hidden: tuple[int, ...] = (64, 64)
+    activation: Activation = "tanh"
+    normalize_obs: bool = True
+
+    epochs: int = static(10, "Passes over each rollout.", SIZE)
+    gae_lambda: float = traced(0.95, "Lambda of the advantage estimate.", FRACTION)
+    clip_range: float = traced(0.2, "How far the probability ratio may leave 1.", POSITIVE)
+    value_clip_range: float | None = traced(None, "The same for the value's change.", POSITIVE)
+    value_coef: float = traced(1.0, "Weight of the value loss.", NON_NEGATIVE)
+    entropy_coef: float = traced(0.0, "Weight of the entropy bonus.", NON_NEGATIVE)
+    head: Literal["categorical", "gaussian", "beta"] | None = static(
+        None, "The policy's distribution. Default: categorical or gaussian, by the action space."
+    )
+    initial_log_std: float = traced(0.0, "Where the Gaussian head's log deviation starts.")
+
+    def check_sizes(self, num_envs: int) -> None:
+        """Refuses minibatches that cannot be standardised or do not tile the rollout."""
+        self._count_minibatches(num_envs * self.update_every)
+
+    def init(self, key: Key, spec: EnvSpec) -> PPOState:
+        """Draws the separate actor and critic."""
+        actor_key, critic_key = jax.random.split(key)
+        obs, head = zeros(spec.observation_space, 2), self._head(spec)
+        network = init_network("actor", self._actor(head), actor_key, obs, size=head.inputs)
+        critic = init_network("critic", self._critic(), critic_key, obs, size=1)
+        return PPOState(
+            spec=spec,
+            normalizer=self._init_normalizer(spec),
+            actor=Learner.create(
+                {"network": network, "head": head.init()}, self._actor_optimizer()
+            ),
+            critic=Learner.create(critic, self._critic_optimizer()),
+        )
+
+    def act(
+        self,
+        state: PPOState,
+        obs: jax.Array,
+        carry: PyTree,
+        key: Key,
+        *,
+        step: ArrayLike | None = None,
+        explore: bool = True,
+    ) -> tuple[jax.Array, PyTree, PyTree]:
+        """Samples the policy. The extras are the raw `sample` and its `log_prob`."""
+        chex.assert_shape(obs, (None, *state.spec.observation_space.shape))
+        policy = self._policy(state.spec, state.actor.params, state.normalizer.normalize_obs(obs))
+        sample = policy.sample(key) if explore else policy.noise_free()
+        extras = {"sample": sample, "log_prob": policy.log_prob(sample)}
+        return policy.to_action(sample), extras, carry
+
+    def update(
+        self, state: PPOState, batch: Transition, key: Key, *, step: ArrayLike | None = None
+    ) -> tuple[PPOState, Metrics]:
+        """Learns from one `[time, env]` rollout. The metrics are means over its minibatches."""
+        rows, decay = self._estimate_advantages(state, batch), self._decay(step)
+        size = len(rows.obs)
+        orders = jax.vmap(jax.random.permutation, (0, None))(
+            jax.random.split(key, self.epochs), size
+        )
+        minibatches = orders.reshape(self.epochs * self._count_minibatches(size), self.batch_size)
+
+        def descend(state: PPOState, indices: jax.Array) -> tuple[PPOState, Metrics]:
+            params = state.actor.params, state.critic.params
+            gradients, metrics = jax.grad(self._loss, has_aux=True)(
+                params, state.spec, take(rows, indices)
+            )
+            actor_gradients, critic_gradients = clip_gradients(gradients, self.max_grad_norm)
+            actor = state.actor.descend(actor_gradients, self._actor_optimizer(decay))
+            critic = state.critic.descend(critic_gradients, self._critic_optimizer(decay))
+            return state.replace(actor=actor, critic=critic), metrics
+
+        state, metrics = jax.lax.scan(descend, state, minibatches)
+        return state, jax.tree.map(jnp.mean, metrics)
+
+    def values(self, state: PPOState, obs: jax.Array) -> jax.Array:
+        """The critic's `[batch]` values of raw observations."""
+        return self._values(state.critic.params, state.normalizer.normalize_obs(obs))
+
+    def _estimate_advantages(self, state: PPOState, rollout: Transition) -> _Rows:
+        axes = rollout.obs.shape[:2]
+        obs_shape = (*axes, *state.spec.observation_space.shape)
+        chex.assert_shape([rollout.obs, rollout.next_obs], obs_shape)
+        chex.assert_shape(
+            [rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], axes
+        )
+        rollout = state.normalizer.normalize(rollout)
+        value, next_value = (
+            self._values(state.critic.params, merge_leading_axes(obs)).reshape(axes)
+            for obs in (rollout.obs, rollout.next_obs)
+        )
+        discount = jnp.where(rollout.terminated, 0.0, self.gamma)
+        td_errors = td_target(rollout.reward, discount, next_value) - value
+        advantage = generalized_advantages(
+            jnp.where(rollout.valid, td_errors, 0.0),
+            rollout.terminated | rollout.truncated | ~rollout.valid,
+            self.gamma * self.gae_lambda,
+        )
+        sample, log_prob = rollout.extras["sample"], rollout.extras["log_prob"]
+        rows: _Rows = merge_leading_axes(
+            _Rows(rollout.obs, sample, log_prob, value, advantage, rollout.valid)
+        )
+        return rows
+
+    def _loss(self, params: PyTree, spec: EnvSpec, rows: _Rows) -> tuple[jax.Array, Metrics]:
+        actor, critic = params
+        policy = self._policy(spec, actor, rows.obs)
+        # A hole's zero sample may be impossible, and its infinite slope would survive a mask.
+        sample = select(rows.valid, rows.sample, jax.lax.stop_gradient(policy.noise_free()))
+        log_ratio = jnp.where(rows.valid, policy.log_prob(sample) - rows.log_prob, 0.0)
+        ratio = jnp.exp(log_ratio)
+        advantage = standardize(rows.advantage, rows.valid)
+        value, target = self._values(critic, rows.obs), rows.value + rows.advantage
+        per_row = {
+            "actor_loss": surrogate_loss(ratio, advantage, self.clip_range),
+            "critic_loss": value_loss(value, rows.value, target, self.value_clip_range),
+            "entropy": policy.entropy(),
+            "kl": ratio - 1 - log_ratio,
+            "clip_fraction": (jnp.abs(ratio - 1) > self.clip_range).astype(jnp.float32),
+        }
+        means = {name: masked_mean(values, rows.valid) for name, values in per_row.items()}
+        loss = means["actor_loss"] + self.value_coef * means["critic_loss"]
+        return loss - self.entropy_coef * means["entropy"], means
+
+    def _count_minibatches(self, rows: int) -> int:
+        if self.batch_size < 2:
+            raise InputError("PPO's batch_size must be 2 or more, to standardise advantages")
+        if rows % self.batch_size:
+            raise InputError(
+                f"batch_size {self.batch_size} does not divide the rollout's {rows} steps "
+                "(num_envs x update_every); change one of the three"
+            )
+        return rows // self.batch_size
+
+    def _head(self, spec: EnvSpec) -> Head:
+        space = spec.action_space
+        if self.head is not None and (self.head == "categorical") != isinstance(space, Discrete):
+            raise InputError(
+                f"the {self.head} head cannot give actions in {space}; leave head unset"
+            )
+        if isinstance(space, Discrete):
+            return CategoricalHead(space.n)
+        (size,) = space.shape
+        return (
+            BetaHead(2 * size) if self.head == "beta" else GaussianHead(size, self.initial_log_std)
+        )
+
+    def _actor(self, head: Head) -> nn.Module:
+        return or_default(self.actor, MLP(self.hidden, head.inputs, self.activation, 0.01))
+
+    def _critic(self) -> nn.Module:
+        hidden = or_default(self.critic_hidden, self.hidden)
+        return or_default(self.critic, MLP(hidden, 1, self.activation, 1.0))
+
+    def _policy(self, spec: EnvSpec, params: PyTree, obs: jax.Array) -> Distribution:
+        head = self._head(spec)
+        return head(params["head"], call(self._actor(head), params["network"], obs))
+
+    def _values(self, params: PyTree, obs: jax.Array) -> jax.Array:
+        return call(self._critic(), params, obs)[:, 0]

@@ -1,0 +1,1 @@
+"""Types, spaces, settings and errors that every other layer shares."""

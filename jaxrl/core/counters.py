@@ -1,0 +1,50 @@
+"""Counters that neither overflow nor stall, without JAX's 64-bit mode."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import ArrayLike
+
+from jaxrl.core.types import Key
+
+
+class Lockstep:
+    """Marks state that is equal in all seeds, so that it can stay unbatched under `vmap`.
+
+    A `cond` on a batched value runs both branches, and a write at a batched index is a scatter.
+    """
+
+
+class Counter(struct.PyTreeNode):
+    """A 64-bit count in two 32-bit words."""
+
+    high: jax.Array
+    low: jax.Array
+
+    @classmethod
+    def at(cls, count: int = 0) -> Self:
+        """A counter that stands at `count`."""
+        high, low = divmod(count, 2**32)
+        return cls(jnp.asarray(high, jnp.uint32), jnp.asarray(low, jnp.uint32))
+
+    def add(self, amount: ArrayLike) -> Self:
+        """Adds an amount below 2**32."""
+        low = self.low + jnp.asarray(amount, jnp.uint32)
+        return self.replace(high=self.high + (low < self.low).astype(jnp.uint32), low=low)
+
+    def as_float(self) -> jax.Array:
+        """The count in float32: exact up to 2**24, and close enough for schedules beyond."""
+        return self.high.astype(jnp.float32) * 2.0**32 + self.low.astype(jnp.float32)
+
+    def fold_into(self, key: Key) -> Key:
+        """A key that is particular to this count."""
+        return jax.random.fold_in(jax.random.fold_in(key, self.high), self.low)
+
+    def __int__(self) -> int:
+        return int(self.high) * 2**32 + int(self.low)
+
+
+class Clock(Counter, Lockstep):
+    """A counter that advances alike in all seeds."""

@@ -1,0 +1,28 @@
+"""The error that bad input raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Something that the user handed in cannot work. The message is one line, with the cure."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """Builds the error for a misspelt name, with the nearest names or else all of them."""
+    by_lowercase = {option.lower(): option for option in known}
+    wanted = str(name).lower()
+    nearest = difflib.get_close_matches(wanted, by_lowercase, n=3, cutoff=0.6)
+    if nearest:
+        cure = f"did you mean {' or '.join(by_lowercase[option] for option in nearest)}?"
+    else:
+        cure = f"choose from {', '.join(sorted(by_lowercase.values()))}"
+    return InputError(f"unknown {kind} {name!r}; {cure}")
+
+
+def refuse_unknown(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
+    """Raises `InputError` for the first of `names` that is not `known`."""
+    known = list(known)
+    for name in names:
+        if name not in known:
+            raise unknown_name(kind, name, known)

@@ -1,0 +1,42 @@
+"""What the loop asks of an environment and of a memory."""
+
+from typing import Protocol
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxrl.core.spaces import EnvSpec
+from jaxrl.core.types import Key, PyTree, TimeStep, Transition
+
+
+class Environment(Protocol):
+    """One environment as two pure functions. Batching, time limits and resets are the loop's job.
+
+    Attributes:
+        spec: The spaces and the time limit.
+        params: A pytree of numbers that `reset` and `step` get back as traced values.
+    """
+
+    spec: EnvSpec
+    params: PyTree = None
+
+    def reset(self, key: Key, params: PyTree) -> tuple[PyTree, jax.Array]:
+        """Draws a start. Returns the state, which is any pytree, and the first observation."""
+
+    def step(
+        self, state: PyTree, action: jax.Array, key: Key, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        """Takes an action from `spec.action_space`. Returns the next state and the outcome."""
+
+
+class Memory(Protocol):
+    """Holds transitions on the device and turns them into what an agent's `update` takes."""
+
+    def init(self, example: Transition) -> PyTree:
+        """Allocates storage for transitions with the shapes and dtypes of `example`."""
+
+    def add(self, state: PyTree, transitions: Transition) -> PyTree:
+        """Stores `[time, env]` transitions."""
+
+    def sample(self, state: PyTree, key: Key, gamma: ArrayLike) -> PyTree:
+        """Returns the input of one update."""

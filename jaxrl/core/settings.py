@@ -1,0 +1,95 @@
+"""Frozen pytrees of settings, each of them static or traced, with help and a range."""
+
+import dataclasses
+import functools
+import typing
+from typing import Any, Self, dataclass_transform
+
+import jax
+
+from jaxrl.core.errors import refuse_unknown
+from jaxrl.core.values import ANY_NUMBER, Range, read_value
+
+
+def traced(default: Any, description: str, within: Range = ANY_NUMBER) -> Any:
+    """Declares a number that is a pytree leaf: changing it needs no new compilation."""
+    metadata = {"traced": True, "description": description, "within": within}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def static(default: Any, description: str, within: Range = ANY_NUMBER) -> Any:
+    """Declares a setting that changes a shape, a loop's length or the program's structure."""
+    metadata = {"traced": False, "description": description, "within": within}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Base of frozen dataclasses that are pytrees and check what users hand in.
+
+    A subclass changes an inherited default by plain assignment, which keeps the description and
+    the range. Unflattening skips the checks, since JAX puts arbitrary objects in the leaves.
+    """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for field in dataclasses.fields(cls):
+            default = vars(cls).get(field.name, field)
+            if not isinstance(default, dataclasses.Field):
+                redeclared = dataclasses.field(default=default, metadata=field.metadata)
+                setattr(cls, field.name, redeclared)
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        _register_pytree(cls)
+
+    def __new__(cls, *_: Any, **settings: Any) -> Self:
+        """Refuses an unknown setting with the nearest names, which `__init__` would not give."""
+        refuse_unknown(f"{cls.__name__} setting", settings, cls.names())
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        kinds = _annotations(type(self))
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            # Tracers and arrays of values are how a sweep is written.
+            is_swept = isinstance(value, jax.core.Tracer) or (
+                isinstance(value, jax.Array) and value.ndim > 0
+            )
+            if not (is_swept and field.metadata.get("traced")):
+                within = field.metadata.get("within", ANY_NUMBER)
+                value = read_value(field.name, value, kinds[field.name], within)
+                object.__setattr__(self, field.name, value)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """The names of all settings."""
+        return [field.name for field in dataclasses.fields(cls)]
+
+    def as_dict(self) -> dict[str, Any]:
+        """The settings by name; unlike `dataclasses.asdict`, this leaves modules whole."""
+        return {name: getattr(self, name) for name in self.names()}
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a checked copy with some settings changed."""
+        return dataclasses.replace(self, **changes)
+
+
+@functools.cache
+def _annotations(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls)
+
+
+def _register_pytree(cls: type[Settings]) -> None:
+    leaves = [field.name for field in dataclasses.fields(cls) if field.metadata.get("traced")]
+    fixed = [name for name in cls.names() if name not in leaves]
+
+    def flatten(settings: Settings) -> tuple[list[Any], tuple[Any, ...]]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(settings, name)) for name in leaves]
+        return children, tuple(getattr(settings, name) for name in fixed)
+
+    def unflatten(fixed_values: Any, children: Any) -> Settings:
+        settings = object.__new__(cls)
+        vars(settings).update(zip(fixed + leaves, (*fixed_values, *children), strict=True))
+        return settings
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)

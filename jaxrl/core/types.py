@@ -1,0 +1,71 @@
+"""The records that environments, memories and agents exchange."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jax.typing import ArrayLike
+
+PyTree = Any
+Key = jax.Array
+Metrics = dict[str, jax.Array]
+
+
+class TimeStep(NamedTuple):
+    """What one step of one environment gives.
+
+    Attributes:
+        obs: The observation after the step.
+        reward: A scalar.
+        terminated: The episode reached a state that has no future, so nothing is bootstrapped.
+        truncated: The episode was cut short. The loop applies `max_episode_steps` by itself.
+    """
+
+    obs: jax.Array
+    reward: ArrayLike
+    terminated: ArrayLike = False
+    truncated: ArrayLike = False
+
+
+class Transition(NamedTuple):
+    """Collected experience. Every leaf starts with the axes `[time, env]`.
+
+    Attributes:
+        obs: The raw observation.
+        action: The agent's action, in [-1, 1] or 0..n-1.
+        reward: The raw reward.
+        next_obs: The true next observation, from before any reset.
+        terminated: Whether the episode ended for good.
+        truncated: Whether the episode was cut short.
+        valid: False for a hole, such as a step that gave NaN. Holes contain zeros.
+        extras: What `act` returned beside the action.
+        running_return: The episode's rewards so far, each discounted by its age. Only
+            `normalize_reward` needs it.
+    """
+
+    obs: jax.Array
+    action: jax.Array
+    reward: jax.Array
+    next_obs: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    valid: jax.Array
+    extras: PyTree = ()
+    running_return: jax.Array | None = None
+
+
+class Batch(NamedTuple):
+    """What an off-policy agent learns from.
+
+    Attributes:
+        obs: `[batch, *obs_shape]`, raw.
+        action: `[batch, action_size]`, in [-1, 1].
+        reward: `[batch]`.
+        discount: `[batch]`, the factor on the next value: gamma, or 0 after a termination.
+        next_obs: `[batch, *obs_shape]`, raw.
+    """
+
+    obs: jax.Array
+    action: jax.Array
+    reward: jax.Array
+    discount: jax.Array
+    next_obs: jax.Array

@@ -1,0 +1,104 @@
+"""Reads one setting's value, from Python or as typed on a command line, and checks its range."""
+
+import math
+import numbers
+import types
+import typing
+from decimal import Decimal, InvalidOperation
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxrl.core.errors import InputError, unknown_name
+
+
+class Range(NamedTuple):
+    """The numbers that a setting may take."""
+
+    low: float
+    high: float
+    description: str
+    includes_low: bool = True
+
+    def admits(self, number: float) -> bool:
+        """Says whether the number lies in the range."""
+        return self.low <= number <= self.high and (self.includes_low or number > self.low)
+
+
+ANY_NUMBER = Range(-math.inf, math.inf, "a number")
+POSITIVE = Range(0, math.inf, "above 0", includes_low=False)
+NON_NEGATIVE = Range(0, math.inf, "0 or more")
+FRACTION = Range(0, 1, "between 0 and 1")
+POSITIVE_FRACTION = Range(0, 1, "above 0 and at most 1", includes_low=False)
+# XLA indexes and counts loops in 32 bits.
+SIZE = Range(1, 2**31 - 1, "between 1 and 2147483647")
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_SUFFIXES = {"k": 1000, "K": 1000, "M": 1_000_000}
+_LARGEST_INTEGER = 2**63 - 1
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+def read_value(name: str, value: Any, kind: Any, within: Range = ANY_NUMBER) -> Any:
+    """Returns `value` as the annotation `kind` describes it, or raises `InputError`.
+
+    Numbers, booleans, `Literal`s, tuples of numbers and their optional forms are converted. Any
+    other kind, such as a Flax module, must be an instance already.
+    """
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
+            return None
+        return read_value(name, value, arguments[0], within)
+    if origin is Literal:
+        choice = value.strip().lower() if isinstance(value, str) else None
+        if choice not in arguments:
+            raise unknown_name(name, value, arguments)
+        return choice
+    if origin is tuple:
+        return tuple(read_value(name, item, arguments[0], within) for item in _split(value))
+    if kind is bool:
+        word = str(value).strip().lower()
+        if word not in _BOOLEANS:
+            raise InputError(f"{name} must be true or false, not {value!r}")
+        return _BOOLEANS[word]
+    if kind in (int, float):
+        number = _read_number(name, value, kind)
+        if not within.admits(number):
+            raise InputError(f"{name} must be {within.description}, not {number}")
+        return number
+    if not isinstance(value, origin or kind):
+        expected = (origin or kind).__name__
+        raise InputError(f"{name} must be a {expected}, not the {type(value).__name__} given")
+    return value
+
+
+def _split(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        items = value.strip().strip("()[]").strip().removesuffix(",")
+        return items.split(",") if items else []
+    is_sequence = isinstance(value, list | tuple) or np.ndim(value) > 0
+    return list(value) if is_sequence else [value]
+
+
+def _read_number(name: str, value: Any, kind: type) -> int | float:
+    wanted = "a whole number" if kind is int else "a finite number"
+    error = InputError(f"{name} must be {wanted}, not {value!r}")
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise error
+    text = str(value).strip()
+    factor = _SUFFIXES.get(text[-1:], 1)
+    try:
+        # Decimal reads "1e6" and "1_000" exactly, however many digits they have.
+        number = Decimal(text[:-1] if factor > 1 else text)
+    except InvalidOperation:
+        raise error from None
+    largest = _LARGEST_INTEGER if kind is int else _LARGEST_FLOAT
+    if not number.is_finite() or number.copy_abs() > largest / factor:
+        raise error
+    number *= factor
+    if kind is int and number != number.to_integral_value():
+        raise error
+    return int(number) if kind is int else float(number)

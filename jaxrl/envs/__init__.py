@@ -1,0 +1,1 @@
+"""Built-in environments, adapters and wrappers."""

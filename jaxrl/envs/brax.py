@@ -1,0 +1,98 @@
+"""Brax's environments, without its wrappers: those reuse one start and lose final observations."""
+
+import contextlib
+import inspect
+import io
+import logging
+import math
+import warnings
+from typing import Any, Literal
+
+import jax
+
+from jaxrl.core.errors import InputError
+from jaxrl.core.protocols import Environment
+from jaxrl.core.spaces import Box, EnvSpec
+from jaxrl.core.types import Key, TimeStep
+from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
+
+Backend = Literal["generalized", "spring", "positional", "mjx"]
+_EPISODE_STEPS = 1000
+
+
+class BraxEnv(Environment):
+    """Adapts an unwrapped `brax.envs.Env`, whose actions lie in [-1, 1]."""
+
+    def __init__(self, env: Any) -> None:
+        if _has_training_wrapper(env):
+            raise InputError(
+                "the Brax environment has Brax's training wrappers, which hide episode ends; "
+                "build it with brax.envs.get_environment, not create"
+            )
+        self.brax_env = env
+        # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
+        self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
+        obs = jax.eval_shape(self._reset, jax.eval_shape(jax.random.key, 0)).obs
+        if not hasattr(obs, "shape"):
+            raise InputError("the Brax environment observes a dict; only arrays are supported")
+        observations = Box(-math.inf, math.inf, obs.shape, obs.dtype)
+        self.spec = EnvSpec(observations, Box(-1, 1, (env.action_size,)), _EPISODE_STEPS)
+
+    def reset(self, key: Key, params: None) -> tuple[Any, jax.Array]:
+        state = self._reset(key)
+        return state, state.obs
+
+    def step(self, state: Any, action: jax.Array, key: Key, params: None) -> tuple[Any, TimeStep]:
+        state = self._step(state, action)
+        return state, TimeStep(state.obs, state.reward, state.done > 0)
+
+
+def brax_classes() -> dict[str, type]:
+    """Brax's registry, with whatever the user has added to it."""
+    # MJX prints to standard output about optional packages.
+    with contextlib.redirect_stdout(io.StringIO()):
+        import brax.envs
+        import mujoco
+
+    # Without a handler, MuJoCo writes its warnings to a file in the working directory.
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(logging.getLogger("mujoco").warning)
+    return dict(brax.envs._envs)  # noqa: SLF001 - Brax has no public listing.
+
+
+def brax_settings(env_class: type) -> dict[str, Any]:
+    """The type of each setting that a Brax environment takes, going by its default."""
+    kinds: dict[str, Any] = {}
+    for name, parameter in inspect.signature(env_class).parameters.items():
+        default = parameter.default
+        if parameter.kind is parameter.VAR_KEYWORD:
+            kinds.update(backend=Backend, n_frames=int)
+        elif isinstance(default, tuple):
+            kinds[name] = tuple[float, ...]
+        else:
+            kinds[name] = type(default) if isinstance(default, bool | int | float) else object
+    return kinds | ({"backend": Backend} if "backend" in kinds else {})
+
+
+def make_brax_env(env_id: str, env_class: type, settings: dict[str, Any]) -> BraxEnv:
+    """Builds a Brax environment from settings that may still be text."""
+    kinds = brax_settings(env_class)
+    settings = {
+        key: read_value(key, value, kinds[key], SIZE if key == "n_frames" else ANY_NUMBER)
+        for key, value in settings.items()
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Brax System.* not actively being maintained")
+        try:
+            env = env_class(**settings)
+        except (ValueError, NotImplementedError) as error:
+            raise InputError(f"{env_id} cannot be built with {settings}: {error}") from error
+    return BraxEnv(env)
+
+
+def _has_training_wrapper(env: Any) -> bool:
+    while env is not env.unwrapped:
+        if type(env).__module__ == "brax.envs.wrappers.training":
+            return True
+        env = env.env
+    return False

@@ -1,0 +1,75 @@
+"""Calls an environment, checks the shapes that it returns, and fixes their dtypes.
+
+The checks run while JAX traces, so they cost nothing per step.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core.errors import InputError
+from jaxrl.core.protocols import Environment
+from jaxrl.core.types import Key, PyTree, TimeStep
+
+
+def checked_reset(env: Environment, key: Key, params: PyTree) -> tuple[PyTree, jax.Array]:
+    """`env.reset`, with arrays for all leaves."""
+    result = env.reset(key, params)
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise InputError(f"{type(env).__name__}.reset must return (state, obs)")
+    return _as_arrays(result[0]), _checked_obs(env, "reset", result[1])
+
+
+def checked_step(
+    env: Environment, state: PyTree, action: jax.Array, key: Key, params: PyTree
+) -> tuple[PyTree, TimeStep]:
+    """`env.step`, with a float32 reward, boolean flags, and a state like the one before."""
+    name = f"{type(env).__name__}.step"
+    result = env.step(state, action, key, params)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
+        raise InputError(f"{name} must return (state, jaxrl.TimeStep(obs, reward, terminated))")
+    next_state, outcome = _as_arrays(result[0]), result[1]
+    if jax.tree.structure(next_state) != jax.tree.structure(state):
+        raise InputError(f"{name} must return a state with the structure that reset gives")
+    for (path, old), new in zip(
+        jax.tree.leaves_with_path(state), jax.tree.leaves(next_state), strict=True
+    ):
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise InputError(
+                f"{name} turns state{jax.tree_util.keystr(path)} from {old.dtype}{list(old.shape)} "
+                f"into {new.dtype}{list(new.shape)}; give it that type in reset"
+            )
+
+    def scalar(field: str, dtype: Any) -> jax.Array:
+        value = jnp.asarray(getattr(outcome, field), dtype)
+        if value.shape != ():
+            raise InputError(f"{name} must give a scalar as {field}, not the shape {value.shape}")
+        return value
+
+    return next_state, TimeStep(
+        obs=_checked_obs(env, "step", outcome.obs),
+        reward=scalar("reward", jnp.float32),
+        terminated=scalar("terminated", bool),
+        truncated=scalar("truncated", bool),
+    )
+
+
+def _checked_obs(env: Environment, method: str, obs: Any) -> jax.Array:
+    space = env.spec.observation_space
+    if isinstance(obs, dict) or jnp.asarray(obs).shape != space.shape:
+        given = "a dict" if isinstance(obs, dict) else f"the shape {jnp.asarray(obs).shape}"
+        raise InputError(
+            f"{type(env).__name__}.{method} observes {given}, but its spec says {space.shape}"
+        )
+    return jnp.asarray(obs, space.dtype)
+
+
+def _as_arrays(tree: PyTree) -> PyTree:
+    """Also drops weak types, which would make the second call of a compiled loop compile again."""
+
+    def convert(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        return leaf.astype(leaf.dtype) if leaf.weak_type else leaf
+
+    return jax.tree.map(convert, tree)

@@ -1,0 +1,133 @@
+"""Classic control tasks, with the dynamics of Gymnasium's environments of the same names."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core.protocols import Environment
+from jaxrl.core.settings import Settings, traced
+from jaxrl.core.spaces import Box, Discrete, EnvSpec
+from jaxrl.core.types import Key, TimeStep
+from jaxrl.core.values import NON_NEGATIVE, POSITIVE
+
+
+class PendulumParams(Settings):
+    """The pendulum's physics."""
+
+    gravity: float = traced(10.0, "In m/s².", NON_NEGATIVE)
+    mass: float = traced(1.0, "Of the rod, in kg.", POSITIVE)
+    length: float = traced(1.0, "Of the rod, in m.", POSITIVE)
+
+
+class Pendulum(Environment):
+    """Swing a rod up with a weak motor. The state is (angle from upright, angular velocity)."""
+
+    DT, MAX_SPEED, MAX_TORQUE = 0.05, 8.0, 2.0
+    spec = EnvSpec(
+        observation_space=Box([-1, -1, -MAX_SPEED], [1, 1, MAX_SPEED]),
+        action_space=Box(-MAX_TORQUE, MAX_TORQUE, (1,)),
+        max_episode_steps=200,
+    )
+    params = PendulumParams()
+
+    def reset(self, key: Key, params: PendulumParams) -> tuple[jax.Array, jax.Array]:
+        bound = jnp.array([math.pi, 1.0], jnp.float32)
+        state = jax.random.uniform(key, (2,), jnp.float32, -bound, bound)
+        return state, self._observe(state)
+
+    def step(
+        self, state: jax.Array, action: jax.Array, key: Key, params: PendulumParams
+    ) -> tuple[jax.Array, TimeStep]:
+        angle, speed = state
+        torque = jnp.clip(action[0], -self.MAX_TORQUE, self.MAX_TORQUE)
+        wrapped = (angle + math.pi) % (2 * math.pi) - math.pi
+        reward = -(wrapped**2 + 0.1 * speed**2 + 0.001 * torque**2)
+        inertia = params.mass * params.length**2 / 3
+        acceleration = 1.5 * params.gravity / params.length * jnp.sin(angle) + torque / inertia
+        speed = jnp.clip(speed + acceleration * self.DT, -self.MAX_SPEED, self.MAX_SPEED)
+        state = jnp.array([angle + speed * self.DT, speed], jnp.float32)
+        return state, TimeStep(self._observe(state), reward)
+
+    def _observe(self, state: jax.Array) -> jax.Array:
+        return jnp.stack([jnp.cos(state[0]), jnp.sin(state[0]), state[1]])
+
+
+class CartPoleParams(Settings):
+    """The cart's and the pole's physics."""
+
+    gravity: float = traced(9.8, "In m/s².", NON_NEGATIVE)
+    cart_mass: float = traced(1.0, "In kg.", POSITIVE)
+    pole_mass: float = traced(0.1, "In kg.", POSITIVE)
+    half_length: float = traced(0.5, "Of the pole, in m.", POSITIVE)
+    force: float = traced(10.0, "Of a push, in N.", POSITIVE)
+
+
+class CartPole(Environment):
+    """Balance a pole (Barto et al. 1983). The state is (x, its rate, angle, its rate)."""
+
+    DT, MAX_X, MAX_ANGLE = 0.02, 2.4, math.radians(12)
+    spec = EnvSpec(
+        observation_space=Box(
+            [-2 * MAX_X, -math.inf, -2 * MAX_ANGLE, -math.inf],
+            [2 * MAX_X, math.inf, 2 * MAX_ANGLE, math.inf],
+        ),
+        action_space=Discrete(2),
+        max_episode_steps=500,
+    )
+    params = CartPoleParams()
+
+    def reset(self, key: Key, params: CartPoleParams) -> tuple[jax.Array, jax.Array]:
+        state = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
+        return state, state
+
+    def step(
+        self, state: jax.Array, action: jax.Array, key: Key, params: CartPoleParams
+    ) -> tuple[jax.Array, TimeStep]:
+        _, velocity, angle, spin = state
+        sin, cos = jnp.sin(angle), jnp.cos(angle)
+        mass = params.cart_mass + params.pole_mass
+        moment = params.pole_mass * params.half_length
+        push = (jnp.where(action == 1, params.force, -params.force) + moment * spin**2 * sin) / mass
+        lever = params.half_length * (4 / 3 - params.pole_mass * cos**2 / mass)
+        spin_rate = (params.gravity * sin - cos * push) / lever
+        acceleration = push - moment * spin_rate * cos / mass
+        state = state + self.DT * jnp.array([velocity, acceleration, spin, spin_rate], jnp.float32)
+        fallen = (jnp.abs(state[0]) > self.MAX_X) | (jnp.abs(state[2]) > self.MAX_ANGLE)
+        return state, TimeStep(state, 1.0, fallen)
+
+
+class MountainCarParams(Settings):
+    """The car's engine and goal."""
+
+    power: float = traced(0.0015, "Acceleration at full throttle.", POSITIVE)
+    goal_velocity: float = traced(0.0, "The least velocity that counts at the goal.")
+
+
+class MountainCarContinuous(Environment):
+    """Rock a weak car up a hill (Moore 1990). The state is (position, velocity)."""
+
+    LEFT, RIGHT, GOAL, MAX_SPEED = -1.2, 0.6, 0.45, 0.07
+    spec = EnvSpec(
+        observation_space=Box([LEFT, -MAX_SPEED], [RIGHT, MAX_SPEED]),
+        action_space=Box(-1, 1, (1,)),
+        max_episode_steps=999,
+    )
+    params = MountainCarParams()
+
+    def reset(self, key: Key, params: MountainCarParams) -> tuple[jax.Array, jax.Array]:
+        state = jnp.array([jax.random.uniform(key, (), jnp.float32, -0.6, -0.4), 0], jnp.float32)
+        return state, state
+
+    def step(
+        self, state: jax.Array, action: jax.Array, key: Key, params: MountainCarParams
+    ) -> tuple[jax.Array, TimeStep]:
+        position, velocity = state
+        velocity += params.power * jnp.clip(action[0], -1, 1) - 0.0025 * jnp.cos(3 * position)
+        velocity = jnp.clip(velocity, -self.MAX_SPEED, self.MAX_SPEED)
+        position = jnp.clip(position + velocity, self.LEFT, self.RIGHT)
+        velocity = jnp.where((position <= self.LEFT) & (velocity < 0), 0.0, velocity)
+        arrived = (position >= self.GOAL) & (velocity >= params.goal_velocity)
+        reward = jnp.where(arrived, 100.0, 0.0) - 0.1 * action[0] ** 2
+        state = jnp.array([position, velocity], jnp.float32)
+        return state, TimeStep(state, reward, arrived)

@@ -1,0 +1,86 @@
+"""Many copies of one environment, with time limits, episode statistics and fresh resets."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.core.protocols import Environment
+from jaxrl.core.types import Key, PyTree, TimeStep
+from jaxrl.envs.checked import checked_reset, checked_step
+from jaxrl.ops.trees import select
+
+
+class Episodes(struct.PyTreeNode):
+    """The episodes under way. Every leaf starts with the axis `[env]`."""
+
+    state: PyTree
+    obs: jax.Array
+    length: jax.Array
+    total_reward: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class VectorEnv:
+    """Steps `num_envs` copies of `env` under `vmap`. `params` has one row per copy."""
+
+    env: Environment
+    num_envs: int
+
+    def default_params(self) -> PyTree:
+        """The environment's own parameters, once per copy."""
+
+        def repeat(leaf: Any) -> jax.Array:
+            leaf = jnp.asarray(leaf)
+            return jnp.broadcast_to(leaf, (self.num_envs, *leaf.shape)).astype(leaf.dtype)
+
+        return jax.tree.map(repeat, self.env.params)
+
+    def reset(self, key: Key, params: PyTree) -> Episodes:
+        """Starts an episode in every copy."""
+        state, obs = jax.vmap(functools.partial(checked_reset, self.env))(self._keys(key), params)
+        length = jnp.zeros(self.num_envs, jnp.int32)
+        return Episodes(state, obs, length, jnp.zeros(self.num_envs, jnp.float32))
+
+    def step(
+        self, episodes: Episodes, action: jax.Array, key: Key, params: PyTree
+    ) -> tuple[Episodes, TimeStep]:
+        """Takes the agents' `[env, ...]` actions. It resets nothing, so final states show."""
+        spec = self.env.spec
+        state, outcome = jax.vmap(functools.partial(checked_step, self.env))(
+            episodes.state, spec.to_env_action(action), self._keys(key), params
+        )
+        length = episodes.length + 1
+        outcome = outcome._replace(truncated=outcome.truncated | (length >= spec.max_episode_steps))
+        return Episodes(state, outcome.obs, length, episodes.total_reward + outcome.reward), outcome
+
+    def reset_where(
+        self, ended: jax.Array, episodes: Episodes, key: Key, params: PyTree
+    ) -> Episodes:
+        """Starts afresh in the copies that have `ended`, and costs nothing when none has."""
+        restarted: Episodes = jax.lax.cond(
+            any_in_any_seed(ended),
+            lambda: select(ended, self.reset(key, params), episodes),
+            lambda: episodes,
+        )
+        return restarted
+
+    def _keys(self, key: Key) -> Key:
+        return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.num_envs))
+
+
+@jax.custom_batching.custom_vmap
+def any_in_any_seed(flags: jax.Array) -> jax.Array:
+    """`flags.any()` over every enclosing `vmap` too, so that a `cond` on it stays a branch.
+
+    Only for work whose result is masked by `flags` anyway.
+    """
+    return flags.any()
+
+
+@any_in_any_seed.def_vmap
+def _(axis_size: int, in_batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return any_in_any_seed(flags), False

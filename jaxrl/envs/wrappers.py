@@ -1,0 +1,65 @@
+"""Environments that change another."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core.errors import InputError
+from jaxrl.core.protocols import Environment
+from jaxrl.core.types import Key, PyTree, TimeStep
+from jaxrl.envs.checked import checked_step
+from jaxrl.ops.trees import select
+
+
+class Wrapper(Environment):
+    """Passes everything on to `env`."""
+
+    def __init__(self, env: Environment) -> None:
+        self.env, self.spec, self.params = env, env.spec, getattr(env, "params", None)
+
+    def reset(self, key: Key, params: PyTree) -> tuple[PyTree, jax.Array]:
+        return self.env.reset(key, params)
+
+    def step(
+        self, state: PyTree, action: jax.Array, key: Key, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        return self.env.step(state, action, key, params)
+
+
+class TimeLimit(Wrapper):
+    """Replaces the time limit."""
+
+    def __init__(self, env: Environment, max_episode_steps: int) -> None:
+        super().__init__(env)
+        self.spec = dataclasses.replace(env.spec, max_episode_steps=max_episode_steps)
+
+
+class ActionRepeat(Wrapper):
+    """Holds each action for `repeat` steps, or to the episode's end, and sums the rewards."""
+
+    def __init__(self, env: Environment, repeat: int) -> None:
+        super().__init__(env)
+        limit, rest = divmod(env.spec.max_episode_steps, repeat)
+        if rest:
+            raise InputError(
+                f"action_repeat {repeat} does not divide max_episode_steps "
+                f"{env.spec.max_episode_steps}; change one of them"
+            )
+        self.repeat, self.spec = repeat, dataclasses.replace(env.spec, max_episode_steps=limit)
+
+    def step(
+        self, state: PyTree, action: jax.Array, key: Key, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        def substep(so_far: tuple[PyTree, TimeStep], key: Key) -> tuple[PyTree, None]:
+            state, last = so_far
+            state, outcome = checked_step(self.env, state, action, key, params)
+            outcome = outcome._replace(reward=jnp.add(last.reward, outcome.reward))
+            is_over = jnp.logical_or(last.terminated, last.truncated)
+            return select(is_over, so_far, (state, outcome)), None
+
+        space = self.spec.observation_space
+        nothing = TimeStep(jnp.zeros(space.shape, space.dtype), jnp.zeros((), jnp.float32))
+        result: tuple[PyTree, TimeStep]
+        result, _ = jax.lax.scan(substep, (state, nothing), jax.random.split(key, self.repeat))
+        return result

@@ -1,0 +1,1 @@
+"""Where transitions wait between collection and learning."""

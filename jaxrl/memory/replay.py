@@ -1,0 +1,75 @@
+"""Uniform replay in a ring of device arrays."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import ArrayLike
+
+from jaxrl.core.counters import Lockstep
+from jaxrl.core.types import Batch, Key, Transition
+from jaxrl.ops.trees import take
+
+
+class Cursor(struct.PyTreeNode, Lockstep):
+    """The next row to write, and how many rows hold data."""
+
+    head: jax.Array
+    filled: jax.Array
+
+
+class ReplayState(struct.PyTreeNode):
+    """`[time, env]` storage, each leaf in its own dtype."""
+
+    storage: Transition
+    cursor: Cursor
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """Keeps the newest `capacity // num_envs` steps of every environment."""
+
+    capacity: int
+    batch_size: int
+
+    def init(self, example: Transition) -> ReplayState:
+        """Allocates storage for transitions with the shapes and dtypes of `example`."""
+        length = self.capacity // example.valid.shape[1]
+        storage = jax.tree.map(
+            lambda leaf: jnp.zeros((length, *leaf.shape[1:]), leaf.dtype), _stored_part(example)
+        )
+        return ReplayState(storage, Cursor(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)))
+
+    def add(self, state: ReplayState, transitions: Transition) -> ReplayState:
+        """Writes `[time, env]` transitions over the oldest ones."""
+        length, count = len(state.storage.valid), len(transitions.valid)
+        rows = (state.cursor.head + jnp.arange(count, dtype=jnp.int32)) % length
+        # One write per leaf and iteration: with two, XLA copies the whole buffer.
+        storage = jax.tree.map(
+            lambda old, new: old.at[rows].set(new, unique_indices=True, mode="promise_in_bounds"),
+            state.storage,
+            _stored_part(transitions),
+        )
+        cursor = Cursor(
+            head=(state.cursor.head + count) % length,
+            filled=jnp.minimum(state.cursor.filled + count, length),
+        )
+        return ReplayState(storage, cursor)
+
+    def sample(self, state: ReplayState, key: Key, gamma: ArrayLike) -> Batch:
+        """Draws valid transitions uniformly, with replacement."""
+        rows: Transition = take(state.storage, self._draw_indices(state, key))
+        discount = jnp.where(rows.terminated, 0.0, gamma).astype(rows.reward.dtype)
+        return Batch(rows.obs, rows.action, rows.reward, discount, rows.next_obs)
+
+    def _draw_indices(self, state: ReplayState, key: Key) -> tuple[jax.Array, jax.Array]:
+        num_envs = state.storage.valid.shape[1]
+        flat = jax.random.randint(key, (self.batch_size,), 0, state.cursor.filled * num_envs)
+        # A hole gives way to the first valid draw, which is itself uniform over the valid rows.
+        valid = state.storage.valid[jnp.divmod(flat, num_envs)]
+        return jnp.divmod(jnp.where(valid, flat, flat[valid.argmax()]), num_envs)
+
+
+def _stored_part(transitions: Transition) -> Transition:
+    return transitions._replace(extras=(), running_return=None)

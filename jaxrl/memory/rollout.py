@@ -1,0 +1,24 @@
+"""The memory of on-policy agents."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxrl.core.types import Key, Transition
+
+
+class Rollout:
+    """Holds the newest transitions only, and gives them back whole and in order."""
+
+    def init(self, example: Transition) -> Transition:
+        """Allocates one rollout like `example`."""
+        rollout: Transition = jax.tree.map(jnp.zeros_like, example)
+        return rollout
+
+    def add(self, state: Transition, transitions: Transition) -> Transition:
+        """Replaces the rollout."""
+        return transitions
+
+    def sample(self, state: Transition, key: Key, gamma: ArrayLike) -> Transition:
+        """Returns the `[time, env]` rollout."""
+        return state

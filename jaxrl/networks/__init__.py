@@ -1,0 +1,1 @@
+"""Flax modules, and the checks on those that users hand in."""

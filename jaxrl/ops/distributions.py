@@ -1,0 +1,96 @@
+"""Policy distributions over a batch.
+
+`log_prob` scores the raw sample and, like `entropy`, gives one number per row. `to_action` maps a
+raw sample to the agents' action space.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import betaln, digamma
+
+from jaxrl.core.types import Key
+
+_LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
+# A Beta sample that rounds to 0 or 1 would have an infinite log-probability.
+_BETA_MARGIN = 1e-6
+
+
+class Categorical(NamedTuple):
+    """A choice among n actions, from `[batch, n]` logits."""
+
+    logits: jax.Array
+
+    def sample(self, key: Key) -> jax.Array:
+        return jax.random.categorical(key, self.logits).astype(jnp.int32)
+
+    def noise_free(self) -> jax.Array:
+        return self.logits.argmax(axis=-1).astype(jnp.int32)
+
+    def to_action(self, sample: jax.Array) -> jax.Array:
+        return sample
+
+    def log_prob(self, sample: jax.Array) -> jax.Array:
+        # A mask, since the gradient of a gather is a slow scatter.
+        chosen = jax.nn.one_hot(sample, self.logits.shape[-1], dtype=bool)
+        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0.0).sum(axis=-1)
+
+    def entropy(self) -> jax.Array:
+        log_probs = jax.nn.log_softmax(self.logits)
+        return -(jnp.exp(log_probs) * log_probs).sum(axis=-1)
+
+
+class Gaussian(NamedTuple):
+    """Independent normal distributions, from `[batch, size]` means and log deviations."""
+
+    mean: jax.Array
+    log_std: jax.Array
+
+    def sample(self, key: Key) -> jax.Array:
+        noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
+        return self.mean + jnp.exp(self.log_std) * noise
+
+    def noise_free(self) -> jax.Array:
+        return self.mean
+
+    def to_action(self, sample: jax.Array) -> jax.Array:
+        return jnp.clip(sample, -1, 1)
+
+    def log_prob(self, sample: jax.Array) -> jax.Array:
+        z = (sample - self.mean) * jnp.exp(-self.log_std)
+        return (-0.5 * z**2 - self.log_std - _LOG_SQRT_TWO_PI).sum(axis=-1)
+
+    def entropy(self) -> jax.Array:
+        return (self.log_std + 0.5 + _LOG_SQRT_TWO_PI).sum(axis=-1)
+
+
+class Beta(NamedTuple):
+    """Independent Beta distributions on (0, 1) (Chou et al. 2017), from `[batch, size]` shapes."""
+
+    alpha: jax.Array
+    beta: jax.Array
+
+    def sample(self, key: Key) -> jax.Array:
+        sample = jax.random.beta(key, self.alpha, self.beta, dtype=self.alpha.dtype)
+        return jnp.clip(sample, _BETA_MARGIN, 1 - _BETA_MARGIN)
+
+    def noise_free(self) -> jax.Array:
+        return self.alpha / (self.alpha + self.beta)
+
+    def to_action(self, sample: jax.Array) -> jax.Array:
+        return 2 * sample - 1
+
+    def log_prob(self, sample: jax.Array) -> jax.Array:
+        a, b = self
+        density = (a - 1) * jnp.log(sample) + (b - 1) * jnp.log1p(-sample) - betaln(a, b)
+        return density.sum(axis=-1)
+
+    def entropy(self) -> jax.Array:
+        a, b = self
+        spread = (a + b - 2) * digamma(a + b) - (a - 1) * digamma(a) - (b - 1) * digamma(b)
+        return (betaln(a, b) + spread).sum(axis=-1)
+
+
+Distribution = Categorical | Gaussian | Beta

@@ -1,0 +1,59 @@
+"""Means and variances that leave out holes."""
+
+from typing import Self
+
+import chex
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.core.counters import Counter
+from jaxrl.ops.trees import zero_unless
+
+_EPSILON = 1e-8
+
+
+def masked_mean(values: jax.Array, valid: jax.Array) -> jax.Array:
+    """The mean of the valid rows of `[batch, ...]` values, or 0 where there are none."""
+    chex.assert_shape(valid, values.shape[:1])
+    total: jax.Array = zero_unless(valid, values).sum(axis=0)
+    return total / jnp.maximum(valid.sum(dtype=values.dtype), 1)
+
+
+def standardize(values: jax.Array, valid: jax.Array) -> jax.Array:
+    """Gives the valid entries of `[batch]` values mean 0 and variance 1. Equal values give 0."""
+    centred = values - masked_mean(values, valid)
+    return centred * jax.lax.rsqrt(masked_mean(centred**2, valid) + _EPSILON**2)
+
+
+class RunningMoments(struct.PyTreeNode):
+    """The mean and variance of all rows so far, merged batch by batch (Chan et al. 1979)."""
+
+    count: Counter
+    mean: jax.Array
+    variance: jax.Array
+
+    @classmethod
+    def create(cls, shape: tuple[int, ...]) -> Self:
+        """Moments that change nothing until they have seen data."""
+        return cls(Counter.at(0), jnp.zeros(shape, jnp.float32), jnp.ones(shape, jnp.float32))
+
+    @property
+    def std(self) -> jax.Array:
+        """The standard deviation, kept above 0."""
+        return jnp.sqrt(self.variance + _EPSILON)
+
+    def update(self, values: jax.Array, valid: jax.Array) -> Self:
+        """Adds the valid rows of `[batch, *shape]` values."""
+        chex.assert_shape(values, (None, *self.mean.shape))
+        values = values.astype(jnp.float32)
+        mean = masked_mean(values, valid)
+        variance = masked_mean((values - mean[None]) ** 2, valid)
+        count = self.count.add(valid.sum())
+        share = valid.sum(dtype=jnp.float32) / jnp.maximum(count.as_float(), 1)
+        shift = mean - self.mean
+        return self.replace(
+            count=count,
+            mean=self.mean + share * shift,
+            variance=(1 - share) * (self.variance + share * shift**2) + share * variance,
+        )

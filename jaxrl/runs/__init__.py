@@ -1,0 +1,1 @@
+"""Whole runs: configuration, the driver, progress, folders and pictures."""

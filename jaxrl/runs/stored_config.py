@@ -1,0 +1,87 @@
+"""A run's config and spec as plain JSON. Nothing here stores or runs code."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxrl.agents.base import Agent
+from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.core.errors import InputError
+from jaxrl.core.spaces import Box, Discrete, EnvSpec, Space
+from jaxrl.runs.config import ENV_PREFIX, Config, RunSettings, split_settings
+
+# Stands where a setting was an object, such as a Flax module, that JSON cannot hold.
+_OBJECT = "python_object"
+
+
+def encode_config(config: Config) -> dict[str, Any]:
+    """One flat mapping, with the names that `--set` takes."""
+    env_settings = {ENV_PREFIX + name: value for name, value in config.env_settings.items()}
+    settings = config.run.as_dict() | config.agent.as_dict() | env_settings
+    encoded = {name: _encode_value(value) for name, value in settings.items()}
+    return {"algorithm": config.algorithm, "env": config.env_id, **encoded}
+
+
+def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
+    """Rebuilds a config. `agent` supplies the class and the objects that could not be stored."""
+    settings = dict(stored)
+    algorithm, env_id = settings.pop("algorithm"), settings.pop("env")
+    for_agent, for_env, for_run = split_settings(settings)
+    objects = [name for name, value in for_agent.items() if isinstance(value, dict)]
+    if algorithm not in ALGORITHMS and agent is None:
+        raise InputError(f"the run used {algorithm}; pass one as jaxrl.load(..., agent=...)")
+    base = ALGORITHMS[algorithm]() if agent is None else agent
+    if missing := [name for name in objects if getattr(base, name, None) is None]:
+        raise InputError(
+            f"the run used your own {' and '.join(missing)}; "
+            "pass an agent that has them as jaxrl.load(..., agent=...)"
+        )
+    plain = {name: value for name, value in for_agent.items() if name not in objects}
+    if any(isinstance(value, dict) for value in for_env.values()):
+        env_id, for_env = None, {}
+    return Config(base.replace(**plain), env_id, for_env, RunSettings(**for_run))
+
+
+def encode_spec(spec: EnvSpec) -> dict[str, Any]:
+    """Lets a policy open without its environment."""
+    return {
+        "observation_space": _encode_space(spec.observation_space),
+        "action_space": _encode_space(spec.action_space),
+        "max_episode_steps": spec.max_episode_steps,
+    }
+
+
+def decode_spec(stored: dict[str, Any]) -> EnvSpec:
+    """The inverse of `encode_spec`."""
+    actions = stored["action_space"]
+    return EnvSpec(
+        observation_space=Box(**stored["observation_space"]),
+        action_space=Discrete(**actions) if "n" in actions else Box(**actions),
+        max_episode_steps=stored["max_episode_steps"],
+    )
+
+
+def _encode_space(space: Space) -> dict[str, Any]:
+    if isinstance(space, Discrete):
+        return {"n": space.n}
+
+    def encode(bound: np.ndarray) -> Any:
+        compact = bound.flat[0] if np.all(bound == bound.flat[0]) else bound
+        # JSON has no infinity; NumPy reads it back from text.
+        return (compact if np.isfinite(compact).all() else compact.astype(str)).tolist()
+
+    low, high = encode(space.low), encode(space.high)
+    return {"low": low, "high": high, "shape": space.shape, "dtype": space.dtype.name}
+
+
+def _encode_value(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_encode_value(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _encode_value(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return {_OBJECT: getattr(value, "__name__", type(value).__name__)}

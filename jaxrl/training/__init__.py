@@ -1,0 +1,1 @@
+"""The compiled loop: collection, learning, evaluation and seeds."""

@@ -1,0 +1,61 @@
+"""A whole run as one pure function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.agents.base import Agent
+from jaxrl.core.errors import InputError
+from jaxrl.core.protocols import Environment
+from jaxrl.core.types import Key, Metrics
+from jaxrl.core.values import POSITIVE, SIZE, read_value
+from jaxrl.envs.registry import make_env
+from jaxrl.training import plan
+from jaxrl.training.footprint import check_fits
+from jaxrl.training.loop import Loop, RunState
+
+
+def make_train(
+    agent: Agent[Any],
+    env: Environment | str,
+    *,
+    steps: int,
+    num_envs: int = 1,
+    log_every: int | None = None,
+) -> Callable[[Key], tuple[RunState, Metrics]]:
+    """Returns `train(key) -> (run state, metrics)`, one `lax.scan` to `jit` and `vmap`.
+
+    Args:
+        agent: Used as it is; no preset applies. Its traced settings may be tracers.
+        env: An environment or its ID.
+        steps: Summed over environments, and rounded up to whole iterations of
+            `num_envs * agent.update_every`.
+        num_envs: Copies of the environment that run side by side.
+        log_every: Steps per entry of the metrics. The default gives 20 to 100 entries.
+
+    Returns:
+        The function. Each of its metrics is `[entry]`: the `steps` so far, and what happened since
+        the entry before. A mean over no episode or no update is NaN.
+    """
+    if not isinstance(agent, Agent):
+        raise InputError(f"make_train needs an agent such as jaxrl.TD3(), not {agent!r}")
+    steps = read_value("steps", steps, int, POSITIVE)
+    log_every = read_value("log_every", log_every, int | None, SIZE)
+    agent = plan.with_schedule(agent, steps)
+    loop = Loop(agent, make_env(env), read_value("num_envs", num_envs, int, SIZE))
+    check_fits(agent, loop)
+    plan.warn_if_all_warmup(loop, steps)
+    lengths = np.diff(
+        [0, *plan.marks(loop, steps, log_every or plan.default_log_every(loop, steps))]
+    )
+
+    def run_chunk(state: RunState, iterations: jax.Array) -> tuple[RunState, Metrics]:
+        state, metrics = loop.chunk(agent, state, iterations)
+        return state, {"steps": state.collector.steps.as_float(), **metrics}
+
+    def train(key: Key) -> tuple[RunState, Metrics]:
+        return jax.lax.scan(run_chunk, loop.init(agent, key), lengths.astype(np.int32))
+
+    return train

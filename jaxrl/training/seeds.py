@@ -1,0 +1,29 @@
+"""Runs a function of one seed's state on the stacked states of many."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxrl.core.counters import Lockstep
+from jaxrl.core.types import PyTree
+from jaxrl.ops.trees import take
+
+
+def over_seeds(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
+    """`vmap(function)(*stacked)`, except that `Lockstep` parts stay unbatched inside.
+
+    Every leaf of the arguments and of the result starts with the axis `[seed]`.
+    """
+    if len(jax.tree.leaves(stacked)[0]) == 1:
+        # XLA's CPU kernels are slower with a batch axis, even one of length 1.
+        return take(function(*take(stacked, 0)), None)
+
+    def is_shared(node: Any) -> bool:
+        return isinstance(node, Lockstep)
+
+    axes = jax.tree.map(lambda node: None if is_shared(node) else 0, stacked, is_leaf=is_shared)
+    arguments = jax.tree.map(
+        lambda node: take(node, 0) if is_shared(node) else node, stacked, is_leaf=is_shared
+    )
+    return jax.vmap(function, axes)(*arguments)
