@@ -154,7 +154,7 @@ class OffPolicyAgent(Agent[State]):
     """An agent whose `update` takes a `Batch` that the loop samples from a replay."""
 
     tau: float = traced(0.005, "Share of the way that targets move.", POSITIVE_FRACTION)
-    replay_size: int = static(1_000_000, "Transitions kept, over all environments.", SIZE)
+    replay_size: int = static(1_000_000, "Transitions kept, over all environments.", POSITIVE)
     warmup_steps: int = static(10_000, "Steps before the first update.", NON_NEGATIVE)
     updates_per_step: int = static(1, "Gradient updates after every `update_every` steps.", SIZE)
 

@@ -8,3 +8,9 @@ from jaxrl.agents.ppo import PPO
 from jaxrl.agents.td3 import TD3
 
 ALGORITHMS: dict[str, type[Agent[Any]]] = {"ddpg": DDPG, "ppo": PPO, "td3": TD3}
+
+
+def algorithm_name(agent: Agent[Any]) -> str:
+    """The agent's name on the command line, or else its class's name."""
+    names = {agent_class: name for name, agent_class in ALGORITHMS.items()}
+    return names.get(type(agent), type(agent).__name__)

@@ -1,7 +1,6 @@
 """Frozen pytrees of settings, each of them static or traced, with help and a range."""
 
 import dataclasses
-import functools
 import typing
 from typing import Any, Self, dataclass_transform
 
@@ -48,7 +47,7 @@ class Settings:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        kinds = _annotations(type(self))
+        kinds = typing.get_type_hints(type(self))
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             # Tracers and arrays of values are how a sweep is written.
@@ -72,11 +71,6 @@ class Settings:
     def replace(self, **changes: Any) -> Self:
         """Returns a checked copy with some settings changed."""
         return dataclasses.replace(self, **changes)
-
-
-@functools.cache
-def _annotations(cls: type) -> dict[str, Any]:
-    return typing.get_type_hints(cls)
 
 
 def _register_pytree(cls: type[Settings]) -> None:

@@ -30,7 +30,7 @@ def checked_step(
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
         raise InputError(f"{name} must return (state, jaxrl.TimeStep(obs, reward, terminated))")
     next_state, outcome = _as_arrays(result[0]), result[1]
-    if jax.tree.structure(next_state) != jax.tree.structure(state):
+    if len({jax.tree.structure(next_state), jax.tree.structure(state)}) > 1:
         raise InputError(f"{name} must return a state with the structure that reset gives")
     for (path, old), new in zip(
         jax.tree.leaves_with_path(state), jax.tree.leaves(next_state), strict=True
@@ -69,7 +69,7 @@ def _as_arrays(tree: PyTree) -> PyTree:
     """Also drops weak types, which would make the second call of a compiled loop compile again."""
 
     def convert(leaf: Any) -> jax.Array:
-        leaf = jnp.asarray(leaf)
-        return leaf.astype(leaf.dtype) if leaf.weak_type else leaf
+        array = jnp.asarray(leaf)
+        return array.astype(array.dtype) if array.weak_type else array
 
     return jax.tree.map(convert, tree)

@@ -65,4 +65,4 @@ def _from_object(env: Any) -> Environment:
             "`spec`, reset(key, params) and step(state, action, key, params)"
         )
     # `params` is optional for a class that does not inherit it.
-    return env if hasattr(env, "params") else Wrapper(env)  # type: ignore[no-any-return]
+    return env if hasattr(env, "params") else Wrapper(env)

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxrl.core.counters import Lockstep
 from jaxrl.core.types import Batch, Key, Transition
+from jaxrl.core.values import SIZE, read_value
 from jaxrl.ops.trees import take
 
 
@@ -64,6 +65,8 @@ class Replay:
         return Batch(rows.obs, rows.action, rows.reward, discount, rows.next_obs)
 
     def _draw_indices(self, state: ReplayState, key: Key) -> tuple[jax.Array, jax.Array]:
+        # Checked this late so that the likelier fault, a lack of memory, is the one reported.
+        read_value("replay_size", self.capacity, int, SIZE)
         num_envs = state.storage.valid.shape[1]
         flat = jax.random.randint(key, (self.batch_size,), 0, state.cursor.filled * num_envs)
         # A hole gives way to the first valid draw, which is itself uniform over the valid rows.

@@ -24,7 +24,9 @@ def generalized_advantages(
     """
     chex.assert_equal_shape([td_errors, episode_ends])
 
-    def step_back(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+    def step_back(
+        later: jax.Array, step: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         td_error, ends = step
         advantage = td_error + decay * jnp.where(ends, 0.0, later)
         return advantage, advantage

@@ -22,6 +22,8 @@ def masked_mean(values: jax.Array, valid: jax.Array) -> jax.Array:
 
 def standardize(values: jax.Array, valid: jax.Array) -> jax.Array:
     """Gives the valid entries of `[batch]` values mean 0 and variance 1. Equal values give 0."""
+    # Without this, the rounding of the mean of equal values would be blown up to ±1.
+    values = values - values[valid.argmax()]
     centred = values - masked_mean(values, valid)
     return centred * jax.lax.rsqrt(masked_mean(centred**2, valid) + _EPSILON**2)
 

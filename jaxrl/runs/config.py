@@ -46,13 +46,6 @@ class Config:
     run: RunSettings
 
     @property
-    def algorithm(self) -> str:
-        """The agent's name on the command line, or else its class's full name."""
-        names = {agent_class: name for name, agent_class in ALGORITHMS.items()}
-        kind = type(self.agent)
-        return names.get(kind, f"{kind.__module__}.{kind.__qualname__}")
-
-    @property
     def title(self) -> str:
         """Names the run in pictures and on the terminal."""
         return f"{type(self.agent).__name__} on {self.env_id or 'a custom environment'}"

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxrl.agents.base import Agent
+from jaxrl.agents.registry import algorithm_name
 from jaxrl.core.protocols import Environment
 from jaxrl.runs import checkpoint
 from jaxrl.runs.config import Config, RunSettings, resolve
@@ -161,7 +162,7 @@ def _summarize(
     seeds = config.run.seeds
     leaves = jax.device_get(jax.tree.leaves(last.states.agent))
     return {
-        "algorithm": config.algorithm,
+        "algorithm": algorithm_name(config.agent),
         "env": config.env_id,
         "seeds": list(seeds),
         "steps": last.steps,

@@ -84,7 +84,9 @@ class Run:
             self._env = make_env(self._config.env_id, **self._config.env_settings)
         episodes = self._config.run.eval_episodes if episodes is None else episodes
         play = functools.partial(evaluate_seeds, env=self._env, episodes=episodes)
-        return np.array(jax.jit(play)(self.agent, self.agent_state, np.uint32(self.seeds)))
+        return np.array(
+            jax.jit(play)(self.agent, self.agent_state, np.array(self.seeds, np.uint32))
+        )
 
     def plot(self, path: str | Path | None = None) -> "Figure":
         """Draws the learning curve, and saves it if a path is given."""

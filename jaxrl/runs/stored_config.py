@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.agents.base import Agent
-from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.agents.registry import ALGORITHMS, algorithm_name
 from jaxrl.core.errors import InputError
 from jaxrl.core.spaces import Box, Discrete, EnvSpec, Space
 from jaxrl.runs.config import ENV_PREFIX, Config, RunSettings, split_settings
@@ -20,7 +20,7 @@ def encode_config(config: Config) -> dict[str, Any]:
     env_settings = {ENV_PREFIX + name: value for name, value in config.env_settings.items()}
     settings = config.run.as_dict() | config.agent.as_dict() | env_settings
     encoded = {name: _encode_value(value) for name, value in settings.items()}
-    return {"algorithm": config.algorithm, "env": config.env_id, **encoded}
+    return {"algorithm": algorithm_name(config.agent), "env": config.env_id, **encoded}
 
 
 def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
@@ -32,6 +32,8 @@ def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
     if algorithm not in ALGORITHMS and agent is None:
         raise InputError(f"the run used {algorithm}; pass one as jaxrl.load(..., agent=...)")
     base = ALGORITHMS[algorithm]() if agent is None else agent
+    if algorithm_name(base) != algorithm:
+        raise InputError(f"the run used {algorithm}, but the agent given is {algorithm_name(base)}")
     if missing := [name for name in objects if getattr(base, name, None) is None]:
         raise InputError(
             f"the run used your own {' and '.join(missing)}; "

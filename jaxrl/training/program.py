@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.agents.base import Agent
@@ -56,6 +57,6 @@ def make_train(
         return state, {"steps": state.collector.steps.as_float(), **metrics}
 
     def train(key: Key) -> tuple[RunState, Metrics]:
-        return jax.lax.scan(run_chunk, loop.init(agent, key), lengths.astype(np.int32))
+        return jax.lax.scan(run_chunk, loop.init(agent, key), jnp.asarray(lengths, jnp.int32))
 
     return train

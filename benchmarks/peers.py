@@ -1,0 +1,61 @@
+"""Installs the peers from PyPI into environments of their own, and runs workers in them."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+REQUIREMENTS = {
+    "sb3": ["stable-baselines3==2.9.2", "sbx-rl==0.28.0", "torch==2.13.0"],
+    # Neither Rejax nor Brax's trainers run on JAX 0.10.
+    "jax-peers": [
+        "rejax==0.1.3",
+        "brax==0.14.2",
+        "jax==0.9.2",
+        "gymnax==0.0.9",
+        "mujoco==3.11.0",
+        "mujoco-mjx==3.11.0",
+        "six",
+    ],
+}
+ENVIRONMENT_OF = {"sb3": "sb3", "sbx": "sb3", "rejax": "jax-peers", "brax": "jax-peers"}
+
+
+def python_for(library):
+    """The interpreter that has the library, installed on first use."""
+    if library == "jaxrl":
+        return sys.executable
+    name = ENVIRONMENT_OF[library]
+    folder, wanted = HERE / ".peers" / name, "\n".join(REQUIREMENTS[name])
+    python, stamp = folder / "bin" / "python", folder / "installed.txt"
+    if not (stamp.exists() and stamp.read_text() == wanted):
+        print(f"Installing {', '.join(REQUIREMENTS[name])}", file=sys.stderr)
+        venv.create(folder, with_pip=True, symlinks=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *REQUIREMENTS[name]], check=True)
+        stamp.write_text(wanted)
+    return python
+
+
+def run_worker(library, script, *arguments):
+    """Runs a script of `workers/` in a fresh process, and returns the JSON of its last line."""
+    command = [python_for(library), HERE / "workers" / script, *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as scratch:
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{script} failed for {library}:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    model = models[0] if models else platform.machine()
+    return (
+        f"{model}, {os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}"
+    )

@@ -1,0 +1,84 @@
+"""Trains the presets with the `jaxrl` command on fresh seeds, and prints their scores.
+
+Built-in tasks are judged on Gymnasium's own environments, with all seeds in one run. Brax's tasks
+are judged on Brax's, with one timed process per seed.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import gymnasium
+import numpy as np
+
+import jaxrl
+from benchmarks.peers import hardware
+
+# The presets were tuned on seeds below this one.
+FIRST_SEED = 100
+EPISODES = 100
+TASKS = [
+    "td3/Pendulum-v1",
+    "ddpg/Pendulum-v1",
+    "ppo/Pendulum-v1",
+    "ppo/CartPole-v1",
+    "ddpg/MountainCarContinuous-v0",
+    "ppo/brax:inverted_pendulum",
+    "td3/brax:inverted_pendulum",
+    "ddpg/brax:inverted_pendulum",
+    "ppo/brax:reacher",
+    "ppo/brax:hopper",
+]
+
+
+def train(algorithm, env_id, seed, num_seeds):
+    """Returns the run, and its seconds from the process's start to its end."""
+    with tempfile.TemporaryDirectory() as out:
+        flags = ["--env", env_id, "--seed", str(seed), "--num-seeds", str(num_seeds), "--out", out]
+        command = [sys.executable, "-m", "jaxrl", "train", algorithm, *flags]
+        began = time.perf_counter()
+        subprocess.run(command, check=True, stdout=sys.stderr)
+        seconds = time.perf_counter() - began
+        return jaxrl.load(out), seconds
+
+
+def score_on_gymnasium(policy, env_id, seed):
+    envs = gymnasium.make_vec(env_id, EPISODES, vectorization_mode="sync")
+    obs, _ = envs.reset(seed=seed * EPISODES)
+    returns, playing = np.zeros(EPISODES), np.ones(EPISODES, bool)
+    while playing.any():
+        obs, reward, terminated, truncated, _ = envs.step(policy(obs))
+        returns += np.where(playing, reward, 0)
+        playing &= ~(terminated | truncated)
+    return returns.mean()
+
+
+def measure(task):
+    algorithm, env_id = task.split("/")
+    if env_id.startswith("brax:"):
+        runs = [train(algorithm, env_id, FIRST_SEED + index, 1) for index in range(3)]
+        scores = [run.evaluate(EPISODES).mean().item() for run, _ in runs]
+        run, seconds = max(runs, key=lambda result: result[1])
+    else:
+        run, seconds = train(algorithm, env_id, FIRST_SEED, 5)
+        scores = [score_on_gymnasium(run.policy(seed), env_id, seed) for seed in run.seeds]
+    return (
+        f"| {algorithm} | {env_id} | {run.summary['steps']:,} | {statistics.fmean(scores):.1f} "
+        f"| {statistics.median(scores):.1f} | {', '.join(f'{score:.1f}' for score in scores)} "
+        f"| {seconds:.0f} |"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", default=TASKS, metavar="ALGO/ENV")
+    tasks = parser.parse_args().tasks
+    print(
+        "| Agent | Task | Steps | Mean | Median | Seeds | Seconds |\n|---|---|--:|--:|--:|---|--:|"
+    )
+    for task in tasks:
+        print(measure(task), flush=True)
+    print(f"\nHardware: {hardware()}")

@@ -1,0 +1,31 @@
+"""Times `jaxrl.train` by its own log, so that the cost of logging counts."""
+
+import numpy as np
+from common import read_job, write_result
+
+import jaxrl
+
+job = read_job()
+agent_class = {"td3": jaxrl.TD3, "ppo": jaxrl.PPO}[job.pop("algorithm")]
+env, timed_steps, warmup_steps = job.pop("env"), job.pop("steps"), job.get("warmup_steps", 0)
+del job["library"]
+if env.startswith("brax:"):
+    job["env.backend"] = "spring"
+run = jaxrl.train(
+    agent_class(normalize_obs=False),
+    env,
+    steps=warmup_steps + timed_steps,
+    log_every=timed_steps // 50,
+    eval_every=0,
+    progress=False,
+    **job,
+)
+# From the first row after the warm-up to the last before the evaluation.
+steps, seconds = run.metrics["steps"][0], run.metrics["seconds"][0]
+first = np.argmax(steps > warmup_steps)
+write_result(
+    ["jaxrl", "jax", "flax", "optax"],
+    speed=(steps[-2] - steps[first]) / (seconds[-2] - seconds[first]),
+    compile_seconds=run.summary["compile_seconds"],
+    device=run.summary["device"],
+)

@@ -1,0 +1,34 @@
+"""The pieces of work that every library runs alike."""
+
+TD3 = {
+    "algorithm": "td3",
+    "env": "Pendulum-v1",
+    "num_envs": 1,
+    "batch_size": 256,
+    "replay_size": 1_000_000,
+    "warmup_steps": 500,
+    "hidden": [64, 64],
+}
+PPO = {
+    "algorithm": "ppo",
+    "env": "CartPole-v1",
+    "num_envs": 16,
+    "update_every": 128,
+    "epochs": 4,
+    "batch_size": 512,
+    "hidden": [64, 64],
+}
+
+# name: (settings, the timed steps of each library). Steps differ so that each is timed for some
+# seconds. Rejax cannot set TD3's widths; Brax's trainers have neither TD3 nor discrete actions.
+WORKS = {
+    "A": (TD3, {"jaxrl": 15_000, "sb3": 1000, "sbx": 3000, "rejax": 600}),
+    "A, replay 1e4": (TD3 | {"replay_size": 10_000}, {"jaxrl": 15_000, "rejax": 6000}),
+    "A, replay 1e6 full": (TD3 | {"warmup_steps": 1_000_000}, {"jaxrl": 15_000}),
+    "B": (TD3 | {"hidden": [256, 256]}, {"jaxrl": 2500, "sb3": 600, "sbx": 1200}),
+    "C": (PPO, {"jaxrl": 1_228_800, "sb3": 61_440, "sbx": 61_440, "rejax": 409_600}),
+    "D": (
+        PPO | {"env": "brax:inverted_pendulum", "num_envs": 64, "update_every": 32},
+        {"jaxrl": 409_600, "brax": 204_800},
+    ),
+}

@@ -1,0 +1,151 @@
+"""DDPG and TD3 against numbers worked by hand."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxrl
+from jaxrl.agents.deterministic import actor_loss, critic_loss
+from jaxrl.agents.td3 import smooth_action
+from jaxrl.core.counters import Clock
+from tests.probes import KEY, UNIT, counter, flat, gather, small
+
+SPEC = jaxrl.EnvSpec(UNIT, UNIT, 10)
+BATCH = jaxrl.Batch(
+    obs=jnp.array([[1.0]]),
+    action=jnp.array([[0.5]]),
+    reward=jnp.array([1.0]),
+    discount=jnp.array([0.5]),
+    next_obs=jnp.array([[2.0]]),
+)
+
+
+class Actor(nn.Module):
+    """mu(s) = tanh(w * s), from w = 0."""
+
+    @nn.compact
+    def __call__(self, obs):
+        return self.param("w", nn.initializers.zeros, ()) * obs
+
+
+class Critic(nn.Module):
+    """Q(s, a) = v * (s + a), from v = 2."""
+
+    @nn.compact
+    def __call__(self, obs, action):
+        return self.param("v", lambda _: jnp.float32(2)) * (obs + action)[:, 0]
+
+
+def linear(agent_class, **settings):
+    parts = {"actor": Actor(), "critic": Critic(), "optimizer": optax.sgd}
+    agent = agent_class(**parts, learning_rate=0.1, tau=0.5, **settings)
+    return agent, agent.init(KEY, SPEC)
+
+
+def test_losses():
+    assert critic_loss(jnp.array([[1.0, 2.0], [0.0, 5.0]]), jnp.array([1.0, 4.0])) == 3
+    assert actor_loss(jnp.array([1.0, 2.0])) == -1.5
+
+
+def test_smoothing_clips_the_noise_and_then_the_action():
+    smoothed = smooth_action(jnp.array([[0.0, 0.9, -0.2]]), jnp.array([[2.0, 0.3, -0.1]]), 0.5)
+    np.testing.assert_allclose(smoothed, [[0.5, 1, -0.3]])
+
+
+def test_one_ddpg_update():
+    agent, state = linear(jaxrl.DDPG)
+    state, metrics = agent.update(state.replace(critic_target=({"v": 1.0},)), BATCH, KEY)
+    # y = 1 + 0.5 * 1 * (2 + 0) = 2 and Q = 3, so dv = 2 * 1 * 1.5 and v = 1.7. Then dw = -1.7.
+    assert metrics == pytest.approx({"critic_loss": 1, "q_value": 3, "actor_loss": -1.7})
+    learned = [state.critic.params, state.actor.params, state.critic_target, state.actor_target]
+    np.testing.assert_allclose(flat(learned), [1.7, 0.17, 1.35, 0.085], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "v", "w"),
+    [
+        ({"critic_weight_decay": 0.5}, 2 - 0.1 * (3 + 0.5 * 2), 0.16),
+        ({"critic_max_grad_norm": 1}, 1.9, 0.19),
+        ({"max_grad_norm": 1}, 1.9, 0.1),
+    ],
+)
+def test_weight_decay_and_clipping(settings, v, w):
+    agent, state = linear(jaxrl.DDPG, **settings)
+    state, _ = agent.update(state.replace(critic_target=({"v": 1.0},)), BATCH, KEY)
+    np.testing.assert_allclose(flat([state.critic.params, state.actor.params]), [v, w], rtol=1e-6)
+
+
+def test_two_td3_updates():
+    agent, start = linear(jaxrl.TD3, target_noise=0)
+    start = start.replace(
+        critic=start.critic.replace(params=({"v": jnp.float32(2)}, {"v": jnp.float32(0)})),
+        critic_target=({"v": jnp.float32(3)}, {"v": jnp.float32(1)}),
+    )
+    state, metrics = agent.update(start, BATCH, KEY)
+    # The smaller target gives y = 2; Q = (3, 0), so the loss is 1 + 4 and dv = (3, -6).
+    assert metrics["critic_loss"] == 5
+    np.testing.assert_allclose(flat(state.critic.params), [1.7, 0.6], rtol=1e-6)
+    assert flat([state.actor.params, state.actor_target, state.critic_target]).tolist() == [
+        0,
+        0,
+        3,
+        1,
+    ]
+
+    state, _ = agent.update(state, BATCH, KEY)
+    # Q = (2.55, 0.9), so v = (1.535, 0.93). The actor follows the first critic, not the smaller.
+    moved = flat([state.actor.params, state.actor_target, state.critic_target])
+    np.testing.assert_allclose(moved, [0.1535, 0.07675, 2.2675, 0.965], rtol=1e-6)
+
+
+def test_target_noise_is_drawn_for_each_row():
+    agent, state = linear(jaxrl.TD3, target_noise=0.1)
+    batch = jax.tree.map(lambda leaf: jnp.repeat(leaf, 20_000, axis=0), BATCH)
+    state, metrics = agent.update(state, batch, KEY)
+    # y = 3 + noise and Q = 3: each loss is the noise's variance, and each gradient its mean.
+    assert metrics["critic_loss"] == pytest.approx(2 * 0.1**2, rel=0.05)
+    np.testing.assert_allclose(flat(state.critic.params), 2, atol=1e-3)
+
+
+def test_twin_critics_differ_and_targets_start_as_copies():
+    state = small("td3").init(KEY, SPEC)
+    assert (flat(state.critic.params[0]) != flat(state.critic.params[1])).all()
+    np.testing.assert_array_equal(flat(state.critic_target), flat(state.critic.params))
+    np.testing.assert_array_equal(flat(state.actor_target), flat(state.actor.params))
+
+
+@pytest.mark.parametrize(
+    ("settings", "updates", "step", "deviation"),
+    [
+        ({}, 0, None, 0.1),
+        ({"noise": "ou"}, 0, None, 0.2),
+        ({"noise_decay": 5e-5}, 10_000, None, 0.05),
+        ({"noise_decay": 5e-5}, 2**32 + 1, None, 0.01),
+        ({"warmup_steps": 10}, 0, 9, 3**-0.5),
+        ({"warmup_steps": 10}, 0, 10, 0.1),
+        ({"warmup_steps": 10, "random_warmup": False}, 0, 0, 0.1),
+    ],
+)
+def test_exploration_has_its_deviation_and_is_independent(settings, updates, step, deviation):
+    agent, spec = (
+        jaxrl.DDPG(actor=Actor(), **settings),
+        jaxrl.EnvSpec(*[jaxrl.Box(-1, 1, (2,))] * 2, 9),
+    )
+    state = agent.init(KEY, spec).replace(updates=Clock.at(updates))
+    action, _, _ = agent.act(
+        state, jnp.ones((9999, 2)), agent.init_carry(9999, spec), KEY, step=step
+    )
+    np.testing.assert_allclose(action.std(axis=0), deviation, rtol=0.03)
+    assert abs(np.corrcoef(action.T)[0, 1]) < 0.04
+
+
+def test_ou_noise_lasts_through_an_episode_and_no_longer():
+    agent = jaxrl.DDPG(actor=Actor(), noise="ou", noise_scale=0.1, warmup_steps=0)
+    _, rows, _ = gather(agent, counter(), num_envs=5000, steps=4)
+    noise = np.asarray(rows.action[..., 0])
+    expected = 0.1 * np.sqrt([1, 1 + 0.85**2, 1 + 0.85**2 + 0.85**4, 1])
+    np.testing.assert_allclose(noise.std(axis=1), expected, rtol=0.04)
+    assert abs(np.corrcoef(noise[2], noise[3])[0, 1]) < 0.05

@@ -1,0 +1,125 @@
+"""PPO against numbers worked by hand."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxrl
+from jaxrl.agents.ppo import surrogate_loss, value_loss
+from tests.probes import KEY, UNIT, Probe, fit, flat, gather, is_finite, small
+
+
+class Scale(nn.Module):
+    """Gives w * obs + b, from w = 1 and b = 0."""
+
+    @nn.compact
+    def __call__(self, obs):
+        return self.param("w", nn.initializers.ones, ()) * obs + self.param(
+            "b", nn.initializers.zeros, ()
+        )
+
+
+def column(*values):
+    return jnp.array(values)[:, None]
+
+
+def update_by_hand(rollout, **settings):
+    agent = jaxrl.PPO(
+        actor=Scale(),
+        critic=Scale(),
+        optimizer=optax.sgd,
+        learning_rate=0.01,
+        max_grad_norm=None,
+        normalize_obs=False,
+        epochs=1,
+        batch_size=len(rollout.obs),
+        gamma=0.9,
+        **settings,
+    )
+    return agent.update(agent.init(KEY, jaxrl.EnvSpec(UNIT, UNIT, 9)), rollout, KEY)
+
+
+def three_steps():
+    """V is 0 but 10 at step 2's truncated final observation; step 3 terminates."""
+    sample = column(0.0, 0.0, 1.0)
+    return jaxrl.Transition(
+        obs=jnp.zeros((3, 1, 1)),
+        action=sample[..., None],
+        reward=column(1.0, 1.0, 100.0),
+        next_obs=column(0.0, 10.0, 55.0)[..., None],
+        terminated=column(False, False, True),
+        truncated=column(False, True, False),
+        valid=column(True, True, True),
+        extras={"sample": sample[..., None], "log_prob": jax.scipy.stats.norm.logpdf(sample)},
+    )
+
+
+def test_the_surrogate_clips_only_where_that_is_pessimistic():
+    loss = surrogate_loss(jnp.array([1.5, 1.5, 0.5, 0.5]), jnp.array([2.0, -2.0, 2.0, -2.0]), 0.2)
+    np.testing.assert_allclose(loss, [-2.4, 3, -1, 1.6])
+
+
+def test_the_value_loss_takes_the_worse_of_plain_and_clipped():
+    arguments = jnp.array([2.0, 2.0]), jnp.zeros(2), jnp.array([3.0, -1.0])
+    assert value_loss(*arguments, None).tolist() == [1, 9]
+    assert value_loss(*arguments, 0.5).tolist() == [6.25, 9]
+
+
+def test_one_update_across_a_truncation():
+    state, metrics = update_by_hand(three_steps(), gae_lambda=1, value_coef=0.5, entropy_coef=0.25)
+    # The advantages are 10, 10 and 100, and standardised -1/√2, -1/√2 and √2.
+    assert metrics["critic_loss"] == pytest.approx((10**2 + 10**2 + 100**2) / 3)
+    assert state.critic.params["b"] == pytest.approx(0.01 * 0.5 * 2 * 40)
+    assert state.actor.params["network"]["b"] == pytest.approx(0.01 * np.sqrt(2) / 3, rel=1e-5)
+    # d log p / d log sigma = z² - 1 is -1, -1 and 0; the entropy's slope is 1.
+    expected = 0.01 * (np.sqrt(2) / 3 + 0.25)
+    assert state.actor.params["head"]["log_std"][0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_lambda_weighs_later_errors():
+    _, metrics = update_by_hand(three_steps(), gae_lambda=0.5)
+    assert metrics["critic_loss"] == pytest.approx((5.5**2 + 10**2 + 100**2) / 3)
+
+
+def test_a_hole_neither_counts_nor_joins_episodes():
+    rollout = three_steps()._replace(
+        valid=column(True, False, True), truncated=jnp.zeros((3, 1), bool)
+    )
+    _, metrics = update_by_hand(rollout, gae_lambda=1)
+    assert metrics["critic_loss"] == pytest.approx((1**2 + 100**2) / 2)
+
+
+@pytest.mark.parametrize("head", ["gaussian", "beta"])
+def test_the_ratio_is_one_on_the_first_minibatch_while_statistics_move(head):
+    # One minibatch per update, and observations that drift, so that the statistics never settle.
+    agent = small("ppo", head=head, epochs=1, batch_size=64, learning_rate=0.1, clip_range=1e-3)
+    env = Probe(lambda time: 0.05 * time, lambda time, action: action[0], limit=999)
+    state, metrics = fit(agent, env, steps=640, num_envs=4)
+    assert state.agent.normalizer.obs.mean[0] == pytest.approx(0.05 * 79.5)
+    assert not metrics["clip_fraction"].any()
+    np.testing.assert_allclose(metrics["kl"], 0, atol=1e-6)
+
+
+def test_equal_advantages_leave_the_actor_as_it_is():
+    agent, env = small("ppo", epochs=1), Probe(lambda time: 0.0, lambda time, action: 0.3, 1)
+    state = agent.init(KEY, env.spec)
+    learned, _ = agent.update(state, gather(agent, env, 1, 16, state=state)[1], KEY)
+    assert is_finite(learned)
+    np.testing.assert_allclose(flat(learned.actor.params), flat(state.actor.params), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "env", "message"),
+    [
+        ({"batch_size": 1}, "Pendulum-v1", "2 or more"),
+        ({"batch_size": 5}, "Pendulum-v1", "does not divide"),
+        ({"head": "beta"}, "CartPole-v1", "beta head"),
+        ({"head": "categorical"}, "Pendulum-v1", "categorical head"),
+    ],
+)
+def test_what_cannot_work_is_refused(settings, env, message):
+    with pytest.raises(jaxrl.InputError, match=message):
+        jaxrl.make_train(small("ppo", **settings), env, steps=100)

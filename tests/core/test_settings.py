@@ -1,0 +1,50 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxrl
+
+
+def test_numbers_are_leaves_and_sizes_are_structure():
+    structure = jax.tree.structure
+    assert structure(jaxrl.TD3(gamma=0.5, tau=1)) == structure(jaxrl.TD3())
+    assert structure(jaxrl.TD3(hidden=[8])) != structure(jaxrl.TD3())
+
+
+def test_unflattening_checks_nothing():
+    assert jax.tree.map(lambda _: "anything", jaxrl.TD3()).gamma == "anything"
+
+
+def test_a_traced_setting_may_be_a_tracer():
+    rates = jnp.array([0.1, 0.2])
+    assert (
+        jax.vmap(lambda rate: jaxrl.PPO(learning_rate=rate))(rates).learning_rate == rates
+    ).all()
+
+
+def test_settings_are_frozen():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        jaxrl.TD3().gamma = 0.5
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"gama": 0.9}, "did you mean gamma"),
+        ({"gamma": 1.1}, "gamma must be between 0 and 1"),
+        ({"gamma": jnp.float32(2)}, "gamma must be between 0 and 1"),
+        ({"tau": 0}, "tau must be above 0"),
+        ({"hidden": (64, 0)}, "hidden must be between 1"),
+        ({"noise": "uo"}, "gaussian, ou"),
+        ({"actor": "mlp"}, "actor must be a Module"),
+        ({"optimizer": optax.adam(1e-3)}, "function of the learning rate"),
+    ],
+)
+def test_bad_settings_are_refused_on_construction_and_replacement(settings, message):
+    with pytest.raises(jaxrl.InputError, match=message):
+        jaxrl.DDPG(**settings)
+    with pytest.raises(jaxrl.InputError, match=message):
+        jaxrl.DDPG().replace(**settings)

@@ -1,0 +1,80 @@
+import gymnasium
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxrl
+from jaxrl.envs.vector import VectorEnv
+from tests.probes import KEY, UNIT, counter, fit, gather, small
+
+
+def test_action_repeat_stops_at_the_end():
+    env = jaxrl.make_env(counter(ends_on=2), action_repeat=4)
+    _, outcome = env.step(jnp.int32(0), jnp.zeros(1), KEY, None)
+    assert (outcome.reward, outcome.obs[0], outcome.terminated) == (2, 2, True)
+
+
+def test_the_time_limit_counts_the_environments_own_steps():
+    env = jaxrl.make_env(counter(ends_on=None), action_repeat=4, max_episode_steps=8)
+    _, _, sums = gather(small("ddpg"), env, num_envs=1, steps=2)
+    assert (sums["episodes"], sums["episode_return"]) == (1, 8)
+    with pytest.raises(jaxrl.InputError, match="does not divide"):
+        jaxrl.make_env(counter(), action_repeat=3)
+
+
+class Duck:
+    """Inherits nothing, and has no `params`."""
+
+    spec = jaxrl.EnvSpec(UNIT, UNIT, 4)
+
+    def reset(self, key, params):
+        return {"x": 0.0}, [0.0]
+
+    def step(self, state, action, key, params):
+        return {"x": state["x"] + action[0]}, jaxrl.TimeStep(action, 1)
+
+
+def test_a_plain_class_with_python_numbers_trains():
+    _, metrics = fit(small("ppo"), Duck(), steps=32)
+    assert metrics["episode_return"].tolist() == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda state: (state, jnp.zeros(1), 0.0, False), "must return"),
+        (lambda state: (state, jaxrl.TimeStep(jnp.zeros(2), 0.0)), r"shape \(2,\)"),
+        (lambda state: (state, jaxrl.TimeStep(jnp.zeros(1), jnp.zeros(1))), "scalar as reward"),
+        (lambda state: ({"x": 1}, jaxrl.TimeStep(jnp.zeros(1), 0.0)), r"state\['x'\] from float32"),
+        (lambda state: ((), jaxrl.TimeStep(jnp.zeros(1), 0.0)), "structure"),
+    ],
+)
+def test_a_faulty_step_is_named(step, message):
+    env = Duck()
+    env.step = lambda state, *_: step(state)
+    with pytest.raises(jaxrl.InputError, match=message):
+        jaxrl.make_train(small("ppo"), env, steps=32)
+
+
+def test_what_is_no_jax_environment_is_refused():
+    with pytest.raises(jaxrl.InputError, match="not a pure-JAX environment"):
+        jaxrl.make_env(gymnasium.make("Pendulum-v1"))
+    with pytest.raises(jaxrl.InputError, match="not its class"):
+        jaxrl.make_env(Duck)
+
+
+def test_params_may_differ_per_environment():
+    envs = VectorEnv(jaxrl.make_env("Pendulum-v1"), 2)
+    params = envs.default_params().replace(gravity=jnp.array([0.0, 10.0]))
+    episodes = envs.reset(KEY, params).replace(state=jnp.array([[jnp.pi / 2, 0]] * 2))
+    _, outcome = envs.step(episodes, jnp.zeros((2, 1)), KEY, params)
+    assert outcome.obs[:, 2].tolist() == pytest.approx([0, 0.75])
+
+
+def test_resets_stay_a_branch_under_vmap():
+    envs = VectorEnv(jaxrl.make_env("Pendulum-v1"), 2)
+    params = envs.default_params()
+    episodes, ended = envs.reset(KEY, params), jnp.array([[False, False], [False, True]])
+    reset = jax.vmap(lambda ended: envs.reset_where(ended, episodes, jax.random.key(1), params))
+    assert "cond[" in str(jax.make_jaxpr(reset)(ended))
+    assert ((reset(ended).obs != episodes.obs).any(-1) == ended).all()

@@ -1,0 +1,53 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxrl
+from jaxrl.agents.registry import ALGORITHMS
+from tests.probes import KEY, fit, flat, is_finite, small
+
+
+class Network(nn.Module):
+    layer: str = "none"
+    outputs: int = 1
+
+    @nn.compact
+    def __call__(self, *inputs):
+        x = nn.Dense(8, name="own")(jnp.concatenate(inputs, -1))
+        if self.layer == "batch_norm":
+            x = nn.BatchNorm(use_running_average=False)(x)
+        if self.layer == "dropout":
+            x = nn.Dropout(0.5, deterministic=False)(x)
+        return nn.Dense(self.outputs, dtype=jnp.bfloat16)(nn.LayerNorm()(x))
+
+
+def kernels_only(rate):
+    """Needs the parameters' own shapes, which a flattened optimiser would hide."""
+    return optax.adamw(rate, mask=lambda params: jax.tree.map(lambda p: p.ndim == 2, params))
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_own_modules_and_optimizer_train(algorithm):
+    agent = small(algorithm, actor=Network(), critic=Network(), optimizer=kernels_only)
+    before, after = (fit(agent, "Pendulum-v1", steps)[0].agent for steps in (48, 96))
+    assert is_finite(after)
+    for part in ("actor", "critic"):
+        assert "own" in str(getattr(after, part).params)
+        assert (flat(getattr(after, part).params) != flat(getattr(before, part).params)).any()
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("role", ["actor", "critic"])
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (Network("batch_norm"), "batch_stats"),
+        (Network("dropout"), "dropout"),
+        (Network(outputs=3), r"\[batch, 1\]"),
+    ],
+)
+def test_modules_that_would_learn_wrongly_are_refused_by_name(algorithm, role, module, message):
+    with pytest.raises(jaxrl.InputError, match=f"the {role} Network .*{message}"):
+        small(algorithm, **{role: module}).init(KEY, jaxrl.make_env("Pendulum-v1").spec)

@@ -1,0 +1,58 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from jaxrl.networks.heads import BetaHead
+from jaxrl.ops.distributions import Beta, Categorical, Gaussian
+from tests.probes import KEY
+
+
+def rows(*values, count=1):
+    return jnp.tile(jnp.array(values, jnp.float32), (count, 1))
+
+
+def test_categorical():
+    policy = Categorical(jnp.log(rows(1, 3)))
+    assert policy.log_prob(jnp.array([1]))[0] == pytest.approx(np.log(0.75))
+    assert policy.entropy()[0] == pytest.approx(stats.entropy([0.25, 0.75]))
+    assert policy.noise_free()[0] == 1
+
+
+def test_gaussian_scores_the_raw_sample_and_sends_the_clipped_one():
+    policy, reference = Gaussian(rows(0, 1), jnp.log(rows(1, 2))), stats.norm([0, 1], [1, 2])
+    assert policy.log_prob(rows(0.5, 3))[0] == pytest.approx(reference.logpdf([0.5, 3]).sum())
+    assert policy.entropy()[0] == pytest.approx(reference.entropy().sum())
+    np.testing.assert_array_equal(policy.to_action(rows(0.5, 3)), [[0.5, 1]])
+
+
+def test_beta():
+    policy, reference = Beta(rows(2, 5), rows(6, 1.5)), stats.beta([2, 5], [6, 1.5])
+    expected = reference.logpdf([0.25, 0.9]).sum()
+    assert policy.log_prob(rows(0.25, 0.9))[0] == pytest.approx(expected, rel=1e-5)
+    assert policy.entropy()[0] == pytest.approx(reference.entropy().sum(), rel=1e-5)
+    assert policy.to_action(policy.noise_free())[0, 0] == -0.5
+
+
+def test_beta_head_adds_one_to_softplus():
+    policy = BetaHead(2)({}, rows(0, -100))
+    assert (policy.alpha[0, 0], policy.beta[0, 0]) == pytest.approx((1 + np.log(2), 1))
+
+
+def test_a_beta_pressed_against_its_bound_scores_its_samples():
+    policy = Beta(rows(1e9, count=100), rows(1, count=100))
+    assert jnp.isfinite(policy.log_prob(policy.sample(KEY))).all()
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        Categorical(rows(0, 1, 2, count=20_000)),
+        Gaussian(rows(0, 1, count=20_000), rows(-1, 0.5, count=20_000)),
+        Beta(rows(2, 5, count=20_000), rows(6, 1.5, count=20_000)),
+    ],
+    ids=["categorical", "gaussian", "beta"],
+)
+def test_samples_follow_the_density(policy):
+    surprise = -policy.log_prob(policy.sample(KEY)).mean()
+    assert surprise == pytest.approx(policy.entropy()[0], abs=0.03)

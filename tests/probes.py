@@ -1,0 +1,69 @@
+"""Tiny environments whose values are known beforehand, and helpers that tests share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrl
+from jaxrl.agents.base import OffPolicyAgent
+from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.envs.vector import VectorEnv
+from jaxrl.training.collection import collect, init_collector
+
+KEY = jax.random.key(0)
+UNIT = jaxrl.Box(-1, 1, (1,))
+
+
+class Probe(jaxrl.Environment):
+    """Its state is the number of steps taken; the rest are functions of that and the action."""
+
+    def __init__(self, observe, reward, ends_on=None, limit=100, actions=UNIT):
+        self.observe, self.reward, self.ends_on = observe, reward, ends_on
+        self.spec = jaxrl.EnvSpec(jaxrl.Box(-np.inf, np.inf, (1,)), actions, limit)
+
+    def reset(self, key, params):
+        return 0, jnp.array([self.observe(0)])
+
+    def step(self, time, action, key, params):
+        ends = False if self.ends_on is None else time + 1 == self.ends_on
+        obs = jnp.array([self.observe(time + 1)])
+        return time + 1, jaxrl.TimeStep(obs, self.reward(time, action), ends)
+
+
+def counter(ends_on=3, **settings):
+    """Observes 0, 1, 2, 3, pays 1 a step, and ends on step 3."""
+    return Probe(lambda time: time, lambda time, action: 1.0, ends_on, **settings)
+
+
+def small(algorithm, **settings):
+    """An agent that compiles and learns quickly."""
+    agent_class = ALGORITHMS[algorithm]
+    sizes = {"hidden": (16,), "batch_size": 16}
+    if issubclass(agent_class, OffPolicyAgent):
+        sizes |= {"replay_size": 1024, "warmup_steps": 32}
+    else:
+        sizes |= {"update_every": 16, "epochs": 2}
+    return agent_class(**(sizes | settings))
+
+
+def gather(agent, env, num_envs, steps, key=KEY, state=None):
+    """Returns the collector's state, `[steps, num_envs]` transitions and their sums."""
+    agent, envs = agent.replace(update_every=steps), VectorEnv(env, num_envs)
+
+    def run(state):
+        state = agent.init(key, env.spec) if state is None else state
+        return collect(agent, state, envs, init_collector(agent, envs, key), key)
+
+    return jax.jit(run)(state)
+
+
+def fit(agent, env, steps, num_envs=1, key=KEY):
+    return jax.jit(jaxrl.make_train(agent, env, steps=steps, num_envs=num_envs))(key)
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def is_finite(tree):
+    return bool(np.isfinite(flat(tree)).all())

@@ -1,0 +1,74 @@
+import json
+import tomllib
+from importlib import resources
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxrl
+from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.runs.config import preset, resolve
+from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
+from jaxrl.training.loop import Loop
+
+PRESETS = tomllib.loads(resources.files("jaxrl.runs").joinpath("presets.toml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env_id"), [(name, env) for name, tasks in PRESETS.items() for env in tasks]
+)
+def test_every_preset_makes_a_loop(algorithm, env_id):
+    config, env = resolve(algorithm, env_id.replace("*", "fast"), {})
+    assert Loop(config.agent, env, config.run.num_envs).warmup_steps < config.run.steps
+    assert encode_config(config).items() >= PRESETS[algorithm][env_id].items()
+
+
+def test_settings_beat_the_preset_which_beats_the_defaults():
+    config, _ = resolve("td3", "Pendulum-v1", {"gamma": "0.5", "steps": "5k"})
+    assert (config.agent.gamma, config.agent.schedule_steps) == (0.5, 5000)
+    assert (
+        config.agent.hidden == tuple(preset("td3", "Pendulum-v1")["hidden"]) != jaxrl.TD3().hidden
+    )
+    assert config.agent.target_noise_clip == jaxrl.TD3().target_noise_clip
+
+
+def test_an_agent_object_gets_no_preset():
+    config, _ = resolve(jaxrl.TD3(), "Pendulum-v1", {})
+    assert config.agent == jaxrl.TD3(schedule_steps=config.run.steps)
+
+
+@given(
+    st.sampled_from(list(ALGORITHMS)),
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "gamma": st.floats(0, 1),
+            "hidden": st.lists(st.integers(1, 512), max_size=3),
+            "critic_learning_rate": st.none() | st.floats(1e-9, 1),
+            "normalize_obs": st.booleans(),
+            "learning_rate_decay": st.sampled_from([None, "linear", "cosine"]),
+            "steps": st.integers(1, 2**40),
+            "env.gravity": st.floats(0, 20),
+        },
+    ),
+)
+def test_a_config_is_the_same_from_text_and_after_storage(algorithm, settings):
+    config, env = resolve(algorithm, "Pendulum-v1", settings)
+    as_text = {name: str(value) for name, value in settings.items()}
+    typed, typed_env = resolve(algorithm, "Pendulum-v1", as_text)
+    assert (typed.agent, typed.run, typed_env.params) == (config.agent, config.run, env.params)
+    assert decode_config(json.loads(json.dumps(encode_config(config))), None) == config
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        jaxrl.make_env("CartPole-v1").spec,
+        jaxrl.EnvSpec(jaxrl.Box(0, 255, (4, 4, 3), np.uint8), jaxrl.Box([0.1, -3], [0.7, 0]), 5),
+        jaxrl.EnvSpec(jaxrl.Box(-np.inf, np.inf, ()), jaxrl.Discrete(3), 5),
+    ],
+)
+def test_a_spec_survives_strict_json(spec):
+    assert decode_spec(json.loads(json.dumps(encode_spec(spec), allow_nan=False))) == spec

@@ -1,0 +1,39 @@
+"""One seed of each quick preset, judged on Gymnasium's own environment."""
+
+import gymnasium
+import numpy as np
+import pytest
+
+import jaxrl
+
+pytestmark = pytest.mark.slow
+
+
+def play(policy, env_id, seed):
+    env = gymnasium.make(env_id)
+    (obs, _), total, is_over = env.reset(seed=seed), 0.0, False
+    while not is_over:
+        obs, reward, terminated, truncated, _ = env.step(policy(obs))
+        total, is_over = total + reward, terminated or truncated
+    return total
+
+
+# The bars leave room for one seed's luck on another CPU; benchmarks/scores.py holds the real ones.
+@pytest.mark.parametrize(
+    ("algorithm", "env_id", "bar"),
+    [
+        ("td3", "Pendulum-v1", -200),
+        ("ddpg", "Pendulum-v1", -200),
+        ("ppo", "Pendulum-v1", -200),
+        ("ppo", "CartPole-v1", 475),
+        ("ddpg", "MountainCarContinuous-v0", 85),
+    ],
+)
+def test_the_preset_solves_its_task(algorithm, env_id, bar):
+    policy = jaxrl.train(algorithm, env_id, progress=False).policy()
+    assert np.mean([play(policy, env_id, seed) for seed in range(40)]) >= bar
+
+
+def test_ppo_balances_braxs_pendulum():
+    run = jaxrl.train("ppo", "brax:inverted_pendulum", progress=False)
+    assert run.summary["eval_return"][0] >= 900

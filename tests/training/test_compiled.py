@@ -1,0 +1,99 @@
+"""Properties of the programs that a run really executes."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxrl
+from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.training.compiled import Programs
+from jaxrl.training.loop import Loop
+from tests.probes import KEY, small
+
+ROWS = 50_021
+
+
+def trace_chunk(agent, num_seeds, num_envs=2):
+    loop = Loop(agent, jaxrl.make_env("Pendulum-v1"), num_envs)
+    return Programs(agent, loop, range(num_seeds), eval_episodes=2).traced["chunk"]
+
+
+def buffer_sized_work(compiled):
+    """The instructions that give an array as long as the replay, other than writes in place."""
+    in_place = {
+        "parameter",
+        "get-tuple-element",
+        "bitcast",
+        "dynamic-update-slice",
+        "scatter",
+        "fusion",
+    }
+    lines = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", compiled.as_text())
+    large = [
+        (shape, op)
+        for shape, op in lines
+        if any(int(n) % ROWS == 0 < int(n) for n in shape.split(","))
+    ]
+    assert large
+    return [op for _, op in large if op not in in_place]
+
+
+@pytest.mark.parametrize("num_seeds", [1, 3])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_chunk_lowers_for_accelerators_without_a_host_callback(algorithm, num_seeds):
+    traced = trace_chunk(small(algorithm), num_seeds)
+    assert not traced.jaxpr.effects
+    for platform in ("cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "stablehlo.while" in text
+        assert not re.search("callback|infeed|outfeed|stablehlo.send|stablehlo.recv", text)
+
+
+@pytest.mark.parametrize("num_seeds", [1, 3])
+@pytest.mark.parametrize(
+    ("algorithm", "num_envs", "update_every"), [("td3", 1, 1), ("td3", 2, 3), ("ddpg", 2, 1)]
+)
+def test_the_chunk_never_copies_the_replay(algorithm, num_envs, update_every, num_seeds):
+    agent = small(algorithm, replay_size=ROWS * num_envs, update_every=update_every)
+    compiled = trace_chunk(agent, num_seeds, num_envs).lower().compile()
+    assert buffer_sized_work(compiled) == []
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * ROWS
+
+
+def test_the_search_for_copies_finds_one():
+    undonated = jax.jit(lambda buffer, row: buffer.at[row].set(1))
+    assert "copy" in buffer_sized_work(undonated.lower(jnp.zeros(ROWS), 3).compile())
+
+
+def test_the_policy_delay_and_resets_stay_branches_with_many_seeds():
+    branches = [str(trace_chunk(small("td3"), seeds).jaxpr).count("cond[") for seeds in (1, 3)]
+    assert branches[0] == branches[1] >= 2
+
+
+def test_a_whole_run_is_one_scan_whose_memory_does_not_grow_with_its_length():
+    def measure(steps):
+        agent = small("td3", replay_size=ROWS)
+        train = jax.jit(jax.vmap(jaxrl.make_train(agent, "Pendulum-v1", steps=steps)))
+        traced = train.trace(jax.random.split(KEY))
+        assert [eqn.primitive.name for eqn in traced.jaxpr.eqns].count("scan") == 1
+        memory = traced.lower().compile().memory_analysis()
+        return memory.temp_size_in_bytes, memory.output_size_in_bytes
+
+    short = measure(100_000)
+    assert short == measure(10_000_000)
+    assert short[0] < short[1] / 4
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_update_is_traced_once_in_a_whole_run(algorithm, monkeypatch):
+    calls, update = [], ALGORITHMS[algorithm].update
+
+    def counted(*arguments, **options):
+        calls.append(1)
+        return update(*arguments, **options)
+
+    monkeypatch.setattr(ALGORITHMS[algorithm], "update", counted)
+    jaxrl.train(small(algorithm), "Pendulum-v1", steps=160, num_seeds=2, progress=False)
+    assert len(calls) == 1
