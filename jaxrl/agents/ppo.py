@@ -19,6 +19,7 @@ from jaxrl.networks.calls import call, init_network
 from jaxrl.networks.heads import BetaHead, CategoricalHead, GaussianHead, Head
 from jaxrl.networks.mlp import MLP, Activation
 from jaxrl.ops.distributions import Distribution
+from jaxrl.ops.random import shuffled_indices
 from jaxrl.ops.returns import generalized_advantages, td_target
 from jaxrl.ops.statistics import masked_mean, standardize
 from jaxrl.ops.trees import merge_leading_axes, select, take
@@ -127,9 +128,7 @@ class PPO(Agent[PPOState]):
         """Learns from one `[time, env]` rollout. The metrics are means over its minibatches."""
         rows, decay = self._estimate_advantages(state, batch), self._decay(step)
         size = len(rows.obs)
-        orders = jax.vmap(jax.random.permutation, (0, None))(
-            jax.random.split(key, self.epochs), size
-        )
+        orders = jax.vmap(shuffled_indices, (0, None))(jax.random.split(key, self.epochs), size)
         minibatches = orders.reshape(self.epochs * self._count_minibatches(size), self.batch_size)
 
         def descend(state: PPOState, indices: jax.Array) -> tuple[PPOState, Metrics]:

@@ -11,6 +11,7 @@ from flax import struct
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.envs.checked import checked_reset, checked_step
+from jaxrl.ops.random import standard
 from jaxrl.ops.trees import select
 
 
@@ -69,7 +70,7 @@ class VectorEnv:
         return restarted
 
     def _keys(self, key: Key) -> Key:
-        return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.num_envs))
+        return standard(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.num_envs)))
 
 
 @jax.custom_batching.custom_vmap

@@ -13,6 +13,7 @@ from jaxrl.core.types import Key, Metrics, PyTree
 from jaxrl.envs.vector import VectorEnv
 from jaxrl.memory.replay import Replay
 from jaxrl.memory.rollout import Rollout
+from jaxrl.ops.random import fused, standard
 from jaxrl.training.collection import CollectorState, collect, init_collector
 
 
@@ -55,10 +56,11 @@ class Loop:
 
     def init(self, agent: Agent[Any], key: Key) -> RunState:
         """The state before the first step."""
-        agent_key, env_key, run_key = jax.random.split(key, 3)
+        agent_key, env_key, run_key = jax.random.split(fused(key), 3)
+        run_key = standard(run_key)
         agent_state = agent.init(agent_key, self.envs.env.spec)
         collector = init_collector(agent, self.envs, env_key)
-        _, example, _ = self._collect.eval_shape(agent, agent_state, self.envs, collector, run_key)
+        _, example, _ = self._collect.eval_shape(agent, agent_state, self.envs, collector, env_key)
         return RunState(agent_state, self.memory.init(example), collector, run_key)
 
     def chunk(
@@ -70,16 +72,15 @@ class Loop:
             The next state, and the chunk's metrics: counts of `episodes`, `updates` and
             `dropped_transitions`, and means of the rest, which are NaN where the count is 0.
         """
-        collected = self._collect.eval_shape(
-            agent, state.agent, self.envs, state.collector, state.key
-        )
+        key = fused(state.key)
+        collected = self._collect.eval_shape(agent, state.agent, self.envs, state.collector, key)
         step = state.collector.steps.as_float()
-        learned = self._update.eval_shape(agent, state.agent, state.memory, state.key, step)
+        learned = self._update.eval_shape(agent, state.agent, state.memory, key, step)
         zeros = jax.tree.map(jnp.zeros_like, (collected[2], learned[1]))
 
         def iterate(_: jax.Array, carried: Any) -> Any:
             state, (episode_sums, update_sums) = carried
-            collect_key, learn_key = jax.random.split(state.collector.steps.fold_into(state.key))
+            collect_key, learn_key = jax.random.split(state.collector.steps.fold_into(key))
             step = state.collector.steps.as_float()
             collector, transitions, sums = self._collect(
                 agent, state.agent, self.envs, state.collector, collect_key
@@ -88,8 +89,8 @@ class Loop:
 
             def learn(index: jax.Array, carried: Any) -> Any:
                 agent_state, update_sums = carried
-                key = jax.random.fold_in(learn_key, index)
-                agent_state, metrics = self._update(agent, agent_state, memory, key, step)
+                update_key = jax.random.fold_in(learn_key, index)
+                agent_state, metrics = self._update(agent, agent_state, memory, update_key, step)
                 return agent_state, jax.tree.map(jnp.add, update_sums, metrics)
 
             is_warm = collector.steps.as_float() > float(self.warmup_steps)

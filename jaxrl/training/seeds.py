@@ -15,9 +15,6 @@ def over_seeds(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
 
     Every leaf of the arguments and of the result starts with the axis `[seed]`.
     """
-    if len(jax.tree.leaves(stacked)[0]) == 1:
-        # XLA's CPU kernels are slower with a batch axis, even one of length 1.
-        return take(function(*take(stacked, 0)), None)
 
     def is_shared(node: Any) -> bool:
         return isinstance(node, Lockstep)

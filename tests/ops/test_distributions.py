@@ -55,4 +55,4 @@ def test_a_beta_pressed_against_its_bound_scores_its_samples():
 )
 def test_samples_follow_the_density(policy):
     surprise = -policy.log_prob(policy.sample(KEY)).mean()
-    assert surprise == pytest.approx(policy.entropy()[0], abs=0.03)
+    assert surprise == pytest.approx(policy.entropy()[0].item(), abs=0.03)

@@ -22,7 +22,8 @@ PRESETS = tomllib.loads(resources.files("jaxrl.runs").joinpath("presets.toml").r
 def test_every_preset_makes_a_loop(algorithm, env_id):
     config, env = resolve(algorithm, env_id.replace("*", "fast"), {})
     assert Loop(config.agent, env, config.run.num_envs).warmup_steps < config.run.steps
-    assert encode_config(config).items() >= PRESETS[algorithm][env_id].items()
+    stored = encode_config(config)
+    assert stored | PRESETS[algorithm][env_id] == stored
 
 
 def test_settings_beat_the_preset_which_beats_the_defaults():

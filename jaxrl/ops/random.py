@@ -1,0 +1,84 @@
+"""Random numbers that are cheap inside a compiled loop.
+
+On a CPU, JAX lowers every draw and every split of a key to a small `while` loop of some forty
+kernels. An iteration has a dozen of them, which took more time, to run and to compile, than its
+networks did. `fused` keys give the same bits from straight-line code, which XLA makes one kernel.
+"""
+
+import math
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxrl.core.types import Key
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_KEY_PARITY = 0x1BD11BDA
+_STANDARD = "threefry2x32"
+
+
+@jax.jit
+def _threefry(key: jax.Array, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Threefry-2x32 with 20 rounds (Salmon et al. 2011), of the blocks (0, counter)."""
+    words = (key[0], key[1], key[0] ^ key[1] ^ jnp.uint32(_KEY_PARITY))
+    left, right = jnp.broadcast_to(words[0], counter.shape), counter + words[1]
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            left += right
+            right = ((right << bits) | (right >> (32 - bits))) ^ left
+        left, right = left + words[group % 3], right + (words[(group + 1) % 3] + group)
+    return left, right
+
+
+def _counters(shape: tuple[int, ...]) -> jax.Array:
+    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+
+
+def _fold_in(key: jax.Array, data: ArrayLike) -> jax.Array:
+    return jnp.stack(_threefry(key, jnp.asarray(data, jnp.uint32)), axis=-1)
+
+
+def _random_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    left, right = _threefry(key, _counters(shape))
+    if width == 64:
+        return (left.astype(jnp.uint64) << 32) | right.astype(jnp.uint64)
+    return (left ^ right).astype(f"uint{width}")
+
+
+_FUSED = jax.extend.random.define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl=_STANDARD)),
+    split=lambda key, shape: _fold_in(key, _counters(shape)),
+    random_bits=_random_bits,
+    fold_in=_fold_in,
+    name="fused_threefry",
+    tag="fused",
+)
+
+
+def fused(key: Key) -> Key:
+    """The same key, drawing through straight-line code. Other generators pass unchanged."""
+    is_standard = jax.random.key_impl(key) == _STANDARD
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl=_FUSED) if is_standard else key
+
+
+def standard(key: Key) -> Key:
+    """Undoes `fused`, for users' code: `jax.random.poisson` takes standard keys only."""
+    is_fused = jax.random.key_impl(key) == _FUSED
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl=_STANDARD) if is_fused else key
+
+
+def shuffled_indices(key: Key, size: int) -> jax.Array:
+    """A random order of 0..size-1.
+
+    It sorts single words, with random bits above the index. That is several times quicker on a
+    CPU than `jax.random.permutation`, which sorts pairs, twice. Ties keep their order, so a size
+    that leaves few random bits takes the slow way.
+    """
+    index_bits = (size - 1).bit_length()
+    if index_bits > 16:
+        return jax.random.permutation(key, size)
+    words = (jax.random.bits(key, (size,), jnp.uint32) << index_bits) | _counters((size,))
+    return (jnp.sort(words, stable=False) & (2**index_bits - 1)).astype(jnp.int32)
