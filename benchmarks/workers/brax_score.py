@@ -39,17 +39,6 @@ SETUPS = {
         ),
         1_638_400,
     ),
-    "reacher/small-ppo": (
-        "reacher",
-        functools.partial(
-            small_ppo,
-            reward_scaling=5,
-            num_updates_per_batch=4,
-            discounting=0.95,
-            entropy_cost=1e-3,
-        ),
-        40_960,
-    ),
     "hopper/notebook-sac": (
         "hopper",
         functools.partial(

@@ -141,7 +141,7 @@ class Agent(Settings, Generic[State], abc.ABC):
     def _optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         if self.optimizer is not None:
             return self.optimizer(learning_rate)
-        return optax.flatten(optax.adam(learning_rate, eps=self.adam_epsilon))
+        return optax.adam(learning_rate, eps=self.adam_epsilon)
 
     def _actor_optimizer(self, decay: ArrayLike = 1.0) -> optax.GradientTransformation:
         return self._optimizer(decay * self.learning_rate)

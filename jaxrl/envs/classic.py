@@ -10,6 +10,7 @@ from jaxrl.core.settings import Settings, traced
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
 from jaxrl.core.types import Key, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE
+from jaxrl.ops.random import fused
 
 
 class PendulumParams(Settings):
@@ -33,7 +34,7 @@ class Pendulum(Environment):
 
     def reset(self, key: Key, params: PendulumParams) -> tuple[jax.Array, jax.Array]:
         bound = jnp.array([math.pi, 1.0], jnp.float32)
-        state = jax.random.uniform(key, (2,), jnp.float32, -bound, bound)
+        state = jax.random.uniform(fused(key), (2,), jnp.float32, -bound, bound)
         return state, self._observe(state)
 
     def step(
@@ -78,7 +79,7 @@ class CartPole(Environment):
     params = CartPoleParams()
 
     def reset(self, key: Key, params: CartPoleParams) -> tuple[jax.Array, jax.Array]:
-        state = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
+        state = jax.random.uniform(fused(key), (4,), jnp.float32, -0.05, 0.05)
         return state, state
 
     def step(
@@ -116,7 +117,7 @@ class MountainCarContinuous(Environment):
     params = MountainCarParams()
 
     def reset(self, key: Key, params: MountainCarParams) -> tuple[jax.Array, jax.Array]:
-        state = jnp.array([jax.random.uniform(key, (), jnp.float32, -0.6, -0.4), 0], jnp.float32)
+        state = jnp.array([jax.random.uniform(fused(key), (), jnp.float32, -0.6, -0.4), 0], jnp.float32)
         return state, state
 
     def step(
