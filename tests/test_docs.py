@@ -1,0 +1,25 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from jaxrl.agents.registry import ALGORITHMS
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/environments.md"])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks), {"__name__": __name__})
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_setting_is_documented(algorithm):
+    page = (ROOT / "docs/algorithms.md").read_text("utf-8")
+    for field in dataclasses.fields(ALGORITHMS[algorithm]):
+        assert re.search(rf"\| `{field.name}` .* {re.escape(field.metadata['description'])}", page)
