@@ -155,6 +155,7 @@ class OffPolicyAgent(Agent[State]):
 
     tau: float = traced(0.005, "Share of the way that targets move.", POSITIVE_FRACTION)
     replay_size: int = static(1_000_000, "Transitions kept, over all environments.", POSITIVE)
+    n_step: int = static(1, "Rewards summed before the target bootstraps.", SIZE)
     warmup_steps: int = static(10_000, "Steps before the first update.", NON_NEGATIVE)
     updates_per_step: int = static(1, "Gradient updates after every `update_every` steps.", SIZE)
 

@@ -117,7 +117,9 @@ class MountainCarContinuous(Environment):
     params = MountainCarParams()
 
     def reset(self, key: Key, params: MountainCarParams) -> tuple[jax.Array, jax.Array]:
-        state = jnp.array([jax.random.uniform(fused(key), (), jnp.float32, -0.6, -0.4), 0], jnp.float32)
+        state = jnp.array(
+            [jax.random.uniform(fused(key), (), jnp.float32, -0.6, -0.4), 0], jnp.float32
+        )
         return state, state
 
     def step(

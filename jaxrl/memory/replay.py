@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 from jaxrl.core.counters import Lockstep
 from jaxrl.core.types import Batch, Key, Transition
 from jaxrl.core.values import SIZE, read_value
-from jaxrl.ops.trees import take
 
 
 class Cursor(struct.PyTreeNode, Lockstep):
@@ -33,6 +32,7 @@ class Replay:
 
     capacity: int
     batch_size: int
+    n_step: int = 1
 
     def init(self, example: Transition) -> ReplayState:
         """Allocates storage for transitions with the shapes and dtypes of `example`."""
@@ -59,10 +59,29 @@ class Replay:
         return ReplayState(storage, cursor)
 
     def sample(self, state: ReplayState, key: Key, gamma: ArrayLike) -> Batch:
-        """Draws valid transitions uniformly, with replacement."""
-        rows: Transition = take(state.storage, self._draw_indices(state, key))
-        discount = jnp.where(rows.terminated, 0.0, gamma).astype(rows.reward.dtype)
-        return Batch(rows.obs, rows.action, rows.reward, discount, rows.next_obs)
+        """Draws valid transitions uniformly, with replacement, and folds `n_step` rewards."""
+        storage, (time, env) = state.storage, self._draw_indices(state, key)
+        offsets = jnp.arange(self.n_step, dtype=jnp.int32)[:, None]
+        window = (time[None] + offsets) % len(storage.valid), env[None]
+        last = self._last_offset(state, window)
+        rewards = jnp.where(offsets <= last[None], storage.reward[window], 0.0)
+        end = (time + last) % len(storage.valid), env
+        powers = jnp.power(gamma, jnp.arange(self.n_step + 1, dtype=jnp.float32))
+        return Batch(
+            obs=storage.obs[time, env],
+            action=storage.action[time, env],
+            reward=(powers[:-1, None] * rewards).sum(axis=0),
+            discount=jnp.where(storage.terminated[end], 0.0, powers[last + 1]),
+            next_obs=storage.next_obs[end],
+        )
+
+    def _last_offset(self, state: ReplayState, window: tuple[jax.Array, jax.Array]) -> jax.Array:
+        """Cuts `[n_step, batch]` windows at an episode's end, a hole, or the newest row."""
+        storage, (time, env) = state.storage, window
+        following = (time + 1) % len(storage.valid)
+        is_last = storage.terminated[window] | storage.truncated[window]
+        is_last |= ~storage.valid[following, env] | (following == state.cursor.head)
+        return is_last.at[-1].set(True).argmax(axis=0)
 
     def _draw_indices(self, state: ReplayState, key: Key) -> tuple[jax.Array, jax.Array]:
         # Checked this late so that the likelier fault, a lack of memory, is the one reported.

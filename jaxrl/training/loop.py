@@ -46,7 +46,7 @@ class Loop:
         self.steps_per_iteration = num_envs * agent.update_every
         self.memory: Memory
         if isinstance(agent, OffPolicyAgent):
-            self.memory = Replay(agent.replay_size, agent.batch_size)
+            self.memory = Replay(agent.replay_size, agent.batch_size, agent.n_step)
             self.warmup_steps, self.updates = agent.warmup_steps, agent.updates_per_step
         else:
             self.memory, self.warmup_steps, self.updates = Rollout(), 0, 1

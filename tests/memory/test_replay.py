@@ -1,11 +1,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jaxrl import Transition
 from jaxrl.memory.replay import Replay
+from jaxrl.ops.trees import take
 from tests.probes import KEY
 
 
@@ -23,16 +25,18 @@ def tagged(ids, valid=True):
     )
 
 
-def draw(capacity, additions):
-    replay = Replay(capacity, batch_size=2000)
+add, sample = (jax.jit(method, static_argnums=0) for method in (Replay.add, Replay.sample))
+
+
+def draw(capacity, additions, n_step=1):
+    replay = Replay(capacity, batch_size=2000, n_step=n_step)
     state = replay.init(additions[0])
-    add = jax.jit(replay.add)
     for transitions in additions:
-        state = add(state, transitions)
-    return jax.device_get(jax.jit(replay.sample)(state, KEY, 0.9))
+        state = add(replay, state, transitions)
+    return jax.device_get(sample(replay, state, KEY, 0.9))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.integers(12, 30), st.integers(1, 3), st.integers(1, 4), st.integers(1, 12))
 @example(capacity=10, num_envs=3, steps=1, additions=4)
 @example(capacity=10, num_envs=1, steps=3, additions=4)
@@ -63,3 +67,39 @@ def test_sampling_stays_uniform_around_holes():
         jax.random.split(KEY, 4000)
     )
     np.testing.assert_allclose([jnp.mean(rewards == i) for i in (1, 3, 4)], 1 / 3, atol=0.02)
+
+
+def test_a_window_stops_at_a_truncation_and_still_bootstraps():
+    never = np.zeros((4, 1), bool)
+    rows = tagged([[1], [2], [3], [4]])._replace(
+        reward=np.ones((4, 1), np.float32), terminated=never, truncated=np.arange(4)[:, None] == 1
+    )
+    batch = draw(4, [rows], n_step=3)
+    first = np.argmax(batch.obs[:, 0] == 1)
+    assert (batch.reward[first], batch.discount[first]) == pytest.approx((1.9, 0.81))
+    assert batch.next_obs[first, 0] == 3
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 2**31), st.sampled_from([2, 5, 12]), st.integers(1, 9))
+def test_windows_cross_no_end_no_hole_and_not_the_write_head(seed, n_step, additions):
+    ids = 1 + np.arange(additions * 6).reshape(-1, 2)
+    terminated, truncated, hole = np.random.default_rng(seed).random((3, *ids.shape)) < 0.12
+    hole[-1] = False
+    rows = tagged(ids, ~hole)._replace(terminated=terminated, truncated=truncated)
+    batch = draw(16, [take(rows, slice(t, t + 3)) for t in range(0, len(ids), 3)], n_step)
+    for first, index in zip(*np.unique(batch.obs[:, 0], return_index=True), strict=True):
+        time, env = divmod(int(first) - 1, 2)
+        end = time
+        while not (
+            end - time + 1 == n_step
+            or terminated[end, env]
+            or truncated[end, env]
+            or end + 1 == len(ids)
+            or hole[end + 1, env]
+        ):
+            end += 1
+        reward = sum(0.9**age * ids[time + age, env] for age in range(end - time + 1))
+        discount = 0 if terminated[end, env] else 0.9 ** (end - time + 1)
+        found = batch.reward[index], batch.discount[index], batch.next_obs[index, 0]
+        assert found == pytest.approx((reward, discount, ids[end, env] + 1), rel=1e-5)

@@ -29,6 +29,14 @@ def test_the_policy_delay_does_not_depend_on_how_updates_are_grouped():
     assert state.agent.actor.optimizer_state[0].count == 19
 
 
+def test_n_step_returns_reach_the_agent():
+    agent = small("ddpg", n_step=3, gamma=0.9, tau=1e-9, learning_rate=1e-2, update_every=3)
+    state, _ = fit(agent, counter(), steps=3000)
+    # With targets that never move, only whole-episode windows can teach the first state's value.
+    value = agent.q_values(state.agent, jnp.zeros((1, 1)), jnp.zeros((1, 1)))
+    assert value.item() == pytest.approx(2.71, abs=0.1)
+
+
 def test_steps_round_up_to_whole_rollouts():
     state, metrics = fit(small("ppo"), counter(), steps=100, num_envs=2)
     assert int(state.collector.steps) == metrics["steps"][-1] == 128
