@@ -49,8 +49,8 @@ class BraxEnv(Environment):
 
 def brax_classes() -> dict[str, type]:
     """Brax's registry, with whatever the user has added to it."""
-    # MJX prints to standard output about optional packages.
-    with contextlib.redirect_stdout(io.StringIO()):
+    # MJX prints about optional packages, and JAXopt warns: nothing that a user can act on.
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         import brax.envs
         import mujoco
 

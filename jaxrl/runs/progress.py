@@ -51,7 +51,7 @@ class ProgressDisplay:
             if finite.size:
                 self._returns[label] = float(finite.mean())
         left = datetime.timedelta(seconds=math.ceil(seconds * (self._total - steps) / steps))
-        returns = [f"{label} {value:,.1f}" for label, value in self._returns.items()]
+        returns = [f"{label} {value:,.1f}" for label, value in sorted(self._returns.items())]
         status = "  ".join([*returns, f"{speed:,.0f} steps/s", f"{left} left"])
         if self._is_live:
             self._bar.update(

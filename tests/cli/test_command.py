@@ -68,7 +68,7 @@ def test_a_run_reports_and_is_never_overwritten(tmp_path, capsys, compilations):
     assert main(arguments) == 0
     printed, summary = capsys.readouterr(), json.loads((tmp_path / "summary.json").read_text())
     assert f"seed 1: {summary['eval_return'][1]:.1f}" in printed.out
-    assert re.search(r"step 300/300  return .* eval .* steps/s  0:00:00 left\n", printed.err)
+    assert re.search(r"step 300/300  eval .* return .* steps/s  0:00:00 left\n", printed.err)
     assert "\x1b" not in printed.err
     assert [event["fun_name"] for event in compilations].count("jit(chunk)") == 1
 
