@@ -1,10 +1,12 @@
 """Trains the presets with the `jaxrl` command on fresh seeds, and prints their scores.
 
 Built-in tasks are judged on Gymnasium's own environments, with all seeds in one run. Brax's tasks
-are judged on Brax's, with one timed process per seed.
+are judged on Brax's, with one process per seed. The seconds are the slowest process's: the first
+compiles from nothing, and the others reuse its programs.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -34,13 +36,14 @@ TASKS = [
 ]
 
 
-def train(algorithm, env_id, seed, num_seeds):
+def train(algorithm, env_id, seed, num_seeds, cache):
     """Returns the run, and its seconds from the process's start to its end."""
     with tempfile.TemporaryDirectory() as out:
         flags = ["--env", env_id, "--seed", str(seed), "--num-seeds", str(num_seeds), "--out", out]
         command = [sys.executable, "-m", "jaxrl", "train", algorithm, *flags]
         began = time.perf_counter()
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        subprocess.run(command, check=True, stdout=sys.stderr, env=environment)
         seconds = time.perf_counter() - began
         return jaxrl.load(out), seconds
 
@@ -56,14 +59,14 @@ def score_on_gymnasium(policy, env_id, seed):
     return returns.mean()
 
 
-def measure(task):
+def measure(task, cache):
     algorithm, env_id = task.split("/")
     if env_id.startswith("brax:"):
-        runs = [train(algorithm, env_id, FIRST_SEED + index, 1) for index in range(3)]
-        scores = [run.evaluate(EPISODES).mean().item() for run, _ in runs]
+        runs = [train(algorithm, env_id, FIRST_SEED + index, 1, cache) for index in range(3)]
+        scores = [run.summary["eval_return"][0] for run, _ in runs]
         run, seconds = max(runs, key=lambda result: result[1])
     else:
-        run, seconds = train(algorithm, env_id, FIRST_SEED, 5)
+        run, seconds = train(algorithm, env_id, FIRST_SEED, 5, cache)
         scores = [score_on_gymnasium(run.policy(seed), env_id, seed) for seed in run.seeds]
     return (
         f"| {algorithm} | {env_id} | {run.summary['steps']:,} | {statistics.fmean(scores):.1f} "
@@ -80,5 +83,6 @@ if __name__ == "__main__":
         "| Agent | Task | Steps | Mean | Median | Seeds | Seconds |\n|---|---|--:|--:|--:|---|--:|"
     )
     for task in tasks:
-        print(measure(task), flush=True)
+        with tempfile.TemporaryDirectory() as cache:
+            print(measure(task, cache), flush=True)
     print(f"\nHardware: {hardware()}")

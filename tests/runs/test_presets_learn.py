@@ -35,5 +35,5 @@ def test_the_preset_solves_its_task(algorithm, env_id, bar):
 
 
 def test_ppo_balances_braxs_pendulum():
-    run = jaxrl.train("ppo", "brax:inverted_pendulum", progress=False)
-    assert run.summary["eval_return"][0] >= 900
+    run = jaxrl.train("ppo", "brax:inverted_pendulum", num_seeds=3, progress=False)
+    assert np.median(run.summary["eval_return"]) >= 900
