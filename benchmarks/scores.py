@@ -59,14 +59,14 @@ def score_on_gymnasium(policy, env_id, seed):
     return returns.mean()
 
 
-def measure(task, cache):
+def measure(task, first_seed, cache):
     algorithm, env_id = task.split("/")
     if env_id.startswith("brax:"):
-        runs = [train(algorithm, env_id, FIRST_SEED + index, 1, cache) for index in range(3)]
+        runs = [train(algorithm, env_id, first_seed + index, 1, cache) for index in range(3)]
         scores = [run.summary["eval_return"][0] for run, _ in runs]
         run, seconds = max(runs, key=lambda result: result[1])
     else:
-        run, seconds = train(algorithm, env_id, FIRST_SEED, 5, cache)
+        run, seconds = train(algorithm, env_id, first_seed, 5, cache)
         scores = [score_on_gymnasium(run.policy(seed), env_id, seed) for seed in run.seeds]
     return (
         f"| {algorithm} | {env_id} | {run.summary['steps']:,} | {statistics.fmean(scores):.1f} "
@@ -78,11 +78,12 @@ def measure(task, cache):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", default=TASKS, metavar="ALGO/ENV")
-    tasks = parser.parse_args().tasks
+    parser.add_argument("--seed", type=int, default=FIRST_SEED, help="the first seed")
+    arguments = parser.parse_args()
     print(
         "| Agent | Task | Steps | Mean | Median | Seeds | Seconds |\n|---|---|--:|--:|--:|---|--:|"
     )
-    for task in tasks:
+    for task in arguments.tasks:
         with tempfile.TemporaryDirectory() as cache:
-            print(measure(task, cache), flush=True)
+            print(measure(task, arguments.seed, cache), flush=True)
     print(f"\nHardware: {hardware()}")
