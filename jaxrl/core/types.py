@@ -60,7 +60,7 @@ class Batch(NamedTuple):
         obs: `[batch, *obs_shape]`, raw.
         action: `[batch, action_size]`, in [-1, 1].
         reward: `[batch]`.
-        discount: `[batch]`, the factor on the next value: gamma ** n_step, or 0 after a termination.
+        discount: `[batch]`, the factor on the next value: gamma ** n, or 0 after a termination.
         next_obs: `[batch, *obs_shape]`, raw.
     """
 

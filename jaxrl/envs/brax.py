@@ -9,6 +9,7 @@ import warnings
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
@@ -29,6 +30,7 @@ class BraxEnv(Environment):
                 "the Brax environment has Brax's training wrappers, which hide episode ends; "
                 "build it with brax.envs.get_environment, not create"
             )
+        _prepare_brax()
         self.brax_env = env
         # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
         self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
@@ -47,17 +49,34 @@ class BraxEnv(Environment):
         return state, TimeStep(state.obs, state.reward, state.done > 0)
 
 
-def brax_classes() -> dict[str, type]:
-    """Brax's registry, with whatever the user has added to it."""
+class _NumpyWithOldClip:
+    """`jax.numpy` for Brax's fluid model, which still passes the `a_min` that JAX 0.10 removed."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jnp, name)
+
+    def clip(self, array: jax.Array, *bounds: Any, **named: Any) -> jax.Array:
+        return jnp.clip(array, *bounds, **{key.removeprefix("a_"): named[key] for key in named})
+
+
+def _prepare_brax() -> Any:
+    """Imports `brax.envs` quietly, and mends what would get in a user's way."""
     # MJX prints about optional packages, and JAXopt warns: nothing that a user can act on.
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         import brax.envs
+        import brax.fluid
         import mujoco
 
+    brax.fluid.jp = _NumpyWithOldClip()
     # Without a handler, MuJoCo writes its warnings to a file in the working directory.
     if mujoco.get_mju_user_warning() is None:
         mujoco.set_mju_user_warning(logging.getLogger("mujoco").warning)
-    return dict(brax.envs._envs)  # noqa: SLF001 - Brax has no public listing.
+    return brax.envs
+
+
+def brax_classes() -> dict[str, type]:
+    """Brax's registry, with whatever the user has added to it."""
+    return dict(_prepare_brax()._envs)  # noqa: SLF001 - Brax has no public listing.
 
 
 def brax_settings(env_class: type) -> dict[str, Any]:
