@@ -43,8 +43,8 @@ def _fold_in(key: jax.Array, data: ArrayLike) -> jax.Array:
 def _random_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
     left, right = _threefry(key, _counters(shape))
     if width == 64:
-        return (left.astype(jnp.uint64) << 32) | right.astype(jnp.uint64)
-    return (left ^ right).astype(f"uint{width}")
+        return jnp.bitwise_or(left.astype(jnp.uint64) << 32, right.astype(jnp.uint64))
+    return jnp.asarray(left ^ right, f"uint{width}")
 
 
 _FUSED = jax.extend.random.define_prng_impl(
@@ -81,4 +81,4 @@ def shuffled_indices(key: Key, size: int) -> jax.Array:
     if index_bits > 16:
         return jax.random.permutation(key, size)
     words = (jax.random.bits(key, (size,), jnp.uint32) << index_bits) | _counters((size,))
-    return (jnp.sort(words, stable=False) & (2**index_bits - 1)).astype(jnp.int32)
+    return jnp.asarray(jnp.sort(words, stable=False) & (2**index_bits - 1), jnp.int32)
