@@ -36,6 +36,6 @@ def test_the_preset_solves_its_task(algorithm, env_id, bar):
 
 def test_ppo_balances_braxs_pendulum():
     run = jaxrl.train("ppo", "brax:inverted_pendulum", num_seeds=3, progress=False)
-    # About one seed in nine falls short; a motionless cart scores near 150.
+    # About one seed in six falls short; a motionless cart scores near 150.
     assert max(run.summary["eval_return"]) >= 950
     assert np.median(run.summary["eval_return"]) >= 400
