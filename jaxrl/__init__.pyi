@@ -2,6 +2,7 @@ from .agents.ddpg import DDPG as DDPG
 from .agents.ppo import PPO as PPO
 from .agents.td3 import TD3 as TD3
 from .core.errors import InputError as InputError
+from .core.errors import RunError as RunError
 from .core.protocols import Environment as Environment
 from .core.spaces import Box as Box
 from .core.spaces import Discrete as Discrete
@@ -10,9 +11,12 @@ from .core.types import Batch as Batch
 from .core.types import TimeStep as TimeStep
 from .core.types import Transition as Transition
 from .envs.registry import make_env as make_env
-from .runs.driver import train as train
+from .runs.compare import plot as plot
 from .runs.policy import Policy as Policy
+from .runs.resume import resume as resume
 from .runs.run import Run as Run
 from .runs.run import load as load
+from .runs.start import train as train
+from .runs.views.recording import Recording as Recording
 from .training.evaluation import evaluate as evaluate
 from .training.program import make_train as make_train

@@ -1,7 +1,5 @@
 """`python -m jaxrl`."""
 
-import sys
+from jaxrl.cli.main import run
 
-from jaxrl.cli.main import main
-
-sys.exit(main())
+run()

@@ -13,6 +13,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _compile_each_program_once(tmp_path_factory):
+    """Here and in child processes. Many tests resume or rerun what another has compiled."""
+    cache = str(tmp_path_factory.mktemp("compiled"))
+    wanted = {"jax_compilation_cache_dir": cache, "jax_persistent_cache_min_compile_time_secs": 0.2}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in wanted.items():
+            jax.config.update(name, value)
+            patch.setenv(name.upper(), str(value))
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_programs():
     yield

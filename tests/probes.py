@@ -9,6 +9,7 @@ from jaxrl.agents.base import OffPolicyAgent
 from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.envs.vector import VectorEnv
 from jaxrl.training.collection import collect, init_collector
+from jaxrl.training.tally import read
 
 KEY = jax.random.key(0)
 UNIT = jaxrl.Box(-1, 1, (1,))
@@ -47,12 +48,13 @@ def small(algorithm, **settings):
 
 
 def gather(agent, env, num_envs, steps, key=KEY, state=None):
-    """Returns the collector's state, `[steps, num_envs]` transitions and their sums."""
+    """Returns the collector's state, `[steps, num_envs]` transitions and their metrics."""
     agent, envs = agent.replace(update_every=steps), VectorEnv(env, num_envs)
 
     def run(state):
         state = agent.init(key, env.spec) if state is None else state
-        return collect(agent, state, envs, init_collector(agent, envs, key), key)
+        *collected, tally = collect(agent, state, envs, init_collector(agent, envs, key), key)
+        return *collected, read(tally)
 
     return jax.jit(run)(state)
 

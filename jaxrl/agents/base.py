@@ -1,7 +1,7 @@
 """What all agents have in common: the four functions, and the settings that share a name."""
 
 import abc
-from typing import Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import flax.linen as nn
 import jax
@@ -9,8 +9,9 @@ import optax
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxrl.agents.learner import OptimizerFactory
+from jaxrl.agents.learner import Learner, OptimizerFactory
 from jaxrl.agents.normalizer import Normalizer
+from jaxrl.core.counters import Lockstep
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Settings, static, traced
 from jaxrl.core.spaces import EnvSpec
@@ -27,6 +28,16 @@ class AgentState(struct.PyTreeNode):
     spec: EnvSpec = struct.field(pytree_node=False)
     normalizer: Normalizer
 
+    def learned(self) -> PyTree:
+        """The networks and statistics: this state with `None` for optimisers and clocks."""
+
+        def strip(part: Any) -> Any:
+            if isinstance(part, Learner):
+                return part.replace(optimizer_state=None)
+            return None if isinstance(part, Lockstep) else part
+
+        return jax.tree.map(strip, self, is_leaf=lambda part: isinstance(part, Learner | Lockstep))
+
 
 State = TypeVar("State", bound=AgentState)
 Value = TypeVar("Value")
@@ -42,6 +53,11 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     Unless it is an `OffPolicyAgent`, the loop hands `update` each fresh rollout once.
     """
+
+    # The settings that give stored parameters their meaning.
+    network_settings: ClassVar[tuple[str, ...]] = (
+        "hidden", "critic_hidden", "activation", "normalize_obs", "normalize_reward",
+    )  # fmt: skip
 
     gamma: float = traced(0.99, "Discount factor.", FRACTION)
     learning_rate: float = traced(3e-4, "Step size of the optimiser.", POSITIVE)

@@ -1,6 +1,6 @@
 """Proximal policy optimisation."""
 
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import chex
 import flax.linen as nn
@@ -66,6 +66,8 @@ class PPO(Agent[PPOState]):
     `batch_size`, `epochs` times over. Each minibatch descends
     surrogate_loss + value_coef * value_loss - entropy_coef * entropy.
     """
+
+    network_settings: ClassVar[tuple[str, ...]] = (*Agent.network_settings, "head")
 
     max_grad_norm: float | None = 0.5
     adam_epsilon: float = 1e-5

@@ -1,15 +1,22 @@
 """The entry point, and the exit statuses: 0 done, 1 the run failed, 2 bad input."""
 
+import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import click
 
-from jaxrl.cli.train import train
-from jaxrl.core.errors import InputError
+from jaxrl.cli.listing import listing
+from jaxrl.cli.stored import evaluate, plot, render, replay
+from jaxrl.cli.train import resume, train
+from jaxrl.core.errors import InputError, RunError
+from jaxrl.core.text import printable
 
-_INTERRUPTED = 130
+# A shell reports a process that a signal has ended as this plus the signal's number.
+_SIGNALLED = 128
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
@@ -21,7 +28,8 @@ def command(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-command.add_command(train)
+for subcommand in (train, resume, evaluate, plot, render, replay, listing):
+    command.add_command(subcommand)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,13 +44,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except click.ClickException as error:
             _say("error", error.format_message())
             return error.exit_code
-        except OSError as error:
+        except (RunError, OSError) as error:
             _say("error", error)
             return 1
         except click.Abort:
-            _say("error", "interrupted")
-            return _INTERRUPTED
+            return _SIGNALLED + signal.SIGINT
+        except SystemExit as stop:
+            return int(stop.code or 0)
+
+
+def run() -> NoReturn:
+    """`main` as a process."""
+    sys.unraisablehook = _unless_from_a_failed_save
+    status = main()
+    if status > _SIGNALLED:
+        # Python would wait for a compilation or an evaluation that nobody needs any more.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _unless_from_a_failed_save(unraisable: Any) -> None:
+    """When one of orbax's writes fails, each of the others reports that nobody awaits it."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def _say(kind: str, message: object) -> None:
-    click.echo(f"jaxrl: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    click.echo(f"jaxrl: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The error that bad input raises."""
+"""The errors that users are meant to read."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """Something that the user handed in cannot work. The message is one line, with the cure."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, as on a full disk. The message is one line, with the cure."""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:

@@ -12,6 +12,9 @@ from jaxrl.core.types import Key, PyTree, TimeStep, Transition
 class Environment(Protocol):
     """One environment as two pure functions. Batching, time limits and resets are the loop's job.
 
+    For `jaxrl render`, add `render(state, params)`, which gets NumPy arrays and returns a
+    `[height, width, 3]` uint8 image; and `dt`, the seconds per step, for the true speed.
+
     Attributes:
         spec: The spaces and the time limit.
         params: A pytree of numbers that `reset` and `step` get back as traced values.
@@ -33,10 +36,13 @@ class Memory(Protocol):
     """Holds transitions on the device and turns them into what an agent's `update` takes."""
 
     def init(self, example: Transition) -> PyTree:
-        """Allocates storage for transitions with the shapes and dtypes of `example`."""
+        """Allocates storage for transitions like `example`. An empty memory is all zeros."""
 
     def add(self, state: PyTree, transitions: Transition) -> PyTree:
         """Stores `[time, env]` transitions."""
+
+    def shortfall(self, state: PyTree, wanted: int) -> ArrayLike:
+        """How many transitions it lacks to hold `wanted`, or else to be as good as full."""
 
     def sample(self, state: PyTree, key: Key, gamma: ArrayLike) -> PyTree:
         """Returns the input of one update."""

@@ -64,6 +64,12 @@ class Settings:
         """The names of all settings."""
         return [field.name for field in dataclasses.fields(cls)]
 
+    @classmethod
+    def descriptions(cls) -> dict[str, str]:
+        """Each setting's help."""
+        fields = dataclasses.fields(cls)
+        return {field.name: field.metadata.get("description", "") for field in fields}
+
     def as_dict(self) -> dict[str, Any]:
         """The settings by name; unlike `dataclasses.asdict`, this leaves modules whole."""
         return {name: getattr(self, name) for name in self.names()}

@@ -91,6 +91,24 @@ class EnvSpec:
         low, high = (np.broadcast_to(bound, action.shape) for bound in (space.low, space.high))
         return jnp.clip((high + low) / 2 + action * ((high - low) / 2), low, high)
 
+    def from_env_action(self, action: np.ndarray) -> np.ndarray:
+        """The inverse of `to_env_action`."""
+        space = self.action_space
+        if isinstance(space, Discrete):
+            return action
+        half_width = np.where(space.high > space.low, (space.high - space.low) / 2, 1)
+        unit: np.ndarray = (action - (space.high + space.low) / 2) / half_width
+        return unit.clip(-1, 1).astype(space.dtype)
+
+
+def check_compatible(trained: EnvSpec, other: EnvSpec, networks: str) -> None:
+    """Refuses an environment in which `networks` would see or do something else."""
+    seen, given = trained.observation_space.shape, other.observation_space.shape
+    if seen != given:
+        raise InputError(f"{networks} take observations of shape {seen}, not {given}")
+    if trained.action_space != other.action_space:
+        raise InputError(f"{networks} act in {trained.action_space}, not {other.action_space}")
+
 
 def zeros(space: Space, *leading: int) -> jax.Array:
     """Zeros of the space's shape and dtype, behind the given leading axes."""

@@ -1,5 +1,6 @@
 """The records that environments, memories and agents exchange."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ from jax.typing import ArrayLike
 PyTree = Any
 Key = jax.Array
 Metrics = dict[str, jax.Array]
+
+SUCCESS = "is_success"
 
 
 class TimeStep(NamedTuple):
@@ -18,12 +21,14 @@ class TimeStep(NamedTuple):
         reward: A scalar.
         terminated: The episode reached a state that has no future, so nothing is bootstrapped.
         truncated: The episode was cut short. The loop applies `max_episode_steps` by itself.
+        info: Scalars to log. `is_success` on an episode's last step gives the success rate.
     """
 
     obs: jax.Array
     reward: ArrayLike
     terminated: ArrayLike = False
     truncated: ArrayLike = False
+    info: Mapping[str, Any] = {}
 
 
 class Transition(NamedTuple):

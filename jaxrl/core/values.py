@@ -2,6 +2,8 @@
 
 import math
 import numbers
+import os
+import re
 import types
 import typing
 from decimal import Decimal, InvalidOperation
@@ -32,8 +34,12 @@ FRACTION = Range(0, 1, "between 0 and 1")
 POSITIVE_FRACTION = Range(0, 1, "above 0 and at most 1", includes_low=False)
 # XLA indexes and counts loops in 32 bits.
 SIZE = Range(1, 2**31 - 1, "between 1 and 2147483647")
+SEED = Range(0, 2**31 - 1, "between 0 and 2147483647")
 
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
+# 20.000 is twenty thousand to some people and twenty to others.
+DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
 _SUFFIXES = {"k": 1000, "K": 1000, "M": 1_000_000}
 _LARGEST_INTEGER = 2**63 - 1
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -56,7 +62,7 @@ def read_value(name: str, value: Any, kind: Any, within: Range = ANY_NUMBER) -> 
             raise unknown_name(name, value, arguments)
         return choice
     if origin is tuple:
-        return tuple(read_value(name, item, arguments[0], within) for item in _split(value))
+        return tuple(read_value(name, item, arguments[0], within) for item in _split(name, value))
     if kind is bool:
         word = str(value).strip().lower()
         if word not in _BOOLEANS:
@@ -67,14 +73,18 @@ def read_value(name: str, value: Any, kind: Any, within: Range = ANY_NUMBER) -> 
         if not within.admits(number):
             raise InputError(f"{name} must be {within.description}, not {number}")
         return number
+    if kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
     if not isinstance(value, origin or kind):
         expected = (origin or kind).__name__
         raise InputError(f"{name} must be a {expected}, not the {type(value).__name__} given")
     return value
 
 
-def _split(value: Any) -> list[Any]:
+def _split(name: str, value: Any) -> list[Any]:
     if isinstance(value, str):
+        if re.search(r"\d,0\d\d", value):
+            raise InputError(f"{name} takes commas between numbers only, not within: {value!r}")
         items = value.strip().strip("()[]").strip().removesuffix(",")
         return items.split(",") if items else []
     is_sequence = isinstance(value, list | tuple) or np.ndim(value) > 0
@@ -89,6 +99,8 @@ def _read_number(name: str, value: Any, kind: type) -> int | float:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise error
     text = str(value).strip()
+    if kind is int and DOTTED_THOUSANDS.fullmatch(text):
+        raise InputError(f"{name} is ambiguous as {text}: write {text[:-4]} or {text[:-4]}_000")
     factor = _SUFFIXES.get(text[-1:], 1)
     try:
         # Decimal reads "1e6" and "1_000" exactly, however many digits they have.

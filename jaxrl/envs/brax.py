@@ -46,7 +46,19 @@ class BraxEnv(Environment):
 
     def step(self, state: Any, action: jax.Array, key: Key, params: None) -> tuple[Any, TimeStep]:
         state = self._step(state, action)
-        return state, TimeStep(state.obs, state.reward, state.done > 0)
+        return state, TimeStep(state.obs, state.reward, state.done > 0, info=state.metrics)
+
+    def viewer(self, states: list[Any], steps_per_state: int) -> str:
+        """Brax's interactive HTML page for an episode."""
+        from brax.io import html
+
+        if states[0].pipeline_state is None:
+            raise InputError("this Brax environment has no physics to show")
+        seconds = self.brax_env.dt * steps_per_state
+        system = self.brax_env.sys.tree_replace({"opt.timestep": seconds})
+        poses = [state.pipeline_state for state in states]
+        page: str = html.render(system, poses, height="100vh", colab=False)
+        return page
 
 
 class _NumpyWithOldClip:

@@ -3,6 +3,7 @@
 The checks run while JAX traces, so they cost nothing per step.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -52,7 +53,21 @@ def checked_step(
         reward=scalar("reward", jnp.float32),
         terminated=scalar("terminated", bool),
         truncated=scalar("truncated", bool),
+        info=_scalars(name, outcome.info),
     )
+
+
+def _scalars(source: str, info: Any) -> dict[str, jax.Array]:
+    """The scalar entries of a possibly nested `info`, in float32. The others are not for logs."""
+    if not isinstance(info, Mapping):
+        raise InputError(f"{source} must give a dict as info, not a {type(info).__name__}")
+    scalars: dict[str, jax.Array] = {}
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            scalars |= {f"{key}/{name}": item for name, item in _scalars(source, value).items()}
+        elif jnp.isscalar(value) and not isinstance(value, str):
+            scalars[str(key)] = jnp.asarray(value, jnp.float32)
+    return scalars
 
 
 def _checked_obs(env: Environment, method: str, obs: Any) -> jax.Array:

@@ -4,12 +4,14 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import Settings, traced
 from jaxrl.core.spaces import Box, Discrete, EnvSpec
-from jaxrl.core.types import Key, TimeStep
+from jaxrl.core.types import SUCCESS, Key, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE
+from jaxrl.envs.canvas import BODY, GOAL, INK, Canvas
 from jaxrl.ops.random import fused
 
 
@@ -24,7 +26,8 @@ class PendulumParams(Settings):
 class Pendulum(Environment):
     """Swing a rod up with a weak motor. The state is (angle from upright, angular velocity)."""
 
-    DT, MAX_SPEED, MAX_TORQUE = 0.05, 8.0, 2.0
+    MAX_SPEED, MAX_TORQUE = 8.0, 2.0
+    dt = 0.05
     spec = EnvSpec(
         observation_space=Box([-1, -1, -MAX_SPEED], [1, 1, MAX_SPEED]),
         action_space=Box(-MAX_TORQUE, MAX_TORQUE, (1,)),
@@ -46,9 +49,15 @@ class Pendulum(Environment):
         reward = -(wrapped**2 + 0.1 * speed**2 + 0.001 * torque**2)
         inertia = params.mass * params.length**2 / 3
         acceleration = 1.5 * params.gravity / params.length * jnp.sin(angle) + torque / inertia
-        speed = jnp.clip(speed + acceleration * self.DT, -self.MAX_SPEED, self.MAX_SPEED)
-        state = jnp.array([angle + speed * self.DT, speed], jnp.float32)
+        speed = jnp.clip(speed + acceleration * self.dt, -self.MAX_SPEED, self.MAX_SPEED)
+        state = jnp.array([angle + speed * self.dt, speed], jnp.float32)
         return state, TimeStep(self._observe(state), reward)
+
+    def render(self, state: np.ndarray, params: PendulumParams) -> np.ndarray:
+        canvas = Canvas(left=-1.25, right=1.25, bottom=-1.25, top=1.25, width=320)
+        canvas.line([(0, 0), (-math.sin(state[0]), math.cos(state[0]))], 0.16, BODY)
+        canvas.disc((0, 0), 0.05, INK)
+        return canvas.pixels()
 
     def _observe(self, state: jax.Array) -> jax.Array:
         return jnp.stack([jnp.cos(state[0]), jnp.sin(state[0]), state[1]])
@@ -67,7 +76,8 @@ class CartPoleParams(Settings):
 class CartPole(Environment):
     """Balance a pole (Barto et al. 1983). The state is (x, its rate, angle, its rate)."""
 
-    DT, MAX_X, MAX_ANGLE = 0.02, 2.4, math.radians(12)
+    MAX_X, MAX_ANGLE = 2.4, math.radians(12)
+    dt = 0.02
     spec = EnvSpec(
         observation_space=Box(
             [-2 * MAX_X, -math.inf, -2 * MAX_ANGLE, -math.inf],
@@ -93,9 +103,17 @@ class CartPole(Environment):
         lever = params.half_length * (4 / 3 - params.pole_mass * cos**2 / mass)
         spin_rate = (params.gravity * sin - cos * push) / lever
         acceleration = push - moment * spin_rate * cos / mass
-        state = state + self.DT * jnp.array([velocity, acceleration, spin, spin_rate], jnp.float32)
+        state = state + self.dt * jnp.array([velocity, acceleration, spin, spin_rate], jnp.float32)
         fallen = (jnp.abs(state[0]) > self.MAX_X) | (jnp.abs(state[2]) > self.MAX_ANGLE)
         return state, TimeStep(state, 1.0, fallen)
+
+    def render(self, state: np.ndarray, params: CartPoleParams) -> np.ndarray:
+        x, angle, length = state[0], state[2], 2 * params.half_length
+        canvas = Canvas(left=-2.8, right=2.8, bottom=-0.5, top=length + 0.4, width=560)
+        canvas.line([(-self.MAX_X, 0), (self.MAX_X, 0)], 0.02, INK)
+        canvas.line([(x - 0.15, 0), (x + 0.15, 0)], 0.26, INK)
+        canvas.line([(x, 0), (x + length * math.sin(angle), length * math.cos(angle))], 0.08, BODY)
+        return canvas.pixels()
 
 
 class MountainCarParams(Settings):
@@ -133,4 +151,15 @@ class MountainCarContinuous(Environment):
         arrived = (position >= self.GOAL) & (velocity >= params.goal_velocity)
         reward = jnp.where(arrived, 100.0, 0.0) - 0.1 * action[0] ** 2
         state = jnp.array([position, velocity], jnp.float32)
-        return state, TimeStep(state, reward, arrived)
+        return state, TimeStep(state, reward, arrived, info={SUCCESS: arrived})
+
+    def render(self, state: np.ndarray, params: MountainCarParams) -> np.ndarray:
+        def above(x: float, height: float) -> tuple[float, float]:
+            return x, 0.45 * math.sin(3 * x) + height
+
+        canvas = Canvas(left=-1.3, right=0.7, bottom=-0.55, top=0.7, width=480)
+        canvas.line([above(x, 0) for x in np.linspace(self.LEFT, self.RIGHT, 80)], 0.01, INK)
+        canvas.line([above(self.GOAL, 0), above(self.GOAL, 0.18)], 0.01, INK)
+        canvas.disc(above(self.GOAL, 0.18), 0.03, GOAL)
+        canvas.line([above(state[0] - 0.03, 0.05), above(state[0] + 0.03, 0.05)], 0.07, BODY)
+        return canvas.pixels()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl.core.errors import InputError, refuse_unknown, unknown_name
+from jaxrl.core.errors import InputError, refuse_unknown
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import EnvSpec
 from jaxrl.core.values import SIZE, read_value
@@ -15,6 +15,7 @@ BUILT_INS: dict[str, type[Environment]] = {
     "MountainCarContinuous-v0": MountainCarContinuous,
     "Pendulum-v1": Pendulum,
 }
+_BRAX = "brax:"
 # In order of wrapping: the limit counts the environment's own steps.
 _WRAPPERS = {"max_episode_steps": TimeLimit, "action_repeat": ActionRepeat}
 
@@ -40,17 +41,26 @@ def make_env(env: str | Environment | Any, /, **settings: Any) -> Environment:
     return built
 
 
+def env_ids() -> list[str]:
+    """Every ID that `make_env` takes."""
+    return [*BUILT_INS, *(_BRAX + name for name in sorted(brax_classes()))]
+
+
+def env_settings(env_id: str) -> list[str]:
+    """The names of the settings that an ID takes."""
+    if env_id in BUILT_INS:
+        return [*BUILT_INS[env_id].params.names(), *_WRAPPERS]
+    refuse_unknown("environment", [env_id], env_ids())
+    return [*brax_settings(brax_classes()[env_id.removeprefix(_BRAX)]), *_WRAPPERS]
+
+
 def _from_id(env_id: str, settings: dict[str, Any]) -> Environment:
+    refuse_unknown(f"{env_id} setting", settings, env_settings(env_id))
     if env_id in BUILT_INS:
         env = BUILT_INS[env_id]()
-        refuse_unknown(f"{env_id} setting", settings, [*env.params.names(), *_WRAPPERS])
         env.params = env.params.replace(**settings)
         return env
-    from_brax = {f"brax:{name}": env_class for name, env_class in brax_classes().items()}
-    if env_id not in from_brax:
-        raise unknown_name("environment", env_id, [*BUILT_INS, *from_brax])
-    refuse_unknown(f"{env_id} setting", settings, [*brax_settings(from_brax[env_id]), *_WRAPPERS])
-    return make_brax_env(env_id, from_brax[env_id], settings)
+    return make_brax_env(env_id, brax_classes()[env_id.removeprefix(_BRAX)], settings)
 
 
 def _from_object(env: Any) -> Environment:

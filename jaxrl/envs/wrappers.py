@@ -27,6 +27,17 @@ class Wrapper(Environment):
         return self.env.step(state, action, key, params)
 
 
+def unwrapped(env: Environment) -> Environment:
+    """The environment inside all wrappers."""
+    return unwrapped(env.env) if isinstance(env, Wrapper) else env
+
+
+def steps_per_action(env: Environment) -> int:
+    """How many steps of the unwrapped environment one action lasts."""
+    repeat = env.repeat if isinstance(env, ActionRepeat) else 1
+    return repeat * steps_per_action(env.env) if isinstance(env, Wrapper) else 1
+
+
 class TimeLimit(Wrapper):
     """Replaces the time limit."""
 
@@ -36,7 +47,10 @@ class TimeLimit(Wrapper):
 
 
 class ActionRepeat(Wrapper):
-    """Holds each action for `repeat` steps, or to the episode's end, and sums the rewards."""
+    """Holds each action for `repeat` steps, or to the episode's end, and sums the rewards.
+
+    The `info` is that of the last step taken.
+    """
 
     def __init__(self, env: Environment, repeat: int) -> None:
         super().__init__(env)
@@ -58,8 +72,8 @@ class ActionRepeat(Wrapper):
             is_over = jnp.logical_or(last.terminated, last.truncated)
             return select(is_over, so_far, (state, outcome)), None
 
-        space = self.spec.observation_space
-        nothing = TimeStep(jnp.zeros(space.shape, space.dtype), jnp.zeros((), jnp.float32))
+        _, example = jax.eval_shape(lambda: checked_step(self.env, state, action, key, params))
+        nothing = jax.tree.map(jnp.zeros_like, example)
         result: tuple[PyTree, TimeStep]
         result, _ = jax.lax.scan(substep, (state, nothing), jax.random.split(key, self.repeat))
         return result

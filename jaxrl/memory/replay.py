@@ -4,12 +4,13 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl.core.counters import Lockstep
 from jaxrl.core.types import Batch, Key, Transition
-from jaxrl.core.values import SIZE, read_value
+from jaxrl.ops.trees import take
 
 
 class Cursor(struct.PyTreeNode, Lockstep):
@@ -58,6 +59,12 @@ class Replay:
         )
         return ReplayState(storage, cursor)
 
+    def shortfall(self, state: ReplayState, wanted: int) -> ArrayLike:
+        """How many transitions it lacks to hold `wanted`, or else all but one of its capacity."""
+        length, num_envs = state.storage.valid.shape
+        held = state.cursor.filled.astype(jnp.float32) * num_envs
+        return float(min(wanted, length * num_envs - 1)) - held
+
     def sample(self, state: ReplayState, key: Key, gamma: ArrayLike) -> Batch:
         """Draws valid transitions uniformly, with replacement, and folds `n_step` rewards."""
         storage, (time, env) = state.storage, self._draw_indices(state, key)
@@ -78,19 +85,26 @@ class Replay:
     def _last_offset(self, state: ReplayState, window: tuple[jax.Array, jax.Array]) -> jax.Array:
         """Cuts `[n_step, batch]` windows at an episode's end, a hole, or the newest row."""
         storage, (time, env) = state.storage, window
+        if self.n_step == 1:
+            return jnp.zeros(self.batch_size, jnp.int32)
         following = (time + 1) % len(storage.valid)
         is_last = storage.terminated[window] | storage.truncated[window]
         is_last |= ~storage.valid[following, env] | (following == state.cursor.head)
         return is_last.at[-1].set(True).argmax(axis=0)
 
     def _draw_indices(self, state: ReplayState, key: Key) -> tuple[jax.Array, jax.Array]:
-        # Checked this late so that the likelier fault, a lack of memory, is the one reported.
-        read_value("replay_size", self.capacity, int, SIZE)
         num_envs = state.storage.valid.shape[1]
         flat = jax.random.randint(key, (self.batch_size,), 0, state.cursor.filled * num_envs)
         # A hole gives way to the first valid draw, which is itself uniform over the valid rows.
         valid = state.storage.valid[jnp.divmod(flat, num_envs)]
         return jnp.divmod(jnp.where(valid, flat, flat[valid.argmax()]), num_envs)
+
+
+def contents(state: ReplayState) -> Transition:
+    """The `[time, env]` transitions held, oldest first. Not for use under `jit`."""
+    head, filled = int(state.cursor.head), int(state.cursor.filled)
+    held: Transition = take(state.storage, np.arange(head - filled, head))
+    return held
 
 
 def _stored_part(transitions: Transition) -> Transition:

@@ -19,6 +19,10 @@ class Rollout:
         """Replaces the rollout."""
         return transitions
 
+    def shortfall(self, state: Transition, wanted: int) -> ArrayLike:
+        """Nothing: a rollout arrives whole."""
+        return 0
+
     def sample(self, state: Transition, key: Key, gamma: ArrayLike) -> Transition:
         """Returns the `[time, env]` rollout."""
         return state

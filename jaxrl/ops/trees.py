@@ -1,11 +1,15 @@
 """Elementwise operations on whole pytrees."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
+from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
 
 
@@ -38,6 +42,37 @@ def finite_rows(tree: PyTree) -> jax.Array:
 def take(tree: PyTree, index: PyTree) -> PyTree:
     """Indexes every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def host_zeros(like: PyTree) -> PyTree:
+    """NumPy zeros with the shapes and dtypes of `like`. Unlike JAX's, they compile nothing."""
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like)
+
+
+def replace_rows(chosen: np.ndarray, new: PyTree, old: PyTree) -> PyTree:
+    """`select` along the first axis in NumPy, for the rare changes made between chunks."""
+
+    def choose(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return np.where(chosen.reshape(-1, *[1] * (left.ndim - 1)), left, right)
+
+    return jax.tree.map(choose, jax.device_get(new), jax.device_get(old))
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    """The leaves, in order, by dotted paths such as `actor.params.Dense_0.bias`."""
+    named = {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+    if len(named) < len(jax.tree.leaves(tree)):
+        raise InputError("two parts of the state have one dotted path; use keys without dots")
+    return named
+
+
+def replace_leaves(tree: PyTree, named: Mapping[str, Any]) -> PyTree:
+    """`tree` with those of its leaves that are `named` put in their place."""
+    leaves = [named.get(name, leaf) for name, leaf in named_leaves(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def merge_leading_axes(tree: PyTree) -> PyTree:

@@ -3,14 +3,15 @@
 import dataclasses
 import tomllib
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from jaxrl.agents.base import Agent
-from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.agents.registry import ALGORITHMS, algorithm_name
 from jaxrl.core.errors import InputError, refuse_unknown
 from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import Settings, static
-from jaxrl.core.values import NON_NEGATIVE, POSITIVE, SIZE, Range
+from jaxrl.core.values import NON_NEGATIVE, POSITIVE, SEED, SIZE, read_value
 from jaxrl.envs.registry import make_env
 from jaxrl.training.plan import with_schedule
 
@@ -21,7 +22,7 @@ class RunSettings(Settings):
     """The settings that belong to a run, whatever its agent."""
 
     steps: int = static(100_000, "Environment steps per seed, over all environments.", POSITIVE)
-    seed: int = static(0, "The first seed.", Range(0, 2**31 - 1, "between 0 and 2147483647"))
+    seed: int = static(0, "The first seed.", SEED)
     num_seeds: int = static(1, "Independent runs, with consecutive seeds.", SIZE)
     num_envs: int = static(1, "Copies of the environment per seed.", SIZE)
     eval_every: int | None = static(
@@ -29,6 +30,23 @@ class RunSettings(Settings):
     )
     eval_episodes: int = static(32, "Whole, noise-free episodes per evaluation and seed.", SIZE)
     log_every: int | None = static(None, "Steps per logged row. Default: 20 to 100 rows.", SIZE)
+    checkpoint_every: int | None = static(
+        None,
+        "Steps between checkpoints; 0 leaves the last only. Default: by the clock.",
+        NON_NEGATIVE,
+    )
+    keep_checkpoints: int = static(3, "How many of the newest checkpoints stay.", SIZE)
+    checkpoint_replay: bool = static(True, "Whether checkpoints hold the replay.")
+    init_from: str | None = static(None, "A run whose networks and normalisers to start from.")
+    replay_from: str | None = static(None, "An `.npz` file of transitions to fill the replay with.")
+    wandb_project: str | None = static(None, "A Weights & Biases project to log to.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # So that the saved config means the same from any working directory.
+        for name in ("init_from", "replay_from"):
+            if (path := getattr(self, name)) is not None:
+                object.__setattr__(self, name, str(Path(path).expanduser().absolute()))
 
     @property
     def seeds(self) -> range:
@@ -46,31 +64,60 @@ class Config:
     run: RunSettings
 
     @property
+    def algorithm(self) -> str:
+        """The agent's name on the command line, or else its class's name."""
+        return algorithm_name(self.agent)
+
+    @property
     def title(self) -> str:
         """Names the run in pictures and on the terminal."""
-        return f"{type(self.agent).__name__} on {self.env_id or 'a custom environment'}"
+        return describe(self.algorithm, self.env_id)
+
+    def make_env(self, own: Environment | None = None) -> Environment:
+        """Builds a stored run's environment, or wraps the user's `own` as it was in training."""
+        if own is not None:
+            return make_env(own, **({} if self.env_id else self.env_settings))
+        if self.env_id is None:
+            raise InputError("the run used your own environment; open it in Python, with env=")
+        return make_env(self.env_id, **self.env_settings)
+
+
+def describe(algorithm: str, env_id: str | None) -> str:
+    """Such as "TD3 on Pendulum-v1"."""
+    agent = ALGORITHMS[algorithm].__name__ if algorithm in ALGORITHMS else algorithm
+    return f"{agent} on {env_id or 'a custom environment'}"
 
 
 def resolve(
     algorithm: str | Agent[Any], env: str | Environment, settings: dict[str, Any]
 ) -> tuple[Config, Environment]:
-    """Applies defaults, then the preset, then `settings`. An agent object gets no preset."""
-    env_id = env if isinstance(env, str) else None
+    """Applies defaults, then the preset, then `settings`.
+
+    An agent object gets no preset, and neither does a run with the setting `preset=False`.
+    """
+    env_id, settings = env if isinstance(env, str) else None, dict(settings)
+    wants_preset = read_value("preset", settings.pop("preset", True), bool)
     if isinstance(algorithm, str):
         refuse_unknown("algorithm", [algorithm.lower()], ALGORITHMS)
         agent = ALGORITHMS[algorithm.lower()]()
-        settings = preset(algorithm.lower(), env_id) | settings
+        if wants_preset:
+            settings = preset(algorithm.lower(), env_id) | settings
     elif isinstance(algorithm, Agent):
         agent = algorithm
     else:
         raise InputError(f"pass a name such as 'td3' or an agent such as TD3(), not {algorithm!r}")
 
+    agent, run, for_env = resolve_changes(agent, RunSettings(), settings)
+    return Config(with_schedule(agent, run.steps), env_id, for_env, run), make_env(env, **for_env)
+
+
+def resolve_changes(
+    agent: Agent[Any], run: RunSettings, settings: dict[str, Any]
+) -> tuple[Agent[Any], RunSettings, dict[str, Any]]:
+    """Applies flat settings to an agent and a run, and returns those for the environment."""
     for_agent, for_env, for_run = split_settings(settings)
-    known = [*agent.names(), *RunSettings.names()]
-    refuse_unknown(f"{type(agent).__name__} setting", for_agent, known)
-    run = RunSettings(**for_run)
-    agent = with_schedule(agent.replace(**for_agent), run.steps)
-    return Config(agent, env_id, for_env, run), make_env(env, **for_env)
+    refuse_unknown(f"{type(agent).__name__} setting", for_agent, [*agent.names(), *run.names()])
+    return agent.replace(**for_agent), run.replace(**for_run), for_env
 
 
 def split_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], ...]:
@@ -86,9 +133,14 @@ def split_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], ...]:
     return for_agent, for_env, for_run
 
 
+def all_presets() -> dict[str, dict[str, dict[str, Any]]]:
+    """The tuned settings by algorithm and task."""
+    text = resources.files(__package__).joinpath("presets.toml").read_text(encoding="utf-8")
+    return tomllib.loads(text)
+
+
 def preset(algorithm: str, env_id: str | None) -> dict[str, Any]:
     """The tuned settings for a task, or else those for its family, such as `brax:*`."""
-    text = resources.files(__package__).joinpath("presets.toml").read_text(encoding="utf-8")
-    presets = tomllib.loads(text).get(algorithm, {})
+    presets = all_presets().get(algorithm, {})
     family = f"{(env_id or '').partition(':')[0]}:*"
-    return dict(presets.get(env_id, presets.get(family, {})))
+    return dict(presets.get(env_id or "", presets.get(family, {})))

@@ -1,190 +1,157 @@
-"""`jaxrl.train`: runs the compiled chunks, and logs and evaluates between them."""
+"""The host's side of the loop: runs compiled chunks, and logs, evaluates and saves between them."""
 
-import platform
 import time
-import warnings
-from collections.abc import Iterator
-from importlib import metadata
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-import jax
 import numpy as np
 
-from jaxrl.agents.base import Agent
-from jaxrl.agents.registry import algorithm_name
-from jaxrl.core.protocols import Environment
-from jaxrl.runs import checkpoint
-from jaxrl.runs.config import Config, RunSettings, resolve
-from jaxrl.runs.folder import RunFolder, write_json
-from jaxrl.runs.progress import ProgressDisplay
-from jaxrl.runs.run import Run
-from jaxrl.runs.stored_config import encode_config, encode_spec
+from jaxrl.core.errors import RunError
+from jaxrl.ops.trees import replace_rows
+from jaxrl.runs.config import RunSettings
+from jaxrl.runs.divergence import DivergenceWatch
+from jaxrl.runs.logs.rows import Logger, make_rows
+from jaxrl.runs.scores import mean_scores
+from jaxrl.runs.signals import StopSignals
+from jaxrl.runs.snapshot import Snapshot
+from jaxrl.runs.storage.checkpoints import Saver
 from jaxrl.training import plan
 from jaxrl.training.compiled import Programs
-from jaxrl.training.footprint import check_fits
-from jaxrl.training.loop import Loop, RunState
+from jaxrl.training.evaluation import Outcomes
+from jaxrl.training.loop import Loop
+from jaxrl.training.pace import Pace
 
-_PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "brax", "mujoco", "orbax-checkpoint")
 
+class Driver:
+    """Takes a snapshot to the end of its run, in place.
 
-def train(
-    algorithm: str | Agent[Any],
-    env: str | Environment,
-    *,
-    out: str | Path | None = None,
-    progress: bool = True,
-    **settings: Any,
-) -> Run:
-    """Trains one or more seeds.
-
-    Args:
-        algorithm: "ddpg", "ppo" or "td3", which start from the task's preset, or an agent, which
-            is taken as it is.
-        env: An ID such as "Pendulum-v1" or "brax:hopper", or an environment.
-        out: A folder for the run. Without one, nothing is written.
-        progress: Whether to show progress on standard error.
-        **settings: `steps`, `seed`, `num_seeds`, `num_envs`, `eval_every`, `eval_episodes`,
-            `log_every`, any setting of the agent, and `env.NAME` for the environment.
-
-    Raises:
-        InputError: For bad input, before anything is compiled or written.
+    Chunks end at logged rows, evaluations and checkpoints, and otherwise wherever the clock says.
+    Nothing that is stored or logged, times aside, depends on those other cuts.
     """
-    return train_with_settings(algorithm, env, settings, out=out, progress=progress)
 
+    def __init__(
+        self,
+        loop: Loop,
+        programs: Programs,
+        settings: RunSettings,
+        snapshot: Snapshot,
+        *,
+        loggers: Sequence[Logger],
+        saver: Saver | None,
+        signals: StopSignals,
+    ) -> None:
+        self._loop, self._programs, self._settings = loop, programs, settings
+        self._snapshot, self._standing = snapshot, snapshot.standing
+        self._loggers, self._saver, self._signals = loggers, saver, signals
+        self._watch, self._pace = DivergenceWatch(loop, settings.seeds, snapshot), Pace()
+        steps, every = settings.steps, settings.eval_every
+        self._eval_every = max(steps // 10, 1) if every is None else every
+        self._log_every = settings.log_every or plan.default_log_every(loop, steps)
+        self._clock_zero = time.perf_counter() - self._standing.seconds
+        self._saved = self._standing.steps, self._standing.logged_steps
+        self._run_chunk(0)
 
-def train_with_settings(
-    algorithm: str | Agent[Any],
-    env: str | Environment,
-    settings: dict[str, Any],
-    *,
-    out: str | Path | None,
-    progress: bool,
-) -> Run:
-    """`train`, for settings whose names may collide with its arguments."""
-    folder = None if out is None else RunFolder(out)
-    if folder:
-        folder.check_free()
-    config, built_env = resolve(algorithm, env, settings)
-    run_settings = config.run
+    def run(self) -> None:
+        """Trains until the run ends, or until it is stopped; either way it is saved."""
+        standing = self._standing
+        while not self._is_over():
+            if iterations := self._next_length():
+                self._run_chunk(iterations)
+            try:
+                self._between_chunks()
+            except RunError:
+                raise
+            except BaseException:
+                self._save_and_wait()
+                raise
+        if standing.evaluated_steps != standing.steps:
+            self._take_scores(self._programs.evaluate(self._snapshot.states.agent))
+        self.save()
+        if self._saver:
+            self._saver.wait()
 
-    began = time.perf_counter()
-    loop = Loop(config.agent, built_env, run_settings.num_envs)
-    check_fits(config.agent, loop, run_settings.num_seeds)
-    programs = Programs(config.agent, loop, run_settings.seeds, run_settings.eval_episodes)
-    plan.warn_if_all_warmup(loop, run_settings.steps)
-    if folder:
-        folder.create(encode_config(config), encode_spec(built_env.spec))
+    def save(self) -> None:
+        """Starts writing a checkpoint."""
+        self._standing.seconds = time.perf_counter() - self._clock_zero
+        self._saved = self._standing.steps, self._standing.logged_steps
+        if self._saver:
+            arrays = self._snapshot.arrays(self._settings.checkpoint_replay)
+            self._saver.save(arrays, self._standing)
 
-    total_steps = plan.count_iterations(loop, run_settings.steps) * loop.steps_per_iteration
-    rows: list[dict[str, Any]] = []
-    with ProgressDisplay(total_steps, enabled=progress) as display:
-        display.say(_headline(config, total_steps))
-        programs.compile()
-        compile_seconds = time.perf_counter() - began
-        for point in _advance(programs, loop, run_settings):
-            new_rows = point.rows(run_settings.seeds)
-            rows += new_rows
-            if folder:
-                folder.append_metrics(new_rows)
-            display.show(point.steps, point.wall_seconds, point.steps_per_second, point.metrics)
+    def _is_over(self) -> bool:
+        return self._standing.logged_steps >= self._settings.steps or self._watch.all_stopped
 
-    summary = _summarize(config, point, rows, compile_seconds)
-    run = Run(config, built_env, point.states.agent, rows, summary, folder.path if folder else None)
-    if folder:
-        checkpoint.save(folder.checkpoint(point.steps), point.states)
-        write_json(folder.summary, summary)
-        run.plot(folder.curve)
-    if summary["diverged_seeds"]:
-        warnings.warn(
-            f"the seeds {summary['diverged_seeds']} ended with non-finite parameters; "
-            "lower learning_rate, or set max_grad_norm or normalize_obs",
-            stacklevel=3,
+    def _mark(self, after: int, every: int) -> int:
+        return plan.next_mark(self._loop, after, every, self._settings.steps)
+
+    def _next_evaluation(self) -> int:
+        return self._mark(self._standing.logged_steps, self._eval_every)
+
+    def _next_row(self) -> int:
+        return min(
+            self._mark(self._standing.logged_steps, self._log_every), self._next_evaluation()
         )
-    return run
 
+    def _next_checkpoint(self) -> int:
+        return self._mark(self._saved[0], self._settings.checkpoint_every or 0)
 
-class _Point(NamedTuple):
-    """The run after a chunk. `states` is valid only until the next chunk."""
+    def _next_length(self) -> int:
+        """0 where a stop came between a chunk and its row."""
+        steps = max(min(self._next_row(), self._next_checkpoint()) - self._standing.steps, 0)
+        return min(plan.count_iterations(self._loop, steps), self._pace.iterations)
 
-    states: RunState
-    steps: int
-    train_seconds: float
-    wall_seconds: float
-    metrics: dict[str, np.ndarray]
+    def _run_chunk(self, iterations: int) -> None:
+        snapshot, began = self._snapshot, time.perf_counter()
+        snapshot.states, report = self._programs.chunk(snapshot.states, snapshot.tally, iterations)
+        seconds = time.perf_counter() - began
+        snapshot.tally, self._metrics = report.tally, report.metrics
+        self._standing.steps += iterations * self._loop.steps_per_iteration
+        self._standing.train_seconds += seconds
+        self._pace.record(iterations, seconds, idle_ahead=int(report.idle_iterations[0]))
+        self._watch.inspect(report)
 
-    @property
-    def steps_per_second(self) -> float:
-        return self.steps * len(self.metrics["episodes"]) / self.train_seconds
+    def _between_chunks(self) -> None:
+        standing = self._standing
+        if standing.steps >= self._next_row() and not self._watch.all_stopped:
+            self._log_row()
+        if self._is_over():
+            return
+        if self._saver:
+            self._saver.check()
+        is_time = self._settings.checkpoint_every is None and self._saver and self._saver.is_due()
+        if is_time or standing.steps >= self._next_checkpoint():
+            self.save()
+        self._signals.check()
 
-    def rows(self, seeds: range) -> list[dict[str, Any]]:
-        return [
-            {"seed": seed, "steps": self.steps, "seconds": self.wall_seconds}
-            | {name: values[index].item() for name, values in self.metrics.items()}
-            for index, seed in enumerate(seeds)
-        ]
+    def _log_row(self) -> None:
+        standing, metrics = self._standing, self._metrics
+        if standing.steps >= self._next_evaluation():
+            with self._signals.at_once():
+                outcomes = self._programs.evaluate(self._snapshot.states.agent)
+            self._take_scores(outcomes)
+            metrics = metrics | {name: np.array(row) for name, row in standing.scores.items()}
+        standing.seconds = time.perf_counter() - self._clock_zero
+        rows = make_rows(self._settings.seeds, standing, metrics)
+        standing.logged_steps = standing.steps
+        standing.dropped_transitions += sum(row["dropped_transitions"] for row in rows)
+        self._snapshot.tally = self._programs.empty_tally
+        self._watch.remember()
+        for logger in self._loggers:
+            logger(rows)
 
+    def _take_scores(self, outcomes: Outcomes) -> None:
+        snapshot, standing = self._snapshot, self._standing
+        standing.scores, standing.evaluated_steps = mean_scores(outcomes), standing.steps
+        returns, best = (
+            np.array(standing.scores["eval_return"]),
+            np.array(standing.best_eval_return),
+        )
+        is_best = (returns >= best) | np.isnan(best)
+        snapshot.best = replace_rows(is_best, snapshot.states.agent, snapshot.best)
+        standing.best_eval_return = np.where(is_best, returns, best).tolist()
+        standing.best_steps = np.where(is_best, self._watch.ages(), standing.best_steps).tolist()
 
-def _advance(programs: Programs, loop: Loop, settings: RunSettings) -> Iterator[_Point]:
-    steps = settings.steps
-    eval_every = max(steps // 10, 1) if settings.eval_every is None else settings.eval_every
-    evaluations = set(plan.marks(loop, steps, eval_every or steps))
-    logs = plan.marks(loop, steps, settings.log_every or plan.default_log_every(loop, steps))
-
-    began = time.perf_counter()
-    states, done, train_seconds = jax.block_until_ready(programs.start()), 0, 0.0
-    for mark in sorted(evaluations.union(logs)):
-        chunk_began = time.perf_counter()
-        states, on_device = programs.chunk(states, mark - done)
-        metrics, done = jax.device_get(on_device), mark
-        train_seconds += time.perf_counter() - chunk_began
-        if mark in evaluations:
-            metrics["eval_return"] = programs.evaluate(states).mean(axis=1)
-        else:
-            metrics["eval_return"] = np.full(settings.num_seeds, np.nan)
-        wall_seconds = time.perf_counter() - began
-        yield _Point(states, mark * loop.steps_per_iteration, train_seconds, wall_seconds, metrics)
-
-
-def _headline(config: Config, steps: int) -> str:
-    settings = config.run
-    details = ", ".join(f"{name}={value}" for name, value in config.env_settings.items())
-    return (
-        f"{config.title}{f' ({details})' if details else ''}: {steps:,} steps, "
-        f"{settings.num_seeds} seed(s), {settings.num_envs} environment(s) each, "
-        f"on {jax.devices()[0].device_kind}"
-    )
-
-
-def _summarize(
-    config: Config, last: _Point, rows: list[dict[str, Any]], compile_seconds: float
-) -> dict[str, Any]:
-    seeds = config.run.seeds
-    leaves = jax.device_get(jax.tree.leaves(last.states.agent))
-    return {
-        "algorithm": algorithm_name(config.agent),
-        "env": config.env_id,
-        "seeds": list(seeds),
-        "steps": last.steps,
-        "eval_return": last.metrics["eval_return"].tolist(),
-        "eval_episodes": config.run.eval_episodes,
-        "diverged_seeds": [
-            seed
-            for index, seed in enumerate(seeds)
-            if not all(np.isfinite(leaf[index]).all() for leaf in leaves)
-        ],
-        "dropped_transitions": sum(row["dropped_transitions"] for row in rows),
-        "compile_seconds": compile_seconds,
-        "train_seconds": last.train_seconds,
-        "steps_per_second": last.steps_per_second,
-        "device": jax.devices()[0].device_kind,
-        "versions": {"python": platform.python_version()}
-        | {name: _version(name) for name in _PACKAGES},
-    }
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    def _save_and_wait(self) -> None:
+        if self._saved != (self._standing.steps, self._standing.logged_steps):
+            self.save()
+        if self._saver:
+            self._saver.wait()

@@ -1,40 +1,50 @@
-"""A finished run, fresh from training or opened from its folder."""
+"""A run's outcome, fresh from training or opened from its folder."""
 
+import copy
 import functools
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax
 import numpy as np
 
-from jaxrl.agents.base import Agent
+from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
-from jaxrl.core.types import PyTree
+from jaxrl.core.spaces import check_compatible
+from jaxrl.core.values import SEED, read_value
 from jaxrl.envs.registry import make_env
 from jaxrl.ops.trees import take
-from jaxrl.runs import checkpoint
+from jaxrl.runs import scores
 from jaxrl.runs.config import Config
-from jaxrl.runs.folder import RunFolder, read_json
-from jaxrl.runs.plot import learning_curve
+from jaxrl.runs.logs.rows import Row, as_arrays, read_rows
 from jaxrl.runs.policy import Policy
-from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config
-from jaxrl.training.evaluation import evaluate_seeds
+from jaxrl.runs.replay_export import export_replay
+from jaxrl.runs.standing import Standing
+from jaxrl.runs.storage import checkpoints
+from jaxrl.runs.storage.checkpoint import Checkpoint
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.stored_config import encode_config
+from jaxrl.runs.views.curves import Curves, draw
+from jaxrl.runs.views.page import run_page
+from jaxrl.runs.views.recording import Recording, record
+from jaxrl.training.evaluation import Outcomes, evaluate_seeds, evaluation_key
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class Run:
-    """The outcome of `jaxrl.train` or `jaxrl.load`.
+    """The outcome of `jaxrl.train`, `jaxrl.resume` or `jaxrl.load`.
 
     Attributes:
         agent: The agent, with all settings resolved.
-        agent_state: Its final state. Every leaf starts with the axis `[seed]`.
+        agent_state: Its last state. Every leaf starts with the axis `[seed]`.
         seeds: The seed of each row of that axis.
         config: All settings by name, as in `config.json`.
         metrics: A `[seed, entry]` array by name, with NaN where there was nothing to report.
-        summary: The content of `summary.json`.
+        summary: The content of `summary.json`, or what it would be for an unfinished run.
         path: The run's folder, or `None` if it was not saved.
     """
 
@@ -42,64 +52,146 @@ class Run:
         self,
         config: Config,
         env: Environment | None,
-        agent_state: PyTree,
-        rows: list[dict[str, Any]],
-        summary: dict[str, Any],
-        path: Path | None,
+        agent_state: AgentState,
+        best_state: AgentState,
+        standing: Standing,
+        rows: Sequence[Row],
+        folder: RunFolder | None,
     ) -> None:
-        self._config, self._env = config, env
-        self.agent, self.agent_state, self.summary, self.path = (
-            config.agent,
-            agent_state,
-            summary,
-            path,
-        )
+        self._config, self._env, self._folder = config, env, folder
+        self._best_state, self._is_best = best_state, False
+        self.agent, self.agent_state = config.agent, jax.device_put(agent_state)
         self.seeds, self.config = list(config.run.seeds), encode_config(config)
-        self.metrics = {
-            name: np.array([row.get(name) for row in rows], float).reshape(-1, len(self.seeds)).T
-            for name in rows[0]
-            if name != "seed"
-        }
+        self.metrics, self.summary = as_arrays(rows, self.seeds), standing.summary(config)
+        self.path = folder.path if folder else None
 
     def __repr__(self) -> str:
-        returns = np.array(self.summary["eval_return"], float)
+        name = "best_eval_return" if self._is_best else "eval_return"
         return (
-            f"<Run: {self._config.title}, {self.summary['steps']:,} steps, "
-            f"{len(self.seeds)} seed(s), return {returns.mean():.1f}>"
+            f"<Run: {self._config.title}, {self.summary['steps']:,} steps, {len(self.seeds)} "
+            f"seed(s), {'best ' if self._is_best else ''}return {np.mean(self.summary[name]):.1f}>"
         )
+
+    def _repr_html_(self) -> str:
+        return run_page(self._config.title, self.path, self.summary, self.config, self.plot())
+
+    def best(self) -> Self:
+        """This run with each seed's agent as it was at its highest evaluation."""
+        if np.isnan(self.summary["best_eval_return"]).all():
+            raise InputError("the run has no best policy, since no evaluation has given a return")
+        best = copy.copy(self)
+        vars(best).update(agent_state=jax.device_put(self._best_state), _is_best=True)
+        return best
 
     def policy(self, seed: int | None = None) -> Policy:
         """The noise-free policy of one of `seeds`, by default the first."""
+        return Policy(self.agent, take(self.agent_state, self._index(seed)))
+
+    def evaluate(
+        self,
+        episodes: int | None = None,
+        *,
+        sample: bool = False,
+        env: str | Environment | None = None,
+        eval_seed: int = 0,
+    ) -> np.ndarray:
+        """Plays whole episodes, and returns their `[seed, episode]` returns.
+
+        Args:
+            episodes: Per seed. Default: the run's `eval_episodes`.
+            sample: Draws actions as in training, in place of the noise-free ones.
+            env: Another environment, with the same actions and shape of observations.
+            eval_seed: Chooses the starts. 0 gives those that training scored on.
+        """
+        return np.array(self._play(episodes, sample, env, eval_seed).returns)
+
+    def score(
+        self,
+        episodes: int | None = None,
+        *,
+        sample: bool = False,
+        env: str | Environment | None = None,
+        eval_seed: int = 0,
+    ) -> dict[str, Any]:
+        """Like `evaluate`, but returns what `jaxrl eval --json` prints, such as `mean_return`."""
+        outcomes = self._play(episodes, sample, env, eval_seed)
+        how = {"seeds": self.seeds, "episodes": outcomes.returns.shape[1], "sample": sample}
+        return scores.report(outcomes) | how | {"best": self._is_best}
+
+    def plot(
+        self,
+        path: str | Path | None = None,
+        *,
+        metric: str | None = None,
+        x: Literal["steps", "seconds"] = "steps",
+    ) -> "Figure":
+        """Draws the training and evaluation returns, or another metric, and saves to `path`."""
+        return draw([self.curves()], path, metric=metric, x=x)
+
+    def curves(self) -> Curves:
+        """What `jaxrl.plot` draws of this run."""
+        return Curves(self.path, self.config, self.metrics)
+
+    def render(
+        self,
+        path: str | Path | None = None,
+        *,
+        seed: int | None = None,
+        sample: bool = False,
+        env: str | Environment | None = None,
+        eval_seed: int = 0,
+    ) -> Recording:
+        """Records a seed's first evaluation episode: a GIF, or Brax's HTML viewer.
+
+        It shows itself in a notebook, and is saved if a path is given.
+        """
+        index, eval_seed = self._index(seed), read_value("eval_seed", eval_seed, int, SEED)
+        state, key = take(self.agent_state, index), evaluation_key(self.seeds[index], eval_seed)
+        return record(self.agent, state, self._choose_env(env), key, sample=sample, path=path)
+
+    def save_replay(self, path: str | Path, *, seed: int | None = None) -> int:
+        """Writes a seed's replay to a new `.npz` file for `replay_from`, and returns its length."""
+        if self._folder is None:
+            raise InputError("a run keeps its replay in its folder only; train with out=")
+        return export_replay(self._folder, self._index(seed), Path(path).expanduser())
+
+    def _index(self, seed: int | None) -> int:
         if seed is not None and seed not in self.seeds:
             raise InputError(
                 f"the run has the seeds {self.seeds[0]} to {self.seeds[-1]}, not {seed}"
             )
-        return Policy(self.agent, take(self.agent_state, self.seeds.index(seed) if seed else 0))
+        return 0 if seed is None else self.seeds.index(seed)
 
-    def evaluate(self, episodes: int | None = None) -> np.ndarray:
-        """Returns `[seed, episode]` noise-free returns, from the starts that training scored on."""
-        if self._env is None:
-            if self._config.env_id is None:
-                raise InputError("the run used your own environment: jaxrl.load(..., env=...)")
-            self._env = make_env(self._config.env_id, **self._config.env_settings)
-        episodes = self._config.run.eval_episodes if episodes is None else episodes
-        play = functools.partial(evaluate_seeds, env=self._env, episodes=episodes)
-        return np.array(
-            jax.jit(play)(self.agent, self.agent_state, np.array(self.seeds, np.uint32))
+    def _choose_env(self, other: str | Environment | None) -> Environment:
+        if other is None or other == self._config.env_id:
+            env = self._env = self._config.make_env() if self._env is None else self._env
+        else:
+            env = make_env(other)
+        check_compatible(self.agent_state.spec, env.spec, "the run's networks")
+        return env
+
+    def _play(
+        self, episodes: int | None, sample: bool, env: str | Environment | None, eval_seed: int
+    ) -> Outcomes:
+        play = functools.partial(
+            evaluate_seeds,
+            env=self._choose_env(env),
+            episodes=self._config.run.eval_episodes if episodes is None else episodes,
+            sample=sample,
+            eval_seed=read_value("eval_seed", eval_seed, int, SEED),
         )
-
-    def plot(self, path: str | Path | None = None) -> "Figure":
-        """Draws the learning curve, and saves it if a path is given."""
-        figure = learning_curve(self.metrics, self._config.title)
-        if path is not None:
-            figure.savefig(path)
-        return figure
+        outcomes: Outcomes = jax.jit(play)(
+            self.agent, self.agent_state, np.array(self.seeds, np.uint32)
+        )
+        return outcomes
 
 
 def load(
     path: str | Path, *, agent: Agent[Any] | None = None, env: Environment | None = None
 ) -> Run:
-    """Opens a run folder. It holds data only, so code of your own must be handed in again.
+    """Opens a run at its newest whole checkpoint, whether it is finished, stopped or under way.
+
+    The folder holds data only, so code of your own must be handed in again.
 
     Args:
         path: The folder.
@@ -108,22 +200,21 @@ def load(
         env: For `evaluate` on a run with your own environment. A policy needs none.
     """
     folder = RunFolder(path)
-    folder.check_finished()
-    try:
-        config = decode_config(read_json(folder.config), agent)
-        spec = decode_spec(read_json(folder.manifest)["spec"])
-        summary, rows = read_json(folder.summary), folder.read_metrics()
-        stored_at = folder.checkpoint(summary["steps"])
-    except KeyError as error:
-        raise InputError(f"the run in {folder.path} is damaged: {error} is missing") from error
-    if not rows or len(rows) % config.run.num_seeds:
-        raise InputError(f"{folder.metrics} is damaged: it lacks rows for some seeds")
-    if env is not None:
-        env = make_env(env, **({} if config.env_id else config.env_settings))
+    config, spec = folder.read_config(agent), folder.read_spec()
+    built_env = None if env is None else config.make_env(env)
 
-    def init_all() -> PyTree:
+    def init_all() -> AgentState:
         keys = jax.random.split(jax.random.key(0), config.run.num_seeds)
-        return {"agent": jax.vmap(lambda key: config.agent.init(key, spec))(keys)}
+        states: AgentState = jax.vmap(lambda key: config.agent.init(key, spec))(keys)
+        return states
 
-    agent_state = checkpoint.restore(stored_at, jax.eval_shape(init_all))["agent"]
-    return Run(config, env, agent_state, rows, summary, folder.path)
+    def read(checkpoint: Checkpoint) -> Run:
+        cure = "pass the networks and optimiser that the run was trained with"
+        stored = checkpoint.restore({"state": {"agent": like}, "best": like}, cure)
+        standing = checkpoint.standing
+        rows = read_rows(folder.metrics, config.run.seeds, until=standing.logged_steps)
+        last, best = stored["state"]["agent"], stored["best"]
+        return Run(config, built_env, last, best, standing, rows, folder)
+
+    like = jax.eval_shape(init_all)
+    return checkpoints.read_newest(folder, read)

@@ -12,7 +12,7 @@ from jaxrl.core.spaces import Box, Discrete, EnvSpec, Space
 from jaxrl.runs.config import ENV_PREFIX, Config, RunSettings, split_settings
 
 # Stands where a setting was an object, such as a Flax module, that JSON cannot hold.
-_OBJECT = "python_object"
+OBJECT = "python_object"
 
 
 def encode_config(config: Config) -> dict[str, Any]:
@@ -20,29 +20,46 @@ def encode_config(config: Config) -> dict[str, Any]:
     env_settings = {ENV_PREFIX + name: value for name, value in config.env_settings.items()}
     settings = config.run.as_dict() | config.agent.as_dict() | env_settings
     encoded = {name: _encode_value(value) for name, value in settings.items()}
-    return {"algorithm": algorithm_name(config.agent), "env": config.env_id, **encoded}
+    # The preset is applied already; a rerun must not pick up another.
+    task = {"algorithm": config.algorithm, "env": config.env_id, "preset": False}
+    return task | encoded
 
 
 def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
     """Rebuilds a config. `agent` supplies the class and the objects that could not be stored."""
     settings = dict(stored)
     algorithm, env_id = settings.pop("algorithm"), settings.pop("env")
+    settings.pop("preset", None)
     for_agent, for_env, for_run = split_settings(settings)
     objects = [name for name, value in for_agent.items() if isinstance(value, dict)]
     if algorithm not in ALGORITHMS and agent is None:
-        raise InputError(f"the run used {algorithm}; pass one as jaxrl.load(..., agent=...)")
+        raise InputError(f"the run used {algorithm}; open it in Python, with one as agent=")
     base = ALGORITHMS[algorithm]() if agent is None else agent
     if algorithm_name(base) != algorithm:
         raise InputError(f"the run used {algorithm}, but the agent given is {algorithm_name(base)}")
     if missing := [name for name in objects if getattr(base, name, None) is None]:
         raise InputError(
             f"the run used your own {' and '.join(missing)}; "
-            "pass an agent that has them as jaxrl.load(..., agent=...)"
+            "open it in Python, with an agent that has them as agent="
         )
     plain = {name: value for name, value in for_agent.items() if name not in objects}
     if any(isinstance(value, dict) for value in for_env.values()):
         env_id, for_env = None, {}
     return Config(base.replace(**plain), env_id, for_env, RunSettings(**for_run))
+
+
+def without_objects(
+    stored: dict[str, Any], agent: str | Agent[Any], given: dict[str, Any]
+) -> dict[str, Any]:
+    """Drops the stand-ins for objects from a saved config, if the objects are `given` again."""
+    objects = [name for name, value in stored.items() if isinstance(value, dict)]
+    lost = [name for name in objects if name not in given and getattr(agent, name, None) is None]
+    if lost:
+        raise InputError(
+            f"the config is of a run with your own {' and '.join(lost)}; "
+            "train in Python, with an agent that has them"
+        )
+    return {name: value for name, value in stored.items() if name not in objects}
 
 
 def encode_spec(spec: EnvSpec) -> dict[str, Any]:
@@ -86,4 +103,4 @@ def _encode_value(value: Any) -> Any:
         return str(value)
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    return {_OBJECT: getattr(value, "__name__", type(value).__name__)}
+    return {OBJECT: getattr(value, "__name__", type(value).__name__)}

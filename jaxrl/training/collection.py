@@ -8,9 +8,10 @@ from flax import struct
 
 from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.counters import Clock
-from jaxrl.core.types import Key, Metrics, PyTree, Transition
+from jaxrl.core.types import SUCCESS, Key, PyTree, Transition
 from jaxrl.envs.vector import Episodes, VectorEnv
 from jaxrl.ops.trees import finite_rows, select, zero_unless
+from jaxrl.training.tally import Count, Least, Mean, Most, Tally
 
 
 class CollectorState(struct.PyTreeNode):
@@ -37,12 +38,12 @@ def init_collector(agent: Agent[Any], envs: VectorEnv, key: Key) -> CollectorSta
 
 def collect(
     agent: Agent[Any], agent_state: AgentState, envs: VectorEnv, state: CollectorState, key: Key
-) -> tuple[CollectorState, Transition, Metrics]:
+) -> tuple[CollectorState, Transition, Tally]:
     """Steps every environment `agent.update_every` times.
 
     Returns:
-        The next state, `[time, env]` transitions, and sums over them: the `episodes` that ended,
-        their `episode_return` and `episode_length`, and the `dropped_transitions`.
+        The next state, `[time, env]` transitions, and a tally of them and of the episodes that
+        ended in them.
     """
     fresh_carry = agent.init_carry(envs.num_envs, envs.env.spec)
 
@@ -73,16 +74,23 @@ def collect(
             carry=select(ended, fresh_carry, carry),
             running_return=jnp.where(ended, 0.0, running_return),
         )
-        return state, (transition, episodes.total_reward, episodes.length)
+        return state, (transition, episodes.total_reward, episodes.length, outcome.info)
 
     keys = jax.random.split(key, (agent.update_every, 3))
-    state, (transitions, returns, lengths) = jax.lax.scan(step, state, keys)
+    state, (transitions, returns, lengths, info) = jax.lax.scan(step, state, keys)
     transitions = zero_unless(transitions.valid, transitions)
     finished = transitions.terminated | transitions.truncated
-    sums = {
-        "episodes": finished.sum(dtype=jnp.int32),
-        "episode_return": jnp.where(finished, returns, 0.0).sum(),
-        "episode_length": jnp.where(finished, lengths, 0).sum(dtype=jnp.float32),
-        "dropped_transitions": (~transitions.valid).sum(dtype=jnp.int32),
+    tally: Tally = {
+        "episodes": Count.of(finished),
+        "episode_return": Mean.of(returns, finished),
+        "episode_return_min": Least.of(returns, finished),
+        "episode_return_max": Most.of(returns, finished),
+        "episode_length": Mean.of(lengths, finished),
+        "dropped_transitions": Count.of(~transitions.valid),
     }
-    return state, transitions, sums
+    if SUCCESS in info:
+        tally["success_rate"] = Mean.of(info.pop(SUCCESS), finished)
+    for name, values in info.items():
+        tally[f"info/{name}"] = Mean.of(values, transitions.valid)
+        tally[f"final_info/{name}"] = Mean.of(values, finished)
+    return state, transitions, tally

@@ -9,12 +9,14 @@ from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent, OffPolicyAgent
 from jaxrl.core.protocols import Environment, Memory
-from jaxrl.core.types import Key, Metrics, PyTree
+from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.envs.vector import VectorEnv
 from jaxrl.memory.replay import Replay
 from jaxrl.memory.rollout import Rollout
 from jaxrl.ops.random import fused, standard
+from jaxrl.ops.returns import running_returns
 from jaxrl.training.collection import CollectorState, collect, init_collector
+from jaxrl.training.tally import Count, Tally, UpdateMean, add, read
 
 
 class RunState(struct.PyTreeNode):
@@ -36,7 +38,7 @@ class RunState(struct.PyTreeNode):
 class Loop:
     """Joins an environment, a memory and a cadence around an agent.
 
-    The constructor reads the agent's static settings only. `init` and `chunk` take the agent again,
+    The constructor reads the agent's static settings only. The methods take the agent again,
     as a pytree, so that one compilation serves all values of its traced settings.
     """
 
@@ -44,6 +46,7 @@ class Loop:
         agent.check_sizes(num_envs)
         self.envs = VectorEnv(env, num_envs)
         self.steps_per_iteration = num_envs * agent.update_every
+        self.has_replay = isinstance(agent, OffPolicyAgent)
         self.memory: Memory
         if isinstance(agent, OffPolicyAgent):
             self.memory = Replay(agent.replay_size, agent.batch_size, agent.n_step)
@@ -66,58 +69,71 @@ class Loop:
     def chunk(
         self, agent: Agent[Any], state: RunState, iterations: ArrayLike
     ) -> tuple[RunState, Metrics]:
-        """Runs so many iterations. How a run is cut into chunks does not change its result.
+        """Runs so many iterations, and returns the next state and their metrics."""
+        state, tally = self.advance(agent, state, self.empty_tally(agent, state), iterations)
+        return state, read(tally)
 
-        Returns:
-            The next state, and the chunk's metrics: counts of `episodes`, `updates` and
-            `dropped_transitions`, and means of the rest, which are NaN where the count is 0.
-        """
+    def advance(
+        self, agent: Agent[Any], state: RunState, tally: Tally, iterations: ArrayLike
+    ) -> tuple[RunState, Tally]:
+        """Runs so many iterations. How a run is cut into calls changes neither result."""
         key = fused(state.key)
-        collected = self._collect.eval_shape(agent, state.agent, self.envs, state.collector, key)
-        step = state.collector.steps.as_float()
-        learned = self._update.eval_shape(agent, state.agent, state.memory, key, step)
-        zeros = jax.tree.map(jnp.zeros_like, (collected[2], learned[1]))
 
         def iterate(_: jax.Array, carried: Any) -> Any:
-            state, (episode_sums, update_sums) = carried
+            state, tally = carried
             collect_key, learn_key = jax.random.split(state.collector.steps.fold_into(key))
             step = state.collector.steps.as_float()
-            collector, transitions, sums = self._collect(
+            updates = jnp.where(self.idle_iterations(state) > 0, 0, self.updates)
+            collector, transitions, collected = self._collect(
                 agent, state.agent, self.envs, state.collector, collect_key
             )
             memory = self.memory.add(state.memory, transitions)
 
             def learn(index: jax.Array, carried: Any) -> Any:
-                agent_state, update_sums = carried
+                agent_state, tally = carried
                 update_key = jax.random.fold_in(learn_key, index)
-                agent_state, metrics = self._update(agent, agent_state, memory, update_key, step)
-                return agent_state, jax.tree.map(jnp.add, update_sums, metrics)
+                agent_state, learned = self._update(agent, agent_state, memory, update_key, step)
+                return agent_state, add(tally, learned)
 
-            is_warm = collector.steps.as_float() > float(self.warmup_steps)
-            agent_state, update_sums = jax.lax.fori_loop(
-                0, jnp.where(is_warm, self.updates, 0), learn, (state.agent, update_sums)
-            )
+            agent_state, tally = jax.lax.fori_loop(0, updates, learn, (state.agent, tally))
             state = RunState(agent.observe(agent_state, transitions), memory, collector, state.key)
-            return state, (jax.tree.map(jnp.add, episode_sums, sums), update_sums)
+            return state, add(tally, collected)
 
-        state, (episode_sums, update_sums) = jax.lax.fori_loop(
-            0, iterations, iterate, (state, zeros)
+        state, tally = jax.lax.fori_loop(0, iterations, iterate, (state, tally))
+        return state, tally
+
+    def absorb(self, agent: Agent[Any], state: RunState, transitions: Transition) -> RunState:
+        """Takes in `[time, env]` transitions from elsewhere, as if they had just been collected."""
+        ended = transitions.terminated | transitions.truncated
+        returns = running_returns(transitions.reward, ended, agent.gamma)
+        transitions = transitions._replace(running_return=returns)
+        memory = self.memory.add(state.memory, transitions)
+        return state.replace(agent=agent.observe(state.agent, transitions), memory=memory)
+
+    def empty_tally(self, agent: Agent[Any], state: RunState) -> Tally:
+        """A tally of every metric that this loop reports, with nothing in it."""
+        key, step = fused(state.key), state.collector.steps.as_float()
+        *_, collected = self._collect.eval_shape(
+            agent, state.agent, self.envs, state.collector, key
         )
-        return state, _means(episode_sums, "episodes") | _means(update_sums, "updates")
+        _, learned = self._update.eval_shape(agent, state.agent, state.memory, key, step)
+        empty: Tally = jax.tree.map(jnp.zeros_like, collected | learned)
+        return empty
+
+    def idle_iterations(self, state: RunState) -> jax.Array:
+        """How many iterations will pass before the next update.
+
+        They are those of the warm-up, which a replay that a checkpoint left out goes through again.
+        """
+        steps_short = float(self.warmup_steps) - state.collector.steps.as_float()
+        short = jnp.maximum(steps_short, self.memory.shortfall(state.memory, self.warmup_steps))
+        return jnp.maximum(short, 0) // self.steps_per_iteration
 
     def _sample_and_update(
         self, agent: Agent[Any], agent_state: PyTree, memory: PyTree, key: Key, step: jax.Array
-    ) -> tuple[PyTree, Metrics]:
+    ) -> tuple[PyTree, Tally]:
         sample_key, update_key = jax.random.split(key)
         batch = self.memory.sample(memory, sample_key, agent.gamma)
         agent_state, metrics = agent.update(agent_state, batch, update_key, step=step)
-        return agent_state, {**metrics, "updates": jnp.ones((), jnp.int32)}
-
-
-def _means(sums: Metrics, count_name: str) -> Metrics:
-    """Divides the float sums by a count, and leaves the integer counts as they are."""
-    count = sums[count_name].astype(jnp.float32)
-    return {
-        name: total / count if jnp.issubdtype(total.dtype, jnp.floating) else total
-        for name, total in sums.items()
-    }
+        means = {name: UpdateMean.of(value, True) for name, value in metrics.items()}
+        return agent_state, {**means, "updates": Count.of(True)}

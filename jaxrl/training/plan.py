@@ -1,5 +1,6 @@
 """Cuts a run into chunks."""
 
+import itertools
 import warnings
 from typing import Any, TypeVar
 
@@ -14,12 +15,22 @@ def count_iterations(loop: Loop, steps: int) -> int:
     return -(-steps // loop.steps_per_iteration)
 
 
-def marks(loop: Loop, steps: int, every: int) -> list[int]:
-    """The iterations that first reach each multiple of `every` steps, and the run's last one."""
-    last = count_iterations(loop, steps)
-    if every <= loop.steps_per_iteration:
-        return list(range(1, last + 1))
-    return sorted({count_iterations(loop, mark) for mark in range(every, steps, every)} | {last})
+def round_up(loop: Loop, steps: int) -> int:
+    """The steps of the fewest whole iterations that make `steps`."""
+    return count_iterations(loop, steps) * loop.steps_per_iteration
+
+
+def next_mark(loop: Loop, after: int, every: int, steps: int) -> int:
+    """The step at which a run of `steps` next reaches a multiple of `every`, or else ends."""
+    return round_up(loop, min((after // every + 1) * every, steps) if every else steps)
+
+
+def chunk_lengths(loop: Loop, steps: int, every: int) -> list[int]:
+    """The iterations between all marks of a run."""
+    marks = [0]
+    while marks[-1] < steps:
+        marks.append(next_mark(loop, marks[-1], every, steps))
+    return [count_iterations(loop, end - start) for start, end in itertools.pairwise(marks)]
 
 
 def default_log_every(loop: Loop, steps: int) -> int:
@@ -36,9 +47,21 @@ def with_schedule(agent: AnyAgent, steps: int) -> AnyAgent:
     return agent.replace(schedule_steps=steps) if agent.schedule_steps is None else agent
 
 
-def warn_if_all_warmup(loop: Loop, steps: int) -> None:
-    """A run without updates looks like one that failed to learn."""
-    if count_iterations(loop, steps) * loop.steps_per_iteration <= loop.warmup_steps:
+def stops_learning(agent: Agent[Any], steps: int) -> bool:
+    """Says whether the learning rate decays to 0 before so many steps. A swept length does not."""
+    length = agent.schedule_steps
+    return agent.learning_rate_decay is not None and isinstance(length, float) and length < steps
+
+
+def warn_if_idle(agent: Agent[Any], loop: Loop, steps: int) -> None:
+    """A run without updates, or with a learning rate of 0, looks like one that failed to learn."""
+    if stops_learning(agent, steps):
+        warnings.warn(
+            f"the learning rate reaches 0 at schedule_steps={agent.schedule_steps:.0f}, "
+            f"before the run's {steps} steps end",
+            stacklevel=3,
+        )
+    if round_up(loop, steps) <= loop.warmup_steps:
         warnings.warn(
             f"nothing will be learned: {steps} steps end within warmup_steps={loop.warmup_steps}",
             stacklevel=3,

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
@@ -47,10 +46,8 @@ def make_train(
     agent = plan.with_schedule(agent, steps)
     loop = Loop(agent, make_env(env), read_value("num_envs", num_envs, int, SIZE))
     check_fits(agent, loop)
-    plan.warn_if_all_warmup(loop, steps)
-    lengths = np.diff(
-        [0, *plan.marks(loop, steps, log_every or plan.default_log_every(loop, steps))]
-    )
+    plan.warn_if_idle(agent, loop, steps)
+    lengths = plan.chunk_lengths(loop, steps, log_every or plan.default_log_every(loop, steps))
 
     def run_chunk(state: RunState, iterations: jax.Array) -> tuple[RunState, Metrics]:
         state, metrics = loop.chunk(agent, state, iterations)

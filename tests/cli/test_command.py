@@ -52,6 +52,13 @@ def compilations():
         ("train td3 --env Pendulum-v1 --set replay_size=1e12", "replay will not fit"),
         ("train td3 --env Pendulum-v1 --stps 5", "--steps"),
         ("train td3", "--env"),
+        ("train --env Pendulum-v1", "name an algorithm"),
+        ("train --config missing.toml", "missing.toml: No such file"),
+        ("train td3 --env Pendulum-v1 --init-from missing", "holds no run"),
+        ("train td3 --env Pendulum-v1 --replay-from missing.npz", "No such file"),
+        ("train ppo --env Pendulum-v1 --replay-from any.npz", "PPO has no replay"),
+        ("train td3 --env Pendulum-v1 --steps 20.000", "ambiguous"),
+        ("train td3 --env Pendulum-v1 --set hidden=1,024", "commas between numbers"),
     ],
 )
 def test_bad_input_gets_one_line_before_anything_compiles(
@@ -85,7 +92,9 @@ def test_a_run_reports_and_is_never_overwritten(tmp_path, capsys, compilations):
 
 def test_a_diverged_run_fails_loudly(tmp_path, capsys):
     assert main([*TINY.split(), "--set", "learning_rate=1e30", "--out", str(tmp_path)]) == 1
-    assert "non-finite parameters" in capsys.readouterr().err
+    assert re.search(
+        r"seed 0 diverged at step 10\d: non-finite .*critic_loss", capsys.readouterr().err
+    )
     assert json.loads((tmp_path / "summary.json").read_text())["diverged_seeds"] == [0]
 
 

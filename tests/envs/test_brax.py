@@ -1,5 +1,9 @@
+import base64
+import json
+import re
 import subprocess
 import sys
+import zlib
 
 import jax
 import numpy as np
@@ -9,6 +13,7 @@ import jaxrl
 from jaxrl.envs.brax import brax_classes
 from jaxrl.training.loop import Loop
 from tests.probes import KEY, gather, small
+from tests.runs.tools import assert_same_run, resume, train
 
 pytestmark = pytest.mark.slow
 BACKENDS = ["generalized", "spring", "positional", "mjx"]
@@ -56,6 +61,21 @@ def test_a_run_on_brax_lowers_for_accelerators(platform):
     text = train.trace(jax.random.split(KEY)).lower(lowering_platforms=(platform,)).as_text()
     assert "stablehlo.while" in text
     assert "callback" not in text
+
+
+@pytest.mark.slow
+def test_a_brax_run_resumes_exactly_logs_its_metrics_and_shows_in_the_viewer(tmp_path):
+    settings = {"env.backend": "spring", "env.max_episode_steps": 10, "log_every": 32}
+    settings |= {"eval_every": 32}
+    whole = train(small("ppo"), "brax:reacher", steps=64, out=tmp_path / "whole", **settings)
+    train(small("ppo"), "brax:reacher", steps=32, out=tmp_path / "cut", **settings)
+    assert_same_run(resume(tmp_path / "cut", steps=64).path, whole.path)
+    rewards = whole.metrics["info/reward_dist"] + whole.metrics["info/reward_ctrl"]
+    np.testing.assert_allclose(10 * rewards, whole.metrics["episode_return"], rtol=0.25)
+
+    whole.render(tmp_path / "episode.html")
+    packed = re.search('var system = "(.*)"', (tmp_path / "episode.html").read_text())[1]
+    assert len(json.loads(zlib.decompress(base64.b64decode(packed)))["states"]["x"]) == 11
 
 
 @pytest.mark.filterwarnings("ignore:Brax System")

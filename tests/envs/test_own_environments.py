@@ -16,8 +16,8 @@ def test_action_repeat_stops_at_the_end():
 
 def test_the_time_limit_counts_the_environments_own_steps():
     env = jaxrl.make_env(counter(ends_on=None), action_repeat=4, max_episode_steps=8)
-    _, _, sums = gather(small("ddpg"), env, num_envs=1, steps=2)
-    assert (sums["episodes"], sums["episode_return"]) == (1, 8)
+    _, _, means = gather(small("ddpg"), env, num_envs=1, steps=2)
+    assert (means["episodes"], means["episode_return"]) == (1, 8)
     with pytest.raises(jaxrl.InputError, match="does not divide"):
         jaxrl.make_env(counter(), action_repeat=3)
 

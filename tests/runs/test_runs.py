@@ -13,14 +13,9 @@ import pytest
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS
 from tests.probes import Probe, flat, small
+from tests.runs.tools import train
 
 OBS = np.random.default_rng(0).normal(size=(5, 3))
-
-
-def train(agent, env="Pendulum-v1", **settings):
-    return jaxrl.train(
-        agent, env, **{"steps": 400, "progress": False, "eval_episodes": 3} | settings
-    )
 
 
 @pytest.fixture(scope="module", params=ALGORITHMS)
@@ -124,11 +119,10 @@ def test_a_run_with_own_parts_opens_when_they_are_handed_in(tmp_path):
     [
         ("manifest.json", None, "holds no run"),
         ("manifest.json", '{"format_version": 99}', "format version 99"),
-        ("summary.json", None, "has not finished"),
         ("config.json", '{"algorithm": ', "config.json is damaged"),
         ("config.json", "{}", "'algorithm' is missing"),
-        ("metrics.jsonl", "", "metrics.jsonl is damaged"),
-        ("checkpoints", None, "cannot be read"),
+        ("metrics.jsonl", "{\n{}\n", "metrics.jsonl is damaged"),
+        ("checkpoints", None, "no checkpoint yet"),
     ],
 )
 def test_a_damaged_folder_names_the_damage(run, tmp_path, name, content, message):

@@ -11,13 +11,13 @@ from tests.probes import KEY, UNIT, Probe, counter, fit, gather, is_finite, smal
 
 @pytest.mark.parametrize("env", [counter(), counter(ends_on=None, limit=3)], ids=["ends", "cut"])
 def test_no_reset_becomes_data_and_episodes_count_right(env):
-    _, rows, sums = gather(small("td3"), env, num_envs=2, steps=10)
+    _, rows, means = gather(small("td3"), env, num_envs=2, steps=10)
     pairs = np.stack([rows.obs, rows.next_obs], -1).reshape(-1, 2)
     assert set(map(tuple, pairs.tolist())) == {(0, 1), (1, 2), (2, 3)}
     ends = rows.next_obs[..., 0] == 3
     np.testing.assert_array_equal(rows.terminated, ends & (env.ends_on is not None))
     np.testing.assert_array_equal(rows.truncated, ends & (env.ends_on is None))
-    assert (sums["episodes"], sums["episode_return"], sums["episode_length"]) == (6, 18, 18)
+    assert (means["episodes"], means["episode_return"], means["episode_length"]) == (6, 3, 3)
 
 
 def test_every_episode_has_a_start_of_its_own():

@@ -55,7 +55,7 @@ def test_counters_pass_32_bits_and_restart_no_schedule(start):
     state = state.replace(collector=state.collector.replace(steps=Clock.at(start)))
     end, metrics = jax.jit(loop.chunk)(agent, state, 1000)
     assert int(end.collector.steps) == start + 1000
-    assert metrics["updates"] == 1000
+    assert metrics["updates"] == 1000 - agent.warmup_steps  # The replay starts empty.
     np.testing.assert_array_equal(flat(end.agent.critic.params), flat(state.agent.critic.params))
     assert len(np.unique(end.memory.storage.action[:1000])) == 1
 

@@ -2,20 +2,25 @@
 
 import datetime
 import math
+import statistics
+from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from jaxrl.core.text import printable
+from jaxrl.runs.logs.rows import Row
+
 _PLAIN_LINE_SECONDS = 30
+_SHOWN = {"eval": "eval_return", "return": "episode_return"}
 
 
 class ProgressDisplay:
-    """A context in which `show` is called after each chunk."""
+    """A context that is called with each point's rows."""
 
-    def __init__(self, total_steps: int, *, enabled: bool) -> None:
+    def __init__(self, done_steps: int, total_steps: int, *, enabled: bool) -> None:
         self._total, self._last_line = total_steps, 0.0
         self._returns: dict[str, float] = {}
         self._console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False)
@@ -27,7 +32,7 @@ class ProgressDisplay:
             refresh_per_second=2,
             expand=True,
         )
-        self._task = self._bar.add_task("compiling", total=total_steps)
+        self._task = self._bar.add_task("compiling", completed=done_steps, total=total_steps)
 
     def __enter__(self) -> Self:
         if self._is_live:
@@ -40,16 +45,13 @@ class ProgressDisplay:
 
     def say(self, line: str) -> None:
         """Prints a line that stays."""
-        self._console.print(line, soft_wrap=True, emoji=False)
+        self._console.print(printable(line), soft_wrap=True, emoji=False)
 
-    def show(
-        self, steps: int, seconds: float, speed: float, metrics: dict[str, np.ndarray]
-    ) -> None:
-        """Reports the steps and seconds so far, steps/s, and a chunk's `[seed]` metrics."""
-        for label, name in (("return", "episode_return"), ("eval", "eval_return")):
-            finite = metrics[name][np.isfinite(metrics[name])]
-            if finite.size:
-                self._returns[label] = float(finite.mean())
+    def __call__(self, rows: Sequence[Row]) -> None:
+        for label, name in _SHOWN.items():
+            if finite := [row[name] for row in rows if math.isfinite(row[name])]:
+                self._returns[label] = statistics.fmean(finite)
+        steps, seconds, speed = (rows[0][name] for name in ("steps", "seconds", "steps_per_second"))
         left = datetime.timedelta(seconds=math.ceil(seconds * (self._total - steps) / steps))
         returns = [f"{label} {value:,.1f}" for label, value in sorted(self._returns.items())]
         status = "  ".join([*returns, f"{speed:,.0f} steps/s", f"{left} left"])
@@ -57,9 +59,6 @@ class ProgressDisplay:
             self._bar.update(
                 self._task, completed=steps, description=f"{steps / self._total:4.0%}  {status}"
             )
-        elif (
-            np.isfinite(metrics["eval_return"]).any()
-            or seconds - self._last_line > _PLAIN_LINE_SECONDS
-        ):
+        elif "eval_length" in rows[0] or seconds - self._last_line > _PLAIN_LINE_SECONDS:
             self._last_line = seconds
             self.say(f"step {steps:,}/{self._total:,}  {status}")

@@ -1,0 +1,107 @@
+"""Kills runs with SIGKILL, resumes them, and compares each with a twin that was never stopped.
+
+Every other kill waits for a save to begin. The rest come at a uniformly random time between the
+making of the run's folder and the process's end.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from jaxrl.runs.storage import checkpoints
+from jaxrl.runs.storage.folder import RunFolder
+
+TASKS = {
+    "td3/Pendulum-v1": "--steps 4000 --set checkpoint_every=450 --set replay_size=3000",
+    "ppo/CartPole-v1": "--steps 102400 --set checkpoint_every=11000",
+    "ddpg/MountainCarContinuous-v0": "--steps 48000 --set checkpoint_every=5000",
+    "ppo/brax:inverted_pendulum": "--steps 102400 --set checkpoint_every=11000",
+}
+TIMES = ("seconds", "steps_per_second")
+
+
+def launch(*arguments):
+    command = [sys.executable, "-m", "jaxrl", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def start(task, folder):
+    algorithm, env = task.split("/")
+    flags = [*TASKS[task].split(), "--num-seeds", 2, "--out", folder]
+    child = launch("train", algorithm, "--env", env, *flags)
+    wait_until(child, (folder / "config.json").exists)
+    return child
+
+
+def wait_until(child, condition):
+    while child.poll() is None and not condition():
+        time.sleep(0.002)
+
+
+def is_saving(folder):
+    return any(folder.glob("checkpoints/*.partial"))
+
+
+def outcome(folder):
+    """The last checkpoint's bytes, and the logs without their times."""
+    arrays = checkpoints.read_newest(RunFolder(folder), lambda last: last.read(last.shapes))
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return (
+        {name: array.tobytes() for name, array in arrays.items()},
+        [{name: row[name] for name in row if name not in TIMES} for row in rows],
+    )
+
+
+def run_whole(task, folder):
+    child, began = start(task, folder), time.monotonic()
+    if child.wait():
+        sys.exit(f"{task} failed without a kill")
+    return time.monotonic() - began
+
+
+def kill_once(task, folder, seconds, in_a_save):
+    """Says whether the kill came before the run had ended by itself."""
+    child = start(task, folder)
+    time.sleep(random.uniform(0, seconds))
+    if in_a_save:
+        wait_until(child, lambda: is_saving(folder))
+        time.sleep(random.uniform(0, 0.05))
+    child.kill()
+    return child.wait() != 0 and not (folder / "summary.json").exists()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--kills", type=int, default=6, help="per task")
+    arguments, lost = parser.parse_args(), 0
+    print("| Task | Kills | During a save | Before any checkpoint | Equal to the twin |")
+    print("|---|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{scratch}/compiled")
+        for task in arguments.tasks:
+            # The first run fills the compiler's cache, so the second gives the usual duration.
+            for _ in range(2):
+                whole = Path(tempfile.mkdtemp(dir=scratch))
+                seconds = run_whole(task, whole)
+            kills = saving = early = equal = 0
+            while kills < arguments.kills:
+                folder = Path(tempfile.mkdtemp(dir=scratch))
+                if not kill_once(task, folder, seconds, in_a_save=kills % 2):
+                    continue
+                kills, saving = kills + 1, saving + is_saving(folder)
+                early += not checkpoints.oldest_first(RunFolder(folder))
+                equal += launch("resume", folder).wait() == 0 and outcome(folder) == outcome(whole)
+            lost += kills - equal
+            print(f"| `{task}` | {kills} | {saving} | {early} | {equal} |", flush=True)
+    sys.exit(f"{lost} runs differ from their twins" if lost else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""`jaxrl list`."""
+
+import inspect
+import shutil
+import textwrap
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from jaxrl.cli.options import show
+from jaxrl.core.errors import refuse_unknown
+
+_TOPICS = ("algorithms", "settings", "environments", "presets")
+
+
+@click.command("list")
+@click.argument("topic", metavar="[TOPIC|ALGO|ID]", required=False)
+def listing(topic: str | None) -> None:
+    """Show algorithms, settings, environments and presets: all, one topic, or one by name."""
+    from jaxrl.agents.registry import ALGORITHMS
+    from jaxrl.envs.registry import BUILT_INS, env_ids
+
+    if topic is not None and topic.lower() in ALGORITHMS:
+        _settings([topic.lower()])
+        _presets(algorithm=topic.lower())
+    elif topic is None or topic in _TOPICS:
+        sections = _algorithms, lambda: _settings(list(ALGORITHMS)), _environments, _presets
+        for name, section in zip(_TOPICS, sections, strict=True):
+            if topic in (None, name):
+                section()
+    else:
+        if topic not in BUILT_INS:
+            refuse_unknown("topic", [topic], [*_TOPICS, *ALGORITHMS, *env_ids()])
+        _environment(topic)
+
+
+def _algorithms() -> None:
+    from jaxrl.agents.registry import ALGORITHMS
+
+    about = {name: inspect.getdoc(agent) or "" for name, agent in ALGORITHMS.items()}
+    _section("Algorithms", [(name, text.partition("\n")[0]) for name, text in about.items()])
+
+
+def _settings(algorithms: list[str]) -> None:
+    from jaxrl.agents.registry import ALGORITHMS
+    from jaxrl.runs.config import RunSettings
+
+    _section("Settings of any run, with defaults", _describe(RunSettings()))
+    for name in algorithms:
+        _section(f"Settings of {name}, with defaults", _describe(ALGORITHMS[name]()))
+
+
+def _environments() -> None:
+    from jaxrl.envs.registry import env_ids, env_settings
+
+    rows = [(env_id, ", ".join(env_settings(env_id))) for env_id in env_ids()]
+    _section("Environments, with what they take as env.NAME", rows)
+
+
+def _environment(env_id: str) -> None:
+    from jaxrl.core.settings import Settings
+    from jaxrl.envs.registry import env_settings, make_env
+
+    env = make_env(env_id)
+    _section(env_id, [(name, str(value)) for name, value in vars(env.spec).items()])
+    rows = _describe(env.params, "env.") if isinstance(env.params, Settings) else []
+    others = [f"env.{name}" for name in env_settings(env_id)[len(rows) :]]
+    _section("Settings", rows + [(name, "") for name in others])
+    _presets(env_id=env_id)
+
+
+def _presets(algorithm: str | None = None, env_id: str | None = None) -> None:
+    from jaxrl.runs.config import all_presets, preset
+
+    chosen = {
+        f"{name} {task}": settings
+        for name, tasks in all_presets().items()
+        for task, settings in ({env_id: preset(name, env_id)} if env_id else tasks).items()
+        if settings and algorithm in (None, name)
+    }
+    rows = [(name, " ".join(map(_assignment, own, own.values()))) for name, own in chosen.items()]
+    _section("Presets", rows)
+
+
+def _describe(settings: Any, prefix: str = "") -> list[tuple[str, str]]:
+    return [
+        (_assignment(prefix + name, getattr(settings, name)), description.replace("`", ""))
+        for name, description in settings.descriptions().items()
+    ]
+
+
+def _assignment(name: str, value: Any) -> str:
+    """As `--set` takes it."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return f"{name}={','.join(str(item).lower() for item in items)}"
+
+
+def _section(title: str, rows: Iterable[tuple[str, str]]) -> None:
+    rows = list(rows)
+    indent = 4 + max((len(name) for name, _ in rows), default=0)
+    width = max(shutil.get_terminal_size((100, 0)).columns, indent + 40)
+    show(title)
+    for name, text in rows:
+        first, *rest = textwrap.wrap(text, width - indent) or [""]
+        show(f"  {name:<{indent - 2}}{first}".rstrip(), *(" " * indent + line for line in rest))
+    show("")

@@ -1,0 +1,50 @@
+"""What several commands share. They all import JAX late, so that --help does not wait for it."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from jaxrl.core.errors import InputError
+from jaxrl.core.text import printable
+
+folder_argument = click.argument("folder", metavar="DIR")
+
+
+def set_option(examples: str) -> Callable[[Any], Any]:
+    """`--set`, which gives a dict as `settings`."""
+    return click.option(
+        "--set",
+        "settings",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=lambda _, __, texts: dict(map(parse_assignment, texts)),
+        help=f"A setting, such as {examples}. Repeatable.",
+    )
+
+
+def parse_assignment(text: str) -> tuple[str, str]:
+    """Splits KEY=VALUE. Dashes in the key count as underscores, as they do in flags."""
+    name, equals, value = text.partition("=")
+    if not (equals and name.strip()):
+        raise InputError(f"--set takes KEY=VALUE, such as gamma=0.98, not {text!r}")
+    return name.strip().replace("-", "_"), value.strip()
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were on the command line."""
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def unused_path(stem: str, suffix: str = "") -> Path:
+    """STEM, or else STEM-2, and so on."""
+    ends = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    return next(path for end in ends if not (path := Path(stem + end + suffix)).exists())
+
+
+def show(*lines: str) -> None:
+    """Prints lines, in which a name cannot steer the terminal."""
+    for line in lines:
+        click.echo(printable(line))

@@ -1,0 +1,44 @@
+"""`jaxrl.plot`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from jaxrl.runs.logs.rows import as_arrays, read_rows
+from jaxrl.runs.run import Run
+from jaxrl.runs.storage.files import read_json
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.views.curves import Curves, draw
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def plot(
+    runs: Iterable[Run | str | Path] | Run | str | Path,
+    path: str | Path | None = None,
+    *,
+    metric: str | None = None,
+    x: Literal["steps", "seconds"] = "steps",
+) -> "Figure":
+    """Draws runs on one figure: the interquartile mean over seeds, with a 95% bootstrap interval.
+
+    Args:
+        runs: Runs or their folders, finished or not. Those that differ only in their seeds make
+            one curve.
+        path: Where to save the figure, if anywhere.
+        metric: A name from `metrics.jsonl`. Default: the returns.
+        x: Environment steps, or wall-clock seconds without compilation.
+    """
+    runs = [runs] if isinstance(runs, Run | str | Path) else runs
+    curves = [run.curves() if isinstance(run, Run) else _read(RunFolder(run)) for run in runs]
+    return draw(curves, path, metric=metric, x=x)
+
+
+def _read(folder: RunFolder) -> Curves:
+    """Needs neither a checkpoint nor the user's modules."""
+    folder.read_manifest()
+    config = read_json(folder.config)
+    with folder.expecting_keys(folder.config):
+        seeds = range(config["seed"], config["seed"] + config["num_seeds"])
+    return Curves(folder.path, config, as_arrays(read_rows(folder.metrics, seeds), seeds))

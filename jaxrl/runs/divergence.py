@@ -1,0 +1,96 @@
+"""Stops the seeds whose parameters are no longer finite, and lets the others go on."""
+
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.agents.base import AgentState
+from jaxrl.core.counters import Lockstep
+from jaxrl.ops.trees import replace_rows
+from jaxrl.runs.snapshot import Snapshot
+from jaxrl.training.compiled import Report
+from jaxrl.training.loop import Loop
+from jaxrl.training.tally import UpdateMean
+
+
+class DivergenceWatch:
+    """Keeps the agents' last good states, and puts a stopped seed's back after every chunk.
+
+    Under `vmap` a stopped seed is still computed, but nothing of that is kept or logged.
+    """
+
+    def __init__(self, loop: Loop, seeds: range, snapshot: Snapshot) -> None:
+        self._loop, self._seeds, self._snapshot = loop, seeds, snapshot
+        self.remember()
+
+    @property
+    def stopped(self) -> np.ndarray:
+        """A `[seed]` mask."""
+        return np.isin(self._seeds, self._snapshot.standing.diverged_seeds)
+
+    @property
+    def all_stopped(self) -> bool:
+        """Says whether no seed is left."""
+        return bool(self.stopped.all())
+
+    def ages(self) -> list[int]:
+        """The steps that each seed's networks have been trained for."""
+        standing = self._snapshot.standing
+        kept = {entry["seed"]: entry["kept_steps"] for entry in standing.divergences}
+        return [kept.get(seed, standing.steps) for seed in self._seeds]
+
+    def remember(self) -> None:
+        """Takes the present states as the last good ones."""
+        self._good, self._good_steps = self._snapshot.states.agent, self._snapshot.standing.steps
+
+    def inspect(self, report: Report) -> None:
+        """Deals with what a chunk did."""
+        is_finite = np.all(list(report.is_finite.values()), axis=0)
+        for index in np.flatnonzero(~is_finite & ~self.stopped):
+            self._stop(report, int(index))
+        if (stopped := self.stopped).any():
+            states = self._snapshot.states
+            self._snapshot.states = states.replace(agent=_revert(stopped, self._good, states.agent))
+
+    def _stop(self, report: Report, index: int) -> None:
+        seed, (steps, quantity) = self._seeds[index], self._first_sign(report, index)
+        self._snapshot.standing.divergences.append(
+            {"seed": seed, "steps": steps, "quantity": quantity, "kept_steps": self._good_steps}
+        )
+        warnings.warn(
+            f"seed {seed} diverged at step {steps:,}: non-finite {quantity}. It stops with its "
+            f"networks of step {self._good_steps:,}; try a lower learning_rate, max_grad_norm or "
+            "normalize_obs",
+            stacklevel=2,
+        )
+
+    def _first_sign(self, report: Report, index: int) -> tuple[int, str]:
+        """The step at which a metric of the updates broke, or else the chunk's last; and what."""
+        steps, updates = self._snapshot.standing.steps, int(report.metrics["updates"][index])
+        broken = [name for name, finite in report.is_finite.items() if not finite[index]]
+        # "critic.params.0.Dense_1.bias" is told as "critic.params".
+        parts = ", ".join(dict.fromkeys(".".join(name.split(".")[:2]) for name in broken))
+        lasted = {
+            name: int(entry.count[index])
+            for name, entry in report.tally.items()
+            if isinstance(entry, UpdateMean) and entry.count[index] < updates
+        }
+        if not lasted:
+            return steps, parts
+        shortest = min(lasted.values())
+        first = " and ".join(name for name, count in lasted.items() if count == shortest)
+        iterations_ago = (updates - shortest - 1) // self._loop.updates
+        return steps - iterations_ago * self._loop.steps_per_iteration, f"{first}, then {parts}"
+
+
+def _revert(stopped: np.ndarray, good: AgentState, now: AgentState) -> AgentState:
+    def revert(old: Any, new: Any) -> Any:
+        # All seeds read the first one's clocks, so those must go on.
+        return new if isinstance(new, Lockstep) else replace_rows(stopped, old, new)
+
+    reverted: AgentState = jax.device_put(
+        jax.tree.map(revert, good, now, is_leaf=lambda part: isinstance(part, Lockstep))
+    )
+    return reverted

@@ -1,0 +1,1 @@
+"""Where a run's metrics go while it trains."""

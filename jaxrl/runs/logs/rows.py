@@ -1,0 +1,97 @@
+"""Logged rows, one per seed and point, and `metrics.jsonl`, from which all other logs follow."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl.core.errors import InputError
+from jaxrl.runs.standing import Standing
+from jaxrl.runs.storage.files import parse_json, read_bytes, replacing, to_json
+
+Row = dict[str, Any]
+# Gets the rows of all running seeds at one point.
+Logger = Callable[[list[Row]], None]
+
+
+def make_rows(seeds: range, standing: Standing, metrics: dict[str, np.ndarray]) -> list[Row]:
+    """Rows from `[seed]` metrics, for the seeds that have not stopped."""
+    shared = {
+        "steps": standing.steps,
+        "seconds": standing.seconds,
+        "steps_per_second": standing.steps_per_second,
+        "eval_return": math.nan,
+    }
+    stopped = standing.diverged_seeds
+    return [
+        {"seed": seed} | shared | {name: values[index].item() for name, values in metrics.items()}
+        for index, seed in enumerate(seeds)
+        if seed not in stopped
+    ]
+
+
+def scalars(row: Row) -> dict[str, float]:
+    """What a row has to show against its steps."""
+    return {
+        name: value
+        for name, value in row.items()
+        if name not in ("seed", "steps") and value is not None and math.isfinite(value)
+    }
+
+
+def as_arrays(rows: Sequence[Row], seeds: Sequence[int]) -> dict[str, np.ndarray]:
+    """A `[seed, entry]` array by name, with NaN where there was nothing to report."""
+    seconds = {row["steps"]: row["seconds"] for row in rows}
+    entries = {steps: entry for entry, steps in enumerate(seconds)}
+    places = {seed: index for index, seed in enumerate(seeds)}
+    names = ["steps", "seconds", "eval_return", "episode_return"]
+    names += [name for row in rows for name in row if name != "seed"]
+    arrays = {name: np.full((len(seeds), len(entries)), np.nan) for name in dict.fromkeys(names)}
+    for row in rows:
+        for name, value in scalars(row).items():
+            arrays[name][places[row["seed"]], entries[row["steps"]]] = value
+    arrays["steps"][:], arrays["seconds"][:] = list(seconds), list(seconds.values())
+    return arrays
+
+
+def append_rows(path: Path, rows: Iterable[Row]) -> None:
+    """Adds one line per row."""
+    with path.open("ab") as file:
+        file.write(_lines(rows))
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    """Replaces the file."""
+    with replacing(path) as file:
+        file.write(_lines(rows))
+
+
+def read_rows(path: Path, seeds: Sequence[int], until: float = math.inf) -> list[Row]:
+    """The rows up to so many steps. A kill may have torn the last line, which is passed over."""
+    lines = read_bytes(path).splitlines() if path.exists() else []
+    lines = [line for line in lines if line.strip()]
+    rows: list[Row] = []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows.append(_parse_row(path, line, seeds))
+        except InputError:
+            # After a power cut, anything may stand behind the rows that a checkpoint waited for.
+            if number == len(lines) or (rows and rows[-1]["steps"] >= until):
+                break
+            raise
+    return [row for row in rows if row["steps"] <= until]
+
+
+def _parse_row(path: Path, line: bytes, seeds: Sequence[int]) -> Row:
+    row = parse_json(path, line)
+    is_numbers = all(isinstance(value, int | float | None) for value in row.values())
+    is_placed = row.get("seed") in seeds and None not in (row.get("steps"), row.get("seconds"))
+    if not (is_numbers and is_placed):
+        raise InputError(f"{path} is damaged: a line is not a row of this run: {line[:60]!r}")
+    return row
+
+
+def _lines(rows: Iterable[Row]) -> bytes:
+    return "".join(f"{to_json(row)}\n" for row in rows).encode()

@@ -1,0 +1,50 @@
+"""TensorBoard's event files, one per seed.
+
+tensorboardX gives the format. Its own writer keeps a thread and a file open for each seed, and
+hides a full disk.
+"""
+
+import struct
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxrl.runs.logs.rows import Row, scalars
+
+
+class TensorBoardLog:
+    """Starts with the rows so far, in place of older files, so that no step shows twice."""
+
+    def __init__(self, path: Path, earlier: Sequence[Row]) -> None:
+        self._path, self._file_name = path, f"events.out.tfevents.{time.time_ns()}.jaxrl"
+        # With this, the "relative" axis shows the run's seconds, whatever pauses it had.
+        self._clock_zero = time.time() - (earlier[-1]["seconds"] if earlier else 0)
+        for file in path.glob("seed_*/events.out.tfevents.*.jaxrl"):
+            file.unlink()
+        self(earlier)
+
+    def __call__(self, rows: Sequence[Row]) -> None:
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        for row in rows:
+            path = self._path / f"seed_{row['seed']}" / self._file_name
+            values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars(row).items()]
+            events = [Event(step=row["steps"], summary=Summary(value=values))]
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                # START makes a TensorBoard that is open drop what it read from the older files.
+                start = Event(session_log=SessionLog(status=SessionLog.START))
+                events = [Event(file_version="brain.Event:2"), start, *events]
+            with path.open("ab") as file:
+                for event in events:
+                    event.wall_time = self._clock_zero + row["seconds"]
+                    file.write(_record(event.SerializeToString()))
+
+
+def _record(data: bytes) -> bytes:
+    """A TFRecord: the length and the data, each followed by its checksum."""
+    from tensorboardX.record_writer import masked_crc32c
+
+    parts = struct.pack("<Q", len(data)), data
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)

@@ -1,0 +1,59 @@
+"""Weights & Biases: one of its runs per seed, in a group."""
+
+import importlib.util
+import uuid
+from collections.abc import Sequence
+from typing import Any, Self
+
+from jaxrl.core.errors import InputError, RunError
+from jaxrl.runs.config import Config
+from jaxrl.runs.logs.rows import Row, scalars
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.stored_config import encode_config
+
+
+def check_installed() -> None:
+    """Says what to install, before any time is spent."""
+    if importlib.util.find_spec("wandb") is None:
+        raise InputError("wandb_project needs the extra `wandb`: pip install wandb")
+
+
+class WandbLog:
+    """A context that sends whichever rows W&B does not have yet, earlier ones included."""
+
+    def __init__(self, config: Config, folder: RunFolder | None, earlier: Sequence[Row]) -> None:
+        import wandb
+
+        run_id = folder.read_manifest()["id"] if folder else uuid.uuid4().hex[:12]
+        group = folder.path.name if folder else f"{config.title} {run_id}"
+        self._runs: dict[int, Any] = {}
+        try:
+            for seed in config.run.seeds:
+                self._runs[seed] = wandb.init(
+                    project=config.run.wandb_project,
+                    id=f"{run_id}-{seed}",
+                    name=f"{group} seed {seed}",
+                    group=group,
+                    config=encode_config(config) | {"seed": seed},
+                    dir=folder.path if folder else None,
+                    resume=None if wandb.setup().settings.mode == "offline" else "allow",
+                    reinit="create_new",
+                    settings=wandb.Settings(console="off", quiet=True),
+                )
+        except wandb.Error as error:
+            self.__exit__(RunError)
+            raise RunError(f"Weights & Biases cannot start: {error}") from error
+        self._first_steps = {seed: run.step for seed, run in self._runs.items()}
+        self(earlier)
+
+    def __call__(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            if row["steps"] >= self._first_steps[row["seed"]]:
+                self._runs[row["seed"]].log(scalars(row), step=row["steps"], commit=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_class: object, *_: object) -> None:
+        for run in self._runs.values():
+            run.finish(exit_code=int(error_class is not None))

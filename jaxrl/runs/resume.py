@@ -1,0 +1,136 @@
+"""`jaxrl.resume`."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Any
+
+from jaxrl.agents.base import Agent
+from jaxrl.core.errors import InputError
+from jaxrl.core.protocols import Environment
+from jaxrl.runs.config import ENV_PREFIX, Config, resolve_changes
+from jaxrl.runs.job import Callback, TrainingJob
+from jaxrl.runs.logs.rows import read_rows
+from jaxrl.runs.run import Run
+from jaxrl.runs.snapshot import Snapshot
+from jaxrl.runs.standing import Standing
+from jaxrl.runs.storage import checkpoints
+from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.stored_config import encode_config
+from jaxrl.training import plan
+
+# Beside the agent's `network_settings` and the environment's. The stored arrays fix some others.
+_FIXED = ("seed", "num_seeds", "num_envs", "update_every", "init_from", "replay_from")
+_START_ANEW = "start a new run with --init-from"
+
+
+def resume(
+    path: str | Path,
+    *,
+    agent: Agent[Any] | None = None,
+    env: Environment | None = None,
+    progress: bool = True,
+    callback: Callback | None = None,
+    **settings: Any,
+) -> Run:
+    """Continues a run from its newest whole checkpoint, or from step 0 if it has none yet.
+
+    Args:
+        path: The run's folder.
+        agent: As for `load`.
+        env: For a run with your own environment: that environment.
+        progress: As for `train`.
+        callback: As for `train`. It gets the rows that follow the checkpoint.
+        **settings: Changes from here on. `steps`, the new total, extends the run. The seeds, the
+            environment and the shapes of the networks and the replay are fixed.
+    """
+    folder = RunFolder(path)
+    return resume_with(folder, settings, agent=agent, env=env, progress=progress, callback=callback)
+
+
+def resume_with(
+    folder: RunFolder,
+    settings: dict[str, Any],
+    *,
+    agent: Agent[Any] | None = None,
+    env: Environment | None = None,
+    progress: bool = True,
+    callback: Callback | None = None,
+) -> Run:
+    """`resume`, for settings whose names may collide with its arguments."""
+    folder.read_manifest()
+    with folder.locked():
+        config, changes = _change(folder.read_config(agent), settings)
+        built_env = config.make_env(env)
+        if built_env.spec != (spec := folder.read_spec()):
+            raise InputError(f"the run's environment had the {spec}, not the {built_env.spec}")
+        job = TrainingJob(config, built_env, folder, progress=progress, callback=callback)
+        snapshot = _restore(folder, job, changes)
+        standing = snapshot.standing if snapshot else Standing.at_start(config.run.num_seeds)
+        _check_can_go_on(config, job, standing)
+        start = snapshot or job.plan_start()
+
+        rows = read_rows(folder.metrics, config.run.seeds, until=standing.logged_steps)
+        if (rows[-1]["steps"] if rows else 0) < standing.logged_steps:
+            warnings.warn(f"{folder.metrics} has lost rows, so the logs have a gap", stacklevel=3)
+        is_done = standing.is_finished(config)
+        with folder.writing("the config"):
+            if not is_done:
+                folder.summary.unlink(missing_ok=True)
+            if changes:
+                folder.change_config(changes, standing.steps)
+            checkpoints.tidy(folder, standing.steps)
+        return job.finish(snapshot, rows) if snapshot and is_done else job.run(start, rows)
+
+
+def _change(stored: Config, settings: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
+    """The new config, and those of its stored entries that differ."""
+    agent, run, env_settings = resolve_changes(stored.agent, stored.run, settings)
+    env_settings = stored.env_settings | env_settings
+    config = dataclasses.replace(stored, agent=agent, run=run, env_settings=env_settings)
+    old, new = encode_config(stored), encode_config(config)
+    changes = {name: value for name, value in new.items() if value != old.get(name)}
+    for name in changes:
+        if name in (*_FIXED, *agent.network_settings) or name.startswith(ENV_PREFIX):
+            raise InputError(f"{name} cannot change within a run; {_START_ANEW}")
+    is_new_plan = {"steps", "learning_rate_decay"} & changes.keys()
+    if is_new_plan and "schedule_steps" not in settings and plan.stops_learning(agent, run.steps):
+        raise InputError(
+            f"the learning rate decays to 0 at step {agent.schedule_steps:,.0f}; to learn beyond "
+            f"it, set schedule_steps={run.steps} or learning_rate_decay=none"
+        )
+    return config, changes
+
+
+def _restore(folder: RunFolder, job: TrainingJob, changes: dict[str, Any]) -> Snapshot | None:
+    cure = "pass the agent and the environment that the run was trained with"
+    if suspects := [name for name in changes if name in job.config.agent.names()]:
+        cure = f"leave {' or '.join(suspects)} as it was, or {_START_ANEW}"
+
+    def read(checkpoint: Checkpoint) -> Snapshot:
+        snapshot = Snapshot.restore(checkpoint, job.programs, cure)
+        if (
+            job.loop.has_replay
+            and not checkpoint.has(MEMORY)
+            and checkpoint.standing.steps < job.total_steps
+        ):
+            warnings.warn(
+                "the checkpoint has no replay, so learning waits for warmup_steps new steps",
+                stacklevel=2,
+            )
+        return snapshot
+
+    return checkpoints.read_newest(folder, read) if checkpoints.oldest_first(folder) else None
+
+
+def _check_can_go_on(config: Config, job: TrainingJob, standing: Standing) -> None:
+    if job.total_steps < standing.steps:
+        raise InputError(
+            f"steps is the run's total, and it has taken {standing.steps:,} already; "
+            f"give more than that, not {config.run.steps:,}"
+        )
+    if len(standing.divergences) == config.run.num_seeds:
+        raise InputError(
+            f"every seed of the run has diverged; {_START_ANEW}, which takes the last good networks"
+        )

@@ -1,0 +1,63 @@
+"""All that a run needs to go on, and its place in a checkpoint."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+
+from jaxrl.agents.base import AgentState
+from jaxrl.core.types import PyTree
+from jaxrl.ops.trees import host_zeros
+from jaxrl.runs.standing import Standing
+from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint
+from jaxrl.training.compiled import Programs
+from jaxrl.training.loop import RunState
+from jaxrl.training.tally import Tally
+
+
+@dataclasses.dataclass
+class Snapshot:
+    """Every leaf starts with the axis `[seed]`.
+
+    Attributes:
+        states: The run states.
+        tally: What has happened since the last logged row.
+        best: The agents' states at their best evaluations.
+        standing: The rest.
+    """
+
+    states: RunState
+    tally: Tally
+    best: AgentState
+    standing: Standing
+
+    @classmethod
+    def at_start(cls, states: RunState, programs: Programs, num_seeds: int) -> Self:
+        """Before the first step."""
+        return cls(states, programs.empty_tally, states.agent, Standing.at_start(num_seeds))
+
+    @classmethod
+    def restore(cls, checkpoint: Checkpoint, programs: Programs, cure: str) -> Self:
+        """Reads a checkpoint. A replay that it left out starts empty, as does a newer metric."""
+        shapes, empty = programs.shapes, programs.empty_tally
+        known = {name: entry for name, entry in empty.items() if checkpoint.has(f"tally.{name}")}
+        like = _tree(shapes, known, shapes.agent, checkpoint.has(MEMORY))
+        stored = checkpoint.restore(like, cure)
+        states = stored["state"]
+        if states.memory is None:
+            states = states.replace(memory=host_zeros(shapes.memory))
+        tally = empty | stored["tally"]
+        return cls(jax.device_put(states), tally, stored["best"], checkpoint.standing)
+
+    def arrays(self, with_memory: bool) -> PyTree:
+        """What goes into a checkpoint."""
+        return _tree(self.states, self.tally, self.best, with_memory)
+
+
+def saved_part(states: RunState, with_memory: bool) -> RunState:
+    """The part of the run states that a checkpoint holds."""
+    return states if with_memory else states.replace(memory=None)
+
+
+def _tree(states: RunState, tally: Tally, best: AgentState, with_memory: bool) -> dict[str, Any]:
+    return {"state": saved_part(states, with_memory), "tally": tally, "best": best}

@@ -1,0 +1,115 @@
+"""How far a run has come. A checkpoint holds this beside the arrays."""
+
+import dataclasses
+import math
+import platform
+from importlib import metadata
+from typing import Any, Self
+
+import jax
+
+from jaxrl.runs.config import Config
+
+_PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "brax", "mujoco", "orbax-checkpoint")
+
+
+@dataclasses.dataclass
+class Standing:
+    """Lists have an entry per seed. Times add up over all resumes, less the work that was lost.
+
+    Attributes:
+        steps: Taken so far.
+        logged_steps: Those of the last logged row.
+        evaluated_steps: Those of the last evaluation.
+        scores: Its `eval_return`, and so on.
+        best_eval_return: The highest of any evaluation.
+        best_steps: When that was.
+        divergences: For each seed that has stopped: the `seed`, its `steps` and the `quantity`.
+        dropped_transitions: Up to the last logged row, over all seeds.
+        compile_seconds: Tracing and compiling.
+        train_seconds: Inside the compiled chunks.
+        seconds: On the clock, without compilation.
+        machine: The `device` and the package `versions` that trained last.
+    """
+
+    scores: dict[str, list[float]]
+    best_eval_return: list[float]
+    best_steps: list[int]
+    steps: int = 0
+    logged_steps: int = 0
+    evaluated_steps: int | None = None
+    divergences: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    dropped_transitions: int = 0
+    compile_seconds: float = 0.0
+    train_seconds: float = 0.0
+    seconds: float = 0.0
+    machine: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def at_start(cls, num_seeds: int) -> Self:
+        """Before the first step."""
+        unknown = [math.nan] * num_seeds
+        return cls({"eval_return": list(unknown)}, unknown, [0] * num_seeds)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict` and JSON, which has null for NaN."""
+
+        def with_nan(values: list[float | None]) -> list[float]:
+            return [math.nan if value is None else value for value in values]
+
+        standing = cls(**stored)
+        standing.scores = {name: with_nan(values) for name, values in stored["scores"].items()}
+        standing.best_eval_return = with_nan(stored["best_eval_return"])
+        return standing
+
+    @property
+    def diverged_seeds(self) -> list[int]:
+        """The seeds that have stopped."""
+        return sorted(divergence["seed"] for divergence in self.divergences)
+
+    @property
+    def steps_per_second(self) -> float:
+        """Of all seeds together, without compilation, evaluation or saving."""
+        return len(self.best_steps) * self.steps / self.train_seconds if self.steps else math.nan
+
+    def is_finished(self, config: Config) -> bool:
+        """Says whether the run has reached its steps or lost all its seeds, and been scored."""
+        is_over = self.logged_steps >= config.run.steps
+        is_over |= len(self.divergences) == config.run.num_seeds
+        return is_over and self.evaluated_steps == self.steps
+
+    def summary(self, config: Config) -> dict[str, Any]:
+        """The content of `summary.json`."""
+        return {
+            "algorithm": config.algorithm,
+            "env": config.env_id,
+            "seeds": list(config.run.seeds),
+            "steps": self.steps,
+            "finished": self.is_finished(config),
+            **self.scores,
+            "eval_episodes": config.run.eval_episodes,
+            "best_eval_return": self.best_eval_return,
+            "best_steps": self.best_steps,
+            "diverged_seeds": self.diverged_seeds,
+            "divergences": self.divergences,
+            "dropped_transitions": self.dropped_transitions,
+            "compile_seconds": self.compile_seconds,
+            "train_seconds": self.train_seconds,
+            "wall_seconds": self.seconds,
+            "steps_per_second": self.steps_per_second,
+            **self.machine,
+        }
+
+
+def this_machine() -> dict[str, Any]:
+    """The device and the package versions of this process."""
+    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    return {"device": jax.devices()[0].device_kind, "versions": versions}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,64 @@
+"""A folder of named NumPy arrays, through orbax."""
+
+import contextlib
+import errno
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+# Pieces are compressed side by side, and need less memory than whole arrays.
+_PIECE_BYTES = 2**24
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
+
+
+def write_store(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    """Writes arrays, none of them empty, into a new folder. A failure raises `OSError`."""
+    import orbax.checkpoint as ocp
+
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        # Unused, but orbax warns without it.
+        (jax.Array, ocp.type_handlers.ArrayHandler()),
+    )
+    saver = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
+    in_pieces = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_PIECE_BYTES))
+    try:
+        with saver, _plain(path) as place:
+            saver.save(place, args=ocp.args.PyTreeSave(arrays, save_args=in_pieces))
+        # orbax can return from a save that it cannot read, and older checkpoints go after this.
+        read_store(path, [min(arrays, key=lambda name: arrays[name].size)])
+    except (ValueError, RuntimeError) as error:
+        # tensorstore has the system's error as text only.
+        for code in _WRITE_ERRORS:
+            if os.strerror(code) in str(error):
+                raise OSError(code, os.strerror(code)) from error
+        raise OSError(str(error).partition("\n")[0][:200]) from error
+
+
+def read_store(path: Path, names: list[str]) -> dict[str, Any]:
+    """Reads some of the arrays."""
+    import orbax.checkpoint as ocp
+
+    as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+    request = ocp.args.PyTreeRestore(
+        dict.fromkeys(names, 0), restore_args=as_numpy, partial_restore=True
+    )
+    with ocp.PyTreeCheckpointer() as reader, _plain(path) as place:
+        return dict(reader.restore(place, args=request))
+
+
+@contextlib.contextmanager
+def _plain(path: Path) -> Iterator[Path]:
+    """Another way to `path`, if it has signs that orbax takes for a pattern or a separator."""
+    if not set("[]*?\\") & set(path.as_posix()):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "link")
+        link.symlink_to(path.parent, target_is_directory=True)
+        yield link / path.name

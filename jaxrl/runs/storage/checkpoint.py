@@ -1,0 +1,155 @@
+"""One checkpoint: arrays in orbax, by path, beside a JSON index with the files' checksums."""
+
+import contextlib
+import dataclasses
+import shutil
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core.errors import InputError
+from jaxrl.core.types import PyTree
+from jaxrl.ops.trees import named_leaves, replace_leaves
+from jaxrl.runs.standing import Standing
+from jaxrl.runs.storage.arrays import read_store, write_store
+from jaxrl.runs.storage.files import PARTIAL, read_json, sync, write_json
+
+# Paths in a checkpoint.
+AGENT, MEMORY = "state.agent", "state.memory"
+
+_INDEX = "checkpoint.json"
+
+
+class DamagedCheckpointError(InputError):
+    """A checkpoint is not as it was written."""
+
+    def __init__(self, path: Path, cause: object) -> None:
+        first_line = str(cause).partition("\n")[0][:200]
+        super().__init__(f"the checkpoint {path} is damaged: {first_line}")
+
+
+def to_host(tree: PyTree) -> dict[str, np.ndarray]:
+    """Copies of all leaves, by path, which stay good when the tree is donated."""
+    return {
+        name: np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
+        for name, leaf in named_leaves(tree).items()
+    }
+
+
+def write(path: Path, arrays: dict[str, np.ndarray], standing: Standing) -> None:
+    """Writes a checkpoint. The folder appears only once it is whole and on the disk."""
+    partial = path.with_name(path.name + PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        # orbax refuses empty arrays, and the index says all about them.
+        for store, names in _by_store(name for name in arrays if arrays[name].size).items():
+            write_store(partial / store, {name: arrays[name] for name in names})
+        files = sorted(file for file in partial.rglob("*") if file.is_file())
+        index = {
+            "standing": dataclasses.asdict(standing),
+            "arrays": {name: [array.dtype.name, array.shape] for name, array in arrays.items()},
+            "files": {file.relative_to(partial).as_posix(): _checksum(file) for file in files},
+        }
+        write_json(partial / _INDEX, index)
+        for part in partial.rglob("*"):
+            sync(part)
+        remove(path)
+        partial.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    """Removes a checkpoint, if it is there, such that a kill leaves no half of it in sight."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(path.rename(path.with_name(f"{path.name}.old{PARTIAL}")))
+
+
+class Checkpoint:
+    """An opened checkpoint. Arrays are read when asked for.
+
+    They go through the host, which frees a checkpoint from the devices that wrote it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            index = read_json(path / _INDEX)
+            self.standing = Standing.from_json(index["standing"])
+            self.shapes = {name: tuple(shape) for name, (_, shape) in index["arrays"].items()}
+            self._dtypes = {name: dtype for name, (dtype, _) in index["arrays"].items()}
+            self._checksums = dict(index["files"])
+        except (InputError, KeyError, TypeError, ValueError, AttributeError) as error:
+            raise DamagedCheckpointError(path, f"its {_INDEX} cannot be read") from error
+        if str(self.standing.steps) != path.name:
+            raise DamagedCheckpointError(path, f"it says that it is of step {self.standing.steps}")
+
+    def has(self, part: str) -> bool:
+        """Says whether any array's path starts with `part`."""
+        return any(name.startswith(f"{part}.") for name in self.shapes)
+
+    def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """The arrays at these paths."""
+        shapes = {name: self.shapes[name] for name in names}
+        arrays = {name: np.empty(0, self._dtypes[name]) for name in shapes}
+        for store, filled in _by_store(name for name in shapes if all(shapes[name])).items():
+            try:
+                self._verify(store)
+                arrays |= read_store(self.path / store, filled)
+            except (MemoryError, DamagedCheckpointError):
+                raise
+            except Exception as error:  # orbax and tensorstore raise plain `Exception`s too.
+                raise DamagedCheckpointError(self.path, error) from error
+        return {name: array.reshape(shapes[name]) for name, array in arrays.items()}
+
+    def restore(self, like: PyTree, cure: str) -> PyTree:
+        """Reads the leaves that `like` describes, on the host. `cure` is for one that misfits."""
+        wanted = named_leaves(like)
+        for name, leaf in wanted.items():
+            stored = jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
+            if (self.shapes.get(name), self._dtypes.get(name)) != (stored.shape, stored.dtype.name):
+                raise InputError(
+                    f"the checkpoint {self.path} has no {name} "
+                    f"of type {stored.dtype.name}{list(stored.shape)}; {cure}"
+                )
+        arrays: dict[str, Any] = self.read(wanted)
+        for name, leaf in wanted.items():
+            if _is_key(leaf):
+                arrays[name] = jax.random.wrap_key_data(arrays[name], dtype=leaf.dtype)
+        return replace_leaves(like, arrays)
+
+    def _verify(self, store: str) -> None:
+        """The store has no checksums of its own on the arrays' content."""
+        for name, checksum in self._checksums.items():
+            file = self.path / name
+            if name.startswith(f"{store}/") and not (
+                file.is_file() and _checksum(file) == checksum
+            ):
+                raise DamagedCheckpointError(self.path, f"{name} is missing or has changed")
+
+
+def _by_store(names: Iterable[str]) -> dict[str, list[str]]:
+    """The replay lies apart, so that a policy opens without a look at it."""
+    stores: dict[str, list[str]] = {}
+    for name in names:
+        stores.setdefault("memory" if name.startswith(f"{MEMORY}.") else "arrays", []).append(name)
+    return stores
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while piece := file.read(2**20):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
+def _is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))

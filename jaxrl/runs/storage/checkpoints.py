@@ -1,0 +1,114 @@
+"""A run's checkpoints: finding the newest whole one, and adding more while it trains."""
+
+import copy
+import itertools
+import shutil
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from jaxrl.core.errors import InputError
+from jaxrl.core.types import PyTree
+from jaxrl.runs.standing import Standing
+from jaxrl.runs.storage import checkpoint
+from jaxrl.runs.storage.checkpoint import Checkpoint, DamagedCheckpointError
+from jaxrl.runs.storage.files import PARTIAL, sync
+from jaxrl.runs.storage.folder import RunFolder
+
+Content = TypeVar("Content")
+
+# The default cadence: every half minute, unless saving would take over a thirtieth of the time.
+_SECONDS_BETWEEN = 30.0
+_PAUSE_PER_SECOND_OF_SAVING = 30.0
+
+
+def oldest_first(folder: RunFolder) -> list[Path]:
+    """The folders of the run's checkpoints."""
+    paths = [path for path in folder.checkpoints.glob("*") if path.name.isdecimal()]
+    return sorted(paths, key=lambda path: int(path.name))
+
+
+def read_newest(folder: RunFolder, read: Callable[[Checkpoint], Content]) -> Content:
+    """Applies `read` to the newest checkpoint that is not damaged, and warns of those that are."""
+    damage: list[DamagedCheckpointError] = []
+    for path in reversed(oldest_first(folder)):
+        try:
+            content = read(Checkpoint(path))
+        except DamagedCheckpointError as error:
+            if not path.exists():  # The run is under way, and has just replaced it.
+                return read_newest(folder, read)
+            damage.append(error)
+            continue
+        for fault in damage:
+            warnings.warn(f"{fault}; using the one of step {int(path.name):,}", stacklevel=2)
+        return content
+    if damage:
+        raise InputError(
+            f"{damage[0]}; no other is whole. To train again from step 0, move "
+            f"{folder.checkpoints} away, then `{folder.resume_command}`"
+        )
+    raise InputError(f"the run in {folder} has no checkpoint yet")
+
+
+def tidy(folder: RunFolder, steps: int) -> None:
+    """Drops half-written checkpoints, and sets those beyond `steps` aside as damaged."""
+    for path in folder.checkpoints.glob(f"*{PARTIAL}"):
+        shutil.rmtree(path)
+    for path in oldest_first(folder):
+        if int(path.name) > steps:
+            names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
+            path.rename(next(name for name in names if not name.exists()))
+
+
+class Saver:
+    """Writes checkpoints in a thread, one at a time, and keeps the newest few."""
+
+    def __init__(self, folder: RunFolder, keep: int) -> None:
+        self._folder, self._keep = folder, keep
+        self._pool = ThreadPoolExecutor(1)
+        self._job: Future[None] | None = None
+        self._due_at = time.monotonic() + _SECONDS_BETWEEN
+
+    def is_due(self) -> bool:
+        """Says whether the clock calls for a checkpoint."""
+        return self._job is None and time.monotonic() >= self._due_at
+
+    def save(self, tree: PyTree, standing: Standing) -> None:
+        """Returns as soon as it has a copy of `tree`."""
+        self.wait()
+        began = time.monotonic()
+        arrays = checkpoint.to_host(tree)
+        self._job = self._pool.submit(self._write, arrays, copy.deepcopy(standing), began)
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed."""
+        if self._job and self._job.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Waits for the save under way, and raises its error."""
+        job, self._job = self._job, None
+        if job:
+            job.result()
+
+    def close(self) -> None:
+        """Lets the save under way end, come what may."""
+        self._pool.shutdown()
+
+    def _write(self, arrays: dict[str, np.ndarray], standing: Standing, began: float) -> None:
+        folder = self._folder
+        with folder.writing("a checkpoint"):
+            # A resume does not log again what came before its checkpoint.
+            sync(folder.metrics)
+            checkpoint.write(folder.checkpoints / str(standing.steps), arrays, standing)
+            for path in oldest_first(folder)[: -self._keep]:
+                checkpoint.remove(path)
+        # orbax's garbage keeps the mapping alive, and the arrays may be gigabytes.
+        arrays.clear()
+        pause = _PAUSE_PER_SECOND_OF_SAVING * (time.monotonic() - began)
+        self._due_at = time.monotonic() + max(_SECONDS_BETWEEN, pause)

@@ -1,0 +1,147 @@
+"""The files of a run, and who may write them."""
+
+import contextlib
+import errno
+import re
+import shlex
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jaxrl.agents.base import Agent
+from jaxrl.core.errors import InputError, RunError
+from jaxrl.core.spaces import EnvSpec
+from jaxrl.runs.config import Config
+from jaxrl.runs.storage.files import read_json, write_json
+from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    """Knows where each part of a run lies, and never writes over another run."""
+
+    def __init__(self, path: str | Path) -> None:
+        if re.match(r"\w\w+://", str(path)):
+            raise InputError(f"a run's folder must be a path, not the URL {path}; mount the bucket")
+        self.given = Path(path).expanduser()
+        # A callback or a notebook may change the working directory.
+        self.path = self.given.resolve()
+        self.config = self.path / "config.json"
+        self.manifest = self.path / "manifest.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.summary = self.path / "summary.json"
+        self.curve = self.path / "curve.png"
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+
+    def __str__(self) -> str:
+        return str(self.given)
+
+    @property
+    def resume_command(self) -> str:
+        """What continues this run."""
+        return f"jaxrl resume {shlex.quote(str(self))}"
+
+    def check_free(self) -> None:
+        """Refuses a place where any file of a run stands already."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self} is a file; choose a folder for the run")
+        parts = [self.config, self.metrics, self.summary, self.curve]
+        parts += [self.checkpoints, self.tensorboard]
+        # A manifest of ours by itself is what a kill leaves in the middle of `create`.
+        if not self._has_manifest():
+            parts.append(self.manifest)
+        for part in parts:
+            if part.exists():
+                raise InputError(
+                    f"{self} already holds a run ({part.name}); choose another folder, "
+                    f"or continue it with `{self.resume_command}`"
+                )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other writers out. The system frees the lock when its process ends, however."""
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"another process is writing the run in {self}") from None
+        except OSError as error:
+            raise InputError(f"cannot write a run in {self}: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
+    def writing(self, what: str) -> Iterator[None]:
+        """Turns a failed write into a message that says how to go on."""
+        try:
+            yield
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            cause = "the disk is full" if is_full else error.strerror or error
+            cure = f"; its checkpoints so far are whole, so mend that, then `{self.resume_command}`"
+            raise RunError(
+                f"cannot write {what} in {self}: {cause}{cure if self.config.exists() else ''}"
+            ) from error
+
+    def create(self, config: Config, spec: EnvSpec) -> None:
+        """Starts a run in the locked folder."""
+        self.check_free()
+        manifest = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}
+        with self.writing("the config"):
+            write_json(self.manifest, manifest | {"spec": encode_spec(spec), "changes": []})
+            write_json(self.config, encode_config(config))
+
+    def change_config(self, changes: dict[str, Any], steps: int) -> None:
+        """Stores new settings, and notes in the manifest what they replaced, and when."""
+        stored, manifest = read_json(self.config), self.read_manifest()
+        change = {"at_steps": steps, "from": {name: stored.get(name) for name in changes}}
+        manifest["changes"].append(change | {"to": changes})
+        write_json(self.manifest, manifest)
+        write_json(self.config, stored | changes)
+
+    def read_manifest(self) -> dict[str, Any]:
+        """Refuses what is not a run in a format that this version reads."""
+        if not self.manifest.is_file():
+            cause = f"{self.manifest.name} is missing" if self.path.exists() else "no such folder"
+            raise InputError(f"{self} holds no run: {cause}")
+        manifest = read_json(self.manifest)
+        version = manifest.get("format_version")
+        if version is None:
+            raise InputError(f"{self} holds no run: {self.manifest.name} is not jaxrl's")
+        if version != FORMAT_VERSION:
+            raise InputError(f"{self} has format version {version}; upgrade jaxrl to open it")
+        if not self.config.exists():
+            raise InputError(f"{self} holds no run: {self.config.name} is missing")
+        return manifest
+
+    def read_config(self, agent: Agent[Any] | None) -> Config:
+        """The run's config. `agent` supplies what could not be stored."""
+        self.read_manifest()
+        with self.expecting_keys(self.config):
+            return decode_config(read_json(self.config), agent)
+
+    def read_spec(self) -> EnvSpec:
+        """The spaces of the run's environment."""
+        with self.expecting_keys(self.manifest):
+            return decode_spec(self.read_manifest()["spec"])
+
+    @contextlib.contextmanager
+    def expecting_keys(self, path: Path) -> Iterator[None]:
+        """Names the file whose JSON lacks an entry."""
+        try:
+            yield
+        except KeyError as error:
+            raise InputError(f"{path} is damaged: {error} is missing") from error
+
+    def _has_manifest(self) -> bool:
+        with contextlib.suppress(InputError):
+            return {"format_version", "spec"} <= read_json(self.manifest).keys()
+        return False

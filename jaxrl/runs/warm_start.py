@@ -1,0 +1,103 @@
+"""What a new run takes over at step 0: another run's networks, and a file of transitions."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.core.errors import InputError
+from jaxrl.core.spaces import check_compatible
+from jaxrl.core.types import Transition
+from jaxrl.core.values import read_value
+from jaxrl.ops.trees import named_leaves, replace_leaves
+from jaxrl.runs.config import Config
+from jaxrl.runs.storage import checkpoints
+from jaxrl.runs.storage.checkpoint import AGENT, Checkpoint
+from jaxrl.runs.storage.files import read_json
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.replay_file import read_replay_file
+from jaxrl.runs.stored_config import encode_config
+from jaxrl.training.loop import Loop, RunState
+from jaxrl.training.seeds import over_seeds
+
+
+def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that `init_from` implies: those of its networks, and acting with them."""
+    source = read_value("init_from", settings.get("init_from"), str | None)
+    agent_class = ALGORITHMS.get(algorithm.lower())
+    if source is None or agent_class is None:
+        return {}
+    stored = _stored_config(RunFolder(source), algorithm.lower())
+    inherited = {name: stored[name] for name in agent_class.network_settings if name in stored}
+    return inherited | ({"random_warmup": False} if "random_warmup" in stored else {})
+
+
+class WarmStart:
+    """Reads and checks both on construction; `apply` puts them into fresh run states."""
+
+    def __init__(self, config: Config, loop: Loop, shapes: RunState) -> None:
+        self._agent, self._loop, settings = config.agent, loop, config.run
+        self.takes_anything = bool(settings.init_from or settings.replay_from)
+        self._networks: dict[str, np.ndarray] = {}
+        self._transitions: Transition | None = None
+        if settings.init_from:
+            self._networks = _read_networks(RunFolder(settings.init_from), config, shapes)
+        if settings.replay_from:
+            if not loop.has_replay:
+                raise InputError(f"{type(config.agent).__name__} has no replay for replay_from")
+            length, num_envs = shapes.memory.storage.valid.shape[1:]
+            self._transitions = read_replay_file(
+                Path(settings.replay_from), loop.envs.env.spec, length, num_envs
+            )
+
+    def apply(self, states: RunState) -> RunState:
+        """Uses up `states`."""
+        states = states.replace(agent=replace_leaves(states.agent, jax.device_put(self._networks)))
+        if self._transitions is None:
+            return states
+
+        def absorb(states: RunState, transitions: Transition) -> Any:
+            return over_seeds(lambda one: self._loop.absorb(self._agent, one, transitions), states)
+
+        transitions, self._transitions = self._transitions, None
+        filled: RunState = jax.jit(absorb, donate_argnums=0)(states, transitions)
+        return filled
+
+
+def _stored_config(source: RunFolder, algorithm: str) -> dict[str, Any]:
+    source.read_manifest()
+    stored = read_json(source.config)
+    if (found := stored.get("algorithm")) != algorithm:
+        raise InputError(f"init_from needs a run of {algorithm}, but {source} is one of {found}")
+    return stored
+
+
+def _read_networks(source: RunFolder, config: Config, shapes: RunState) -> dict[str, np.ndarray]:
+    """By path in the agent's state. The source's seeds are dealt out in turn."""
+    stored, own = _stored_config(source, config.algorithm), encode_config(config)
+    for name in config.agent.network_settings:
+        if stored.get(name) != own[name]:
+            raise InputError(
+                f"the networks in {source} need {name}={stored.get(name)}, not {own[name]}"
+            )
+    check_compatible(source.read_spec(), shapes.agent.spec, f"the networks in {source}")
+    wanted = named_leaves(shapes.agent.learned())
+
+    def read(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+        for name, leaf in wanted.items():
+            found = checkpoint.shapes.get(f"{AGENT}.{name}")
+            if found is None or found[1:] != leaf.shape[1:]:
+                raise InputError(
+                    f"the networks in {source} have no {name} of shape {leaf.shape[1:]}; "
+                    "use the modules that they were trained with"
+                )
+        arrays = checkpoint.read(f"{AGENT}.{name}" for name in wanted)
+        turns = np.arange(config.run.num_seeds) % len(checkpoint.standing.best_steps)
+        return {
+            name: arrays[f"{AGENT}.{name}"][turns].astype(leaf.dtype)
+            for name, leaf in wanted.items()
+        }
+
+    return checkpoints.read_newest(source, read)

@@ -1,0 +1,96 @@
+"""Metrics as they add up inside the loop, in constant memory.
+
+Each kind has `of` for fresh values, `merge`, and its `value`, which is NaN over nothing. An empty
+one is all zeros.
+"""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import ArrayLike
+
+from jaxrl.core.types import Metrics
+
+
+class Count(struct.PyTreeNode):
+    """How often something happened."""
+
+    count: jax.Array
+
+    @classmethod
+    def of(cls, happened: ArrayLike) -> Self:
+        return cls(jnp.sum(happened, dtype=jnp.int32))
+
+    def merge(self, other: Self) -> Self:
+        return self.replace(count=self.count + other.count)
+
+    def value(self) -> jax.Array:
+        return self.count
+
+
+class Mean(struct.PyTreeNode):
+    """The mean of the values that count."""
+
+    total: jax.Array
+    count: jax.Array
+
+    @classmethod
+    def of(cls, values: ArrayLike, counts: ArrayLike) -> Self:
+        total = jnp.where(counts, jnp.asarray(values, jnp.float32), 0).sum()
+        return cls(total, jnp.broadcast_to(counts, jnp.shape(values)).sum(dtype=jnp.int32))
+
+    def merge(self, other: Self) -> Self:
+        return self.replace(total=self.total + other.total, count=self.count + other.count)
+
+    def value(self) -> jax.Array:
+        return self.total / self.count.astype(jnp.float32)
+
+
+class UpdateMean(Mean):
+    """A mean over updates. Its count stops at the first non-finite value, and so dates it."""
+
+    def merge(self, other: Self) -> Self:
+        total = self.total + other.total
+        return self.replace(total=total, count=self.count + jnp.isfinite(total).astype(jnp.int32))
+
+
+class Most(struct.PyTreeNode):
+    """The greatest of the values that count."""
+
+    SIGN: ClassVar[float] = 1.0
+
+    signed: jax.Array
+    any: jax.Array
+
+    @classmethod
+    def of(cls, values: ArrayLike, counts: ArrayLike) -> Self:
+        signed = jnp.where(counts, cls.SIGN * jnp.asarray(values, jnp.float32), -jnp.inf)
+        return cls(signed.max(), jnp.any(counts))
+
+    def merge(self, other: Self) -> Self:
+        signed = jnp.maximum(jnp.where(self.any, self.signed, -jnp.inf), other.signed)
+        return self.replace(signed=signed, any=self.any | other.any)
+
+    def value(self) -> jax.Array:
+        return jnp.where(self.any, self.SIGN * self.signed, jnp.nan)
+
+
+class Least(Most):
+    """The least of the values that count."""
+
+    SIGN: ClassVar[float] = -1.0
+
+
+Tally = dict[str, Any]
+
+
+def add(tally: Tally, fresh: Tally) -> Tally:
+    """Merges in fresh values of some of the metrics."""
+    return tally | {name: tally[name].merge(entry) for name, entry in fresh.items()}
+
+
+def read(tally: Tally) -> Metrics:
+    """The metrics so far."""
+    return {name: entry.value() for name, entry in tally.items()}

@@ -1,0 +1,64 @@
+"""Runs that were stored in each format version must open whole, for good.
+
+`python -m tests.runs.test_stored_formats` stores runs in the current version. Those of a released
+version are never stored anew: a change that breaks them needs a new version and a migration.
+"""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.runs.storage.folder import FORMAT_VERSION
+from tests.probes import small
+from tests.runs.tools import resume, train
+
+STORED = Path(__file__).parent / "stored"
+OBS = [[1.0, 0.0, 0.5], [-0.6, 0.8, -3.0]]
+# DDPG's state is laid out as TD3's.
+AGENTS = {"td3": {"replay_size": 32, "noise": "ou"}, "ppo": {}}
+
+
+@pytest.mark.parametrize("algorithm", AGENTS)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_run_opens_acts_and_goes_on(version, algorithm, tmp_path):
+    path = shutil.copytree(STORED / f"version_{version}" / algorithm, tmp_path / "run")
+    expected, run = json.loads((path / "expected.json").read_text()), jaxrl.load(path)
+    assert run.config | json.loads((path / "config.json").read_text()) == run.config
+    np.testing.assert_allclose(run.policy()(OBS), expected["actions"], rtol=1e-4)
+    np.testing.assert_allclose(run.best().policy()(OBS), expected["best_actions"], rtol=1e-4)
+    np.testing.assert_allclose(run.evaluate().mean(), run.summary["eval_return"], rtol=1e-4)
+    later = resume(path, steps=96)
+    assert later.metrics["steps"].tolist() == [[32, 64, 96]]
+    np.testing.assert_allclose(later.policy()(OBS), expected["later_actions"], rtol=1e-2)
+
+
+def store(algorithm, path):
+    agent = small(algorithm, hidden=4, learning_rate=0.01, **AGENTS[algorithm])
+    settings = {"normalize_obs": True, "normalize_reward": True, "env.max_episode_steps": 10}
+    settings |= {"log_every": 32, "eval_every": 32}
+    run = train(agent, steps=64, out=path, **settings)
+    later = train(agent, steps=96, **settings)
+    policies = {"actions": run, "best_actions": run.best(), "later_actions": later}
+    expected = {name: each.policy()(OBS).tolist() for name, each in policies.items()}
+    (path / "expected.json").write_text(json.dumps(expected) + "\n")
+    # These follow from the rest.
+    shutil.rmtree(path / "tensorboard")
+    (path / "curve.png").unlink()
+    (path / ".lock").unlink(missing_ok=True)
+    # orbax notes the absolute path there, and never reads it.
+    checkpoint = path / "checkpoints" / "64"
+    index = json.loads((checkpoint / "checkpoint.json").read_text())
+    for note in checkpoint.glob("*/commit_success.txt"):
+        note.write_bytes(b"")
+        index["files"][note.relative_to(checkpoint).as_posix()] = zlib.crc32(b"")
+    (checkpoint / "checkpoint.json").write_text(json.dumps(index) + "\n")
+
+
+if __name__ == "__main__":
+    for name in AGENTS:
+        store(name, STORED / f"version_{FORMAT_VERSION}" / name)
