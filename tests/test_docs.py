@@ -5,17 +5,29 @@ from pathlib import Path
 import pytest
 
 from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.runs.start import configure
 
 ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/environments.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/usage.md", "docs/runs.md", "docs/environments.md"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks), {"__name__": __name__})
+
+
+def test_the_config_example_is_read(tmp_path):
+    (text,) = re.findall(
+        r"```toml\n(.*?)```", (ROOT / "docs/usage.md").read_text("utf-8"), re.DOTALL
+    )
+    (tmp_path / "example.toml").write_text(text)
+    config, _ = configure(None, None, tmp_path / "example.toml", {})
+    assert (config.title, config.run.steps) == ("PPO on brax:hopper", 2_000_000)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

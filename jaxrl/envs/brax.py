@@ -24,6 +24,8 @@ _EPISODE_STEPS = 1000
 class BraxEnv(Environment):
     """Adapts an unwrapped `brax.envs.Env`, whose actions lie in [-1, 1]."""
 
+    has_costly_steps = True
+
     def __init__(self, env: Any) -> None:
         if _has_training_wrapper(env):
             raise InputError(

@@ -8,7 +8,8 @@ from jaxrl.runs.logs.rows import as_arrays, read_rows
 from jaxrl.runs.run import Run
 from jaxrl.runs.storage.files import read_json
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.views.curves import Curves, draw
+from jaxrl.runs.views.curves import draw
+from jaxrl.runs.views.experiments import History, stored_seeds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,14 +32,16 @@ def plot(
         x: Environment steps, or wall-clock seconds without compilation.
     """
     runs = [runs] if isinstance(runs, Run | str | Path) else runs
-    curves = [run.curves() if isinstance(run, Run) else _read(RunFolder(run)) for run in runs]
-    return draw(curves, path, metric=metric, x=x)
+    return draw([_history(run) for run in runs], path, metric=metric, x=x)
 
 
-def _read(folder: RunFolder) -> Curves:
-    """Needs neither a checkpoint nor the user's modules."""
+def _history(run: Run | str | Path) -> History:
+    """A folder needs neither a checkpoint nor the user's modules."""
+    if isinstance(run, Run):
+        return History(run.path, run.config, run.metrics)
+    folder = RunFolder(run)
     folder.read_manifest()
     config = read_json(folder.config)
     with folder.expecting_keys(folder.config):
-        seeds = range(config["seed"], config["seed"] + config["num_seeds"])
-    return Curves(folder.path, config, as_arrays(read_rows(folder.metrics, seeds), seeds))
+        seeds = stored_seeds(config)
+    return History(folder.path, config, as_arrays(read_rows(folder.metrics, seeds), seeds))

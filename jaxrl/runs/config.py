@@ -26,7 +26,9 @@ class RunSettings(Settings):
     num_seeds: int = static(1, "Independent runs, with consecutive seeds.", SIZE)
     num_envs: int = static(1, "Copies of the environment per seed.", SIZE)
     eval_every: int | None = static(
-        None, "Steps between evaluations; 0 leaves the last only. Default: a tenth.", NON_NEGATIVE
+        None,
+        "Steps between evaluations; 0 leaves the last only. Default: up to ten a run.",
+        NON_NEGATIVE,
     )
     eval_episodes: int = static(32, "Whole, noise-free episodes per evaluation and seed.", SIZE)
     log_every: int | None = static(None, "Steps per logged row. Default: 20 to 100 rows.", SIZE)

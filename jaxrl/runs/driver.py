@@ -44,7 +44,8 @@ class Driver:
         self._loggers, self._saver, self._signals = loggers, saver, signals
         self._watch, self._pace = DivergenceWatch(loop, settings.seeds, snapshot), Pace()
         steps, every = settings.steps, settings.eval_every
-        self._eval_every = max(steps // 10, 1) if every is None else every
+        usual = plan.default_eval_every(loop, steps, settings.eval_episodes)
+        self._eval_every = usual if every is None else every
         self._log_every = settings.log_every or plan.default_log_every(loop, steps)
         self._clock_zero = time.perf_counter() - self._standing.seconds
         self._saved = self._standing.steps, self._standing.logged_steps
@@ -141,10 +142,8 @@ class Driver:
     def _take_scores(self, outcomes: Outcomes) -> None:
         snapshot, standing = self._snapshot, self._standing
         standing.scores, standing.evaluated_steps = mean_scores(outcomes), standing.steps
-        returns, best = (
-            np.array(standing.scores["eval_return"]),
-            np.array(standing.best_eval_return),
-        )
+        returns = np.array(standing.scores["eval_return"])
+        best = np.array(standing.best_eval_return)
         is_best = (returns >= best) | np.isnan(best)
         snapshot.best = replace_rows(is_best, snapshot.states.agent, snapshot.best)
         standing.best_eval_return = np.where(is_best, returns, best).tolist()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -111,13 +112,21 @@ class TrainingJob:
 
     def _compile_and_start(self, start: WarmStart | Snapshot) -> Snapshot:
         began = time.perf_counter()
-        self.programs.compile(with_start=isinstance(start, WarmStart))
+        self.programs.compile(
+            with_start=isinstance(start, WarmStart), meanwhile=self._import_writers
+        )
         if isinstance(start, WarmStart):
             states = jax.block_until_ready(start.apply(self.programs.start()))
             start = Snapshot.at_start(states, self.programs, self.config.run.num_seeds)
         start.standing.compile_seconds += self._tracing_seconds + time.perf_counter() - began
         start.standing.machine = this_machine()
         return start
+
+    def _import_writers(self) -> None:
+        """These take seconds, which would otherwise hold up training or the answer to a signal."""
+        if self._folder:
+            for module in ("orbax.checkpoint", "tensorboardX", "jaxrl.runs.views.figure"):
+                importlib.import_module(module)
 
     def _open_saver(self, stack: contextlib.ExitStack, /) -> Saver | None:
         if self._folder is None:

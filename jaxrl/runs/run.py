@@ -26,7 +26,8 @@ from jaxrl.runs.storage import checkpoints
 from jaxrl.runs.storage.checkpoint import Checkpoint
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import encode_config
-from jaxrl.runs.views.curves import Curves, draw
+from jaxrl.runs.views.curves import draw
+from jaxrl.runs.views.experiments import History
 from jaxrl.runs.views.page import run_page
 from jaxrl.runs.views.recording import Recording, record
 from jaxrl.training.evaluation import Outcomes, evaluate_seeds, evaluation_key
@@ -126,11 +127,7 @@ class Run:
         x: Literal["steps", "seconds"] = "steps",
     ) -> "Figure":
         """Draws the training and evaluation returns, or another metric, and saves to `path`."""
-        return draw([self.curves()], path, metric=metric, x=x)
-
-    def curves(self) -> Curves:
-        """What `jaxrl.plot` draws of this run."""
-        return Curves(self.path, self.config, self.metrics)
+        return draw([History(self.path, self.config, self.metrics)], path, metric=metric, x=x)
 
     def render(
         self,

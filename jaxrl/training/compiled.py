@@ -1,6 +1,7 @@
 """The three programs of a run with several seeds: start, chunk and evaluation."""
 
 import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -77,8 +78,8 @@ class Programs:
         }
         self._compiled: dict[str, jax.stages.Compiled] = {}
 
-    def compile(self, *, with_start: bool = True) -> None:
-        """Compiles the programs side by side; XLA releases the interpreter lock."""
+    def compile(self, *, with_start: bool, meanwhile: Callable[[], None]) -> None:
+        """Compiles the programs side by side; XLA leaves the interpreter free `meanwhile`."""
         pool = ThreadPoolExecutor()
         jobs = {
             name: pool.submit(traced.lower().compile)
@@ -87,6 +88,7 @@ class Programs:
         }
         # Not `with`, which would keep Ctrl-C waiting for the compiler.
         pool.shutdown(wait=False)
+        meanwhile()
         self._compiled = {name: job.result() for name, job in jobs.items()}
 
     def start(self) -> RunState:

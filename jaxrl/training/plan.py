@@ -5,9 +5,14 @@ import warnings
 from typing import Any, TypeVar
 
 from jaxrl.agents.base import Agent
+from jaxrl.envs.wrappers import unwrapped
 from jaxrl.training.loop import Loop
 
 AnyAgent = TypeVar("AnyAgent", bound=Agent[Any])
+
+_TRAINING_WORK_PER_EVALUATION = 50
+# Roughly so on a CPU, for Brax's tasks and an off-policy agent.
+_STEPS_AS_COSTLY_AS_AN_UPDATE = 40
 
 
 def count_iterations(loop: Loop, steps: int) -> int:
@@ -40,6 +45,20 @@ def default_log_every(loop: Loop, steps: int) -> int:
     """
     episode_steps = loop.envs.num_envs * loop.envs.env.spec.max_episode_steps
     return max(steps // 100, min(episode_steps, steps // 20), 1)
+
+
+def default_eval_every(loop: Loop, steps: int, episodes: int) -> int:
+    """A tenth of the run; for a costly environment, rarer if that is much of the work.
+
+    The work is counted and not timed, so that a seed's logs and best policy always repeat.
+    """
+    env, tenth = loop.envs.env, max(steps // 10, 1)
+    if not getattr(unwrapped(env), "has_costly_steps", False):
+        return tenth
+    updates_per_step = loop.has_replay * loop.updates / loop.steps_per_iteration
+    work_per_step = 1 + _STEPS_AS_COSTLY_AS_AN_UPDATE * updates_per_step
+    evaluation_work = episodes * env.spec.max_episode_steps
+    return max(tenth, int(_TRAINING_WORK_PER_EVALUATION * evaluation_work / work_per_step))
 
 
 def with_schedule(agent: AnyAgent, steps: int) -> AnyAgent:

@@ -13,7 +13,8 @@ from PIL import Image
 import jaxrl
 from jaxrl.cli.main import main
 from jaxrl.envs.canvas import BODY
-from jaxrl.runs.views.curves import Curves, draw
+from jaxrl.runs.views.curves import draw
+from jaxrl.runs.views.experiments import History
 from jaxrl.runs.views.intervals import interquartile_mean, with_interval
 from tests.probes import Probe, counter, small
 from tests.runs.tools import train
@@ -52,7 +53,7 @@ def test_the_interval_is_scipys_and_ignores_an_outlier():
 def curves(seed, returns, seconds=(1, 2), path=None, **config):
     config = {"algorithm": "td3", "env": "Task", "seed": seed, "num_seeds": len(returns)} | config
     axes = {"steps": [(10, 20)] * len(returns), "seconds": [seconds] * len(returns)}
-    return Curves(
+    return History(
         path, config, {k: np.array(v, float) for k, v in (axes | {"eval_return": returns}).items()}
     )
 

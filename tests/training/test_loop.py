@@ -8,6 +8,7 @@ import jaxrl
 from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.core.counters import Clock
 from jaxrl.training.loop import Loop
+from jaxrl.training.plan import default_eval_every
 from tests.probes import KEY, Probe, counter, fit, flat, small
 
 
@@ -92,3 +93,20 @@ def test_evaluation_counts_whole_episodes_of_any_length():
     assert jaxrl.evaluate(agent, state, counter(ends_on=None, limit=7), KEY, 1).tolist() == [7]
     uneven = Lottery(ten_steps.observe, ten_steps.reward, ends_on=10)
     assert set(jaxrl.evaluate(agent, state, uneven, KEY, 200).tolist()) == set(range(1, 11))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "is_costly", "steps", "expected"),
+    [
+        ("ppo", False, 1000, 100),
+        ("ppo", True, 1000, 50 * 32 * 100),
+        ("td3", True, 1000, 50 * 32 * 100 // 41),
+        ("ppo", True, 10**8, 10**7),
+    ],
+)
+def test_a_costly_environment_is_evaluated_less_in_a_short_run(
+    algorithm, is_costly, steps, expected
+):
+    env = counter()
+    env.has_costly_steps = is_costly
+    assert default_eval_every(Loop(small(algorithm), env, 1), steps, episodes=32) == expected

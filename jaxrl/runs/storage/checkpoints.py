@@ -1,8 +1,10 @@
 """A run's checkpoints: finding the newest whole one, and adding more while it trains."""
 
 import copy
+import ctypes
 import itertools
 import shutil
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -110,5 +112,12 @@ class Saver:
                 checkpoint.remove(path)
         # orbax's garbage keeps the mapping alive, and the arrays may be gigabytes.
         arrays.clear()
+        _return_freed_memory()
         pause = _PAUSE_PER_SECOND_OF_SAVING * (time.monotonic() - began)
         self._due_at = time.monotonic() + max(_SECONDS_BETWEEN, pause)
+
+
+def _return_freed_memory() -> None:
+    """Each of a save's threads keeps what it has freed under glibc, so saves would add up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -1,0 +1,101 @@
+"""Sorts runs into experiments, whose seeds make one curve, and names them."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl.runs.config import describe
+
+# Runs that differ in these alone are more seeds of one experiment.
+_INCIDENTAL = (
+    "seed", "num_seeds", "checkpoint_every", "keep_checkpoints", "checkpoint_replay",
+    "wandb_project",
+)  # fmt: skip
+
+
+class History(NamedTuple):
+    """A run's folder, its stored config, and its `[seed, entry]` metrics."""
+
+    path: Path | None
+    config: dict[str, Any]
+    metrics: dict[str, np.ndarray]
+
+
+def stored_seeds(config: dict[str, Any]) -> range:
+    """The seeds of a stored config."""
+    return range(config["seed"], config["seed"] + config["num_seeds"])
+
+
+@dataclasses.dataclass
+class Experiment:
+    """Runs with the same settings and different seeds."""
+
+    runs: list[History]
+
+    @property
+    def env_id(self) -> str | None:
+        return self.runs[0].config.get("env")
+
+    @property
+    def title(self) -> str:
+        return describe(str(self.runs[0].config.get("algorithm")), self.env_id)
+
+    @property
+    def seeds(self) -> set[int]:
+        return {seed for run in self.runs for seed in stored_seeds(run.config)}
+
+    def count_seeds(self) -> str:
+        """Also says how many diverged, since from there on the curve is that of the others."""
+        updates = [run.metrics["updates"] for run in self.runs if "updates" in run.metrics]
+        count, stopped = len(self.seeds), sum(np.isnan(rows[:, -1]).sum() for rows in updates)
+        return f"{count} seed{'s' * (count > 1)}" + (f" ({stopped} diverged)" if stopped else "")
+
+    def series(self, metric: str, x: str) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The places and values of each seed that has any."""
+        return [
+            (places[known], values[known])
+            for run in self.runs
+            if metric in run.metrics
+            for places, values in zip(run.metrics[x], run.metrics[metric], strict=True)
+            if (known := np.isfinite(values)).any()
+        ]
+
+    def admits(self, run: History) -> bool:
+        """Code of the user's own is stored by name only, and may have changed under that name."""
+        has_own_code = self.env_id is None or dict in map(type, run.config.values())
+        is_alike = _essence(run.config) == _essence(self.runs[0].config)
+        return is_alike and not has_own_code and self.seeds.isdisjoint(stored_seeds(run.config))
+
+
+def group(runs: Sequence[History]) -> list[Experiment]:
+    """In the order of their first runs."""
+    experiments: list[Experiment] = []
+    for run in runs:
+        if home := next((each for each in experiments if each.admits(run)), None):
+            home.runs.append(run)
+        else:
+            experiments.append(Experiment([run]))
+    return experiments
+
+
+def names(experiments: Sequence[Experiment]) -> list[str]:
+    """The folders' names, or their paths from a common parent if two names are the same."""
+    paths = [path for each in experiments if (path := each.runs[0].path)]
+    are_distinct = len({path.name for path in paths}) == len(paths)
+
+    def name(number: int, experiment: Experiment) -> str:
+        path, more = experiment.runs[0].path, len(experiment.runs) - 1
+        if path is None:
+            return f"{number}: {experiment.title}"
+        base = path.parent if are_distinct else os.path.commonpath([each.parent for each in paths])
+        return str(path.relative_to(base)) + (f" and {more} more" if more else "")
+
+    return [name(number, each) for number, each in enumerate(experiments, 1)]
+
+
+def _essence(config: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name not in _INCIDENTAL}
