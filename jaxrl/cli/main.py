@@ -5,7 +5,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 
@@ -55,7 +55,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def run() -> NoReturn:
     """`main` as a process."""
-    sys.unraisablehook = _unless_from_a_failed_save
     status = main()
     if status > _SIGNALLED:
         # Python would wait for a compilation or an evaluation that nobody needs any more.
@@ -63,12 +62,6 @@ def run() -> NoReturn:
         sys.stderr.flush()
         os._exit(status)
     sys.exit(status)
-
-
-def _unless_from_a_failed_save(unraisable: Any) -> None:
-    """When one of orbax's writes fails, each of the others reports that nobody awaits it."""
-    if str(unraisable.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(unraisable)
 
 
 def _say(kind: str, message: object) -> None:

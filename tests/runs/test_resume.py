@@ -164,7 +164,8 @@ def test_a_run_starts_over_only_when_it_has_no_checkpoint_at_all(whole, copy):
     assert_same_run(copy, whole)
 
 
-def test_a_checkpoint_that_cannot_be_written_ends_the_run_and_spares_the_last(whole, copy):
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_checkpoint_that_cannot_be_written_ends_the_run_and_spares_the_last(whole, copy, caplog):
     shutil.rmtree(copy / "checkpoints" / "400")
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -177,6 +178,7 @@ def test_a_checkpoint_that_cannot_be_written_ends_the_run_and_spares_the_last(wh
             resume(copy, callback=limit_files)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert "Traceback" not in caplog.text
     assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["220", "330"]
     resume(copy)
     assert_same_run(copy, whole)

@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import logging
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,7 +30,7 @@ def write_store(path: Path, arrays: dict[str, np.ndarray]) -> None:
     saver = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
     in_pieces = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_PIECE_BYTES))
     try:
-        with saver, _plain(path) as place:
+        with _failing_quietly(), saver, _plain(path) as place:
             saver.save(place, args=ocp.args.PyTreeSave(arrays, save_args=in_pieces))
         # orbax can return from a save that it cannot read, and older checkpoints go after this.
         read_store(path, [min(arrays, key=lambda name: arrays[name].size)])
@@ -50,6 +52,28 @@ def read_store(path: Path, names: list[str]) -> dict[str, Any]:
     )
     with ocp.PyTreeCheckpointer() as reader, _plain(path) as place:
         return dict(reader.restore(place, args=request))
+
+
+@contextlib.contextmanager
+def _failing_quietly() -> Iterator[None]:
+    """On a full disk, orbax prints a traceback per array, which bury the error that it raises."""
+    usual_hook, log = sys.unraisablehook, logging.getLogger("absl")
+
+    def hook(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            usual_hook(unraisable)
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not ("orbax" in record.pathname and record.levelno == logging.ERROR)
+
+    sys.unraisablehook = hook
+    log.addFilter(is_news)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_news)
+    # After a failure the hook stays, since the other writes go on failing in their threads.
+    sys.unraisablehook = usual_hook
 
 
 @contextlib.contextmanager
