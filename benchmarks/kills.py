@@ -1,7 +1,7 @@
 """Kills runs with SIGKILL, resumes them, and compares each with a twin that was never stopped.
 
-Every other kill waits for a save to begin. The rest come at a uniformly random time between the
-making of the run's folder and the process's end.
+A task's first kill comes while it compiles, and the others at a uniformly random time of its
+training. Every second one then waits for a save to begin.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from jaxrl.runs.storage import checkpoints
 from jaxrl.runs.storage.folder import RunFolder
 
 TASKS = {
-    "td3/Pendulum-v1": "--steps 4000 --set checkpoint_every=450 --set replay_size=3000",
+    "td3/Pendulum-v1": "--steps 6000 --set checkpoint_every=850 --set replay_size=3000",
     "ppo/CartPole-v1": "--steps 102400 --set checkpoint_every=11000",
     "ddpg/MountainCarContinuous-v0": "--steps 48000 --set checkpoint_every=5000",
     "ppo/brax:inverted_pendulum": "--steps 102400 --set checkpoint_every=11000",
@@ -59,17 +59,19 @@ def outcome(folder):
 
 
 def run_whole(task, folder):
-    child, began = start(task, folder), time.monotonic()
-    if child.wait():
+    """Returns the seconds that its training took."""
+    if start(task, folder).wait():
         sys.exit(f"{task} failed without a kill")
-    return time.monotonic() - began
+    return json.loads((folder / "summary.json").read_text())["wall_seconds"]
 
 
-def kill_once(task, folder, seconds, in_a_save):
+def kill_once(task, folder, seconds, number):
     """Says whether the kill came before the run had ended by itself."""
     child = start(task, folder)
-    time.sleep(random.uniform(0, seconds))
-    if in_a_save:
+    if number:
+        wait_until(child, (folder / "metrics.jsonl").exists)
+        time.sleep(random.uniform(0, seconds))
+    if number % 2:
         wait_until(child, lambda: is_saving(folder))
         time.sleep(random.uniform(0, 0.05))
     child.kill()
@@ -86,14 +88,12 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{scratch}/compiled")
         for task in arguments.tasks:
-            # The first run fills the compiler's cache, so the second gives the usual duration.
-            for _ in range(2):
-                whole = Path(tempfile.mkdtemp(dir=scratch))
-                seconds = run_whole(task, whole)
+            whole = Path(tempfile.mkdtemp(dir=scratch))
+            seconds = run_whole(task, whole)
             kills = saving = early = equal = 0
             while kills < arguments.kills:
                 folder = Path(tempfile.mkdtemp(dir=scratch))
-                if not kill_once(task, folder, seconds, in_a_save=kills % 2):
+                if not kill_once(task, folder, seconds, kills):
                     continue
                 kills, saving = kills + 1, saving + is_saving(folder)
                 early += not checkpoints.oldest_first(RunFolder(folder))

@@ -1,6 +1,7 @@
 """`jaxrl train` and `jaxrl resume`."""
 
 import re
+import secrets
 import statistics
 import time
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import click
 
-from jaxrl.cli.options import folder_argument, given, set_option, show, unused_path
+from jaxrl.cli.options import folder_argument, given, set_option, show
 
 
 @click.command()
@@ -41,9 +42,11 @@ def train(
     if out is not None:
         RunFolder(out).check_free()
     resolved, built_env = configure(algorithm, env, config, settings | given(flags))
-    name = f"{resolved.algorithm}-{resolved.env_id}-{time.strftime('%Y%m%d-%H%M%S')}"
+    # Runs that a script launches together differ in the last part only.
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    name = f"{resolved.algorithm}-{resolved.env_id}-{stamp}"
     default = Path("runs", re.sub(r"[^\w.-]+", "-", name))
-    folder = RunFolder(unused_path(str(default)) if out is None else out)
+    folder = RunFolder(default if out is None else out)
     _report(start(resolved, built_env, folder, progress=True).summary, folder.given)
 
 

@@ -7,6 +7,7 @@ import re
 import types
 import typing
 from decimal import Decimal, InvalidOperation
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -39,7 +40,8 @@ SEED = Range(0, 2**31 - 1, "between 0 and 2147483647")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
 # 20.000 is twenty thousand to some people and twenty to others.
-DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
+_DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _SUFFIXES = {"k": 1000, "K": 1000, "M": 1_000_000}
 _LARGEST_INTEGER = 2**63 - 1
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -81,14 +83,31 @@ def read_value(name: str, value: Any, kind: Any, within: Range = ANY_NUMBER) -> 
     return value
 
 
+def read_literal(text: str) -> Any:
+    """What unquoted text means. The rest stays text, for its setting to read or refuse."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if len(text) > 100 or _DOTTED_THOUSANDS.fullmatch(text) or re.fullmatch(r"0\d\d", text):
+        return text
+    if re.fullmatch(r"[-+]?\d+(_\d+)*", text):
+        return int(text)
+    is_float = re.fullmatch(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", text)
+    return float(text) if is_float else text
+
+
+def read_path(path: str | Path) -> Path:
+    """Expands `~`. Unlike `Path.expanduser`, it leaves `~runs` alone if that is no user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def _split(name: str, value: Any) -> list[Any]:
     if isinstance(value, str):
-        if re.search(r"\d,0\d\d", value):
-            raise InputError(f"{name} takes commas between numbers only, not within: {value!r}")
-        items = value.strip().strip("()[]").strip().removesuffix(",")
-        return items.split(",") if items else []
-    is_sequence = isinstance(value, list | tuple) or np.ndim(value) > 0
-    return list(value) if is_sequence else [value]
+        text = value.strip().strip("()[]").strip().removesuffix(",")
+        value = text.split(",") if text else []
+    items = list(value) if isinstance(value, list | tuple) or np.ndim(value) > 0 else [value]
+    if any(isinstance(item, str) and re.fullmatch(r"0\d\d", item) for item in items[1:]):
+        raise InputError(f"{name} takes commas between numbers only, not within one as in 1,024")
+    return items
 
 
 def _read_number(name: str, value: Any, kind: type) -> int | float:
@@ -99,7 +118,7 @@ def _read_number(name: str, value: Any, kind: type) -> int | float:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise error
     text = str(value).strip()
-    if kind is int and DOTTED_THOUSANDS.fullmatch(text):
+    if kind is int and _DOTTED_THOUSANDS.fullmatch(text):
         raise InputError(f"{name} is ambiguous as {text}: write {text[:-4]} or {text[:-4]}_000")
     factor = _SUFFIXES.get(text[-1:], 1)
     try:

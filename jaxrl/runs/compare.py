@@ -1,11 +1,14 @@
 """`jaxrl.plot`."""
 
+import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from jaxrl.core.errors import InputError
 from jaxrl.runs.logs.rows import as_arrays, read_rows
 from jaxrl.runs.run import Run
+from jaxrl.runs.storage import checkpoints
 from jaxrl.runs.storage.files import read_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.views.curves import draw
@@ -38,10 +41,19 @@ def plot(
 def _history(run: Run | str | Path) -> History:
     """A folder needs neither a checkpoint nor the user's modules."""
     if isinstance(run, Run):
-        return History(run.path, run.config, run.metrics)
+        return History(run.path, run.config, run.metrics, run.summary["diverged_seeds"])
     folder = RunFolder(run)
     folder.read_manifest()
     config = read_json(folder.config)
     with folder.expecting_keys(folder.config):
         seeds = stored_seeds(config)
-    return History(folder.path, config, as_arrays(read_rows(folder.metrics, seeds), seeds))
+    metrics = as_arrays(read_rows(folder.metrics, seeds), seeds)
+    return History(folder.path, config, metrics, _diverged_seeds(folder))
+
+
+def _diverged_seeds(folder: RunFolder) -> list[int]:
+    with contextlib.suppress(InputError):
+        return list(read_json(folder.summary).get("diverged_seeds", []))
+    with contextlib.suppress(InputError):
+        return checkpoints.read_newest(folder, lambda newest: newest.standing.diverged_seeds)
+    return []

@@ -3,7 +3,6 @@
 import dataclasses
 import tomllib
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 from jaxrl.agents.base import Agent
@@ -11,7 +10,15 @@ from jaxrl.agents.registry import ALGORITHMS, algorithm_name
 from jaxrl.core.errors import InputError, refuse_unknown
 from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import Settings, static
-from jaxrl.core.values import NON_NEGATIVE, POSITIVE, SEED, SIZE, read_value
+from jaxrl.core.values import (
+    NON_NEGATIVE,
+    POSITIVE,
+    SEED,
+    SIZE,
+    read_literal,
+    read_path,
+    read_value,
+)
 from jaxrl.envs.registry import make_env
 from jaxrl.training.plan import with_schedule
 
@@ -48,7 +55,7 @@ class RunSettings(Settings):
         # So that the saved config means the same from any working directory.
         for name in ("init_from", "replay_from"):
             if (path := getattr(self, name)) is not None:
-                object.__setattr__(self, name, str(Path(path).expanduser().absolute()))
+                object.__setattr__(self, name, str(read_path(path).absolute()))
 
     @property
     def seeds(self) -> range:
@@ -109,6 +116,8 @@ def resolve(
     else:
         raise InputError(f"pass a name such as 'td3' or an agent such as TD3(), not {algorithm!r}")
 
+    known = [*agent.names(), *RunSettings.names(), "algorithm", "env", "preset"]
+    refuse_unknown(f"{type(agent).__name__} setting", split_settings(settings)[0], known)
     agent, run, for_env = resolve_changes(agent, RunSettings(), settings)
     return Config(with_schedule(agent, run.steps), env_id, for_env, run), make_env(env, **for_env)
 
@@ -119,6 +128,8 @@ def resolve_changes(
     """Applies flat settings to an agent and a run, and returns those for the environment."""
     for_agent, for_env, for_run = split_settings(settings)
     refuse_unknown(f"{type(agent).__name__} setting", for_agent, [*agent.names(), *run.names()])
+    # So that 9.5 and "9.5" are stored alike.
+    for_env = {name: read_literal(x) if isinstance(x, str) else x for name, x in for_env.items()}
     return agent.replace(**for_agent), run.replace(**for_run), for_env
 
 

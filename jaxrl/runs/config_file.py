@@ -10,13 +10,12 @@ from typing import Any
 import yaml
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.values import DOTTED_THOUSANDS
+from jaxrl.core.values import read_literal, read_path
 from jaxrl.runs.stored_config import OBJECT
 
 _MAX_BYTES, _MAX_DEPTH, _MAX_VALUES = 1_000_000, 16, 10_000
 _TOO_DEEP = f"it is nested over {_MAX_DEPTH} levels deep"
 _TOO_MANY = f"it has over {_MAX_VALUES:,} values"
-_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 # Within the table `env`, these name the environment itself.
 _ENV_ID = ("env.id", "env.name")
 
@@ -26,7 +25,7 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
 
     A run's folder stands for its `config.json`.
     """
-    path = Path(path).expanduser()
+    path = read_path(path)
     path = path / "config.json" if path.is_dir() else path
     parsers = {
         ".toml": _parse_toml,
@@ -63,14 +62,15 @@ def _read_text(path: Path) -> str:
         text = data.decode(json.detect_encoding(data))
     except UnicodeError:
         raise ValueError("it is not UTF-8 text; save it as that") from None
-    return re.sub(r"\r\n?", "\n", text)
+    # Text pasted from a web page has no-break spaces, which nobody can see.
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_unique, parse_float=_literal)
+        return json.loads(text, object_pairs_hook=_unique, parse_float=read_literal)
     except json.JSONDecodeError as error:
-        cause = f"{error.msg}{_at(text, error.lineno)}"
+        cause = f"{error.msg}{_at(text, error.lineno, error.colno)}"
         raise ValueError(f"{cause}; JSON has no comments, trailing commas or 1_000") from error
 
 
@@ -79,7 +79,7 @@ def _parse_toml(text: str) -> Any:
     if any(line.partition("#")[0].count(".") > 16 * _MAX_DEPTH for line in text.split("\n")):
         raise ValueError(_TOO_DEEP)
     try:
-        return tomllib.loads(text, parse_float=_literal)
+        return tomllib.loads(text, parse_float=read_literal)
     except tomllib.TOMLDecodeError as error:
         cause, _, place = str(error).partition(" (at ")
         line = re.match(r"line (\d+)", place)
@@ -109,7 +109,7 @@ class _YamlLoader(yaml.BaseLoader):
         return node
 
     def construct_scalar(self, node: Any) -> Any:
-        return node.value if node.style else _literal(node.value)
+        return node.value if node.style else read_literal(node.value)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
@@ -130,21 +130,9 @@ def _parse_yaml(text: str) -> Any:
     return documents[0] if documents else None
 
 
-def _literal(text: str) -> Any:
-    """What unquoted text means. The rest stays text, for its setting to read or refuse."""
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if len(text) > 100 or DOTTED_THOUSANDS.fullmatch(text):
-        return text
-    if re.fullmatch(r"[-+]?\d+(_\d+)*", text):
-        return int(text)
-    is_float = re.fullmatch(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", text)
-    return float(text) if is_float else text
-
-
-def _at(text: str, line: int) -> str:
-    lines = text.split("\n")
-    return f" in line {line}: {lines[min(line, len(lines)) - 1].strip()[:60]!r}"
+def _at(text: str, line: int, column: int = 0) -> str:
+    lines, start = text.split("\n"), max(column - 40, 0)
+    return f" in line {line}: {lines[min(line, len(lines)) - 1][start : start + 60].strip()!r}"
 
 
 def _check_size(content: Any) -> None:
@@ -162,6 +150,8 @@ def _check_size(content: Any) -> None:
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
     for key, value in table.items():
         name = prefix + key.strip().replace("-", "_")
+        if value == {} and name != "env":
+            raise ValueError(f"its table {name} is empty")
         if isinstance(value, dict) and OBJECT not in value:
             yield from _flatten(value, f"{name}.")
         else:

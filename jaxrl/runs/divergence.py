@@ -1,5 +1,6 @@
 """Stops the seeds whose parameters are no longer finite, and lets the others go on."""
 
+import re
 import warnings
 from typing import Any
 
@@ -14,16 +15,18 @@ from jaxrl.training.compiled import Report
 from jaxrl.training.loop import Loop
 from jaxrl.training.tally import UpdateMean
 
+# What is worth naming of a path such as "critic.params.0.Dense_1.bias".
+_MAIN_PART = re.compile(r"\w+\.(params|optimizer_state)|normalizer\.\w+")
+
 
 class DivergenceWatch:
-    """Keeps the agents' last good states, and puts a stopped seed's back after every chunk.
+    """Puts a stopped seed's agent back to that of its last logged row, after every chunk.
 
     Under `vmap` a stopped seed is still computed, but nothing of that is kept or logged.
     """
 
     def __init__(self, loop: Loop, seeds: range, snapshot: Snapshot) -> None:
         self._loop, self._seeds, self._snapshot = loop, seeds, snapshot
-        self.remember()
 
     @property
     def stopped(self) -> np.ndarray:
@@ -41,27 +44,24 @@ class DivergenceWatch:
         kept = {entry["seed"]: entry["kept_steps"] for entry in standing.divergences}
         return [kept.get(seed, standing.steps) for seed in self._seeds]
 
-    def remember(self) -> None:
-        """Takes the present states as the last good ones."""
-        self._good, self._good_steps = self._snapshot.states.agent, self._snapshot.standing.steps
-
     def inspect(self, report: Report) -> None:
         """Deals with what a chunk did."""
         is_finite = np.all(list(report.is_finite.values()), axis=0)
         for index in np.flatnonzero(~is_finite & ~self.stopped):
             self._stop(report, int(index))
         if (stopped := self.stopped).any():
-            states = self._snapshot.states
-            self._snapshot.states = states.replace(agent=_revert(stopped, self._good, states.agent))
+            states, good = self._snapshot.states, self._snapshot.logged
+            self._snapshot.states = states.replace(agent=_revert(stopped, good, states.agent))
 
     def _stop(self, report: Report, index: int) -> None:
         seed, (steps, quantity) = self._seeds[index], self._first_sign(report, index)
+        kept_steps = self._snapshot.standing.logged_steps
         self._snapshot.standing.divergences.append(
-            {"seed": seed, "steps": steps, "quantity": quantity, "kept_steps": self._good_steps}
+            {"seed": seed, "steps": steps, "quantity": quantity, "kept_steps": kept_steps}
         )
         warnings.warn(
             f"seed {seed} diverged at step {steps:,}: non-finite {quantity}. It stops with its "
-            f"networks of step {self._good_steps:,}; try a lower learning_rate, max_grad_norm or "
+            f"networks of step {kept_steps:,}; try a lower learning_rate, max_grad_norm or "
             "normalize_obs",
             stacklevel=2,
         )
@@ -70,8 +70,8 @@ class DivergenceWatch:
         """The step at which a metric of the updates broke, or else the chunk's last; and what."""
         steps, updates = self._snapshot.standing.steps, int(report.metrics["updates"][index])
         broken = [name for name, finite in report.is_finite.items() if not finite[index]]
-        # "critic.params.0.Dense_1.bias" is told as "critic.params".
-        parts = ", ".join(dict.fromkeys(".".join(name.split(".")[:2]) for name in broken))
+        main_parts = [found[0] for name in broken if (found := _MAIN_PART.match(name))]
+        parts = ", ".join(dict.fromkeys(main_parts or broken))
         lasted = {
             name: int(entry.count[index])
             for name, entry in report.tally.items()

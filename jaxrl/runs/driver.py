@@ -135,7 +135,7 @@ class Driver:
         standing.logged_steps = standing.steps
         standing.dropped_transitions += sum(row["dropped_transitions"] for row in rows)
         self._snapshot.tally = self._programs.empty_tally
-        self._watch.remember()
+        self._snapshot.logged = self._snapshot.states.agent
         for logger in self._loggers:
             logger(rows)
 

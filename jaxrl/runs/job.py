@@ -74,13 +74,15 @@ class TrainingJob:
             snapshot = None
             try:
                 with signals.at_once():
+                    # Before the compilation, since it may fail or ask for a login.
+                    remote = self._open_wandb(stack, rows)
                     snapshot = self._compile_and_start(start)
                 driver = Driver(
                     self.loop,
                     self.programs,
                     self.config.run,
                     snapshot,
-                    loggers=self._open_logs(stack, display, rows),
+                    loggers=self._open_logs(rows, [display, *remote]),
                     saver=self._open_saver(stack),
                     signals=signals,
                 )
@@ -89,13 +91,7 @@ class TrainingJob:
                     driver.save()
                 driver.run()
             except Stop:
-                steps = snapshot.standing.steps if snapshot else done
-                saved = (
-                    f", and saved; go on with `{self._folder.resume_command}`"
-                    if self._folder
-                    else ""
-                )
-                display.say(f"Stopped at step {steps:,}{saved}")
+                display.say(self._last_words(snapshot.standing.steps if snapshot else done))
                 raise
             return self.finish(snapshot, rows)
 
@@ -134,17 +130,22 @@ class TrainingJob:
         saver = Saver(self._folder, self.config.run.keep_checkpoints)
         return stack.enter_context(contextlib.closing(saver))
 
-    def _open_logs(
-        self, stack: contextlib.ExitStack, display: ProgressDisplay, rows: list[Row]
-    ) -> list[Logger]:
+    def _open_wandb(self, stack: contextlib.ExitStack, rows: list[Row]) -> list[Logger]:
+        if not self.config.run.wandb_project:
+            return []
+        return [stack.enter_context(wandb.WandbLog(self.config, self._folder, rows))]
+
+    def _open_logs(self, rows: list[Row], others: list[Logger]) -> list[Logger]:
         """The files come first, so that they are complete whatever a later logger raises."""
         loggers: list[Logger] = [_open_files(self._folder, rows)] if self._folder else []
-        loggers += [rows.extend, display]
-        if self.config.run.wandb_project:
-            loggers.append(stack.enter_context(wandb.WandbLog(self.config, self._folder, rows)))
+        loggers += [rows.extend, *others]
         if self._callback is not None:
             loggers.append(functools.partial(_call_per_row, self._callback))
         return loggers
+
+    def _last_words(self, steps: int) -> str:
+        saved = f", and saved; go on with `{self._folder.resume_command}`" if self._folder else ""
+        return f"Stopped at step {steps:,}{saved}"
 
     def _headline(self, done: int) -> str:
         config, settings = self.config, self.config.run

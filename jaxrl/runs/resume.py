@@ -68,7 +68,7 @@ def resume_with(
         job = TrainingJob(config, built_env, folder, progress=progress, callback=callback)
         snapshot = _restore(folder, job, changes)
         standing = snapshot.standing if snapshot else Standing.at_start(config.run.num_seeds)
-        _check_can_go_on(config, job, standing)
+        _check_can_go_on(job, standing, changes)
         start = snapshot or job.plan_start()
 
         rows = read_rows(folder.metrics, config.run.seeds, until=standing.logged_steps)
@@ -110,27 +110,33 @@ def _restore(folder: RunFolder, job: TrainingJob, changes: dict[str, Any]) -> Sn
 
     def read(checkpoint: Checkpoint) -> Snapshot:
         snapshot = Snapshot.restore(checkpoint, job.programs, cure)
-        if (
-            job.loop.has_replay
-            and not checkpoint.has(MEMORY)
-            and checkpoint.standing.steps < job.total_steps
-        ):
+        lacks_replay = job.loop.has_replay and not checkpoint.has(MEMORY)
+        if lacks_replay and checkpoint.standing.steps < job.total_steps:
             warnings.warn(
-                "the checkpoint has no replay, so learning waits for warmup_steps new steps",
+                "the checkpoint has no replay, so learning waits for warmup_steps new steps"
+                + ", and goes on without replay_from's" * bool(job.config.run.replay_from),
                 stacklevel=2,
             )
         return snapshot
 
-    return checkpoints.read_newest(folder, read) if checkpoints.oldest_first(folder) else None
+    if checkpoints.oldest_first(folder) or folder.summary.exists():
+        return checkpoints.read_newest(folder, read)
+    warnings.warn("the run has no checkpoint yet, so it starts again from step 0", stacklevel=2)
+    return None
 
 
-def _check_can_go_on(config: Config, job: TrainingJob, standing: Standing) -> None:
+def _check_can_go_on(job: TrainingJob, standing: Standing, changes: dict[str, Any]) -> None:
+    config = job.config
     if job.total_steps < standing.steps:
         raise InputError(
             f"steps is the run's total, and it has taken {standing.steps:,} already; "
             f"give more than that, not {config.run.steps:,}"
         )
-    if len(standing.divergences) == config.run.num_seeds:
+    if changes and len(standing.divergences) == config.run.num_seeds:
         raise InputError(
             f"every seed of the run has diverged; {_START_ANEW}, which takes the last good networks"
+        )
+    if standing.is_finished(config) and (unused := changes.keys() - {"steps"}):
+        raise InputError(
+            f"the run has ended, so a new {min(unused)} would do nothing; extend it with --steps"
         )

@@ -13,7 +13,7 @@ from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import check_compatible
-from jaxrl.core.values import SEED, read_value
+from jaxrl.core.values import SEED, read_path, read_value
 from jaxrl.envs.registry import make_env
 from jaxrl.ops.trees import take
 from jaxrl.runs import scores
@@ -127,7 +127,8 @@ class Run:
         x: Literal["steps", "seconds"] = "steps",
     ) -> "Figure":
         """Draws the training and evaluation returns, or another metric, and saves to `path`."""
-        return draw([History(self.path, self.config, self.metrics)], path, metric=metric, x=x)
+        history = History(self.path, self.config, self.metrics, self.summary["diverged_seeds"])
+        return draw([history], path, metric=metric, x=x)
 
     def render(
         self,
@@ -150,7 +151,7 @@ class Run:
         """Writes a seed's replay to a new `.npz` file for `replay_from`, and returns its length."""
         if self._folder is None:
             raise InputError("a run keeps its replay in its folder only; train with out=")
-        return export_replay(self._folder, self._index(seed), Path(path).expanduser())
+        return export_replay(self._folder, self._index(seed), read_path(path))
 
     def _index(self, seed: int | None) -> int:
         if seed is not None and seed not in self.seeds:

@@ -1,7 +1,7 @@
 """All that a run needs to go on, and its place in a checkpoint."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 
@@ -23,41 +23,46 @@ class Snapshot:
         states: The run states.
         tally: What has happened since the last logged row.
         best: The agents' states at their best evaluations.
+        logged: Their states at the last logged row, to which a seed that diverges goes back.
         standing: The rest.
     """
 
     states: RunState
     tally: Tally
     best: AgentState
+    logged: AgentState
     standing: Standing
 
     @classmethod
     def at_start(cls, states: RunState, programs: Programs, num_seeds: int) -> Self:
         """Before the first step."""
-        return cls(states, programs.empty_tally, states.agent, Standing.at_start(num_seeds))
+        standing = Standing.at_start(num_seeds)
+        return cls(states, programs.empty_tally, states.agent, states.agent, standing)
 
     @classmethod
     def restore(cls, checkpoint: Checkpoint, programs: Programs, cure: str) -> Self:
         """Reads a checkpoint. A replay that it left out starts empty, as does a newer metric."""
         shapes, empty = programs.shapes, programs.empty_tally
         known = {name: entry for name, entry in empty.items() if checkpoint.has(f"tally.{name}")}
-        like = _tree(shapes, known, shapes.agent, checkpoint.has(MEMORY))
-        stored = checkpoint.restore(like, cure)
+        like = cls(shapes, known, shapes.agent, shapes.agent, checkpoint.standing)
+        stored = checkpoint.restore(like.arrays(checkpoint.has(MEMORY)), cure)
         states = stored["state"]
         if states.memory is None:
             states = states.replace(memory=host_zeros(shapes.memory))
-        tally = empty | stored["tally"]
-        return cls(jax.device_put(states), tally, stored["best"], checkpoint.standing)
+        tally, logged = empty | stored["tally"], stored.get("logged", states.agent)
+        return cls(jax.device_put(states), tally, stored["best"], logged, checkpoint.standing)
 
-    def arrays(self, with_memory: bool) -> PyTree:
+    def arrays(self, with_memory: bool) -> dict[str, PyTree]:
         """What goes into a checkpoint."""
-        return _tree(self.states, self.tally, self.best, with_memory)
+        tree = {
+            "state": saved_part(self.states, with_memory),
+            "tally": self.tally,
+            "best": self.best,
+        }
+        is_at_row = self.standing.steps == self.standing.logged_steps
+        return tree if is_at_row else tree | {"logged": self.logged}
 
 
 def saved_part(states: RunState, with_memory: bool) -> RunState:
     """The part of the run states that a checkpoint holds."""
     return states if with_memory else states.replace(memory=None)
-
-
-def _tree(states: RunState, tally: Tally, best: AgentState, with_memory: bool) -> dict[str, Any]:
-    return {"state": saved_part(states, with_memory), "tally": tally, "best": best}

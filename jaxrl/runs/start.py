@@ -6,6 +6,7 @@ from typing import Any
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
+from jaxrl.core.values import read_value
 from jaxrl.runs.config import Config, resolve
 from jaxrl.runs.config_file import read_config_file
 from jaxrl.runs.job import Callback, TrainingJob
@@ -13,6 +14,8 @@ from jaxrl.runs.run import Run
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import without_objects
 from jaxrl.runs.warm_start import inherited_settings
+
+_LENGTHS = ("steps", "schedule_steps")
 
 
 def train(
@@ -63,13 +66,19 @@ def configure(
     in_file = from_file.pop("algorithm", None), from_file.pop("env", None)
     algorithm = in_file[0] if algorithm is None else algorithm
     env = in_file[1] if env is None else env
+    in_config = (
+        f"; {config_file} sets {'none' if from_file or any(in_file) else 'nothing'}"
+        if config_file
+        else ""
+    )
     if algorithm is None:
-        raise InputError("name an algorithm, such as td3, or set `algorithm` in a config file")
+        raise InputError(f"name an algorithm, such as td3{in_config}")
     if env is None:
-        raise InputError("name an environment (--env Pendulum-v1), or set `env` in a config file")
+        raise InputError(f"name an environment, as with --env Pendulum-v1{in_config}")
     # A saved config spells out this default, which must follow the steps when they change.
-    if from_file.get("schedule_steps", 0) == from_file.get("steps"):
-        del from_file["schedule_steps"]
+    lengths = {read_value(name, from_file.get(name), float | None) for name in _LENGTHS}
+    if len(lengths) == 1:
+        from_file.pop("schedule_steps", None)
     settings = without_objects(from_file, algorithm, given=settings) | settings
     if isinstance(algorithm, str):
         settings = inherited_settings(algorithm, settings) | settings

@@ -1,6 +1,7 @@
 """A run's config and spec as plain JSON. Nothing here stores or runs code."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,9 @@ def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
             f"the run used your own {' and '.join(missing)}; "
             "open it in Python, with an agent that has them as agent="
         )
+    for name in objects:
+        if (given := _encode_value(getattr(base, name))) != for_agent[name]:
+            warnings.warn(f"the run's {name} was {for_agent[name]}, not {given}", stacklevel=2)
     plain = {name: value for name, value in for_agent.items() if name not in objects}
     if any(isinstance(value, dict) for value in for_env.values()):
         env_id, for_env = None, {}

@@ -37,8 +37,8 @@ gravity = 9.5
     "quoted.TOML": """
 algorithm = "TD3"
 env = "Pendulum-v1"
-"env.gravity" = 9.5
-steps = "1M"
+"env.gravity" = "9.5"
+steps =\N{NO-BREAK SPACE}"1M"
 learning-rate = 0.0003
 batch_size = 64.0
 hidden = "32,16"
@@ -125,6 +125,11 @@ BAD = [
     ("a.toml", 'env = "Pendulum-v1"\nenv.gravity = 1', 'as id = "..."'),
     ("a.toml", "batch-size = 1\nbatch_size = 2", "sets batch_size twice"),
     ("a.toml", "steps = 20.000", "ambiguous"),
+    ("a.toml", "steps = 0", "steps must be above 0"),
+    ("a.toml", "algoritm = 1", "did you mean algorithm"),
+    ("a.toml", "init_from = '~runs/a'", "holds no run"),
+    ("a.yaml", "hidden: [1,024, 512]", "commas between numbers"),
+    ("a.yaml", "gama: {}", "gama is empty"),
     ("a.toml", "gamma = nan", "gamma must be a finite number"),
     ("a.toml", "a" + ".a" * 400_000 + " = 1", "nested over"),
     ("a.toml", "a = " + "[" * 400_000, "nested over"),

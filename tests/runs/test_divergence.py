@@ -1,3 +1,5 @@
+import shutil
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,15 +50,22 @@ def test_one_seed_stops_and_the_others_go_on_as_if_it_had_not(tmp_path):
 
 def test_the_message_dates_the_fault_and_the_last_good_networks_stay(tmp_path):
     env = Probe(lambda time: 0.0, lambda time, action: jnp.where(time == 99, 3e38, 1.0), limit=400)
-    settings = {"log_every": 80, "eval_every": 0}
+    settings = {"log_every": 80, "eval_every": 0, "checkpoint_every": 96}
     good = train(small("ppo"), env, steps=80, **settings)
     # Step 100 is in the rollout that ends at step 112.
     with pytest.warns(UserWarning, match="step 112: non-finite .*critic_loss.* of step 80;"):
         run = train(small("ppo"), env, out=tmp_path, **settings)
     assert run.summary["steps"] <= 160
     np.testing.assert_array_equal(flat(jaxrl.load(tmp_path).agent_state), flat(good.agent_state))
+    assert "(1 diverged)" in jaxrl.plot(tmp_path).axes[0].get_title()
     with pytest.raises(jaxrl.InputError, match=r"every seed .* --init-from"):
-        resume(tmp_path, env=env)
+        resume(tmp_path, env=env, learning_rate=1e-5)
+
+    # The same after a kill between that row and the fault.
+    shutil.rmtree(tmp_path / "checkpoints" / str(run.summary["steps"]))
+    with pytest.warns(UserWarning, match="step 112: .* of step 80;"):
+        again = resume(tmp_path, env=env)
+    np.testing.assert_array_equal(flat(again.agent_state), flat(good.agent_state))
 
 
 def test_statistics_that_overflow_are_named():

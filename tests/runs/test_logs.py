@@ -95,7 +95,7 @@ def wandb_history(file):
     ]
 
 
-def test_weights_and_biases_gets_every_row_offline_also_after_a_resume(tmp_path):
+def test_weights_and_biases_gets_every_row_once_offline_also_after_a_resume(tmp_path):
     homes = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CACHE", "CONFIG", "DATA")}
     offline = os.environ | homes | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     code = (
@@ -108,8 +108,8 @@ def test_weights_and_biases_gets_every_row_offline_also_after_a_resume(tmp_path)
     first, second = sorted((tmp_path / "run" / "wandb").glob("offline-run-*/*-1.wandb"))
     assert first.name == second.name
     expected = [(x["steps"], x["critic_loss"]) for x in logged_rows(tmp_path / "run")[1::2]]
-    for file, count in ((first, 2), (second, 3)):
-        assert [(x["_step"], x["critic_loss"]) for x in wandb_history(file)] == expected[:count]
+    history = wandb_history(first) + wandb_history(second)
+    assert [(x["_step"], x["critic_loss"]) for x in history] == expected
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

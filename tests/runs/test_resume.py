@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.runs.storage.checkpoint import Checkpoint, write
 from jaxrl.runs.storage.folder import RunFolder
 from tests.probes import counter, flat, small
 from tests.runs.tools import (
@@ -106,6 +107,7 @@ def test_a_changed_setting_takes_effect(copy):
         ({"num_seeds": 3}, "num_seeds cannot change"),
         ({"env.gravity": 1}, "env.gravity cannot change"),
         ({"replay_size": 256}, "leave replay_size as it was"),
+        ({"eval_episodes": 1000}, "has ended, so a new eval_episodes would do nothing"),
         ({"gama": 0.5}, "did you mean gamma"),
     ],
 )
@@ -126,7 +128,13 @@ def flip_a_bit(checkpoint, store="arrays"):
     largest_file(checkpoint, store).write_bytes(data)
 
 
+def change_a_digit(checkpoint):
+    index = checkpoint / "checkpoint.json"
+    index.write_text(index.read_text().replace('"logged_steps": 400', '"logged_steps": 100'))
+
+
 DAMAGE = {
+    "digit": change_a_digit,
     "bit": flip_a_bit,
     "cut": lambda checkpoint: largest_file(checkpoint).write_bytes(b""),
     "index": lambda checkpoint: (checkpoint / "checkpoint.json").write_text('{"stand'),
@@ -142,6 +150,27 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(copy, damage):
     assert (run.summary["steps"], run.metrics["steps"][0, -1]) == (330, 320)
 
 
+def test_a_damaged_line_of_the_log_costs_that_line_only(copy):
+    (copy / "metrics.jsonl").write_bytes(b"\0" * 9 + (copy / "metrics.jsonl").read_bytes())
+    with pytest.warns(UserWarning, match="1 damaged line.*from line 1"):
+        assert np.isnan(jaxrl.load(copy).metrics["updates"]).sum() == 1
+
+
+def test_a_kill_while_a_step_is_saved_again_leaves_a_checkpoint(copy, monkeypatch):
+    path, arrays, rename = copy / "checkpoints" / "400", saved_arrays(copy), Path.rename
+    standing, seen = Checkpoint(path).standing, []
+
+    def watched(*arguments):
+        renamed = rename(*arguments)
+        seen.append(jaxrl.load(copy).summary["steps"])
+        return renamed
+
+    monkeypatch.setattr(Path, "rename", watched)
+    write(path, arrays, standing)
+    assert set(seen) == {400}
+    assert saved_steps(copy) == [220, 330, 400]
+
+
 def test_a_resume_mends_what_a_power_cut_leaves(whole, copy):
     flip_a_bit(copy / "checkpoints" / "400", "memory")
     (copy / "checkpoints" / "440.partial").mkdir()
@@ -154,13 +183,17 @@ def test_a_resume_mends_what_a_power_cut_leaves(whole, copy):
     assert names == ["220", "330", "400", "400.damaged-1"]
 
 
-def test_a_run_starts_over_only_when_it_has_no_checkpoint_at_all(whole, copy):
+def test_a_run_starts_over_only_if_it_is_unfinished_and_has_no_checkpoint(whole, copy):
     for checkpoint in (copy / "checkpoints").iterdir():
         DAMAGE["index"](checkpoint)
     with pytest.raises(jaxrl.InputError, match="no other is whole"):
         resume(copy)
     shutil.rmtree(copy / "checkpoints")
-    resume(copy)
+    with pytest.raises(jaxrl.InputError, match="lost its checkpoints"):
+        resume(copy)
+    (copy / "summary.json").unlink()
+    with pytest.warns(UserWarning, match="starts again from step 0"):
+        resume(copy)
     assert_same_run(copy, whole)
 
 

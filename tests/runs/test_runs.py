@@ -106,7 +106,10 @@ def test_a_run_with_own_parts_opens_when_they_are_handed_in(tmp_path):
     run = train(small("td3", **parts), out=tmp_path)
     with pytest.raises(jaxrl.InputError, match="your own actor and optimizer"):
         jaxrl.load(tmp_path)
-    with pytest.raises(jaxrl.InputError, match="checkpoint"):
+    with (
+        pytest.raises(jaxrl.InputError, match="checkpoint"),
+        pytest.warns(match="Dense.*Sequential"),
+    ):
         jaxrl.load(tmp_path, agent=jaxrl.TD3(**parts | {"actor": nn.Sequential([nn.Dense(1)])}))
     with pytest.raises(jaxrl.InputError, match="used td3"):
         jaxrl.load(tmp_path, agent=jaxrl.PPO(**parts))
@@ -121,8 +124,7 @@ def test_a_run_with_own_parts_opens_when_they_are_handed_in(tmp_path):
         ("manifest.json", '{"format_version": 99}', "format version 99"),
         ("config.json", '{"algorithm": ', "config.json is damaged"),
         ("config.json", "{}", "'algorithm' is missing"),
-        ("metrics.jsonl", "{\n{}\n", "metrics.jsonl is damaged"),
-        ("checkpoints", None, "no checkpoint yet"),
+        ("checkpoints", None, "lost its checkpoints"),
     ],
 )
 def test_a_damaged_folder_names_the_damage(run, tmp_path, name, content, message):

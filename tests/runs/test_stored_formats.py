@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.runs.storage.checkpoint import sealed
 from jaxrl.runs.storage.folder import FORMAT_VERSION
 from tests.probes import small
 from tests.runs.tools import resume, train
@@ -56,7 +57,7 @@ def store(algorithm, path):
     for note in checkpoint.glob("*/commit_success.txt"):
         note.write_bytes(b"")
         index["files"][note.relative_to(checkpoint).as_posix()] = zlib.crc32(b"")
-    (checkpoint / "checkpoint.json").write_text(json.dumps(index) + "\n")
+    (checkpoint / "checkpoint.json").write_text(json.dumps(sealed(index)) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,16 @@
 """Logged rows, one per seed and point, and `metrics.jsonl`, from which all other logs follow."""
 
+import json
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxrl.core.errors import InputError
 from jaxrl.runs.standing import Standing
-from jaxrl.runs.storage.files import parse_json, read_bytes, replacing, to_json
+from jaxrl.runs.storage.files import read_bytes, replacing, to_json
 
 Row = dict[str, Any]
 # Gets the rows of all running seeds at one point.
@@ -69,28 +70,30 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
 
 
 def read_rows(path: Path, seeds: Sequence[int], until: float = math.inf) -> list[Row]:
-    """The rows up to so many steps. A kill may have torn the last line, which is passed over."""
-    lines = read_bytes(path).splitlines() if path.exists() else []
-    lines = [line for line in lines if line.strip()]
+    """The rows up to so many steps. A damaged line costs that line only."""
+    lines = read_bytes(path).rstrip().splitlines() if path.exists() else []
     rows: list[Row] = []
+    damaged: list[int] = []
     for number, line in enumerate(lines, 1):
-        try:
-            rows.append(_parse_row(path, line, seeds))
-        except InputError:
-            # After a power cut, anything may stand behind the rows that a checkpoint waited for.
-            if number == len(lines) or (rows and rows[-1]["steps"] >= until):
-                break
-            raise
+        if (row := _parse_row(line, seeds)) is not None:
+            rows.append(row)
+        # A kill may tear the last line, and a power cut all that a checkpoint did not wait for.
+        elif line.strip() and number < len(lines) and not (rows and rows[-1]["steps"] >= until):
+            damaged.append(number)
+    if damaged:
+        message = f"{path} has {len(damaged)} damaged line(s), from line {damaged[0]}"
+        warnings.warn(f"{message}; they are left out", stacklevel=2)
     return [row for row in rows if row["steps"] <= until]
 
 
-def _parse_row(path: Path, line: bytes, seeds: Sequence[int]) -> Row:
-    row = parse_json(path, line)
+def _parse_row(line: bytes, seeds: Sequence[int]) -> Row | None:
+    try:
+        row = dict(json.loads(line))
+    except (ValueError, TypeError, RecursionError):
+        return None
     is_numbers = all(isinstance(value, int | float | None) for value in row.values())
     is_placed = row.get("seed") in seeds and None not in (row.get("steps"), row.get("seconds"))
-    if not (is_numbers and is_placed):
-        raise InputError(f"{path} is damaged: a line is not a row of this run: {line[:60]!r}")
-    return row
+    return row if is_numbers and is_placed else None
 
 
 def _lines(rows: Iterable[Row]) -> bytes:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from jaxrl.core.errors import InputError, RunError
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs.rows import Row, scalars
+from jaxrl.runs.storage.files import read_json, write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import encode_config
 
@@ -28,6 +29,7 @@ class WandbLog:
         group = folder.path.name if folder else f"{config.title} {run_id}"
         self._runs: dict[int, Any] = {}
         try:
+            is_offline = wandb.setup().settings.mode in ("offline", "dryrun")
             for seed in config.run.seeds:
                 self._runs[seed] = wandb.init(
                     project=config.run.wandb_project,
@@ -36,20 +38,33 @@ class WandbLog:
                     group=group,
                     config=encode_config(config) | {"seed": seed},
                     dir=folder.path if folder else None,
-                    resume=None if wandb.setup().settings.mode == "offline" else "allow",
+                    resume=None if is_offline else "allow",
                     reinit="create_new",
                     settings=wandb.Settings(console="off", quiet=True),
                 )
         except wandb.Error as error:
             self.__exit__(RunError)
-            raise RunError(f"Weights & Biases cannot start: {error}") from error
-        self._first_steps = {seed: run.step for seed, run in self._runs.items()}
+            cure = f"; mend that, then `{folder.resume_command}`" if folder else ""
+            raise RunError(f"Weights & Biases cannot start: {error}{cure}") from error
+        # Offline, there is no server to ask how far a run has come, so the folder keeps a note.
+        self._folder = folder if is_offline else None
+        noted = read_json(folder.wandb_note) if folder and folder.wandb_note.exists() else {}
+        self._next_steps = {
+            seed: max(run.step, noted.get(str(seed), 0)) for seed, run in self._runs.items()
+        }
         self(earlier)
 
     def __call__(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            if row["steps"] >= self._first_steps[row["seed"]]:
-                self._runs[row["seed"]].log(scalars(row), step=row["steps"], commit=True)
+            seed, steps = row["seed"], row["steps"]
+            if steps >= self._next_steps[seed]:
+                self._runs[seed].log(scalars(row), step=steps, commit=True)
+                self._next_steps[seed] = steps + 1
+        if self._folder:
+            with self._folder.writing("the logs"):
+                write_json(
+                    self._folder.wandb_note, {str(k): n for k, n in self._next_steps.items()}
+                )
 
     def __enter__(self) -> Self:
         return self

@@ -17,11 +17,12 @@ from jaxrl.core.types import PyTree
 from jaxrl.ops.trees import named_leaves, replace_leaves
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage.arrays import read_store, write_store
-from jaxrl.runs.storage.files import PARTIAL, read_json, sync, write_json
+from jaxrl.runs.storage.files import PARTIAL, read_json, sync, to_json, write_json
 
 # Paths in a checkpoint.
 AGENT, MEMORY = "state.agent", "state.memory"
 
+FORMER = ".former"
 _INDEX = "checkpoint.json"
 
 
@@ -56,14 +57,25 @@ def write(path: Path, arrays: dict[str, np.ndarray], standing: Standing) -> None
             "arrays": {name: [array.dtype.name, array.shape] for name, array in arrays.items()},
             "files": {file.relative_to(partial).as_posix(): _checksum(file) for file in files},
         }
-        write_json(partial / _INDEX, index)
+        write_json(partial / _INDEX, sealed(index))
         for part in partial.rglob("*"):
             sync(part)
-        remove(path)
+        # The same step can be saved twice, and a whole checkpoint must be in sight all along.
+        former = path.with_name(path.name + FORMER)
+        if path.exists():
+            remove(former)
+            path.rename(former)
         partial.rename(path)
         sync(path.parent)
+        remove(former)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def sealed(index: dict[str, Any]) -> dict[str, Any]:
+    """The index with a checksum of its own."""
+    content = {name: entry for name, entry in index.items() if name != "crc32"}
+    return content | {"crc32": zlib.crc32(to_json(content).encode())}
 
 
 def remove(path: Path) -> None:
@@ -88,7 +100,9 @@ class Checkpoint:
             self._checksums = dict(index["files"])
         except (InputError, KeyError, TypeError, ValueError, AttributeError) as error:
             raise DamagedCheckpointError(path, f"its {_INDEX} cannot be read") from error
-        if str(self.standing.steps) != path.name:
+        if index != sealed(index):
+            raise DamagedCheckpointError(path, f"its {_INDEX} has changed")
+        if str(self.standing.steps) != path.name.removesuffix(FORMER):
             raise DamagedCheckpointError(path, f"it says that it is of step {self.standing.steps}")
 
     def has(self, part: str) -> bool:

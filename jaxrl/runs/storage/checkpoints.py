@@ -18,7 +18,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage import checkpoint
-from jaxrl.runs.storage.checkpoint import Checkpoint, DamagedCheckpointError
+from jaxrl.runs.storage.checkpoint import FORMER, Checkpoint, DamagedCheckpointError
 from jaxrl.runs.storage.files import PARTIAL, sync
 from jaxrl.runs.storage.folder import RunFolder
 
@@ -31,8 +31,8 @@ _PAUSE_PER_SECOND_OF_SAVING = 30.0
 
 def oldest_first(folder: RunFolder) -> list[Path]:
     """The folders of the run's checkpoints."""
-    paths = [path for path in folder.checkpoints.glob("*") if path.name.isdecimal()]
-    return sorted(paths, key=lambda path: int(path.name))
+    paths = [p for p in folder.checkpoints.glob("*") if p.name.removesuffix(FORMER).isdecimal()]
+    return sorted(paths, key=lambda path: (_steps(path), path.suffix != FORMER))
 
 
 def read_newest(folder: RunFolder, read: Callable[[Checkpoint], Content]) -> Content:
@@ -47,13 +47,12 @@ def read_newest(folder: RunFolder, read: Callable[[Checkpoint], Content]) -> Con
             damage.append(error)
             continue
         for fault in damage:
-            warnings.warn(f"{fault}; using the one of step {int(path.name):,}", stacklevel=2)
+            warnings.warn(f"{fault}; using the one of step {_steps(path):,}", stacklevel=2)
         return content
     if damage:
-        raise InputError(
-            f"{damage[0]}; no other is whole. To train again from step 0, move "
-            f"{folder.checkpoints} away, then `{folder.resume_command}`"
-        )
+        raise InputError(f"{damage[0]}; no other is whole, but --config can rerun the run")
+    if folder.summary.exists():
+        raise InputError(f"the run in {folder} has lost its checkpoints, but --config can rerun it")
     raise InputError(f"the run in {folder} has no checkpoint yet")
 
 
@@ -62,7 +61,7 @@ def tidy(folder: RunFolder, steps: int) -> None:
     for path in folder.checkpoints.glob(f"*{PARTIAL}"):
         shutil.rmtree(path)
     for path in oldest_first(folder):
-        if int(path.name) > steps:
+        if _steps(path) > steps:
             names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
             path.rename(next(name for name in names if not name.exists()))
 
@@ -115,6 +114,10 @@ class Saver:
         _return_freed_memory()
         pause = _PAUSE_PER_SECOND_OF_SAVING * (time.monotonic() - began)
         self._due_at = time.monotonic() + max(_SECONDS_BETWEEN, pause)
+
+
+def _steps(path: Path) -> int:
+    return int(path.name.removesuffix(FORMER))
 
 
 def _return_freed_memory() -> None:

@@ -52,7 +52,14 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Reads a JSON object, and names the file if it is missing or damaged."""
-    return parse_json(path, read_bytes(path))
+    text = read_bytes(path)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is damaged: it must hold a JSON object")
+    return content
 
 
 def read_bytes(path: Path) -> bytes:
@@ -61,17 +68,6 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-
-
-def parse_json(path: Path, text: bytes) -> dict[str, Any]:
-    """Parses a JSON object that came from `path`."""
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} is damaged: it must hold JSON objects")
-    return content
 
 
 def _without_nan(value: Any) -> Any:

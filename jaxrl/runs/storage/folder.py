@@ -14,6 +14,7 @@ import filelock
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError, RunError
 from jaxrl.core.spaces import EnvSpec
+from jaxrl.core.values import read_path
 from jaxrl.runs.config import Config
 from jaxrl.runs.storage.files import read_json, write_json
 from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
@@ -27,7 +28,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         if re.match(r"\w\w+://", str(path)):
             raise InputError(f"a run's folder must be a path, not the URL {path}; mount the bucket")
-        self.given = Path(path).expanduser()
+        self.given = read_path(path)
         # A callback or a notebook may change the working directory.
         self.path = self.given.resolve()
         self.config = self.path / "config.json"
@@ -37,6 +38,7 @@ class RunFolder:
         self.curve = self.path / "curve.png"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
+        self.wandb_note = self.path / "wandb" / "next_steps.json"
 
     def __str__(self) -> str:
         return str(self.given)

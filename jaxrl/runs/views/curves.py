@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl.core.errors import InputError, refuse_unknown
 from jaxrl.core.text import printable
-from jaxrl.core.values import read_value
+from jaxrl.core.values import read_path, read_value
 from jaxrl.runs.views.experiments import Experiment, History, group, names
 from jaxrl.runs.views.intervals import with_interval
 
@@ -64,7 +64,7 @@ def draw(
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)
     if path is not None:
-        _save(figure, Path(path).expanduser())
+        _save(figure, read_path(path))
     return figure
 
 

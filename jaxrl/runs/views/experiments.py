@@ -18,11 +18,12 @@ _INCIDENTAL = (
 
 
 class History(NamedTuple):
-    """A run's folder, its stored config, and its `[seed, entry]` metrics."""
+    """A run's folder, its stored config, its `[seed, entry]` metrics, and its stopped seeds."""
 
     path: Path | None
     config: dict[str, Any]
     metrics: dict[str, np.ndarray]
+    diverged_seeds: Sequence[int] = ()
 
 
 def stored_seeds(config: dict[str, Any]) -> range:
@@ -50,8 +51,7 @@ class Experiment:
 
     def count_seeds(self) -> str:
         """Also says how many diverged, since from there on the curve is that of the others."""
-        updates = [run.metrics["updates"] for run in self.runs if "updates" in run.metrics]
-        count, stopped = len(self.seeds), sum(np.isnan(rows[:, -1]).sum() for rows in updates)
+        count, stopped = len(self.seeds), sum(len(run.diverged_seeds) for run in self.runs)
         return f"{count} seed{'s' * (count > 1)}" + (f" ({stopped} diverged)" if stopped else "")
 
     def series(self, metric: str, x: str) -> list[tuple[np.ndarray, np.ndarray]]:

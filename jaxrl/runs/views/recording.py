@@ -13,6 +13,7 @@ from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import Key, PyTree
+from jaxrl.core.values import read_path
 from jaxrl.envs.brax import BraxEnv
 from jaxrl.envs.wrappers import steps_per_action, unwrapped
 from jaxrl.runs.views.page import data_url
@@ -42,7 +43,7 @@ class Recording:
 
     def save(self, path: str | Path) -> None:
         """Writes the file."""
-        path = Path(path).expanduser()
+        path = read_path(path)
         _check_suffix(path, self.suffix)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(self.content)
