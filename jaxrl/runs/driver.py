@@ -1,7 +1,7 @@
 """The host's side of the loop: runs compiled chunks, and logs, evaluates and saves between them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jaxrl.runs.logs.rows import Logger, make_rows
 from jaxrl.runs.scores import mean_scores
 from jaxrl.runs.signals import StopSignals
 from jaxrl.runs.snapshot import Snapshot
+from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage.checkpoints import Saver
 from jaxrl.training import plan
 from jaxrl.training.compiled import Programs
@@ -36,12 +37,13 @@ class Driver:
         snapshot: Snapshot,
         *,
         loggers: Sequence[Logger],
+        show: Callable[[Standing], None],
         saver: Saver | None,
         signals: StopSignals,
     ) -> None:
         self._loop, self._programs, self._settings = loop, programs, settings
         self._snapshot, self._standing = snapshot, snapshot.standing
-        self._loggers, self._saver, self._signals = loggers, saver, signals
+        self._loggers, self._show, self._saver, self._signals = loggers, show, saver, signals
         self._watch, self._pace = DivergenceWatch(loop, settings.seeds, snapshot), Pace()
         steps, every = settings.steps, settings.eval_every
         usual = plan.default_eval_every(loop, steps, settings.eval_episodes)
@@ -114,6 +116,8 @@ class Driver:
         standing = self._standing
         if standing.steps >= self._next_row() and not self._watch.all_stopped:
             self._log_row()
+        standing.seconds = time.perf_counter() - self._clock_zero
+        self._show(standing)
         if self._is_over():
             return
         if self._saver:

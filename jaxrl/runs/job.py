@@ -83,6 +83,7 @@ class TrainingJob:
                     self.config.run,
                     snapshot,
                     loggers=self._open_logs(rows, [display, *remote]),
+                    show=display.show,
                     saver=self._open_saver(stack),
                     signals=signals,
                 )

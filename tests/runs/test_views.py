@@ -73,6 +73,15 @@ def test_further_seeds_join_one_curve_and_other_settings_get_their_own(tmp_path)
     assert labels == ["a/run and 1 more, 4 seeds", "b/run, 1 seed"]
 
 
+def test_runs_with_one_evaluation_are_compared_by_their_training_returns():
+    runs = [curves(0, [(np.nan, 1)]), curves(0, [(2, 3)])]
+    for run in runs:
+        run.metrics["episode_return"] = np.array([[5.0, 6.0]])
+    axes = draw(runs, None, metric=None, x="steps").axes[0]
+    assert axes.get_ylabel() == "training return"
+    assert [line.get_ydata().tolist() for line in axes.lines] == [[5, 6]] * 2
+
+
 def test_seeds_with_their_own_clocks_are_compared_at_equal_times():
     runs = [curves(0, [(0, 4)], seconds=(1, 5)), curves(1, [(10, 10)], seconds=(2, 3))]
     (line,) = draw(runs, None, metric="eval_return", x="seconds").axes[0].lines

@@ -12,16 +12,17 @@ from rich.table import Column
 
 from jaxrl.core.text import printable
 from jaxrl.runs.logs.rows import Row
+from jaxrl.runs.standing import Standing
 
 _PLAIN_LINE_SECONDS = 30
 _SHOWN = {"eval": "eval_return", "return": "episode_return"}
 
 
 class ProgressDisplay:
-    """A context that is called with each point's rows."""
+    """A context that is called with each point's rows, and `show`s the run after each chunk."""
 
     def __init__(self, done_steps: int, total_steps: int, *, enabled: bool) -> None:
-        self._total, self._last_line = total_steps, 0.0
+        self._total, self._last_line, self._has_new_score = total_steps, 0.0, False
         self._returns: dict[str, float] = {}
         self._console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False)
         self._is_live = enabled and (self._console.is_interactive or self._console.is_jupyter)
@@ -51,14 +52,20 @@ class ProgressDisplay:
         for label, name in _SHOWN.items():
             if finite := [row[name] for row in rows if math.isfinite(row[name])]:
                 self._returns[label] = statistics.fmean(finite)
-        steps, seconds, speed = (rows[0][name] for name in ("steps", "seconds", "steps_per_second"))
-        left = datetime.timedelta(seconds=math.ceil(seconds * (self._total - steps) / steps))
+        self._has_new_score |= "eval_length" in rows[0]
+
+    def show(self, standing: Standing) -> None:
+        """Reports how far the run is, with the newest returns."""
+        steps, seconds = standing.steps, standing.seconds
+        left = datetime.timedelta(
+            seconds=min(math.ceil(seconds * (self._total / steps - 1)), 10**12)
+        )
         returns = [f"{label} {value:,.1f}" for label, value in sorted(self._returns.items())]
-        status = "  ".join([*returns, f"{speed:,.0f} steps/s", f"{left} left"])
+        status = "  ".join([*returns, f"{standing.steps_per_second:,.0f} steps/s", f"{left} left"])
         if self._is_live:
             self._bar.update(
                 self._task, completed=steps, description=f"{steps / self._total:4.0%}  {status}"
             )
-        elif "eval_length" in rows[0] or seconds - self._last_line > _PLAIN_LINE_SECONDS:
-            self._last_line = seconds
+        elif self._has_new_score or seconds - self._last_line > _PLAIN_LINE_SECONDS:
+            self._last_line, self._has_new_score = seconds, False
             self.say(f"step {steps:,}/{self._total:,}  {status}")

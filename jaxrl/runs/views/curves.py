@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _AXES = {"steps": "environment steps", "seconds": "wall-clock seconds, without compilation"}
+_QUANTITIES = {"eval_return": "evaluation return", "episode_return": "training return"}
 _MAX_POINTS, _MAX_MARKERS, _MAX_LETTERS, _MAX_INNER_LEGEND = 500, 30, 60, 4
 # Without these, matplotlib reads a name with dollar signs as a formula.
 _AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -80,12 +81,19 @@ def _describe(experiments: list[Experiment], metric: str | None) -> tuple[str, s
 
 def _compare(experiments: list[Experiment], metric: str | None) -> tuple[str, str, list[_Curve]]:
     title = ", ".join(dict.fromkeys(each.env_id or "custom" for each in experiments))
+    if metric is None:
+        # One evaluation makes no curve.
+        longest = [
+            max((len(x) for x, _ in each.series("eval_return", "steps")), default=0)
+            for each in experiments
+        ]
+        metric = "eval_return" if min(longest) > 1 else "episode_return"
     curves = []
     for index, (name, each) in enumerate(zip(names(experiments), experiments, strict=True)):
         colour, dashes = f"C{index % 10}", ("-", "--", ":")[index // 10 % 3]
         label = f"{_plain(name)}, {each.count_seeds()}"
-        curves.append(_Curve(each, metric or "eval_return", label, colour, dashes))
-    return title, metric or "evaluation return", curves
+        curves.append(_Curve(each, metric, label, colour, dashes))
+    return title, _QUANTITIES.get(metric, metric), curves
 
 
 def _draw_curve(axes: "Axes", curve: _Curve, x: str) -> Any:
