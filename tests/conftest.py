@@ -29,3 +29,9 @@ def _compile_each_program_once(tmp_path_factory):
 def _free_compiled_programs():
     yield
     jax.clear_caches()
+
+
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no worker is left alone with one at the end."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)

@@ -66,11 +66,8 @@ def configure(
     in_file = from_file.pop("algorithm", None), from_file.pop("env", None)
     algorithm = in_file[0] if algorithm is None else algorithm
     env = in_file[1] if env is None else env
-    in_config = (
-        f"; {config_file} sets {'none' if from_file or any(in_file) else 'nothing'}"
-        if config_file
-        else ""
-    )
+    lack = "sets none" if from_file or any(in_file) else "is empty"
+    in_config = f"; {config_file} {lack}" if config_file else ""
     if algorithm is None:
         raise InputError(f"name an algorithm, such as td3{in_config}")
     if env is None:

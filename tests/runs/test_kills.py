@@ -47,7 +47,7 @@ def launch():
 @pytest.mark.parametrize("whole", ALGORITHMS, indirect=True)
 def test_a_run_killed_during_a_save_ends_like_its_twin(whole, tmp_path, launch):
     def is_saving_again():
-        return saved_steps(tmp_path) and any(tmp_path.glob("checkpoints/*0.partial"))
+        return saved_steps(tmp_path) and any(tmp_path.glob("checkpoints/*[0-9].partial"))
 
     child = launch("train", "--config", whole, "--out", tmp_path, until=is_saving_again)
     child.kill()
