@@ -12,6 +12,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+LIGHT = ("core", "memory", "ops")
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _compile_each_program_once(tmp_path_factory):
@@ -31,7 +33,15 @@ def _free_compiled_programs():
     jax.clear_caches()
 
 
+@pytest.fixture(scope="module")
+def quick_compiler():
+    """For files that take few steps, so that nearly all their time would be the optimiser's."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def pytest_collection_modifyitems(items):
-    """Files with slow tests go first, so that no worker is left alone with one at the end."""
+    """Slow files go first and light ones last, so that the workers end together."""
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
-    items.sort(key=lambda item: item.path not in slow_files)
+    items.sort(key=lambda item: (item.path not in slow_files, item.path.parent.name in LIGHT))

@@ -12,6 +12,8 @@ from jaxrl.training.collection import collect, init_collector
 from jaxrl.training.tally import read
 
 KEY = jax.random.key(0)
+# For tests of code that DDPG shares with TD3.
+DISTINCT = [name for name in ALGORITHMS if name != "ddpg"]
 UNIT = jaxrl.Box(-1, 1, (1,))
 
 

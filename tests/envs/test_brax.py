@@ -15,7 +15,7 @@ from jaxrl.training.loop import Loop
 from tests.probes import KEY, gather, small
 from tests.runs.tools import assert_same_run, resume, train
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiler")]
 BACKENDS = ["generalized", "spring", "positional", "mjx"]
 # Every environment and every back end once; benchmarks/brax_matrix.py runs all pairs.
 COVER = [
@@ -63,7 +63,6 @@ def test_a_run_on_brax_lowers_for_accelerators(platform):
     assert "callback" not in text
 
 
-@pytest.mark.slow
 def test_a_brax_run_resumes_exactly_logs_its_metrics_and_shows_in_the_viewer(tmp_path):
     settings = {"env.backend": "spring", "env.max_episode_steps": 10, "log_every": 32}
     settings |= {"eval_every": 32}

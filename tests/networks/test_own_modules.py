@@ -6,7 +6,9 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS
-from tests.probes import KEY, fit, flat, is_finite, small
+from tests.probes import DISTINCT, KEY, fit, flat, is_finite, small
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 class Network(nn.Module):
@@ -28,7 +30,7 @@ def kernels_only(rate):
     return optax.adamw(rate, mask=lambda params: jax.tree.map(lambda p: p.ndim == 2, params))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISTINCT)
 def test_own_modules_and_optimizer_train(algorithm):
     agent = small(algorithm, actor=Network(), critic=Network(), optimizer=kernels_only)
     before, after = (fit(agent, "Pendulum-v1", steps)[0].agent for steps in (48, 96))

@@ -11,14 +11,13 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.agents.registry import ALGORITHMS
-from tests.probes import Probe, flat, small
+from tests.probes import DISTINCT, Probe, flat, small
 from tests.runs.tools import train
 
 OBS = np.random.default_rng(0).normal(size=(5, 3))
 
 
-@pytest.fixture(scope="module", params=ALGORITHMS)
+@pytest.fixture(scope="module", params=DISTINCT)
 def run(request, tmp_path_factory):
     settings = {"seed": 7, "num_seeds": 2, "env.max_episode_steps": 20}
     agent = small(request.param, normalize_obs=True)

@@ -8,6 +8,8 @@ from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.training.loop import Loop
 from tests.probes import KEY, UNIT, Probe, counter, fit, gather, is_finite, small
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 @pytest.mark.parametrize("env", [counter(), counter(ends_on=None, limit=3)], ids=["ends", "cut"])
 def test_no_reset_becomes_data_and_episodes_count_right(env):

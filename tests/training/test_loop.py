@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.core.counters import Clock
 from jaxrl.training.loop import Loop
 from jaxrl.training.plan import default_eval_every
-from tests.probes import KEY, Probe, counter, fit, flat, small
+from tests.probes import DISTINCT, KEY, Probe, counter, fit, flat, small
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 @pytest.mark.parametrize("num_envs", [1, 8])
@@ -61,7 +62,7 @@ def test_counters_pass_32_bits_and_restart_no_schedule(start):
     assert len(np.unique(end.memory.storage.action[:1000])) == 1
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISTINCT)
 def test_vmapped_seeds_match_single_runs_and_a_seed_repeats(algorithm):
     train = jaxrl.make_train(small(algorithm), "Pendulum-v1", steps=128, num_envs=2)
     keys = jax.random.split(jax.random.PRNGKey(0), 2)
