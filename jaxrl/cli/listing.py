@@ -1,9 +1,10 @@
 """`jaxrl list`."""
 
+import functools
 import inspect
 import shutil
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
@@ -25,7 +26,8 @@ def listing(topic: str | None) -> None:
         _settings([topic.lower()])
         _presets(algorithm=topic.lower())
     elif topic is None or topic in _TOPICS:
-        sections = _algorithms, lambda: _settings(list(ALGORITHMS)), _environments, _presets
+        every_setting = functools.partial(_settings, list(ALGORITHMS))
+        sections: list[Callable[[], None]] = [_algorithms, every_setting, _environments, _presets]
         for name, section in zip(_TOPICS, sections, strict=True):
             if topic in (None, name):
                 section()
