@@ -11,7 +11,16 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 REQUIREMENTS = {
-    "sb3": ["stable-baselines3==2.9.2", "sbx-rl==0.28.0", "torch==2.13.0"],
+    "sb3": [
+        "stable-baselines3==2.9.2",
+        "sbx-rl==0.28.0",
+        "torch==2.13.0",
+        # The environments in the versions that jaxrl runs with.
+        "gymnasium[mujoco]==1.3.0",
+        "mujoco==3.11.0",
+        "ale-py==0.12.1",
+        "opencv-python-headless",
+    ],
     # Neither Rejax nor Brax's trainers run on JAX 0.10.
     "jax-peers": [
         "rejax==0.1.3",

@@ -3,6 +3,7 @@
 import abc
 from typing import Any, ClassVar, Generic, TypeVar
 
+import chex
 import flax.linen as nn
 import jax
 import optax
@@ -11,15 +12,17 @@ from jax.typing import ArrayLike
 
 from jaxrl.agents.learner import Learner, OptimizerFactory
 from jaxrl.agents.normalizer import Normalizer
-from jaxrl.core.counters import Lockstep
+from jaxrl.core.counters import Clock, Lockstep
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Settings, static, traced
-from jaxrl.core.spaces import EnvSpec
-from jaxrl.core.types import Key, Metrics, PyTree, Transition
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Batch, Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, POSITIVE_FRACTION, SIZE
+from jaxrl.networks.cnn import Vision, read_convolution
+from jaxrl.networks.default import Network
+from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation
 from jaxrl.ops.schedules import Decay, decay_factor
-from jaxrl.ops.statistics import RunningMoments
 
 
 class AgentState(struct.PyTreeNode):
@@ -27,6 +30,11 @@ class AgentState(struct.PyTreeNode):
 
     spec: EnvSpec = struct.field(pytree_node=False)
     normalizer: Normalizer
+
+    def see(self, obs: PyTree) -> PyTree:
+        """Checks the shapes of `[batch, ...]` raw observations, and normalises them."""
+        self.spec.assert_obs(obs, None)
+        return self.normalizer.normalize_obs(obs)
 
     def learned(self) -> PyTree:
         """The networks and statistics: this state with `None` for optimisers and clocks."""
@@ -37,6 +45,14 @@ class AgentState(struct.PyTreeNode):
             return None if isinstance(part, Lockstep) else part
 
         return jax.tree.map(strip, self, is_leaf=lambda part: isinstance(part, Learner | Lockstep))
+
+
+class OffPolicyState(AgentState):
+    """What the states of agents that learn Q values have in common."""
+
+    critic: Learner
+    critic_target: PyTree
+    updates: Clock
 
 
 State = TypeVar("State", bound=AgentState)
@@ -56,7 +72,8 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     # The settings that give stored parameters their meaning.
     network_settings: ClassVar[tuple[str, ...]] = (
-        "hidden", "critic_hidden", "activation", "normalize_obs", "normalize_reward",
+        "hidden", "critic_hidden", "activation", "cnn", "cnn_features", "normalize_obs",
+        "normalize_reward",
     )  # fmt: skip
 
     gamma: float = traced(0.99, "Discount factor.", FRACTION)
@@ -71,6 +88,12 @@ class Agent(Settings, Generic[State], abc.ABC):
     hidden: tuple[int, ...] = static((256, 256), "Widths of the hidden layers.", SIZE)
     critic_hidden: tuple[int, ...] | None = static(None, "Default: `hidden`.", SIZE)
     activation: Activation = static("relu", "Activation of the hidden layers.")
+    cnn: tuple[str, ...] | None = static(
+        None, "Convolutions on images, such as `32/8/4,64/4/2`. Default: by the image's size."
+    )
+    cnn_features: int | None = static(
+        None, "Width of the layer after them. Default: likewise.", SIZE
+    )
     normalize_obs: bool = static(False, "Standardises observations, clipped to ±5.")
     normalize_reward: bool = static(False, "Scales rewards by the running return's deviation.")
     actor: nn.Module | None = static(None, "A Flax module in place of the default actor.")
@@ -86,6 +109,7 @@ class Agent(Settings, Generic[State], abc.ABC):
                 "pass optax.adam, not optax.adam(1e-3)"
             )
         super().__post_init__()
+        self._vision()
 
     @abc.abstractmethod
     def init(self, key: Key, spec: EnvSpec) -> State:
@@ -102,7 +126,7 @@ class Agent(Settings, Generic[State], abc.ABC):
     def act(
         self,
         state: State,
-        obs: jax.Array,
+        obs: PyTree,
         carry: PyTree,
         key: Key,
         *,
@@ -113,7 +137,7 @@ class Agent(Settings, Generic[State], abc.ABC):
 
         Args:
             state: From `init` or `update`.
-            obs: `[env, *obs_shape]`.
+            obs: `[env, *obs_shape]`, or a dict or tuple of such arrays.
             carry: From `init_carry` or the last call.
             key: Draws the exploration.
             step: Environment steps so far. Without it, there is no random warm-up.
@@ -140,11 +164,15 @@ class Agent(Settings, Generic[State], abc.ABC):
         """Raises `InputError` if the settings cannot work with this many environments."""
 
     def _init_normalizer(self, spec: EnvSpec) -> Normalizer:
-        obs_shape = spec.observation_space.shape
-        return Normalizer(
-            obs=RunningMoments.create(obs_shape) if self.normalize_obs else None,
-            returns=RunningMoments.create(()) if self.normalize_reward else None,
-        )
+        return Normalizer.create(spec, obs=self.normalize_obs, reward=self.normalize_reward)
+
+    @property
+    def _critic_hidden(self) -> tuple[int, ...]:
+        return or_default(self.critic_hidden, self.hidden)
+
+    def _vision(self, *, orthogonal: bool = False) -> Vision:
+        layers = None if self.cnn is None else tuple(map(read_convolution, self.cnn))
+        return Vision(layers, self.cnn_features, orthogonal)
 
     def _decay(self, step: ArrayLike | None) -> ArrayLike:
         """The schedule's factor on the learning rates."""
@@ -182,3 +210,18 @@ class OffPolicyAgent(Agent[State]):
                 f"replay_size {self.replay_size} cannot hold the {num_envs * self.update_every} "
                 "transitions that arrive at once (num_envs x update_every); raise it"
             )
+
+    def _network(
+        self, spec: EnvSpec, hidden: tuple[int, ...], outputs: int, *, privileged: bool
+    ) -> Network:
+        inputs = inputs_of(spec, privileged=privileged)
+        return Network(inputs, self._vision(), hidden, outputs, self.activation)
+
+    def _prepare(self, state: State, batch: Batch) -> Batch:
+        """Normalises a batch, and checks its shapes: a stray axis would broadcast silently."""
+        rows = len(batch.action)
+        state.spec.assert_obs(batch.obs, rows)
+        state.spec.assert_obs(batch.next_obs, rows)
+        chex.assert_shape(batch.action, (rows, *state.spec.action_shape))
+        chex.assert_shape([batch.reward, batch.discount], (rows,))
+        return state.normalizer.normalize(batch)

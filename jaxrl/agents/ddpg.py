@@ -31,7 +31,7 @@ class DDPG(DeterministicAgent):
         """One step of the critic, the actor and the targets."""
         batch, decay = self._prepare(state, batch), self._decay(step)
         next_action = self._policy(state.spec, state.actor_target, batch.next_obs)
-        next_value = self._q_values(state.critic_target, batch.next_obs, next_action)[0]
+        next_value = self._q_values(state.spec, state.critic_target, batch.next_obs, next_action)[0]
         target = td_target(batch.reward, batch.discount, next_value)
 
         state, metrics = self._fit_critics(state, batch, target, decay)

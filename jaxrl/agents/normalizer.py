@@ -1,13 +1,17 @@
 """Running normalisation of observations and rewards, as a part of any agent's state."""
 
-from typing import Self, TypeVar
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.types import Batch, Transition
+from jaxrl.core.spaces import ArraySpace, Box, map_space
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import ACTION_MASK, Batch, PyTree, Transition
+from jaxrl.networks.inputs import is_image
 from jaxrl.ops.statistics import RunningMoments
 from jaxrl.ops.trees import merge_leading_axes
 
@@ -20,30 +24,50 @@ Experience = TypeVar("Experience", Batch, Transition)
 class Normalizer(struct.PyTreeNode):
     """Standardises observations, and divides rewards by the deviation of the running return.
 
-    A part whose moments are `None` is off, and passes its input through.
+    A part whose moments are `None` is off, and passes its input through. `obs` is laid out as an
+    observation is; choices, masks and images of bytes have no moments.
     """
 
-    obs: RunningMoments | None
+    obs: PyTree
     returns: RunningMoments | None
+
+    @classmethod
+    def create(cls, spec: EnvSpec, *, obs: bool, reward: bool) -> Self:
+        """One that has seen nothing."""
+
+        def moments(space: ArraySpace) -> RunningMoments | None:
+            is_picture = is_image(space) and space.dtype == jnp.uint8
+            is_scaled = isinstance(space, Box) and not is_picture
+            return RunningMoments.create(space.shape) if is_scaled else None
+
+        of_obs = map_space(moments, spec.observation_space) if obs else None
+        if obs and spec.has_part(ACTION_MASK):
+            of_obs = {**(of_obs or {}), ACTION_MASK: None}
+        return cls(of_obs, RunningMoments.create(()) if reward else None)
 
     def observe(self, transitions: Transition) -> Self:
         """Takes statistics from the valid rows of `[time, env]` transitions."""
         rows: Transition = merge_leading_axes(transitions)
-        obs, returns = self.obs, self.returns
-        if obs is not None:
-            obs = obs.update(rows.obs, rows.valid)
+        obs = self._map(
+            lambda moments, part: moments and moments.update(part, rows.valid), rows.obs
+        )
+        returns = self.returns
         if returns is not None:
             if rows.running_return is None:
                 raise InputError("normalize_reward needs transitions with a running_return")
             returns = returns.update(rows.running_return, rows.valid)
         return self.replace(obs=obs, returns=returns)
 
-    def normalize_obs(self, obs: jax.Array) -> jax.Array:
+    def normalize_obs(self, obs: PyTree) -> PyTree:
         """Standardises observations with any leading axes."""
-        if self.obs is None:
-            return obs
-        mean, std = (jnp.broadcast_to(x, obs.shape) for x in (self.obs.mean, self.obs.std))
-        return jnp.clip((obs.astype(jnp.float32) - mean) / std, -OBS_CLIP, OBS_CLIP)
+
+        def standardize(moments: RunningMoments | None, part: jax.Array) -> jax.Array:
+            if moments is None:
+                return part
+            mean, std = (jnp.broadcast_to(x, part.shape) for x in (moments.mean, moments.std))
+            return jnp.clip((part.astype(jnp.float32) - mean) / std, -OBS_CLIP, OBS_CLIP)
+
+        return self._map(standardize, obs)
 
     def normalize(self, data: Experience) -> Experience:
         """Normalises the observations and rewards of a batch or a rollout."""
@@ -52,3 +76,8 @@ class Normalizer(struct.PyTreeNode):
             reward = jnp.clip(reward / self.returns.std, -REWARD_CLIP, REWARD_CLIP)
         obs, next_obs = self.normalize_obs(data.obs), self.normalize_obs(data.next_obs)
         return data._replace(obs=obs, next_obs=next_obs, reward=reward)
+
+    def _map(self, function: Callable[[Any, Any], Any], obs: PyTree) -> PyTree:
+        return jax.tree.map(
+            function, self.obs, obs, is_leaf=lambda node: isinstance(node, RunningMoments | None)
+        )

@@ -3,7 +3,6 @@
 from typing import ClassVar, Literal, NamedTuple
 
 import chex
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -12,13 +11,15 @@ from jaxrl.agents.base import Agent, AgentState, or_default
 from jaxrl.agents.learner import Learner, clip_gradients
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
-from jaxrl.core.spaces import Discrete, EnvSpec, zeros
+from jaxrl.core.spaces import Choices, Discrete
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE
-from jaxrl.networks.calls import call, init_network
-from jaxrl.networks.heads import BetaHead, CategoricalHead, GaussianHead, Head
-from jaxrl.networks.mlp import MLP, Activation
-from jaxrl.ops.distributions import Distribution
+from jaxrl.networks.actor_and_critic import ActorAndCritic
+from jaxrl.networks.default import Encoder, Network, images_among
+from jaxrl.networks.heads import BetaHead, CategoricalHead, GaussianHead, Head, MultiCategoricalHead
+from jaxrl.networks.inputs import inputs_of
+from jaxrl.networks.mlp import Activation
 from jaxrl.ops.random import shuffled_indices
 from jaxrl.ops.returns import generalized_advantages, td_target
 from jaxrl.ops.statistics import masked_mean, standardize
@@ -44,14 +45,14 @@ def value_loss(
 
 
 class PPOState(AgentState):
-    """The state of PPO. `actor.params` holds the `network`'s parameters and the `head`'s."""
+    """The state of PPO. `actor.params` holds the `network`, the `head` and any shared `encoder`."""
 
     actor: Learner
     critic: Learner
 
 
 class _Rows(NamedTuple):
-    obs: jax.Array
+    obs: PyTree
     sample: jax.Array
     log_prob: jax.Array
     value: jax.Array
@@ -67,7 +68,7 @@ class PPO(Agent[PPOState]):
     surrogate_loss + value_coef * value_loss - entropy_coef * entropy.
     """
 
-    network_settings: ClassVar[tuple[str, ...]] = (*Agent.network_settings, "head")
+    network_settings: ClassVar[tuple[str, ...]] = (*Agent.network_settings, "head", "share_cnn")
 
     max_grad_norm: float | None = 0.5
     adam_epsilon: float = 1e-5
@@ -87,30 +88,26 @@ class PPO(Agent[PPOState]):
         None, "The policy's distribution. Default: categorical or gaussian, by the action space."
     )
     initial_log_std: float = traced(0.0, "Where the Gaussian head's log deviation starts.")
+    share_cnn: bool = static(True, "The default actor and critic encode images together.")
 
     def check_sizes(self, num_envs: int) -> None:
         """Refuses minibatches that cannot be standardised or do not tile the rollout."""
         self._count_minibatches(num_envs * self.update_every)
 
     def init(self, key: Key, spec: EnvSpec) -> PPOState:
-        """Draws the separate actor and critic."""
-        actor_key, critic_key = jax.random.split(key)
-        obs, head = zeros(spec.observation_space, 2), self._head(spec)
-        network = init_network("actor", self._actor(head), actor_key, obs, size=head.inputs)
-        critic = init_network("critic", self._critic(), critic_key, obs, size=1)
+        """Draws the networks."""
+        actor, critic = self._networks(spec).init(key)
         return PPOState(
             spec=spec,
             normalizer=self._init_normalizer(spec),
-            actor=Learner.create(
-                {"network": network, "head": head.init()}, self._actor_optimizer()
-            ),
+            actor=Learner.create(actor, self._actor_optimizer()),
             critic=Learner.create(critic, self._critic_optimizer()),
         )
 
     def act(
         self,
         state: PPOState,
-        obs: jax.Array,
+        obs: PyTree,
         carry: PyTree,
         key: Key,
         *,
@@ -118,8 +115,8 @@ class PPO(Agent[PPOState]):
         explore: bool = True,
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Samples the policy. The extras are the raw `sample` and its `log_prob`."""
-        chex.assert_shape(obs, (None, *state.spec.observation_space.shape))
-        policy = self._policy(state.spec, state.actor.params, state.normalizer.normalize_obs(obs))
+        networks, actor = self._networks(state.spec), state.actor.params
+        policy = networks.policy(actor, networks.encode(actor, state.see(obs)))
         sample = policy.sample(key) if explore else policy.noise_free()
         extras = {"sample": sample, "log_prob": policy.log_prob(sample)}
         return policy.to_action(sample), extras, carry
@@ -129,7 +126,7 @@ class PPO(Agent[PPOState]):
     ) -> tuple[PPOState, Metrics]:
         """Learns from one `[time, env]` rollout. The metrics are means over its minibatches."""
         rows, decay = self._estimate_advantages(state, batch), self._decay(step)
-        size = len(rows.obs)
+        size = len(rows.valid)
         orders = jax.vmap(shuffled_indices, (0, None))(jax.random.split(key, self.epochs), size)
         minibatches = orders.reshape(self.epochs * self._count_minibatches(size), self.batch_size)
 
@@ -146,20 +143,24 @@ class PPO(Agent[PPOState]):
         state, metrics = jax.lax.scan(descend, state, minibatches)
         return state, jax.tree.map(jnp.mean, metrics)
 
-    def values(self, state: PPOState, obs: jax.Array) -> jax.Array:
+    def values(self, state: PPOState, obs: PyTree) -> jax.Array:
         """The critic's `[batch]` values of raw observations."""
-        return self._values(state.critic.params, state.normalizer.normalize_obs(obs))
+        return self._values(state, state.see(obs))
+
+    def _values(self, state: PPOState, obs: PyTree) -> jax.Array:
+        networks = self._networks(state.spec)
+        return networks.value(state.critic.params, networks.encode(state.actor.params, obs))
 
     def _estimate_advantages(self, state: PPOState, rollout: Transition) -> _Rows:
-        axes = rollout.obs.shape[:2]
-        obs_shape = (*axes, *state.spec.observation_space.shape)
-        chex.assert_shape([rollout.obs, rollout.next_obs], obs_shape)
+        axes = rollout.action.shape[:2]
+        state.spec.assert_obs(rollout.obs, *axes)
+        state.spec.assert_obs(rollout.next_obs, *axes)
         chex.assert_shape(
             [rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], axes
         )
         rollout = state.normalizer.normalize(rollout)
         value, next_value = (
-            self._values(state.critic.params, merge_leading_axes(obs)).reshape(axes)
+            self._values(state, merge_leading_axes(obs)).reshape(axes)
             for obs in (rollout.obs, rollout.next_obs)
         )
         discount = jnp.where(rollout.terminated, 0.0, self.gamma)
@@ -176,14 +177,15 @@ class PPO(Agent[PPOState]):
         return rows
 
     def _loss(self, params: PyTree, spec: EnvSpec, rows: _Rows) -> tuple[jax.Array, Metrics]:
-        actor, critic = params
-        policy = self._policy(spec, actor, rows.obs)
+        (actor, critic), networks = params, self._networks(spec)
+        seen = networks.encode(actor, rows.obs)
+        policy = networks.policy(actor, seen)
         # A hole's zero sample may be impossible, and its infinite slope would survive a mask.
         sample = select(rows.valid, rows.sample, jax.lax.stop_gradient(policy.noise_free()))
         log_ratio = jnp.where(rows.valid, policy.log_prob(sample) - rows.log_prob, 0.0)
         ratio = jnp.exp(log_ratio)
         advantage = standardize(rows.advantage, rows.valid)
-        value, target = self._values(critic, rows.obs), rows.value + rows.advantage
+        value, target = networks.value(critic, seen), rows.value + rows.advantage
         per_row = {
             "actor_loss": surrogate_loss(ratio, advantage, self.clip_range),
             "critic_loss": value_loss(value, rows.value, target, self.value_clip_range),
@@ -205,29 +207,33 @@ class PPO(Agent[PPOState]):
             )
         return rows // self.batch_size
 
+    def _networks(self, spec: EnvSpec) -> ActorAndCritic:
+        head, vision = self._head(spec), self._vision(orthogonal=True)
+        shares = self.share_cnn and self.actor is None and self.critic is None
+        shared = images_among(inputs_of(spec, privileged=False), vision) if shares else ()
+
+        def default(hidden: tuple[int, ...], size: int, gain: float, privileged: bool) -> Network:
+            own = (part for part in inputs_of(spec, privileged=privileged) if part not in shared)
+            return Network(tuple(own), vision, hidden, size, self.activation, gain)
+
+        return ActorAndCritic(
+            spec,
+            encoder=Encoder(shared, vision) if shared else None,
+            actor=or_default(self.actor, default(self.hidden, head.inputs, 0.01, False)),
+            head=head,
+            critic=or_default(self.critic, default(self._critic_hidden, 1, 1.0, True)),
+        )
+
     def _head(self, spec: EnvSpec) -> Head:
         space = spec.action_space
-        if self.head is not None and (self.head == "categorical") != isinstance(space, Discrete):
+        if self.head is not None and (self.head == "categorical") != isinstance(space, Choices):
             raise InputError(
                 f"the {self.head} head cannot give actions in {space}; leave head unset"
             )
         if isinstance(space, Discrete):
             return CategoricalHead(space.n)
-        (size,) = space.shape
-        return (
-            BetaHead(2 * size) if self.head == "beta" else GaussianHead(size, self.initial_log_std)
-        )
-
-    def _actor(self, head: Head) -> nn.Module:
-        return or_default(self.actor, MLP(self.hidden, head.inputs, self.activation, 0.01))
-
-    def _critic(self) -> nn.Module:
-        hidden = or_default(self.critic_hidden, self.hidden)
-        return or_default(self.critic, MLP(hidden, 1, self.activation, 1.0))
-
-    def _policy(self, spec: EnvSpec, params: PyTree, obs: jax.Array) -> Distribution:
-        head = self._head(spec)
-        return head(params["head"], call(self._actor(head), params["network"], obs))
-
-    def _values(self, params: PyTree, obs: jax.Array) -> jax.Array:
-        return call(self._critic(), params, obs)[:, 0]
+        if isinstance(space, Choices):
+            return MultiCategoricalHead(space.counts)
+        if self.head == "beta":
+            return BetaHead(2 * space.size)
+        return GaussianHead(space.size, self.initial_log_std)

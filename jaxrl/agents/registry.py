@@ -4,10 +4,18 @@ from typing import Any
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.ddpg import DDPG
+from jaxrl.agents.dqn import DQN
 from jaxrl.agents.ppo import PPO
+from jaxrl.agents.sac import SAC
 from jaxrl.agents.td3 import TD3
 
-ALGORITHMS: dict[str, type[Agent[Any]]] = {"ddpg": DDPG, "ppo": PPO, "td3": TD3}
+ALGORITHMS: dict[str, type[Agent[Any]]] = {
+    "ddpg": DDPG,
+    "dqn": DQN,
+    "ppo": PPO,
+    "sac": SAC,
+    "td3": TD3,
+}
 
 
 def algorithm_name(agent: Agent[Any]) -> str:

@@ -43,7 +43,7 @@ class TD3(DeterministicAgent):
         next_action = self._policy(state.spec, state.actor_target, batch.next_obs)
         noise = gaussian(next_action, key, self.target_noise)
         next_action = smooth_action(next_action, noise, self.target_noise_clip)
-        next_values = self._q_values(state.critic_target, batch.next_obs, next_action)
+        next_values = self._q_values(state.spec, state.critic_target, batch.next_obs, next_action)
         target = td_target(batch.reward, batch.discount, next_values.min(axis=0))
 
         state, metrics = self._fit_critics(state, batch, target, decay)

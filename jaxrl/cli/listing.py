@@ -16,11 +16,11 @@ _TOPICS = ("algorithms", "settings", "environments", "presets")
 
 
 @click.command("list")
-@click.argument("topic", metavar="[TOPIC|ALGO|ID]", required=False)
+@click.argument("topic", metavar="[TOPIC|ALGO|PREFIX|ID]", required=False)
 def listing(topic: str | None) -> None:
     """Show algorithms, settings, environments and presets: all, one topic, or one by name."""
     from jaxrl.agents.registry import ALGORITHMS
-    from jaxrl.envs.registry import BUILT_INS, env_ids
+    from jaxrl.envs.registry import BUILT_INS, FAMILIES, env_ids
 
     if topic is not None and topic.lower() in ALGORITHMS:
         _settings([topic.lower()])
@@ -31,9 +31,12 @@ def listing(topic: str | None) -> None:
         for name, section in zip(_TOPICS, sections, strict=True):
             if topic in (None, name):
                 section()
+    elif topic.removesuffix(":") in FAMILIES:
+        show(*env_ids(topic.removesuffix(":")))
     else:
-        if topic not in BUILT_INS:
-            refuse_unknown("topic", [topic], [*_TOPICS, *ALGORITHMS, *env_ids()])
+        if ":" not in topic and topic not in BUILT_INS:
+            prefixes, bare = filter(None, FAMILIES), FAMILIES["gym"].names()
+            refuse_unknown("topic", [topic], [*_TOPICS, *ALGORITHMS, *prefixes, *bare])
         _environment(topic)
 
 
@@ -54,10 +57,13 @@ def _settings(algorithms: list[str]) -> None:
 
 
 def _environments() -> None:
-    from jaxrl.envs.registry import env_ids, env_settings
+    from jaxrl.envs.registry import FAMILIES, env_ids, env_settings
 
-    rows = [(env_id, ", ".join(env_settings(env_id))) for env_id in env_ids()]
+    always_there = [*env_ids(""), *env_ids("brax")]
+    rows = [(env_id, ", ".join(env_settings(env_id))) for env_id in always_there]
     _section("Environments, with what they take as env.NAME", rows)
+    others = [prefix for prefix in FAMILIES if prefix not in ("", "brax")]
+    _section("More environments", [(f"{x}:NAME", f"see `jaxrl list {x}`") for x in others])
 
 
 def _environment(env_id: str) -> None:
@@ -66,7 +72,8 @@ def _environment(env_id: str) -> None:
 
     env = make_env(env_id)
     _section(env_id, [(name, str(value)) for name, value in vars(env.spec).items()])
-    rows = _describe(env.params, "env.") if isinstance(env.params, Settings) else []
+    params = getattr(env, "params", None)
+    rows = _describe(params, "env.") if isinstance(params, Settings) else []
     others = [f"env.{name}" for name in env_settings(env_id)[len(rows) :]]
     _section("Settings", rows + [(name, "") for name in others])
     _presets(env_id=env_id)

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
@@ -12,7 +13,7 @@ import click
 from jaxrl.cli.listing import listing
 from jaxrl.cli.stored import evaluate, plot, render, replay
 from jaxrl.cli.train import resume, train
-from jaxrl.core.errors import InputError, RunError
+from jaxrl.core.errors import EnvError, InputError, RunError
 from jaxrl.core.text import printable
 
 # A shell reports a process that a signal has ended as this plus the signal's number.
@@ -45,6 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _say("error", error.format_message())
             return error.exit_code
         except (RunError, OSError) as error:
+            if isinstance(error, EnvError):
+                traceback.print_exception(error.__cause__ or error)
             _say("error", error)
             return 1
         except click.Abort:

@@ -14,7 +14,7 @@ from jaxrl.cli.options import folder_argument, given, set_option, show
 
 @click.command()
 @click.argument("algorithm", metavar="ALGO", required=False)
-@click.option("--env", metavar="ID", help="Such as Pendulum-v1 or brax:hopper.")
+@click.option("--env", metavar="ID", help="Such as Pendulum-v1, brax:hopper or gym:Hopper-v5.")
 @click.option("--steps", metavar="N", help="Environment steps per seed, such as 20000 or 1M.")
 @click.option("--seed", metavar="S", help="The first seed. Default: 0.")
 @click.option("--num-seeds", metavar="K", help="Seeds to train side by side. Default: 1.")
@@ -32,7 +32,7 @@ def train(
     out: str | None,
     **flags: str | None,
 ) -> None:
-    """Train ALGO (ddpg, ppo or td3), starting from the task's tuned preset.
+    """Train ALGO (ddpg, dqn, ppo, sac or td3), starting from the task's tuned preset.
 
     ALGO and --env may come from the config, as `algorithm` and `env`.
     """

@@ -12,6 +12,15 @@ class RunError(RuntimeError):
     """A run cannot go on, as on a full disk. The message is one line, with the cure."""
 
 
+class EnvError(RunError):
+    """A host environment has raised, or its process has died. `__cause__` has the traceback."""
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    """Builds the error for an optional package that is not there."""
+    return InputError(f"{what} needs the extra {extra}: in jaxrl's clone, pip install '.[{extra}]'")
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
     """Builds the error for a misspelt name, with the nearest names or else all of them."""
     by_lowercase = {option.lower(): option for option in known}

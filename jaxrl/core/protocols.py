@@ -5,7 +5,7 @@ from typing import Protocol
 import jax
 from jax.typing import ArrayLike
 
-from jaxrl.core.spaces import EnvSpec
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep, Transition
 
 
@@ -23,7 +23,7 @@ class Environment(Protocol):
     spec: EnvSpec
     params: PyTree = None
 
-    def reset(self, key: Key, params: PyTree) -> tuple[PyTree, jax.Array]:
+    def reset(self, key: Key, params: PyTree) -> tuple[PyTree, PyTree]:
         """Draws a start. Returns the state, which is any pytree, and the first observation."""
 
     def step(
@@ -40,6 +40,9 @@ class Memory(Protocol):
 
     def add(self, state: PyTree, transitions: Transition) -> PyTree:
         """Stores `[time, env]` transitions."""
+
+    def cut_episodes(self, state: PyTree) -> PyTree:
+        """Notes that what arrives next continues no episode that it holds."""
 
     def shortfall(self, state: PyTree, wanted: int) -> ArrayLike:
         """How many transitions it lacks to hold `wanted`, or else to be as good as full."""

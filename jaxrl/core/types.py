@@ -10,7 +10,12 @@ PyTree = Any
 Key = jax.Array
 Metrics = dict[str, jax.Array]
 
+# A key of `info`.
 SUCCESS = "is_success"
+# Keys of a `Dict` observation: the allowed actions, and what only critics see.
+ACTION_MASK, PRIVILEGED = "action_mask", "privileged_state"
+# Where an observation that is no `Dict` goes when a mask joins it.
+OBSERVATION = "observation"
 
 
 class TimeStep(NamedTuple):
@@ -24,7 +29,7 @@ class TimeStep(NamedTuple):
         info: Scalars to log. `is_success` on an episode's last step gives the success rate.
     """
 
-    obs: jax.Array
+    obs: PyTree
     reward: ArrayLike
     terminated: ArrayLike = False
     truncated: ArrayLike = False
@@ -47,10 +52,10 @@ class Transition(NamedTuple):
             `normalize_reward` needs it.
     """
 
-    obs: jax.Array
+    obs: PyTree
     action: jax.Array
     reward: jax.Array
-    next_obs: jax.Array
+    next_obs: PyTree
     terminated: jax.Array
     truncated: jax.Array
     valid: jax.Array
@@ -62,15 +67,15 @@ class Batch(NamedTuple):
     """What an off-policy agent learns from.
 
     Attributes:
-        obs: `[batch, *obs_shape]`, raw.
-        action: `[batch, action_size]`, in [-1, 1].
+        obs: `[batch, *obs_shape]`, raw; or a dict or tuple of such arrays.
+        action: `[batch, action_size]` in [-1, 1], or `[batch]` in 0..n-1.
         reward: `[batch]`.
         discount: `[batch]`, the factor on the next value: gamma ** n, or 0 after a termination.
-        next_obs: `[batch, *obs_shape]`, raw.
+        next_obs: Like `obs`.
     """
 
-    obs: jax.Array
+    obs: PyTree
     action: jax.Array
     reward: jax.Array
     discount: jax.Array
-    next_obs: jax.Array
+    next_obs: PyTree

@@ -1,9 +1,6 @@
 """Brax's environments, without its wrappers: those reuse one start and lose final observations."""
 
-import contextlib
 import inspect
-import io
-import logging
 import math
 import warnings
 from typing import Any, Literal
@@ -13,9 +10,11 @@ import jax.numpy as jnp
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
-from jaxrl.core.spaces import Box, EnvSpec
-from jaxrl.core.types import Key, TimeStep
+from jaxrl.core.spaces import Box
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
+from jaxrl.envs.quiet import quiet_mujoco
 
 Backend = Literal["generalized", "spring", "positional", "mjx"]
 _EPISODE_STEPS = 1000
@@ -37,12 +36,10 @@ class BraxEnv(Environment):
         # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
         self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
         obs = jax.eval_shape(self._reset, jax.eval_shape(jax.random.key, 0)).obs
-        if not hasattr(obs, "shape"):
-            raise InputError("the Brax environment observes a dict; only arrays are supported")
-        observations = Box(-math.inf, math.inf, obs.shape, obs.dtype)
+        observations = jax.tree.map(lambda x: Box(-math.inf, math.inf, x.shape, x.dtype), obs)
         self.spec = EnvSpec(observations, Box(-1, 1, (env.action_size,)), _EPISODE_STEPS)
 
-    def reset(self, key: Key, params: None) -> tuple[Any, jax.Array]:
+    def reset(self, key: Key, params: None) -> tuple[Any, PyTree]:
         state = self._reset(key)
         return state, state.obs
 
@@ -52,15 +49,19 @@ class BraxEnv(Environment):
 
     def viewer(self, states: list[Any], steps_per_state: int) -> str:
         """Brax's interactive HTML page for an episode."""
-        from brax.io import html
-
         if states[0].pipeline_state is None:
             raise InputError("this Brax environment has no physics to show")
-        seconds = self.brax_env.dt * steps_per_state
-        system = self.brax_env.sys.tree_replace({"opt.timestep": seconds})
         poses = [state.pipeline_state for state in states]
-        page: str = html.render(system, poses, height="100vh", colab=False)
-        return page
+        return viewer_page(self.brax_env.sys, poses, self.brax_env.dt * steps_per_state)
+
+
+def viewer_page(system: Any, poses: list[Any], seconds_per_pose: float) -> str:
+    """Brax's interactive HTML page for the pipeline states of an episode."""
+    from brax.io import html
+
+    system = system.tree_replace({"opt.timestep": seconds_per_pose})
+    page: str = html.render(system, poses, height="100vh", colab=False)
+    return page
 
 
 class _NumpyWithOldClip:
@@ -75,25 +76,30 @@ class _NumpyWithOldClip:
 
 def _prepare_brax() -> Any:
     """Imports `brax.envs` quietly, and mends what would get in a user's way."""
-    # MJX prints about optional packages, and JAXopt warns: nothing that a user can act on.
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+    with quiet_mujoco():
         import brax.envs
         import brax.fluid
-        import mujoco
 
     brax.fluid.jp = _NumpyWithOldClip()
-    # Without a handler, MuJoCo writes its warnings to a file in the working directory.
-    if mujoco.get_mju_user_warning() is None:
-        mujoco.set_mju_user_warning(logging.getLogger("mujoco").warning)
     return brax.envs
 
 
-def brax_classes() -> dict[str, type]:
+def _classes() -> dict[str, type]:
     """Brax's registry, with whatever the user has added to it."""
     return dict(_prepare_brax()._envs)  # noqa: SLF001 - Brax has no public listing.
 
 
-def brax_settings(env_class: type) -> dict[str, Any]:
+def names() -> list[str]:
+    """Those in Brax's registry."""
+    return sorted(_classes())
+
+
+def settings(name: str) -> list[str]:
+    """The arguments of the environment's class."""
+    return list(_kinds(_classes()[name]))
+
+
+def _kinds(env_class: type) -> dict[str, Any]:
     """The type of each setting that a Brax environment takes, going by its default."""
     kinds: dict[str, Any] = {}
     for name, parameter in inspect.signature(env_class).parameters.items():
@@ -107,19 +113,20 @@ def brax_settings(env_class: type) -> dict[str, Any]:
     return kinds | ({"backend": Backend} if "backend" in kinds else {})
 
 
-def make_brax_env(env_id: str, env_class: type, settings: dict[str, Any]) -> BraxEnv:
+def make(name: str, given: dict[str, Any]) -> BraxEnv:
     """Builds a Brax environment from settings that may still be text."""
-    kinds = brax_settings(env_class)
-    settings = {
+    env_class = _classes()[name]
+    kinds = _kinds(env_class)
+    given = {
         key: read_value(key, value, kinds[key], SIZE if key == "n_frames" else ANY_NUMBER)
-        for key, value in settings.items()
+        for key, value in given.items()
     }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Brax System.* not actively being maintained")
         try:
-            env = env_class(**settings)
+            env = env_class(**given)
         except (ValueError, NotImplementedError) as error:
-            raise InputError(f"{env_id} cannot be built with {settings}: {error}") from error
+            raise InputError(f"brax:{name} cannot be built with {given}: {error}") from error
     return BraxEnv(env)
 
 

@@ -1,6 +1,7 @@
 """Draws an environment's state in its own coordinates."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -41,3 +42,24 @@ class Canvas:
     def _place(self, point: Point) -> Point:
         x, y = map(float, point)
         return (x - self._left) * self._scale, (self._top - y) * self._scale
+
+
+def plane_pixels(planes: np.ndarray) -> np.ndarray:
+    """A picture of `[height, width, plane]` flags, with a colour for each plane."""
+    from matplotlib import colormaps
+
+    colours = np.array([(0, 0, 0), *colormaps["tab10"](range(10))[:, :3]]) * 255
+    topmost = ((planes > 0) * np.arange(1, planes.shape[2] + 1)).max(axis=2)
+    scale = max(240 // len(planes), 1)
+    cells = colours[np.where(topmost, (topmost - 1) % 10 + 1, 0)].astype(np.uint8)
+    return np.asarray(cells.repeat(scale, axis=0).repeat(scale, axis=1))
+
+
+def figure_pixels(figure: Any) -> np.ndarray:
+    """A picture of a pyplot figure, which is then closed."""
+    from matplotlib import pyplot
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    pyplot.close(figure)
+    pixels, (width, height) = FigureCanvasAgg(figure).print_to_buffer()  # type: ignore[no-untyped-call]
+    return np.frombuffer(pixels, np.uint8).reshape(height, width, 4)[..., :3]

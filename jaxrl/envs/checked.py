@@ -11,10 +11,20 @@ import jax.numpy as jnp
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
+from jaxrl.core.spaces import ArraySpace, map_space
 from jaxrl.core.types import Key, PyTree, TimeStep
 
 
-def checked_reset(env: Environment, key: Key, params: PyTree) -> tuple[PyTree, jax.Array]:
+def time_limit(env: Environment) -> int:
+    """A compiled evaluation could never be stopped without one."""
+    if env.spec.max_episode_steps is None:
+        raise InputError(
+            "a pure-JAX environment needs max_episode_steps, in its spec or as a setting"
+        )
+    return env.spec.max_episode_steps
+
+
+def checked_reset(env: Environment, key: Key, params: PyTree) -> tuple[PyTree, PyTree]:
     """`env.reset`, with arrays for all leaves."""
     result = env.reset(key, params)
     if not (isinstance(result, tuple) and len(result) == 2):
@@ -70,14 +80,16 @@ def _scalars(source: str, info: Any) -> dict[str, jax.Array]:
     return scalars
 
 
-def _checked_obs(env: Environment, method: str, obs: Any) -> jax.Array:
-    space = env.spec.observation_space
-    if isinstance(obs, dict) or jnp.asarray(obs).shape != space.shape:
-        given = "a dict" if isinstance(obs, dict) else f"the shape {jnp.asarray(obs).shape}"
-        raise InputError(
-            f"{type(env).__name__}.{method} observes {given}, but its spec says {space.shape}"
-        )
-    return jnp.asarray(obs, space.dtype)
+def _checked_obs(env: Environment, method: str, obs: Any) -> PyTree:
+    def check(space: ArraySpace, part: Any) -> jax.Array:
+        if isinstance(part, dict) or jnp.asarray(part).shape != space.shape:
+            given = "a dict" if isinstance(part, dict) else f"the shape {jnp.asarray(part).shape}"
+            raise InputError(
+                f"{type(env).__name__}.{method} observes {given}, but its spec says {space.shape}"
+            )
+        return jnp.asarray(part).astype(space.dtype)
+
+    return map_space(check, env.spec.observation_space, obs)
 
 
 def _as_arrays(tree: PyTree) -> PyTree:

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import Settings, traced
-from jaxrl.core.spaces import Box, Discrete, EnvSpec
+from jaxrl.core.spaces import Box, Discrete
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, Key, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE
 from jaxrl.envs.canvas import BODY, GOAL, INK, Canvas

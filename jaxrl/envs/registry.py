@@ -1,78 +1,154 @@
-"""Environments by ID."""
+"""Environments by ID, or from the objects of other libraries."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from jaxrl.core.errors import InputError, refuse_unknown
+from jaxrl.core.errors import InputError, refuse_unknown, unknown_name
 from jaxrl.core.protocols import Environment
-from jaxrl.core.spaces import EnvSpec
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import SIZE, read_value
-from jaxrl.envs.brax import BraxEnv, brax_classes, brax_settings, make_brax_env
+from jaxrl.envs import brax, gymnax, playground
+from jaxrl.envs.checked import time_limit
 from jaxrl.envs.classic import CartPole, MountainCarContinuous, Pendulum
+from jaxrl.envs.host import atari, gym
+from jaxrl.envs.host.base import HostEnv, blaming_the_environment
 from jaxrl.envs.wrappers import ActionRepeat, TimeLimit, Wrapper
+
+AnyEnv = Environment | HostEnv
+# Whatever `make_env` takes.
+EnvLike = Any
 
 BUILT_INS: dict[str, type[Environment]] = {
     "CartPole-v1": CartPole,
     "MountainCarContinuous-v0": MountainCarContinuous,
     "Pendulum-v1": Pendulum,
 }
-_BRAX = "brax:"
 # In order of wrapping: the limit counts the environment's own steps.
 _WRAPPERS = {"max_episode_steps": TimeLimit, "action_repeat": ActionRepeat}
 
 
-def make_env(env: str | Environment | Any, /, **settings: Any) -> Environment:
+class Family(NamedTuple):
+    """The environments behind one prefix. The functions take a name without it."""
+
+    names: Callable[[], list[str]]
+    settings: Callable[[str], list[str]]
+    make: Callable[[str, dict[str, Any]], AnyEnv]
+    is_compiled: bool = True
+
+
+def _make_built_in(name: str, settings: dict[str, Any]) -> Environment:
+    env = BUILT_INS[name]()
+    env.params = env.params.replace(**settings)
+    return env
+
+
+FAMILIES = {
+    "": Family(
+        lambda: list(BUILT_INS), lambda name: BUILT_INS[name].params.names(), _make_built_in
+    ),
+    "brax": Family(brax.names, brax.settings, brax.make),
+    "playground": Family(playground.names, playground.settings, playground.make),
+    "gymnax": Family(gymnax.names, gymnax.settings, gymnax.make),
+    "gym": Family(gym.names, gym.settings, gym.make, is_compiled=False),
+    "atari": Family(atari.names, atari.settings, atari.make, is_compiled=False),
+}
+
+
+def make_env(env: EnvLike, /, **settings: Any) -> Any:
     """Builds an environment.
 
     Args:
-        env: A built-in's name such as "Pendulum-v1", a Brax ID such as "brax:hopper", an unwrapped
-            Brax environment, or an `Environment`.
-        **settings: `max_episode_steps` and `action_repeat` for any environment. With an ID, also a
-            built-in's physical parameters or a Brax environment's arguments, such as `backend`.
+        env: An ID such as "Pendulum-v1", "brax:hopper" or "gym:Hopper-v5"; an `Environment`; an
+            environment of Gymnasium (single or vector), Brax, Playground or gymnax; or a function
+            that builds one.
+        **settings: `max_episode_steps` and `action_repeat` for any environment, and `workers` for
+            Gymnasium's. With an ID, also the environment's own arguments, such as `backend`.
+
+    Returns:
+        An `Environment` if it is pure JAX, and otherwise an object with a `spec` that `train` and
+        `evaluate` take.
     """
-    own = {name: value for name, value in settings.items() if name not in _WRAPPERS}
     if isinstance(env, str):
-        built = _from_id(env, own)
-    else:
-        refuse_unknown("setting for an environment object", own, _WRAPPERS)
-        built = _from_object(env)
-    for name, wrapper in _WRAPPERS.items():
-        if name in settings:
-            built = wrapper(built, read_value(name, settings[name], int, SIZE))
-    return built
+        return _from_id(env, settings)
+    if isinstance(env, HostEnv):
+        if settings:
+            raise InputError(f"give {min(settings)} to the make_env that built this environment")
+        return env
+    make = env if _is_factory(env) else None
+    if make is not None:
+        with blaming_the_environment():
+            env = make()
+    if gym.is_gymnasium(env):
+        return gym.adapt(env, make, settings)
+    refuse_unknown("setting for an environment object", settings, _WRAPPERS)
+    return _wrapped(_from_object(env), settings)
 
 
-def env_ids() -> list[str]:
-    """Every ID that `make_env` takes."""
-    return [*BUILT_INS, *(_BRAX + name for name in sorted(brax_classes()))]
+def full_id(env_id: str) -> str:
+    """A bare name that is no built-in's is Gymnasium's."""
+    return env_id if env_id in BUILT_INS or ":" in env_id else f"gym:{env_id}"
+
+
+def env_ids(prefix: str) -> list[str]:
+    """Every ID of a family."""
+    return [f"{prefix}:{name}" if prefix else name for name in FAMILIES[prefix].names()]
 
 
 def env_settings(env_id: str) -> list[str]:
     """The names of the settings that an ID takes."""
-    if env_id in BUILT_INS:
-        return [*BUILT_INS[env_id].params.names(), *_WRAPPERS]
-    refuse_unknown("environment", [env_id], env_ids())
-    return [*brax_settings(brax_classes()[env_id.removeprefix(_BRAX)]), *_WRAPPERS]
+    family, name = _find(env_id)
+    return [*dict.fromkeys([*family.settings(name), *(_WRAPPERS if family.is_compiled else ())])]
 
 
-def _from_id(env_id: str, settings: dict[str, Any]) -> Environment:
+def _find(env_id: str) -> tuple[Family, str]:
+    prefix, _, name = ("", "", env_id) if env_id in BUILT_INS else full_id(env_id).partition(":")
+    if prefix not in FAMILIES or env_id.startswith(":"):
+        raise unknown_name("prefix", f"{prefix}:", (f"{each}:" for each in FAMILIES if each))
+    family = FAMILIES[prefix]
+    # A module that the ID names registers its environments only once it is imported.
+    if not (prefix == "gym" and ":" in name) and name not in family.names():
+        bare = [*BUILT_INS, *gym.names(), *env_ids("brax")]
+        raise unknown_name("environment", env_id, env_ids(prefix) if ":" in env_id else bare)
+    return family, name
+
+
+def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
+    family, name = _find(env_id)
+    if not family.is_compiled:
+        return family.make(name, settings)
     refuse_unknown(f"{env_id} setting", settings, env_settings(env_id))
-    if env_id in BUILT_INS:
-        env = BUILT_INS[env_id]()
-        env.params = env.params.replace(**settings)
-        return env
-    return make_brax_env(env_id, brax_classes()[env_id.removeprefix(_BRAX)], settings)
+    env = family.make(name, {key: x for key, x in settings.items() if key not in _WRAPPERS})
+    assert not isinstance(env, HostEnv)
+    return _wrapped(env, settings)
+
+
+def _wrapped(env: Environment, settings: dict[str, Any]) -> Environment:
+    for name, wrapper in _WRAPPERS.items():
+        if name in settings:
+            env = wrapper(env, read_value(name, settings[name], int, SIZE))
+        time_limit(env)
+    return env
+
+
+def _is_factory(env: Any) -> bool:
+    return isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
 
 
 def _from_object(env: Any) -> Environment:
-    if isinstance(env, type):
-        raise InputError(f"pass an environment, not its class: {env.__name__}()")
-    if any(base.__module__ == "brax.envs.base" for base in type(env).__mro__):
-        return BraxEnv(env)
+    modules = {base.__module__ for base in type(env).__mro__}
+    if "brax.envs.base" in modules:
+        return brax.BraxEnv(env)
+    if "mujoco_playground._src.mjx_env" in modules:
+        return playground.PlaygroundEnv(env)
+    if "gymnax.environments.environment" in modules:
+        return gymnax.GymnaxEnv(env, env.default_params)
+    if isinstance(env, tuple) and len(env) == 2 and hasattr(env[0], "step_env"):
+        return gymnax.GymnaxEnv(*env)
     has_methods = all(callable(getattr(env, name, None)) for name in ("reset", "step"))
     if not (has_methods and isinstance(getattr(env, "spec", None), EnvSpec)):
         raise InputError(
-            f"{type(env).__name__} is not a pure-JAX environment: it needs a jaxrl.EnvSpec as "
-            "`spec`, reset(key, params) and step(state, action, key, params)"
+            f"{type(env).__name__} is neither a gymnasium.Env nor a pure-JAX environment, which has "
+            "a jaxrl.EnvSpec as `spec`, reset(key, params) and step(state, action, key, params)"
         )
     # `params` is optional for a class that does not inherit it.
     return env if hasattr(env, "params") else Wrapper(env)

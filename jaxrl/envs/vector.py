@@ -10,7 +10,7 @@ from flax import struct
 
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import Key, PyTree, TimeStep
-from jaxrl.envs.checked import checked_reset, checked_step
+from jaxrl.envs.checked import checked_reset, checked_step, time_limit
 from jaxrl.ops.random import standard
 from jaxrl.ops.trees import select
 
@@ -19,7 +19,7 @@ class Episodes(struct.PyTreeNode):
     """The episodes under way. Every leaf starts with the axis `[env]`."""
 
     state: PyTree
-    obs: jax.Array
+    obs: PyTree
     length: jax.Array
     total_reward: jax.Array
 
@@ -50,12 +50,11 @@ class VectorEnv:
         self, episodes: Episodes, action: jax.Array, key: Key, params: PyTree
     ) -> tuple[Episodes, TimeStep]:
         """Takes the agents' `[env, ...]` actions. It resets nothing, so final states show."""
-        spec = self.env.spec
         state, outcome = jax.vmap(functools.partial(checked_step, self.env))(
-            episodes.state, spec.to_env_action(action), self._keys(key), params
+            episodes.state, self.env.spec.to_env_action(action), self._keys(key), params
         )
         length = episodes.length + 1
-        outcome = outcome._replace(truncated=outcome.truncated | (length >= spec.max_episode_steps))
+        outcome = outcome._replace(truncated=outcome.truncated | (length >= time_limit(self.env)))
         return Episodes(state, outcome.obs, length, episodes.total_reward + outcome.reward), outcome
 
     def reset_where(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import Key, PyTree, TimeStep
-from jaxrl.envs.checked import checked_step
+from jaxrl.envs.checked import checked_step, time_limit
 from jaxrl.ops.trees import select
 
 
@@ -18,7 +18,7 @@ class Wrapper(Environment):
     def __init__(self, env: Environment) -> None:
         self.env, self.spec, self.params = env, env.spec, getattr(env, "params", None)
 
-    def reset(self, key: Key, params: PyTree) -> tuple[PyTree, jax.Array]:
+    def reset(self, key: Key, params: PyTree) -> tuple[PyTree, PyTree]:
         return self.env.reset(key, params)
 
     def step(
@@ -54,7 +54,7 @@ class ActionRepeat(Wrapper):
 
     def __init__(self, env: Environment, repeat: int) -> None:
         super().__init__(env)
-        limit, rest = divmod(env.spec.max_episode_steps, repeat)
+        limit, rest = divmod(time_limit(env), repeat)
         if rest:
             raise InputError(
                 f"action_repeat {repeat} does not divide max_episode_steps "

@@ -59,6 +59,13 @@ class Replay:
         )
         return ReplayState(storage, cursor)
 
+    def cut_episodes(self, state: ReplayState) -> ReplayState:
+        """Truncates the newest rows, so that no window runs on from them."""
+        storage, newest = state.storage, state.cursor.head - 1
+        is_open = storage.valid[newest] & ~storage.terminated[newest]
+        truncated = storage.truncated.at[newest].set(storage.truncated[newest] | is_open)
+        return state.replace(storage=storage._replace(truncated=truncated))
+
     def shortfall(self, state: ReplayState, wanted: int) -> ArrayLike:
         """How many transitions it lacks to hold `wanted`, or else all but one of its capacity."""
         length, num_envs = state.storage.valid.shape
@@ -75,11 +82,11 @@ class Replay:
         end = (time + last) % len(storage.valid), env
         powers = jnp.power(gamma, jnp.arange(self.n_step + 1, dtype=jnp.float32))
         return Batch(
-            obs=storage.obs[time, env],
+            obs=take(storage.obs, (time, env)),
             action=storage.action[time, env],
             reward=(powers[:-1, None] * rewards).sum(axis=0),
             discount=jnp.where(storage.terminated[end], 0.0, powers[last + 1]),
-            next_obs=storage.next_obs[end],
+            next_obs=take(storage.next_obs, end),
         )
 
     def _last_offset(self, state: ReplayState, window: tuple[jax.Array, jax.Array]) -> jax.Array:

@@ -19,6 +19,10 @@ class Rollout:
         """Replaces the rollout."""
         return transitions
 
+    def cut_episodes(self, state: Transition) -> Transition:
+        """Nothing: no rollout is joined to the next."""
+        return state
+
     def shortfall(self, state: Transition, wanted: int) -> ArrayLike:
         """Nothing: a rollout arrives whole."""
         return 0

@@ -10,7 +10,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.types import Key, PyTree
 
 
-def init_network(role: str, module: nn.Module, key: Key, *inputs: jax.Array, size: int) -> PyTree:
+def init_network(role: str, module: nn.Module, key: Key, *inputs: PyTree, size: int) -> PyTree:
     """Returns the module's parameters, after checking that the agents can train it.
 
     Args:
@@ -35,14 +35,14 @@ def init_network(role: str, module: nn.Module, key: Key, *inputs: jax.Array, siz
         raise InputError(
             f"{name} draws random numbers, as dropout does; agents need a deterministic module"
         ) from None
-    shape, batch = getattr(output, "shape", None), len(inputs[0])
+    shape, batch = getattr(output, "shape", None), len(jax.tree.leaves(inputs)[0])
     if shape != (batch, size) and (shape, size) != ((batch,), 1):
         given = f"a {type(output).__name__}" if shape is None else f"{list(shape)} for {batch} rows"
         raise InputError(f"{name} must return an array [batch, {size}], not {given}")
     return variables["params"]
 
 
-def call(module: nn.Module, params: PyTree, *inputs: jax.Array) -> jax.Array:
+def call(module: nn.Module, params: PyTree, *inputs: PyTree) -> jax.Array:
     """Returns the module's output as `[batch, size]` in float32, whatever it computes in."""
     output: jax.Array = module.apply({"params": params}, *inputs)  # type: ignore[assignment]
     return output.reshape(len(output), math.prod(output.shape[1:])).astype("float32")

@@ -4,9 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.core.types import PyTree
-from jaxrl.ops.distributions import Beta, Categorical, Gaussian
+from jaxrl.ops.distributions import Beta, Categorical, Gaussian, masked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,8 +19,29 @@ class CategoricalHead:
     def init(self) -> PyTree:
         return {}
 
-    def __call__(self, params: PyTree, outputs: jax.Array) -> Categorical:
-        return Categorical(outputs)
+    def __call__(self, params: PyTree, outputs: jax.Array, mask: jax.Array | None) -> Categorical:
+        return Categorical(masked(outputs, mask))
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiCategoricalHead:
+    """The actor gives the logits of one choice after those of another; a mask is laid out alike."""
+
+    counts: tuple[int, ...]
+
+    @property
+    def inputs(self) -> int:
+        return sum(self.counts)
+
+    def init(self) -> PyTree:
+        return {}
+
+    def __call__(self, params: PyTree, outputs: jax.Array, mask: jax.Array | None) -> Categorical:
+        counts, options = np.array(self.counts)[:, None], np.arange(max(self.counts))
+        exists = options < counts
+        columns = np.where(exists, counts.cumsum(axis=0) - counts + options, 0)
+        allowed = None if mask is None else mask[:, columns] & exists[None]
+        return Categorical(masked(masked(outputs[:, columns], allowed), jnp.asarray(exists[None])))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +54,7 @@ class GaussianHead:
     def init(self) -> PyTree:
         return {"log_std": jnp.full(self.inputs, self.initial_log_std, jnp.float32)}
 
-    def __call__(self, params: PyTree, outputs: jax.Array) -> Gaussian:
+    def __call__(self, params: PyTree, outputs: jax.Array, mask: jax.Array | None) -> Gaussian:
         return Gaussian(outputs, jnp.broadcast_to(params["log_std"], outputs.shape))
 
 
@@ -45,8 +67,8 @@ class BetaHead:
     def init(self) -> PyTree:
         return {}
 
-    def __call__(self, params: PyTree, outputs: jax.Array) -> Beta:
+    def __call__(self, params: PyTree, outputs: jax.Array, mask: jax.Array | None) -> Beta:
         return Beta(*jnp.split(1 + jax.nn.softplus(outputs), 2, axis=-1))
 
 
-Head = CategoricalHead | GaussianHead | BetaHead
+Head = CategoricalHead | MultiCategoricalHead | GaussianHead | BetaHead

@@ -1,46 +1,56 @@
-"""The default network.
+"""The dense layers of the default networks.
 
-Inside it, activations are `[feature, batch]`. XLA's quick CPU kernel takes a product only if it
+Inside them, activations are `[feature, batch]`. XLA's quick CPU kernel takes a product only if it
 contracts the last axis of the left operand, and in this layout the gradient of the weights does.
 """
 
 import math
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 Activation = Literal["relu", "tanh", "leaky_relu", "swish", "elu"]
+HIDDEN_GAIN = math.sqrt(2)
 
 
-class MLP(nn.Module):
-    """Dense layers on the flattened and joined inputs: `[batch, ...]` each, to `[batch, outputs]`.
+def dense_layers(
+    inputs: Sequence[jax.Array],
+    hidden: tuple[int, ...],
+    outputs: int,
+    activation: Activation,
+    output_gain: float | None,
+) -> jax.Array:
+    """Within a compact module: joins `[batch, n]` inputs, and maps them to `[batch, outputs]`.
 
-    Its parameters are those of `nn.Dense` layers: `Dense_i` has an `[in, out]` kernel and a bias.
+    The parameters are those of `nn.Dense` layers: `Dense_i` has an `[in, out]` kernel and a bias.
 
-    Attributes:
+    Args:
+        inputs: The features.
         hidden: The hidden layers' widths.
         outputs: The width of the last layer, which is linear.
         activation: The name of the hidden layers' activation in `jax.nn`.
-        output_gain: If given, weights start orthogonal, with gain sqrt(2) in hidden layers and this
-            gain in the last, and biases at 0. Otherwise both start uniform within 1/sqrt(fan-in),
-            as in the authors' code of DDPG and TD3.
+        output_gain: If given, weights start orthogonal, with this gain in the last layer.
     """
+    x = jnp.concatenate([part.astype(jnp.float32).T for part in inputs])
+    hidden_gain = None if output_gain is None else HIDDEN_GAIN
+    for width in hidden:
+        x = getattr(jax.nn, activation)(Dense(width, hidden_gain)(x))
+    return Dense(outputs, output_gain)(x).T
 
-    hidden: tuple[int, ...]
-    outputs: int
-    activation: Activation = "relu"
-    output_gain: float | None = None
 
-    @nn.compact
-    def __call__(self, *inputs: jax.Array) -> jax.Array:
-        x = jnp.concatenate([part.reshape(len(part), -1).astype(jnp.float32).T for part in inputs])
-        hidden_gain = None if self.output_gain is None else math.sqrt(2)
-        for width in self.hidden:
-            x = getattr(jax.nn, self.activation)(Dense(width, hidden_gain)(x))
-        return Dense(self.outputs, self.output_gain)(x).T
+def initializers(fan_in: int, gain: float | None) -> dict[str, Any]:
+    """A layer's `kernel_init` and `bias_init`: orthogonal and zero with a gain, as PPO's are.
+
+    Without one, both are uniform within 1/sqrt(fan-in), as in the authors' code of DDPG and TD3.
+    """
+    if gain is None:
+        return dict.fromkeys(
+            ("kernel_init", "bias_init"), _symmetric_uniform(1 / math.sqrt(fan_in))
+        )
+    return {"kernel_init": nn.initializers.orthogonal(gain), "bias_init": nn.initializers.zeros}
 
 
 class Dense(nn.Module):
@@ -51,14 +61,9 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel_init: Callable[..., jax.Array]
-        bias_init: Callable[..., jax.Array]
-        if self.gain is None:
-            kernel_init = bias_init = _symmetric_uniform(1 / math.sqrt(len(x)))
-        else:
-            kernel_init, bias_init = nn.initializers.orthogonal(self.gain), nn.initializers.zeros
-        kernel = self.param("kernel", kernel_init, (len(x), self.width), jnp.float32)
-        bias = self.param("bias", bias_init, (self.width,), jnp.float32)
+        start = initializers(len(x), self.gain)
+        kernel = self.param("kernel", start["kernel_init"], (len(x), self.width), jnp.float32)
+        bias: jax.Array = self.param("bias", start["bias_init"], (self.width,), jnp.float32)
         return _product(kernel, x) + bias[:, None]
 
 

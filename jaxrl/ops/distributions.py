@@ -16,10 +16,25 @@ from jaxrl.core.types import Key
 _LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # A Beta sample that rounds to 0 or 1 would have an infinite log-probability.
 _BETA_MARGIN = 1e-6
+# Not minus infinity, whose entropy and gradients are NaN.
+_FORBIDDEN = -1e30
+
+
+def masked(scores: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """Sinks the `[..., n]` scores of forbidden actions. A mask that allows nothing is ignored."""
+    if mask is None:
+        return scores
+    return jnp.where(mask | ~mask.any(axis=-1, keepdims=True), scores, _FORBIDDEN)
+
+
+def pick(values: jax.Array, index: jax.Array) -> jax.Array:
+    """The entries of `[..., n]` values at `[...]` indices."""
+    # A mask, since the gradient of a gather is a slow scatter.
+    return jnp.where(jax.nn.one_hot(index, values.shape[-1], dtype=bool), values, 0.0).sum(axis=-1)
 
 
 class Categorical(NamedTuple):
-    """A choice among n actions, from `[batch, n]` logits."""
+    """A choice from `[batch, n]` logits, or independent choices from `[batch, size, n]`."""
 
     logits: jax.Array
 
@@ -33,13 +48,11 @@ class Categorical(NamedTuple):
         return sample
 
     def log_prob(self, sample: jax.Array) -> jax.Array:
-        # A mask, since the gradient of a gather is a slow scatter.
-        chosen = jax.nn.one_hot(sample, self.logits.shape[-1], dtype=bool)
-        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0.0).sum(axis=-1)
+        return pick(jax.nn.log_softmax(self.logits), sample).sum(axis=range(1, sample.ndim))
 
     def entropy(self) -> jax.Array:
         log_probs = jax.nn.log_softmax(self.logits)
-        return -(jnp.exp(log_probs) * log_probs).sum(axis=-1)
+        return -(jnp.exp(log_probs) * log_probs).sum(axis=range(1, log_probs.ndim))
 
 
 class Gaussian(NamedTuple):
@@ -64,6 +77,25 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> jax.Array:
         return (self.log_std + 0.5 + _LOG_SQRT_TWO_PI).sum(axis=-1)
+
+
+class SquashedGaussian(NamedTuple):
+    """The tanh of a `Gaussian` (Haarnoja et al. 2018, appendix C)."""
+
+    mean: jax.Array
+    log_std: jax.Array
+
+    def draw(self, key: Key) -> tuple[jax.Array, jax.Array]:
+        """An action and its log-probability, both differentiable through the noise."""
+        noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
+        raw = self.mean + jnp.exp(self.log_std) * noise
+        # log(1 - tanh^2), in a form that stays finite where the tanh rounds to 1.
+        log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
+        log_prob = -0.5 * noise**2 - self.log_std - _LOG_SQRT_TWO_PI - log_slope
+        return jnp.tanh(raw), log_prob.sum(axis=-1)
+
+    def noise_free(self) -> jax.Array:
+        return jnp.tanh(self.mean)
 
 
 class Beta(NamedTuple):

@@ -38,12 +38,15 @@ def generalized_advantages(
     return advantages
 
 
-def running_returns(rewards: jax.Array, ended: jax.Array, gamma: ArrayLike) -> jax.Array:
-    """R_t = gamma * R_(t-1) + r_t within each episode, for `[time, env]` arrays."""
+def running_returns(
+    rewards: jax.Array, ended: jax.Array, gamma: ArrayLike, start: jax.Array | None = None
+) -> jax.Array:
+    """R_t = gamma * R_(t-1) + r_t within each episode, for `[time, env]` arrays, from `start`."""
     chex.assert_equal_shape([rewards, ended])
 
     def step(before: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         running = gamma * before + now[0]
         return jnp.where(now[1], 0.0, running), running
 
-    return jax.lax.scan(step, jnp.zeros_like(rewards[0]), (rewards, ended))[1]
+    start = jnp.zeros_like(rewards[0]) if start is None else start
+    return jax.lax.scan(step, start, (rewards, ended))[1]

@@ -8,7 +8,6 @@ from typing import Any
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import ALGORITHMS, algorithm_name
 from jaxrl.core.errors import InputError, refuse_unknown
-from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import Settings, static
 from jaxrl.core.values import (
     NON_NEGATIVE,
@@ -19,7 +18,8 @@ from jaxrl.core.values import (
     read_path,
     read_value,
 )
-from jaxrl.envs.registry import make_env
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.registry import AnyEnv, EnvLike, full_id, make_env
 from jaxrl.training.plan import with_schedule
 
 ENV_PREFIX = "env."
@@ -82,7 +82,7 @@ class Config:
         """Names the run in pictures and on the terminal."""
         return describe(self.algorithm, self.env_id)
 
-    def make_env(self, own: Environment | None = None) -> Environment:
+    def make_env(self, own: EnvLike = None) -> Any:
         """Builds a stored run's environment, or wraps the user's `own` as it was in training."""
         if own is not None:
             return make_env(own, **({} if self.env_id else self.env_settings))
@@ -98,8 +98,8 @@ def describe(algorithm: str, env_id: str | None) -> str:
 
 
 def resolve(
-    algorithm: str | Agent[Any], env: str | Environment, settings: dict[str, Any]
-) -> tuple[Config, Environment]:
+    algorithm: str | Agent[Any], env: EnvLike, settings: dict[str, Any]
+) -> tuple[Config, AnyEnv]:
     """Applies defaults, then the preset, then `settings`.
 
     An agent object gets no preset, and neither does a run with the setting `preset=False`.
@@ -119,7 +119,10 @@ def resolve(
     known = [*agent.names(), *RunSettings.names(), "algorithm", "env", "preset"]
     refuse_unknown(f"{type(agent).__name__} setting", split_settings(settings)[0], known)
     agent, run, for_env = resolve_changes(agent, RunSettings(), settings)
-    return Config(with_schedule(agent, run.steps), env_id, for_env, run), make_env(env, **for_env)
+    built = make_env(env, **for_env)
+    if isinstance(built, HostEnv) and built.size and "num_envs" not in settings:
+        run = run.replace(num_envs=max(built.size // run.num_seeds, 1))
+    return Config(with_schedule(agent, run.steps), env_id, for_env, run), built
 
 
 def resolve_changes(
@@ -153,7 +156,10 @@ def all_presets() -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def preset(algorithm: str, env_id: str | None) -> dict[str, Any]:
-    """The tuned settings for a task, or else those for its family, such as `brax:*`."""
-    presets = all_presets().get(algorithm, {})
-    family = f"{(env_id or '').partition(':')[0]}:*"
-    return dict(presets.get(env_id or "", presets.get(family, {})))
+    """The tuned settings for a task, or else those for its family, such as `brax:*`.
+
+    Gymnasium's twin of a built-in task has that task's.
+    """
+    presets, task = all_presets().get(algorithm, {}), full_id(env_id) if env_id else ""
+    names = task, task.removeprefix("gym:"), f"{task.partition(':')[0]}:*"
+    return dict(next((presets[name] for name in names if name in presets), {}))

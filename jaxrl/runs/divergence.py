@@ -11,8 +11,8 @@ from jaxrl.agents.base import AgentState
 from jaxrl.core.counters import Lockstep
 from jaxrl.ops.trees import replace_rows
 from jaxrl.runs.snapshot import Snapshot
-from jaxrl.training.compiled import Report
 from jaxrl.training.loop import Loop
+from jaxrl.training.programs import Report
 from jaxrl.training.tally import UpdateMean
 
 # What is worth naming of a path such as "critic.params.0.Dense_1.bias".

@@ -1,11 +1,12 @@
 """The host's side of the loop: runs compiled chunks, and logs, evaluates and saves between them."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from jaxrl.core.errors import RunError
+from jaxrl.core.errors import EnvError, RunError
 from jaxrl.ops.trees import replace_rows
 from jaxrl.runs.config import RunSettings
 from jaxrl.runs.divergence import DivergenceWatch
@@ -16,17 +17,18 @@ from jaxrl.runs.snapshot import Snapshot
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage.checkpoints import Saver
 from jaxrl.training import plan
-from jaxrl.training.compiled import Programs
-from jaxrl.training.evaluation import Outcomes
 from jaxrl.training.loop import Loop
+from jaxrl.training.outcomes import Outcomes
 from jaxrl.training.pace import Pace
+from jaxrl.training.programs import Programs
 
 
 class Driver:
     """Takes a snapshot to the end of its run, in place.
 
     Chunks end at logged rows, evaluations and checkpoints, and otherwise wherever the clock says.
-    Nothing that is stored or logged, times aside, depends on those other cuts.
+    Those other cuts change nothing that is stored or logged, except times and what a seed does
+    after it has diverged.
     """
 
     def __init__(
@@ -57,17 +59,15 @@ class Driver:
         """Trains until the run ends, or until it is stopped; either way it is saved."""
         standing = self._standing
         while not self._is_over():
-            if iterations := self._next_length():
-                self._run_chunk(iterations)
-            try:
+            iterations = self._next_length()
+            failure = self._run_chunk(iterations) if iterations else None
+            with self._saving_on_failure():
+                if failure is not None:
+                    raise failure
                 self._between_chunks()
-            except RunError:
-                raise
-            except BaseException:
-                self._save_and_wait()
-                raise
         if standing.evaluated_steps != standing.steps:
-            self._take_scores(self._programs.evaluate(self._snapshot.states.agent))
+            with self._saving_on_failure():
+                self._take_scores(self._programs.evaluate(self._snapshot.states.agent))
         self.save()
         if self._saver:
             self._saver.wait()
@@ -102,15 +102,19 @@ class Driver:
         steps = max(min(self._next_row(), self._next_checkpoint()) - self._standing.steps, 0)
         return min(plan.count_iterations(self._loop, steps), self._pace.iterations)
 
-    def _run_chunk(self, iterations: int) -> None:
+    def _run_chunk(self, iterations: int) -> BaseException | None:
+        """Returns what cut the chunk short, if anything did."""
         snapshot, began = self._snapshot, time.perf_counter()
-        snapshot.states, report = self._programs.chunk(snapshot.states, snapshot.tally, iterations)
-        seconds = time.perf_counter() - began
+        snapshot.states, report = self._programs.chunk(
+            snapshot.states, snapshot.tally, iterations, self._signals.at_once
+        )
+        seconds, iterations = time.perf_counter() - began, report.iterations
         snapshot.tally, self._metrics = report.tally, report.metrics
         self._standing.steps += iterations * self._loop.steps_per_iteration
         self._standing.train_seconds += seconds
         self._pace.record(iterations, seconds, idle_ahead=int(report.idle_iterations[0]))
         self._watch.inspect(report)
+        return report.failure
 
     def _between_chunks(self) -> None:
         standing = self._standing
@@ -153,8 +157,15 @@ class Driver:
         standing.best_eval_return = np.where(is_best, returns, best).tolist()
         standing.best_steps = np.where(is_best, self._watch.ages(), standing.best_steps).tolist()
 
-    def _save_and_wait(self) -> None:
-        if self._saved != (self._standing.steps, self._standing.logged_steps):
-            self.save()
-        if self._saver:
-            self._saver.wait()
+    @contextlib.contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            is_unwritable = isinstance(error, RunError) and not isinstance(error, EnvError)
+            if self._saver and not is_unwritable:
+                is_saved = self._saved == (self._standing.steps, self._standing.logged_steps)
+                if not (is_saved and self._standing.steps):
+                    self.save()
+                self._saver.wait()
+            raise

@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
-from jaxrl.core.errors import InputError
-from jaxrl.core.protocols import Environment
+from jaxrl.core.errors import EnvError, InputError
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.registry import AnyEnv
 from jaxrl.runs.config import Config
 from jaxrl.runs.driver import Driver
 from jaxrl.runs.logs import wandb
@@ -26,9 +27,10 @@ from jaxrl.runs.storage.files import replacing, write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.warm_start import WarmStart
 from jaxrl.training import plan
-from jaxrl.training.compiled import Programs
 from jaxrl.training.footprint import check_fits
+from jaxrl.training.host_programs import HostPrograms
 from jaxrl.training.loop import Loop
+from jaxrl.training.programs import CompiledPrograms, Programs
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -39,7 +41,7 @@ class TrainingJob:
     def __init__(
         self,
         config: Config,
-        env: Environment,
+        env: AnyEnv,
         folder: RunFolder | None,
         *,
         progress: bool,
@@ -55,7 +57,7 @@ class TrainingJob:
         self.loop = Loop(config.agent, env, settings.num_envs)
         saved = functools.partial(saved_part, with_memory=settings.checkpoint_replay)
         check_fits(config.agent, self.loop, settings.num_seeds, saved if folder else lambda _: None)
-        self.programs = Programs(config.agent, self.loop, settings.seeds, settings.eval_episodes)
+        self.programs = _trace_programs(config, self.loop)
         self.total_steps = plan.round_up(self.loop, settings.steps)
         self._tracing_seconds = time.perf_counter() - began
 
@@ -77,6 +79,7 @@ class TrainingJob:
                     # Before the compilation, since it may fail or ask for a login.
                     remote = self._open_wandb(stack, rows)
                     snapshot = self._compile_and_start(start)
+                    snapshot.states = self.programs.open(snapshot.states, stack)
                 driver = Driver(
                     self.loop,
                     self.programs,
@@ -93,6 +96,10 @@ class TrainingJob:
                 driver.run()
             except Stop:
                 display.say(self._last_words(snapshot.standing.steps if snapshot else done))
+                raise
+            except EnvError:
+                if snapshot and snapshot.standing.steps:
+                    display.say(self._last_words(snapshot.standing.steps))
                 raise
             return self.finish(snapshot, rows)
 
@@ -157,6 +164,14 @@ class TrainingJob:
             f"{settings.num_seeds} seed(s), {settings.num_envs} environment(s) each, "
             f"on {jax.devices()[0].device_kind}"
         )
+
+
+def _trace_programs(config: Config, loop: Loop) -> Programs:
+    settings = config.run
+    arguments = config.agent, loop, settings.seeds, settings.eval_episodes
+    if isinstance(loop.env, HostEnv):
+        return HostPrograms(*arguments, evaluates_early=bool(settings.eval_every))
+    return CompiledPrograms(*arguments)
 
 
 def _open_files(folder: RunFolder, earlier: list[Row]) -> Logger:

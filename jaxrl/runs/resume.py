@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
-from jaxrl.core.protocols import Environment
+from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.config import ENV_PREFIX, Config, resolve_changes
 from jaxrl.runs.job import Callback, TrainingJob
 from jaxrl.runs.logs.rows import read_rows
@@ -29,7 +29,7 @@ def resume(
     path: str | Path,
     *,
     agent: Agent[Any] | None = None,
-    env: Environment | None = None,
+    env: EnvLike = None,
     progress: bool = True,
     callback: Callback | None = None,
     **settings: Any,
@@ -54,7 +54,7 @@ def resume_with(
     settings: dict[str, Any],
     *,
     agent: Agent[Any] | None = None,
-    env: Environment | None = None,
+    env: EnvLike = None,
     progress: bool = True,
     callback: Callback | None = None,
 ) -> Run:
@@ -92,7 +92,8 @@ def _change(stored: Config, settings: dict[str, Any]) -> tuple[Config, dict[str,
     old, new = encode_config(stored), encode_config(config)
     changes = {name: value for name, value in new.items() if value != old.get(name)}
     for name in changes:
-        if name in (*_FIXED, *agent.network_settings) or name.startswith(ENV_PREFIX):
+        is_of_env = name.startswith(ENV_PREFIX) and name != f"{ENV_PREFIX}workers"
+        if is_of_env or name in (*_FIXED, *agent.network_settings):
             raise InputError(f"{name} cannot change within a run; {_START_ANEW}")
     is_new_plan = {"steps", "learning_rate_decay"} & changes.keys()
     if is_new_plan and "schedule_steps" not in settings and plan.stops_learning(agent, run.steps):

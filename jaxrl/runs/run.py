@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.errors import InputError
-from jaxrl.core.protocols import Environment
-from jaxrl.core.spaces import check_compatible
+from jaxrl.core.spec import check_compatible
 from jaxrl.core.values import SEED, read_path, read_value
-from jaxrl.envs.registry import make_env
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
 from jaxrl.ops.trees import take
 from jaxrl.runs import scores
 from jaxrl.runs.config import Config
@@ -30,7 +30,8 @@ from jaxrl.runs.views.curves import draw
 from jaxrl.runs.views.experiments import History
 from jaxrl.runs.views.page import run_page
 from jaxrl.runs.views.recording import Recording, record
-from jaxrl.training.evaluation import Outcomes, evaluate_seeds, evaluation_key
+from jaxrl.training.evaluation import evaluate_seeds, evaluation_key
+from jaxrl.training.outcomes import Outcomes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,7 +53,7 @@ class Run:
     def __init__(
         self,
         config: Config,
-        env: Environment | None,
+        env: AnyEnv | None,
         agent_state: AgentState,
         best_state: AgentState,
         standing: Standing,
@@ -93,7 +94,7 @@ class Run:
         episodes: int | None = None,
         *,
         sample: bool = False,
-        env: str | Environment | None = None,
+        env: EnvLike = None,
         eval_seed: int = 0,
     ) -> np.ndarray:
         """Plays whole episodes, and returns their `[seed, episode]` returns.
@@ -111,7 +112,7 @@ class Run:
         episodes: int | None = None,
         *,
         sample: bool = False,
-        env: str | Environment | None = None,
+        env: EnvLike = None,
         eval_seed: int = 0,
     ) -> dict[str, Any]:
         """Like `evaluate`, but returns what `jaxrl eval --json` prints, such as `mean_return`."""
@@ -136,7 +137,7 @@ class Run:
         *,
         seed: int | None = None,
         sample: bool = False,
-        env: str | Environment | None = None,
+        env: EnvLike = None,
         eval_seed: int = 0,
     ) -> Recording:
         """Records a seed's first evaluation episode: a GIF, or Brax's HTML viewer.
@@ -160,33 +161,31 @@ class Run:
             )
         return 0 if seed is None else self.seeds.index(seed)
 
-    def _choose_env(self, other: str | Environment | None) -> Environment:
-        if other is None or other == self._config.env_id:
+    def _choose_env(self, other: EnvLike) -> AnyEnv:
+        env: AnyEnv
+        if other is None or (isinstance(other, str) and other == self._config.env_id):
             env = self._env = self._config.make_env() if self._env is None else self._env
         else:
             env = make_env(other)
         check_compatible(self.agent_state.spec, env.spec, "the run's networks")
         return env
 
-    def _play(
-        self, episodes: int | None, sample: bool, env: str | Environment | None, eval_seed: int
-    ) -> Outcomes:
+    def _play(self, episodes: int | None, sample: bool, env: EnvLike, eval_seed: int) -> Outcomes:
+        chosen = self._choose_env(env)
         play = functools.partial(
             evaluate_seeds,
-            env=self._choose_env(env),
+            env=chosen,
             episodes=self._config.run.eval_episodes if episodes is None else episodes,
             sample=sample,
             eval_seed=read_value("eval_seed", eval_seed, int, SEED),
         )
-        outcomes: Outcomes = jax.jit(play)(
+        outcomes: Outcomes = (play if isinstance(chosen, HostEnv) else jax.jit(play))(
             self.agent, self.agent_state, np.array(self.seeds, np.uint32)
         )
         return outcomes
 
 
-def load(
-    path: str | Path, *, agent: Agent[Any] | None = None, env: Environment | None = None
-) -> Run:
+def load(path: str | Path, *, agent: Agent[Any] | None = None, env: EnvLike = None) -> Run:
     """Opens a run at its newest whole checkpoint, whether it is finished, stopped or under way.
 
     The folder holds data only, so code of your own must be handed in again.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.training.evaluation import Outcomes
+from jaxrl.training.outcomes import Outcomes
 
 
 def mean_scores(outcomes: Outcomes) -> dict[str, list[float]]:

@@ -10,8 +10,8 @@ from jaxrl.core.types import PyTree
 from jaxrl.ops.trees import host_zeros
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint
-from jaxrl.training.compiled import Programs
 from jaxrl.training.loop import RunState
+from jaxrl.training.programs import Programs
 from jaxrl.training.tally import Tally
 
 

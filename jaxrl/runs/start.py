@@ -5,8 +5,8 @@ from typing import Any
 
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
-from jaxrl.core.protocols import Environment
 from jaxrl.core.values import read_value
+from jaxrl.envs.registry import AnyEnv, EnvLike
 from jaxrl.runs.config import Config, resolve
 from jaxrl.runs.config_file import read_config_file
 from jaxrl.runs.job import Callback, TrainingJob
@@ -20,7 +20,7 @@ _LENGTHS = ("steps", "schedule_steps")
 
 def train(
     algorithm: str | Agent[Any] | None = None,
-    env: str | Environment | None = None,
+    env: EnvLike = None,
     *,
     config: str | Path | None = None,
     out: str | Path | None = None,
@@ -33,9 +33,9 @@ def train(
     Ctrl-C and SIGTERM save the run, and then raise `KeyboardInterrupt` and `SystemExit`.
 
     Args:
-        algorithm: "ddpg", "ppo" or "td3", which start from the task's preset, or an agent, which
-            is taken as it is.
-        env: An ID such as "Pendulum-v1" or "brax:hopper", or an environment.
+        algorithm: "ddpg", "dqn", "ppo", "sac" or "td3", which start from the task's preset, or an
+            agent, which is taken as it is.
+        env: An ID such as "Pendulum-v1" or "brax:hopper", or anything else that `make_env` takes.
         config: A TOML, YAML or JSON file of settings, which may also name the two above.
         out: A folder for the run. Without one, nothing is written.
         progress: Whether to show progress on standard error.
@@ -47,6 +47,7 @@ def train(
     Raises:
         InputError: For bad input, before anything is compiled or written.
         RunError: If the run cannot be written, as on a full disk.
+        EnvError: If a host environment fails. The run is saved first.
     """
     folder = None if out is None else RunFolder(out)
     if folder:
@@ -57,10 +58,10 @@ def train(
 
 def configure(
     algorithm: str | Agent[Any] | None,
-    env: str | Environment | None,
+    env: EnvLike,
     config_file: str | Path | None,
     settings: dict[str, Any],
-) -> tuple[Config, Environment]:
+) -> tuple[Config, AnyEnv]:
     """Resolves settings: defaults, the preset, what `init_from` needs, the file, `settings`."""
     from_file = {} if config_file is None else read_config_file(config_file)
     in_file = from_file.pop("algorithm", None), from_file.pop("env", None)
@@ -84,7 +85,7 @@ def configure(
 
 def start(
     config: Config,
-    env: Environment,
+    env: AnyEnv,
     folder: RunFolder | None,
     *,
     progress: bool,

@@ -9,11 +9,15 @@ import numpy as np
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import ALGORITHMS, algorithm_name
 from jaxrl.core.errors import InputError
-from jaxrl.core.spaces import Box, Discrete, EnvSpec, Space
+from jaxrl.core.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from jaxrl.core.spec import EnvSpec
 from jaxrl.runs.config import ENV_PREFIX, Config, RunSettings, split_settings
 
 # Stands where a setting was an object, such as a Flax module, that JSON cannot hold.
 OBJECT = "python_object"
+_SPACES: dict[str, type[Space]] = {
+    kind.__name__: kind for kind in (Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple)
+}
 
 
 def encode_config(config: Config) -> dict[str, Any]:
@@ -77,25 +81,45 @@ def encode_spec(spec: EnvSpec) -> dict[str, Any]:
 
 def decode_spec(stored: dict[str, Any]) -> EnvSpec:
     """The inverse of `encode_spec`."""
-    actions = stored["action_space"]
-    return EnvSpec(
-        observation_space=Box(**stored["observation_space"]),
-        action_space=Discrete(**actions) if "n" in actions else Box(**actions),
-        max_episode_steps=stored["max_episode_steps"],
-    )
+    spaces = (_decode_space(stored[name]) for name in ("observation_space", "action_space"))
+    return EnvSpec(next(spaces), next(spaces), stored["max_episode_steps"])
 
 
 def _encode_space(space: Space) -> dict[str, Any]:
-    if isinstance(space, Discrete):
-        return {"n": space.n}
+    """The space's `kind`, and the arguments of that class."""
 
     def encode(bound: np.ndarray) -> Any:
-        compact = bound.flat[0] if np.all(bound == bound.flat[0]) else bound
+        is_uniform = bound.size and np.all(bound == bound.flat[0])
+        compact = bound.flat[0] if is_uniform else bound
         # JSON has no infinity; NumPy reads it back from text.
         return (compact if np.isfinite(compact).all() else compact.astype(str)).tolist()
 
-    low, high = encode(space.low), encode(space.high)
-    return {"low": low, "high": high, "shape": space.shape, "dtype": space.dtype.name}
+    arguments: dict[str, Any]
+    match space:
+        case Dict():
+            arguments = {"spaces": {name: _encode_space(x) for name, x in space.spaces.items()}}
+        case Tuple():
+            arguments = {"spaces": list(map(_encode_space, space.spaces))}
+        case Discrete():
+            arguments = {"n": space.n, "start": space.start}
+        case MultiDiscrete():
+            arguments = {"nvec": space.nvec.tolist(), "start": encode(space.low)}
+        case MultiBinary():
+            arguments = {"n": space.shape}
+        case _:
+            bounds = {"low": encode(space.low), "high": encode(space.high)}
+            arguments = bounds | {"shape": space.shape, "dtype": space.dtype.name}
+    kind = next(name for name, known in _SPACES.items() if isinstance(space, known))
+    return {"kind": kind, **arguments}
+
+
+def _decode_space(stored: dict[str, Any]) -> Space:
+    arguments = {name: value for name, value in stored.items() if name != "kind"}
+    if isinstance(parts := stored.get("spaces"), dict):
+        arguments["spaces"] = {name: _decode_space(part) for name, part in parts.items()}
+    elif parts is not None:
+        arguments["spaces"] = list(map(_decode_space, parts))
+    return _SPACES[stored["kind"]](**arguments)
 
 
 def _encode_value(value: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.core.errors import InputError
-from jaxrl.core.spaces import check_compatible
+from jaxrl.core.spec import check_compatible
 from jaxrl.core.types import Transition
 from jaxrl.core.values import read_value
 from jaxrl.ops.trees import named_leaves, replace_leaves
@@ -49,7 +49,7 @@ class WarmStart:
                 raise InputError(f"{type(config.agent).__name__} has no replay for replay_from")
             length, num_envs = shapes.memory.storage.valid.shape[1:]
             self._transitions = read_replay_file(
-                Path(settings.replay_from), loop.envs.env.spec, length, num_envs
+                Path(settings.replay_from), loop.env.spec, length, num_envs
             )
 
     def apply(self, states: RunState) -> RunState:

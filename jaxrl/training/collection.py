@@ -1,13 +1,15 @@
-"""Gathers transitions from a compiled environment."""
+"""Gathers transitions from a compiled environment, and what every kind of collection shares."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.counters import Clock
+from jaxrl.core.protocols import Environment
 from jaxrl.core.types import SUCCESS, Key, PyTree, Transition
 from jaxrl.envs.vector import Episodes, VectorEnv
 from jaxrl.ops.trees import finite_rows, select, zero_unless
@@ -24,73 +26,106 @@ class CollectorState(struct.PyTreeNode):
     running_return: jax.Array
 
 
-def init_collector(agent: Agent[Any], envs: VectorEnv, key: Key) -> CollectorState:
-    """Starts the first episodes."""
-    params = envs.default_params()
-    return CollectorState(
-        steps=Clock.at(0),
-        params=params,
-        episodes=envs.reset(key, params),
-        carry=agent.init_carry(envs.num_envs, envs.env.spec),
-        running_return=jnp.zeros(envs.num_envs, jnp.float32),
-    )
+# The collector's next state, `[time, env]` transitions, and a tally of them and of their episodes.
+Collected = tuple[Any, Transition, Tally]
 
 
-def collect(
-    agent: Agent[Any], agent_state: AgentState, envs: VectorEnv, state: CollectorState, key: Key
-) -> tuple[CollectorState, Transition, Tally]:
-    """Steps every environment `agent.update_every` times.
+class Collector:
+    """Steps `num_envs` copies of a compiled environment."""
 
-    Returns:
-        The next state, `[time, env]` transitions, and a tally of them and of the episodes that
-        ended in them.
-    """
-    fresh_carry = agent.init_carry(envs.num_envs, envs.env.spec)
+    def __init__(self, env: Environment, num_envs: int) -> None:
+        self._envs = VectorEnv(env, num_envs)
+        # It is also asked for its output shapes; `jit` keeps that from tracing it twice.
+        self.collect = jax.jit(self._collect)
 
-    def step(state: CollectorState, keys: Key) -> tuple[CollectorState, Any]:
-        act_key, step_key, reset_key = keys
-        obs = state.episodes.obs
-        action, extras, carry = agent.act(
-            agent_state, obs, state.carry, act_key, step=state.steps.as_float(), explore=True
+    def init(self, agent: Agent[Any], key: Key) -> CollectorState:
+        """Starts the first episodes."""
+        envs = self._envs
+        params = envs.default_params()
+        return CollectorState(
+            steps=Clock.at(0),
+            params=params,
+            episodes=envs.reset(key, params),
+            carry=agent.init_carry(envs.num_envs, envs.env.spec),
+            running_return=jnp.zeros(envs.num_envs, jnp.float32),
         )
-        episodes, outcome = envs.step(state.episodes, action, step_key, state.params)
-        running_return = agent.gamma * state.running_return + outcome.reward
-        valid = finite_rows((obs, action, outcome.reward, outcome.obs))
-        transition = Transition(
-            obs=obs,
-            action=action,
-            reward=jnp.asarray(outcome.reward),
-            next_obs=outcome.obs,
-            terminated=jnp.asarray(outcome.terminated),
-            truncated=jnp.asarray(outcome.truncated),
-            valid=valid,
-            extras=extras,
-            running_return=running_return,
-        )
-        ended = transition.terminated | transition.truncated | ~valid
-        state = state.replace(
-            steps=state.steps.add(envs.num_envs),
-            episodes=envs.reset_where(ended, episodes, reset_key, state.params),
-            carry=select(ended, fresh_carry, carry),
-            running_return=jnp.where(ended, 0.0, running_return),
-        )
-        return state, (transition, episodes.total_reward, episodes.length, outcome.info)
 
-    keys = jax.random.split(key, (agent.update_every, 3))
-    state, (transitions, returns, lengths, info) = jax.lax.scan(step, state, keys)
-    transitions = zero_unless(transitions.valid, transitions)
-    finished = transitions.terminated | transitions.truncated
-    tally: Tally = {
+    def shapes(
+        self, agent: Agent[Any], agent_state: AgentState, state: CollectorState, key: Key
+    ) -> Collected:
+        """The shapes of what an iteration collects."""
+        shapes: Collected = self.collect.eval_shape(agent, agent_state, state, key)
+        return shapes
+
+    def _collect(
+        self, agent: Agent[Any], agent_state: AgentState, state: CollectorState, key: Key
+    ) -> Collected:
+        """Steps every environment `agent.update_every` times."""
+        envs = self._envs
+        fresh_carry = agent.init_carry(envs.num_envs, envs.env.spec)
+
+        def step(state: CollectorState, keys: Key) -> tuple[CollectorState, Any]:
+            act_key, step_key, reset_key = keys
+            obs = state.episodes.obs
+            action, extras, carry = agent.act(
+                agent_state, obs, state.carry, act_key, step=state.steps.as_float(), explore=True
+            )
+            episodes, outcome = envs.step(state.episodes, action, step_key, state.params)
+            running_return = agent.gamma * state.running_return + outcome.reward
+            valid = finite_rows((obs, action, outcome.reward, outcome.obs))
+            transition = Transition(
+                obs=obs,
+                action=action,
+                reward=jnp.asarray(outcome.reward),
+                next_obs=outcome.obs,
+                terminated=jnp.asarray(outcome.terminated),
+                truncated=jnp.asarray(outcome.truncated),
+                valid=valid,
+                extras=extras,
+                running_return=running_return,
+            )
+            ended = transition.terminated | transition.truncated | ~valid
+            state = state.replace(
+                steps=state.steps.add(envs.num_envs),
+                episodes=envs.reset_where(ended, episodes, reset_key, state.params),
+                carry=select(ended, fresh_carry, carry),
+                running_return=jnp.where(ended, 0.0, running_return),
+            )
+            return state, (transition, episodes.total_reward, episodes.length, outcome.info)
+
+        keys = jax.vmap(step_keys, (None, 0))(key, jnp.arange(agent.update_every))
+        state, (transitions, returns, lengths, info) = jax.lax.scan(step, state, keys)
+        transitions = zero_unless(transitions.valid, transitions)
+        finished = transitions.terminated | transitions.truncated
+        tally = tally_episodes(finished, returns, lengths, dropped=~transitions.valid)
+        for name, (values, counts) in info_metrics(info, transitions.valid, finished).items():
+            tally[name] = Mean.of(values, counts)
+        return state, transitions, tally
+
+
+def step_keys(key: Key, time: ArrayLike) -> Key:
+    """The keys for acting, stepping and resetting, at a step of the iteration that has `key`."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.multiply(time, 3) + jnp.arange(3))
+
+
+def tally_episodes(
+    finished: jax.Array, returns: jax.Array, lengths: jax.Array, dropped: jax.Array
+) -> Tally:
+    """From `[time, env]` arrays, of which `returns` and `lengths` count where an episode ended."""
+    return {
         "episodes": Count.of(finished),
         "episode_return": Mean.of(returns, finished),
         "episode_return_min": Least.of(returns, finished),
         "episode_return_max": Most.of(returns, finished),
         "episode_length": Mean.of(lengths, finished),
-        "dropped_transitions": Count.of(~transitions.valid),
+        "dropped_transitions": Count.of(dropped),
     }
-    if SUCCESS in info:
-        tally["success_rate"] = Mean.of(info.pop(SUCCESS), finished)
-    for name, values in info.items():
-        tally[f"info/{name}"] = Mean.of(values, transitions.valid)
-        tally[f"final_info/{name}"] = Mean.of(values, finished)
-    return state, transitions, tally
+
+
+def info_metrics(info: dict[str, Any], valid: Any, finished: Any) -> dict[str, tuple[Any, Any]]:
+    """For each metric that comes of `info`: its values, and where they count towards its mean."""
+    metrics = {"success_rate": (info[SUCCESS], finished)} if SUCCESS in info else {}
+    for name in info.keys() - {SUCCESS}:
+        metrics[f"info/{name}"] = info[name], valid
+        metrics[f"final_info/{name}"] = info[name], finished
+    return dict(sorted(metrics.items()))

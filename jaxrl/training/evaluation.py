@@ -7,24 +7,21 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.agents.base import Agent, AgentState
+from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
+from jaxrl.core.spec import check_compatible
 from jaxrl.core.types import SUCCESS, Key, PyTree
 from jaxrl.core.values import SIZE, read_value
-from jaxrl.envs.registry import make_env
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
 from jaxrl.envs.vector import Episodes, VectorEnv, any_in_any_seed
 from jaxrl.ops.trees import select, take
+from jaxrl.training.host_evaluation import play_on_host
+from jaxrl.training.outcomes import Outcomes
 from jaxrl.training.seeds import over_seeds
 
 # Far from the indices that `split` uses, so that training never sees these starts.
 _EVALUATION_STREAM = 2**31 - 1
-
-
-class Outcomes(NamedTuple):
-    """How episodes went, along the axis `[episode]`. `success` is `None` if none is reported."""
-
-    returns: jax.Array
-    lengths: jax.Array
-    success: jax.Array | None
 
 
 class _Play(NamedTuple):
@@ -37,7 +34,7 @@ class _Play(NamedTuple):
 def evaluate(
     agent: Agent[Any],
     state: AgentState,
-    env: Environment | str,
+    env: EnvLike,
     key: Key,
     episodes: int = 32,
     *,
@@ -45,23 +42,34 @@ def evaluate(
 ) -> jax.Array:
     """Plays `episodes` whole episodes side by side, and returns their `[episode]` returns.
 
-    It is pure, so it works under `jit` and `vmap`, and it changes no statistic. Actions are
-    noise-free, or with `sample` drawn as in training.
+    It changes no statistic, and on a pure-JAX environment it works under `jit` and `vmap`. Actions
+    are noise-free, or with `sample` drawn as in training.
     """
-    return _play(agent, state, make_env(env), key, episodes, sample).returns
+    built = make_env(env)
+    check_compatible(state.spec, built.spec, "the agent's networks")
+    if not isinstance(built, HostEnv):
+        return jnp.asarray(_play(agent, state, built, key, episodes, sample).returns)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, key))):
+        raise InputError("Python steps this environment, so evaluate it outside jit and vmap")
+    return jnp.asarray(play_on_host(agent, [(state, key)], built, episodes, sample).returns[0])
 
 
 def evaluate_seeds(
     agent: Agent[Any],
     states: AgentState,
-    seeds: jax.Array,
+    seeds: Any,
     *,
-    env: Environment,
+    env: AnyEnv,
     episodes: int,
     sample: bool = False,
     eval_seed: int = 0,
 ) -> Outcomes:
     """The `[seed, episode]` outcomes of stacked states. `seeds` and `eval_seed` fix the starts."""
+    if isinstance(env, HostEnv):
+        stacked = jax.device_get(states)
+        keys = (evaluation_key(int(seed), eval_seed) for seed in seeds)
+        players = [(take(stacked, index), key) for index, key in enumerate(keys)]
+        return play_on_host(agent, players, env, episodes, sample)
 
     def evaluate_one(state: AgentState, seed: jax.Array) -> Outcomes:
         return _play(agent, state, env, evaluation_key(seed, eval_seed), episodes, sample)

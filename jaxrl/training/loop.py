@@ -8,14 +8,16 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent, OffPolicyAgent
-from jaxrl.core.protocols import Environment, Memory
+from jaxrl.core.protocols import Memory
 from jaxrl.core.types import Key, Metrics, PyTree, Transition
-from jaxrl.envs.vector import VectorEnv
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.registry import AnyEnv
 from jaxrl.memory.replay import Replay
 from jaxrl.memory.rollout import Rollout
 from jaxrl.ops.random import fused, standard
 from jaxrl.ops.returns import running_returns
-from jaxrl.training.collection import CollectorState, collect, init_collector
+from jaxrl.training.collection import Collected, Collector
+from jaxrl.training.host_collection import HostCollector
 from jaxrl.training.tally import Count, Tally, UpdateMean, add, read
 
 
@@ -31,7 +33,7 @@ class RunState(struct.PyTreeNode):
 
     agent: PyTree
     memory: PyTree
-    collector: CollectorState
+    collector: PyTree
     key: Key
 
 
@@ -42,9 +44,14 @@ class Loop:
     as a pytree, so that one compilation serves all values of its traced settings.
     """
 
-    def __init__(self, agent: Agent[Any], env: Environment, num_envs: int) -> None:
+    def __init__(self, agent: Agent[Any], env: AnyEnv, num_envs: int) -> None:
         agent.check_sizes(num_envs)
-        self.envs = VectorEnv(env, num_envs)
+        self.env, self.num_envs = env, num_envs
+        self.collector = (
+            HostCollector(env.spec, num_envs)
+            if isinstance(env, HostEnv)
+            else Collector(env, num_envs)
+        )
         self.steps_per_iteration = num_envs * agent.update_every
         self.has_replay = isinstance(agent, OffPolicyAgent)
         self.memory: Memory
@@ -53,17 +60,16 @@ class Loop:
             self.warmup_steps, self.updates = agent.warmup_steps, agent.updates_per_step
         else:
             self.memory, self.warmup_steps, self.updates = Rollout(), 0, 1
-        # Both are also asked for their output shapes; `jit` keeps that from tracing them twice.
-        self._collect = jax.jit(collect, static_argnums=2)
+        # It is also asked for its output shapes; `jit` keeps that from tracing it twice.
         self._update = jax.jit(self._sample_and_update)
 
     def init(self, agent: Agent[Any], key: Key) -> RunState:
         """The state before the first step."""
         agent_key, env_key, run_key = jax.random.split(fused(key), 3)
         run_key = standard(run_key)
-        agent_state = agent.init(agent_key, self.envs.env.spec)
-        collector = init_collector(agent, self.envs, env_key)
-        _, example, _ = self._collect.eval_shape(agent, agent_state, self.envs, collector, env_key)
+        agent_state = agent.init(agent_key, self.env.spec)
+        collector: PyTree = self.collector.init(agent, env_key)
+        _, example, _ = self.collector.shapes(agent, agent_state, collector, env_key)
         return RunState(agent_state, self.memory.init(example), collector, run_key)
 
     def chunk(
@@ -76,31 +82,40 @@ class Loop:
     def advance(
         self, agent: Agent[Any], state: RunState, tally: Tally, iterations: ArrayLike
     ) -> tuple[RunState, Tally]:
-        """Runs so many iterations. How a run is cut into calls changes neither result."""
-        key = fused(state.key)
+        """Runs so many iterations of a compiled environment, alike however a run is cut up."""
+        collector = self.collector
+        assert isinstance(collector, Collector)
 
         def iterate(_: jax.Array, carried: Any) -> Any:
             state, tally = carried
-            collect_key, learn_key = jax.random.split(state.collector.steps.fold_into(key))
-            step = state.collector.steps.as_float()
-            updates = jnp.where(self.idle_iterations(state) > 0, 0, self.updates)
-            collector, transitions, collected = self._collect(
-                agent, state.agent, self.envs, state.collector, collect_key
-            )
-            memory = self.memory.add(state.memory, transitions)
-
-            def learn(index: jax.Array, carried: Any) -> Any:
-                agent_state, tally = carried
-                update_key = jax.random.fold_in(learn_key, index)
-                agent_state, learned = self._update(agent, agent_state, memory, update_key, step)
-                return agent_state, add(tally, learned)
-
-            agent_state, tally = jax.lax.fori_loop(0, updates, learn, (state.agent, tally))
-            state = RunState(agent.observe(agent_state, transitions), memory, collector, state.key)
-            return state, add(tally, collected)
+            collected = collector.collect(agent, state.agent, state.collector, self.keys(state)[0])
+            return self.learn(agent, state, tally, collected)
 
         state, tally = jax.lax.fori_loop(0, iterations, iterate, (state, tally))
         return state, tally
+
+    def keys(self, state: RunState) -> Key:
+        """The two keys of the next iteration: for collecting, and for learning."""
+        return jax.random.split(state.collector.steps.fold_into(fused(state.key)))
+
+    def learn(
+        self, agent: Agent[Any], state: RunState, tally: Tally, collected: Collected
+    ) -> tuple[RunState, Tally]:
+        """Ends the iteration that began in `state`: stores, updates, and takes statistics."""
+        collector, transitions, of_episodes = collected
+        key, step = self.keys(state)[1], state.collector.steps.as_float()
+        updates = jnp.where(self.idle_iterations(state) > 0, 0, self.updates)
+        memory = self.memory.add(state.memory, transitions)
+
+        def update(index: jax.Array, carried: Any) -> Any:
+            agent_state, tally = carried
+            update_key = jax.random.fold_in(key, index)
+            agent_state, learned = self._update(agent, agent_state, memory, update_key, step)
+            return agent_state, add(tally, learned)
+
+        agent_state, tally = jax.lax.fori_loop(0, updates, update, (state.agent, tally))
+        state = RunState(agent.observe(agent_state, transitions), memory, collector, state.key)
+        return state, add(tally, of_episodes)
 
     def absorb(self, agent: Agent[Any], state: RunState, transitions: Transition) -> RunState:
         """Takes in `[time, env]` transitions from elsewhere, as if they had just been collected."""
@@ -113,9 +128,7 @@ class Loop:
     def empty_tally(self, agent: Agent[Any], state: RunState) -> Tally:
         """A tally of every metric that this loop reports, with nothing in it."""
         key, step = fused(state.key), state.collector.steps.as_float()
-        *_, collected = self._collect.eval_shape(
-            agent, state.agent, self.envs, state.collector, key
-        )
+        *_, collected = self.collector.shapes(agent, state.agent, state.collector, key)
         _, learned = self._update.eval_shape(agent, state.agent, state.memory, key, step)
         empty: Tally = jax.tree.map(jnp.zeros_like, collected | learned)
         return empty

@@ -5,6 +5,7 @@ import warnings
 from typing import Any, TypeVar
 
 from jaxrl.agents.base import Agent
+from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.wrappers import unwrapped
 from jaxrl.training.loop import Loop
 
@@ -13,6 +14,8 @@ AnyAgent = TypeVar("AnyAgent", bound=Agent[Any])
 _TRAINING_WORK_PER_EVALUATION = 50
 # Roughly so on a CPU, for Brax's tasks and an off-policy agent.
 _STEPS_AS_COSTLY_AS_AN_UPDATE = 40
+# Most episodes end long before a limit beyond this.
+_LONG_EPISODE = 1000
 
 
 def count_iterations(loop: Loop, steps: int) -> int:
@@ -43,22 +46,29 @@ def default_log_every(loop: Loop, steps: int) -> int:
 
     Very long episodes still leave twenty points, so that progress shows.
     """
-    episode_steps = loop.envs.num_envs * loop.envs.env.spec.max_episode_steps
+    episode_steps = loop.num_envs * _episode_steps(loop)
     return max(steps // 100, min(episode_steps, steps // 20), 1)
 
 
 def default_eval_every(loop: Loop, steps: int, episodes: int) -> int:
     """A tenth of the run; for a costly environment, rarer if that is much of the work.
 
-    The work is counted and not timed, so that a seed's logs and best policy always repeat.
+    The work is counted and not timed, so that a seed's logs and best policy always repeat. The
+    user's own object is evaluated at the end only, since it is busy until then.
     """
-    env, tenth = loop.envs.env, max(steps // 10, 1)
-    if not getattr(unwrapped(env), "has_costly_steps", False):
+    env, tenth = loop.env, max(steps // 10, 1)
+    if isinstance(env, HostEnv) and env.is_borrowed:
+        return 0
+    if not (isinstance(env, HostEnv) or getattr(unwrapped(env), "has_costly_steps", False)):
         return tenth
     updates_per_step = loop.has_replay * loop.updates / loop.steps_per_iteration
     work_per_step = 1 + _STEPS_AS_COSTLY_AS_AN_UPDATE * updates_per_step
-    evaluation_work = episodes * env.spec.max_episode_steps
+    evaluation_work = episodes * min(_episode_steps(loop), _LONG_EPISODE)
     return max(tenth, int(_TRAINING_WORK_PER_EVALUATION * evaluation_work / work_per_step))
+
+
+def _episode_steps(loop: Loop) -> int:
+    return loop.env.spec.max_episode_steps or _LONG_EPISODE
 
 
 def with_schedule(agent: AnyAgent, steps: int) -> AnyAgent:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
-from jaxrl.core.protocols import Environment
 from jaxrl.core.types import Key, Metrics
 from jaxrl.core.values import POSITIVE, SIZE, read_value
-from jaxrl.envs.registry import make_env
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.training import plan
 from jaxrl.training.footprint import check_fits
 from jaxrl.training.loop import Loop, RunState
@@ -19,7 +19,7 @@ from jaxrl.training.loop import Loop, RunState
 
 def make_train(
     agent: Agent[Any],
-    env: Environment | str,
+    env: EnvLike,
     *,
     steps: int,
     num_envs: int = 1,
@@ -29,7 +29,7 @@ def make_train(
 
     Args:
         agent: Used as it is; no preset applies. Its traced settings may be tracers.
-        env: An environment or its ID.
+        env: A pure-JAX environment or its ID.
         steps: Summed over environments, and rounded up to whole iterations of
             `num_envs * agent.update_every`.
         num_envs: Copies of the environment that run side by side.
@@ -45,6 +45,8 @@ def make_train(
     log_every = read_value("log_every", log_every, int | None, SIZE)
     agent = plan.with_schedule(agent, steps)
     loop = Loop(agent, make_env(env), read_value("num_envs", num_envs, int, SIZE))
+    if isinstance(loop.env, HostEnv):
+        raise InputError("make_train needs a pure-JAX environment; for this one, use jaxrl.train")
     check_fits(agent, loop)
     plan.warn_if_idle(agent, loop, steps)
     lengths = plan.chunk_lengths(loop, steps, log_every or plan.default_log_every(loop, steps))

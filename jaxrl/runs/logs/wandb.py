@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, Self
 
-from jaxrl.core.errors import InputError, RunError
+from jaxrl.core.errors import RunError, missing_extra
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs.rows import Row, scalars
 from jaxrl.runs.storage.files import read_json, write_json
@@ -16,7 +16,7 @@ from jaxrl.runs.stored_config import encode_config
 def check_installed() -> None:
     """Says what to install, before any time is spent."""
     if importlib.util.find_spec("wandb") is None:
-        raise InputError("wandb_project needs the extra `wandb`: pip install wandb")
+        raise missing_extra("wandb_project", "wandb")
 
 
 class WandbLog:

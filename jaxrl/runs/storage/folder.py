@@ -13,7 +13,7 @@ import filelock
 
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError, RunError
-from jaxrl.core.spaces import EnvSpec
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import read_path
 from jaxrl.runs.config import Config
 from jaxrl.runs.storage.files import read_json, write_json

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.spaces import Box, EnvSpec, Space
+from jaxrl.core.spaces import Box, Space
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Transition
 from jaxrl.runs.storage.files import replacing
 

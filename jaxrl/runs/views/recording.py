@@ -1,5 +1,6 @@
 """An episode to look at: a GIF, or Brax's HTML viewer."""
 
+import contextlib
 import dataclasses
 import html
 import io
@@ -12,12 +13,14 @@ import numpy as np
 from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
-from jaxrl.core.types import Key, PyTree
+from jaxrl.core.types import Key
 from jaxrl.core.values import read_path
-from jaxrl.envs.brax import BraxEnv
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.registry import AnyEnv
 from jaxrl.envs.wrappers import steps_per_action, unwrapped
 from jaxrl.runs.views.page import data_url
 from jaxrl.training.evaluation import record_episode
+from jaxrl.training.host_evaluation import film_on_host
 
 _MAX_STEPS = 2000
 # Browsers play frames shorter than this ten times slower.
@@ -58,53 +61,83 @@ class Recording:
 def record(
     agent: Agent[Any],
     state: AgentState,
-    env: Environment,
+    env: AnyEnv,
     key: Key,
     *,
     sample: bool,
     path: str | Path | None,
 ) -> Recording:
     """Plays one episode, and saves it if a path is given."""
-    inner = unwrapped(env)
-    if not (isinstance(inner, BraxEnv) or hasattr(inner, "render")):
+    inner = env if isinstance(env, HostEnv) else unwrapped(env)
+    suffix = ".html" if hasattr(inner, "viewer") else ".gif"
+    if not (isinstance(inner, HostEnv) or suffix == ".html" or hasattr(inner, "render")):
         raise InputError(
             f"to be drawn, {type(inner).__name__} needs a method render(state, params)"
         )
-    suffix = ".html" if isinstance(inner, BraxEnv) else ".gif"
     if path is not None:
         _check_suffix(Path(path), suffix)
-    states, total = record_episode(agent, state, env, key, sample=sample, limit=_MAX_STEPS)
-    if isinstance(inner, BraxEnv):
-        content = inner.viewer(states, steps_per_action(env)).encode()
+    if isinstance(env, HostEnv):
+        recording = _record_on_host(agent, state, env, key, sample)
     else:
-        content = _gif(inner, states, env.params, steps_per_action(env))
-    recording = Recording(content, suffix, len(states) - 1, total)
+        recording = _record_compiled(agent, state, env, key, sample)
     if path is not None:
         recording.save(path)
     return recording
 
 
-def _gif(env: Any, states: list[PyTree], params: PyTree, steps_per_state: int) -> bytes:
-    from PIL import Image
+def _record_compiled(
+    agent: Agent[Any], state: AgentState, env: Environment, key: Key, sample: bool
+) -> Recording:
+    inner: Any = unwrapped(env)
+    states, total = record_episode(agent, state, env, key, sample=sample, limit=_MAX_STEPS)
+    if hasattr(inner, "viewer"):
+        page = inner.viewer(states, steps_per_action(env))
+        return Recording(page.encode(), ".html", len(states) - 1, total)
+    film = _Film(f"{type(inner).__name__}.", getattr(inner, "dt", None), steps_per_action(env))
+    # The end is what tells a success from a failure, so it is always shown.
+    for shown in [*states[: -1 : film.stride], states[-1]]:
+        film.add(inner.render(shown, env.params))
+    return Recording(film.gif(), ".gif", len(states) - 1, total)
 
-    seconds = getattr(env, "dt", _DEFAULT_STEP_SECONDS) * steps_per_state
-    stride = math.ceil(_SHORTEST_FRAME_SECONDS / seconds)
 
-    def frame(state: PyTree) -> Image.Image:
-        pixels = np.asarray(env.render(state, params))
+def _record_on_host(
+    agent: Agent[Any], state: AgentState, env: HostEnv, key: Key, sample: bool
+) -> Recording:
+    film, steps, total = _Film("the environment's ", env.dt, 1), 0, 0.0
+    shots = film_on_host(
+        agent, state, env, key, sample=sample, limit=_MAX_STEPS, stride=film.stride
+    )
+    with contextlib.closing(shots):
+        for pixels, steps, total in shots:  # noqa: B007 - The last of them count.
+            film.add(pixels)
+    return Recording(film.gif(), ".gif", steps, total)
+
+
+class _Film:
+    """Frames for a GIF that plays at the true speed, from every `stride`-th step."""
+
+    def __init__(self, source: str, dt: float | None, steps_per_action: int) -> None:
+        self._source, self._seconds = source, (dt or _DEFAULT_STEP_SECONDS) * steps_per_action
+        self.stride = math.ceil(_SHORTEST_FRAME_SECONDS / self._seconds)
+        self._frames: list[Any] = []
+
+    def add(self, picture: Any) -> None:
+        from PIL import Image
+
+        pixels = np.asarray(picture)
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
             raise InputError(
-                f"{type(env).__name__}.render must return a [height, width, 3] uint8 image, "
+                f"{self._source}render must return a [height, width, 3] uint8 image, "
                 f"not {pixels.dtype}{list(pixels.shape)}"
             )
-        return Image.fromarray(pixels).quantize(method=Image.Quantize.FASTOCTREE)
+        self._frames.append(Image.fromarray(pixels).quantize(method=Image.Quantize.FASTOCTREE))
 
-    # The end is what tells a success from a failure, so it is always shown, and held.
-    first, *rest = map(frame, [*states[:-1:stride], states[-1]])
-    durations = [1000 * seconds * stride] * len(rest) + [1000]
-    file = io.BytesIO()
-    first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
-    return file.getvalue()
+    def gif(self) -> bytes:
+        """The last frame is held for a second."""
+        (first, *rest), file = self._frames, io.BytesIO()
+        durations = [1000 * self._seconds * self.stride] * len(rest) + [1000]
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+        return file.getvalue()
 
 
 def _check_suffix(path: Path, suffix: str) -> None:

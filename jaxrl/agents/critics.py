@@ -1,0 +1,128 @@
+"""Critics of continuous actions: all that DDPG, TD3 and SAC share."""
+
+from typing import ClassVar, TypeVar
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxrl.agents.base import OffPolicyAgent, OffPolicyState, or_default
+from jaxrl.agents.learner import Learner, clip_gradients
+from jaxrl.core.counters import Clock
+from jaxrl.core.errors import InputError
+from jaxrl.core.settings import static, traced
+from jaxrl.core.spaces import Box, Discrete, zeros
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Batch, Key, Metrics, PyTree
+from jaxrl.core.values import NON_NEGATIVE, POSITIVE
+from jaxrl.networks.calls import call, init_network
+from jaxrl.networks.inputs import without_privileged
+
+
+def critic_loss(q_values: jax.Array, target: jax.Array) -> jax.Array:
+    """Mean squared error of `[critic, batch]` values to `[batch]` targets, summed over critics."""
+    chex.assert_shape(q_values, (None, *target.shape))
+    return ((q_values - target[None]) ** 2).mean(axis=1).sum()
+
+
+class ActorCriticState(OffPolicyState):
+    """`critic.params` is a tuple with one entry per critic."""
+
+    actor: Learner
+
+
+State = TypeVar("State", bound=ActorCriticState)
+
+
+class ActorCriticAgent(OffPolicyAgent[State]):
+    """An actor with actions in [-1, 1], and Q functions with target networks that judge them."""
+
+    num_critics: ClassVar[int]
+    # Numbers that the actor gives for each dimension of the action.
+    outputs_per_action: ClassVar[int] = 1
+
+    random_warmup: bool = static(True, "Acts uniformly at random during the warm-up.")
+    critic_weight_decay: float = traced(0.0, "L2 penalty on the critics.", NON_NEGATIVE)
+    critic_max_grad_norm: float | None = traced(None, "Default: `max_grad_norm`.", POSITIVE)
+
+    def q_values(self, state: State, obs: PyTree, action: jax.Array) -> jax.Array:
+        """Each critic's values, `[critic, batch]`, of raw observations and actions in [-1, 1]."""
+        obs = state.normalizer.normalize_obs(obs)
+        return self._q_values(state.spec, state.critic.params, obs, action)
+
+    def _init_networks(self, key: Key, spec: EnvSpec) -> ActorCriticState:
+        if not isinstance(spec.action_space, Box):
+            raise InputError(
+                f"{type(self).__name__} needs continuous actions, but the environment's are "
+                f"{spec.action_space}; use ppo{' or dqn' * isinstance(spec.action_space, Discrete)}"
+            )
+        obs, action = (
+            zeros(spec.observation_space, 2),
+            jnp.zeros((2, *spec.action_shape), "float32"),
+        )
+        actor_key, *critic_keys = jax.random.split(key, 1 + self.num_critics)
+        size = self.outputs_per_action * spec.action_space.size
+        actor = init_network(
+            "actor", self._actor(spec), actor_key, without_privileged(obs), size=size
+        )
+        critics = tuple(
+            init_network("critic", self._critic(spec), key, obs, action, size=1)
+            for key in critic_keys
+        )
+        return ActorCriticState(
+            spec=spec,
+            normalizer=self._init_normalizer(spec),
+            actor=Learner.create(actor, self._actor_optimizer()),
+            critic=Learner.create(critics, self._critic_optimizer()),
+            # A buffer that appears twice in the state could not be donated.
+            critic_target=jax.tree.map(jnp.copy, critics),
+            updates=Clock.at(0),
+        )
+
+    def _actor(self, spec: EnvSpec) -> nn.Module:
+        size = self.outputs_per_action * spec.action_space.size
+        return or_default(self.actor, self._network(spec, self.hidden, size, privileged=False))
+
+    def _critic(self, spec: EnvSpec) -> nn.Module:
+        return or_default(self.critic, self._network(spec, self._critic_hidden, 1, privileged=True))
+
+    def _actor_outputs(self, spec: EnvSpec, params: PyTree, obs: PyTree) -> jax.Array:
+        return call(self._actor(spec), params, without_privileged(obs))
+
+    def _q_values(
+        self, spec: EnvSpec, critics: PyTree, obs: PyTree, action: jax.Array
+    ) -> jax.Array:
+        return jnp.stack(
+            [call(self._critic(spec), params, obs, action)[:, 0] for params in critics]
+        )
+
+    def _unless_warming_up(self, action: jax.Array, key: Key, step: ArrayLike | None) -> jax.Array:
+        if not self.random_warmup or step is None:
+            return action
+        uniform = jax.random.uniform(key, action.shape, action.dtype, -1, 1)
+        return jnp.where(jnp.less(step, float(self.warmup_steps)), uniform, action)
+
+    def _fit_critics(
+        self, state: State, batch: Batch, target: jax.Array, decay: ArrayLike
+    ) -> tuple[State, Metrics]:
+        def loss(critics: PyTree) -> tuple[jax.Array, jax.Array]:
+            q_values = self._q_values(state.spec, critics, batch.obs, batch.action)
+            return critic_loss(q_values, target), q_values.mean()
+
+        params = state.critic.params
+        (value, q_value), gradients = jax.value_and_grad(loss, has_aux=True)(params)
+        max_norm = or_default(self.critic_max_grad_norm, self.max_grad_norm)
+        gradients = jax.tree.map(
+            lambda gradient, param: gradient + self.critic_weight_decay * param,
+            clip_gradients(gradients, max_norm),
+            params,
+        )
+        critic = state.critic.descend(gradients, self._critic_optimizer(decay))
+        state = state.replace(critic=critic, updates=state.updates.add(1))
+        return state, {"critic_loss": value, "q_value": q_value}
+
+    def _step_actor(self, state: State, gradients: PyTree, decay: ArrayLike) -> Learner:
+        gradients = clip_gradients(gradients, self.max_grad_norm)
+        return state.actor.descend(gradients, self._actor_optimizer(decay))

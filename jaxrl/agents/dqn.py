@@ -1,0 +1,176 @@
+"""Deep Q-learning."""
+
+from typing import Literal
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax.typing import ArrayLike
+
+from jaxrl.agents.base import OffPolicyAgent, OffPolicyState, or_default
+from jaxrl.agents.learner import Learner, clip_gradients
+from jaxrl.core.counters import Clock, Lockstep
+from jaxrl.core.errors import InputError
+from jaxrl.core.settings import static, traced
+from jaxrl.core.spaces import Box, Discrete, zeros
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Batch, Key, Metrics, PyTree
+from jaxrl.core.values import FRACTION, POSITIVE
+from jaxrl.networks.calls import call, init_network
+from jaxrl.networks.inputs import without_privileged
+from jaxrl.ops.distributions import Categorical, masked, pick
+from jaxrl.ops.returns import td_target
+from jaxrl.ops.trees import polyak
+
+Loss = Literal["mse", "huber"]
+
+
+def greedy_value(judge: jax.Array, chooser: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """The judge's values of the allowed actions that the chooser rates best; all `[batch, n]`."""
+    chex.assert_equal_shape([judge, chooser])
+    return pick(judge, masked(chooser, mask).argmax(axis=-1))
+
+
+def q_loss(q_value: jax.Array, target: jax.Array, loss: Loss) -> jax.Array:
+    """The mean over `[batch]` of the squared error, or of Huber's loss with a threshold of 1."""
+    chex.assert_equal_shape([q_value, target])
+    error = q_value - target
+    return jnp.mean(error**2 if loss == "mse" else optax.huber_loss(error))
+
+
+class LastUpdate(struct.PyTreeNode, Lockstep):
+    """The `step` of the last update."""
+
+    step: jax.Array
+
+
+class DQNState(OffPolicyState):
+    """The state of DQN, whose one network is its `critic`."""
+
+    last_update: LastUpdate
+
+
+class DQN(OffPolicyAgent[DQNState]):
+    """Double DQN (van Hasselt et al. 2016, arXiv:1509.06461).
+
+    Q(s, a) regresses on y = r + discount * Q'(s', argmax Q(s', .)), where Q' is a copy that is
+    renewed every `target_every` steps. Where `step` is not given, each update counts as one.
+    """
+
+    learning_rate: float = 1e-3
+    hidden: tuple[int, ...] = (128, 128)
+    batch_size: int = 128
+    replay_size: int = 5000
+    warmup_steps: int = 128
+    tau: float = 1.0
+
+    double: bool = static(True, "The online network chooses the next action, not the target.")
+    loss: Loss = static("mse", "Loss on the error of the Q value.")
+    target_every: float = traced(100.0, "Steps between moves of the target.", POSITIVE)
+    exploration: Literal["epsilon_greedy", "boltzmann"] = static(
+        "epsilon_greedy", "Random actions, or a softmax of the Q values."
+    )
+    epsilon_start: float = traced(1.0, "Share of random actions at first.", FRACTION)
+    epsilon_end: float = traced(0.01, "That share in the end.", FRACTION)
+    epsilon_decay: Literal["exponential", "linear"] = static("exponential", "How it falls.")
+    epsilon_steps: float = traced(3000.0, "Its time constant, or the line's length.", POSITIVE)
+    temperature: float = traced(1.0, "Divides the Q values in the softmax.", POSITIVE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.actor is not None:
+            raise InputError("DQN has no actor; pass your Q network as critic")
+
+    def init(self, key: Key, spec: EnvSpec) -> DQNState:
+        """Draws the network; the target starts as a copy."""
+        space = spec.action_space
+        if not isinstance(space, Discrete):
+            raise InputError(
+                f"DQN needs Discrete actions, but the environment's are {space}; "
+                f"use {'sac, td3 or ' * isinstance(space, Box)}ppo"
+            )
+        obs = without_privileged(zeros(spec.observation_space, 2))
+        params = init_network("critic", self._critic(spec), key, obs, size=space.n)
+        return DQNState(
+            spec=spec,
+            normalizer=self._init_normalizer(spec),
+            critic=Learner.create(params, self._critic_optimizer()),
+            critic_target=jax.tree.map(jnp.copy, params),
+            updates=Clock.at(0),
+            last_update=LastUpdate(jnp.zeros((), jnp.float32)),
+        )
+
+    def act(
+        self,
+        state: DQNState,
+        obs: PyTree,
+        carry: PyTree,
+        key: Key,
+        *,
+        step: ArrayLike | None = None,
+        explore: bool = True,
+    ) -> tuple[jax.Array, PyTree, PyTree]:
+        """Acts greedily or explores, among the allowed actions."""
+        q_values, mask = self.q_values(state, obs), state.spec.action_mask(obs)
+        if explore and self.exploration == "boltzmann":
+            return Categorical(masked(q_values / self.temperature, mask)).sample(key), (), carry
+        greedy = Categorical(masked(q_values, mask)).noise_free()
+        if not explore:
+            return greedy, (), carry
+        choice_key, action_key = jax.random.split(key)
+        epsilon = self.epsilon(or_default(step, state.last_update.step))
+        random = Categorical(masked(jnp.zeros_like(q_values), mask)).sample(action_key)
+        is_random = jax.random.uniform(choice_key, greedy.shape) < epsilon
+        return jnp.where(is_random, random, greedy), (), carry
+
+    def update(
+        self, state: DQNState, batch: Batch, key: Key, *, step: ArrayLike | None = None
+    ) -> tuple[DQNState, Metrics]:
+        """One step of the network and, when it is due, of the target."""
+        batch, decay, spec = self._prepare(state, batch), self._decay(step), state.spec
+        judge = self._q_values(spec, state.critic_target, batch.next_obs)
+        chooser = (
+            self._q_values(spec, state.critic.params, batch.next_obs) if self.double else judge
+        )
+        next_value = greedy_value(judge, chooser, spec.action_mask(batch.next_obs))
+        target = td_target(batch.reward, batch.discount, next_value)
+
+        def loss(params: PyTree) -> tuple[jax.Array, jax.Array]:
+            q_value = pick(self._q_values(spec, params, batch.obs), batch.action)
+            return q_loss(q_value, target, self.loss), q_value.mean()
+
+        (value, q_value), gradients = jax.value_and_grad(loss, has_aux=True)(state.critic.params)
+        gradients = clip_gradients(gradients, self.max_grad_norm)
+        critic = state.critic.descend(gradients, self._critic_optimizer(decay))
+
+        updates = state.updates.add(1)
+        now = jnp.asarray(or_default(step, updates.as_float()), jnp.float32)
+        # Updates need not fall on the multiples of the period, so a modulo would miss most.
+        is_due = now // self.target_every != state.last_update.step // self.target_every
+        critic_target = polyak(state.critic_target, critic.params, jnp.where(is_due, self.tau, 0.0))
+        state = state.replace(
+            critic=critic, critic_target=critic_target, updates=updates, last_update=LastUpdate(now)
+        )
+        own = {"epsilon": self.epsilon(now)} if self.exploration == "epsilon_greedy" else {}
+        return state, {"critic_loss": value, "q_value": q_value, **own}
+
+    def q_values(self, state: DQNState, obs: PyTree) -> jax.Array:
+        """The `[batch, n]` values of raw observations, masked actions included."""
+        return self._q_values(state.spec, state.critic.params, state.see(obs))
+
+    def epsilon(self, step: ArrayLike) -> jax.Array:
+        """The share of random actions after so many steps."""
+        time = jnp.divide(step, self.epsilon_steps)
+        left = jnp.exp(-time) if self.epsilon_decay == "exponential" else jnp.maximum(1 - time, 0)
+        return self.epsilon_end + (self.epsilon_start - self.epsilon_end) * left
+
+    def _critic(self, spec: EnvSpec) -> nn.Module:
+        assert isinstance(spec.action_space, Discrete)
+        default = self._network(spec, self._critic_hidden, spec.action_space.n, privileged=False)
+        return or_default(self.critic, default)
+
+    def _q_values(self, spec: EnvSpec, params: PyTree, obs: PyTree) -> jax.Array:
+        return call(self._critic(spec), params, without_privileged(obs))

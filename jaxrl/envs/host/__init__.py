@@ -1,0 +1,1 @@
+"""Environments that Python steps: Gymnasium's and Atari."""

@@ -1,0 +1,114 @@
+"""Atari games through ale-py's vector environment."""
+
+import contextlib
+import importlib
+from typing import Any
+
+import numpy as np
+
+from jaxrl.core.errors import missing_extra, refuse_unknown
+from jaxrl.core.settings import Settings, static
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import PyTree
+from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE
+from jaxrl.envs.host.base import HostEnv, HostStep, HostVector
+from jaxrl.envs.host.vectors import Autoreset, GymVector
+
+_FRAMES_PER_SECOND = 60
+
+
+class AtariOptions(Settings):
+    """The preprocessing of Mnih et al. 2015, on grey frames of 84 x 84."""
+
+    max_episode_steps: int = static(108_000, "The time limit, in frames.", SIZE)
+    action_repeat: int = static(4, "Frames per action; the last two are max-pooled.", SIZE)
+    frame_stack: int = static(4, "Frames per observation.", SIZE)
+    noop_max: int = static(30, "The most idle frames at the start.", NON_NEGATIVE)
+    repeat_action_probability: float = static(0.0, "Sticky actions; often 0.25.", FRACTION)
+    full_action_space: bool = static(False, "All 18 actions, in place of the game's own.")
+    episodic_life: bool = static(True, "Learning takes a lost life for a termination.")
+    reward_clipping: bool = static(True, "Learning sees rewards clipped to ±1.")
+
+
+def names() -> list[str]:
+    """The names of the ROMs that ale-py holds."""
+    return sorted(_ale().roms.get_all_rom_ids())
+
+
+def settings(name: str) -> list[str]:
+    """The same for every game."""
+    return AtariOptions.names()
+
+
+def make(name: str, given: dict[str, Any]) -> "Atari":
+    """Builds a game from settings that may still be text."""
+    refuse_unknown(f"atari:{name} setting", given, AtariOptions.names())
+    return Atari(name, AtariOptions(**given))
+
+
+class Atari(HostEnv):
+    """Reported returns are those of whole games, unclipped, whatever learning sees."""
+
+    def __init__(self, game: str, options: AtariOptions) -> None:
+        self._game, self._options = game, options
+        self.dt = options.action_repeat / _FRAMES_PER_SECOND
+        limit = -(-options.max_episode_steps // options.action_repeat)
+        with contextlib.closing(self._build(1)) as envs:
+            self.spec = EnvSpec(envs.single_observation_space, envs.single_action_space, limit)
+
+    def start(self, count: int, *, to_render: bool) -> HostVector:
+        return _Games(self._build(count), self.spec, self._options)
+
+    def _build(self, count: int) -> GymVector:
+        options = self._options
+        envs: GymVector = _ale().AtariVectorEnv(
+            self._game,
+            count,
+            autoreset_mode="SameStep",
+            max_num_frames_per_episode=options.max_episode_steps,
+            frameskip=options.action_repeat,
+            maxpool=options.action_repeat > 1,
+            stack_num=options.frame_stack,
+            noop_max=options.noop_max,
+            repeat_action_probability=options.repeat_action_probability,
+            full_action_space=options.full_action_space,
+            episodic_life=False,
+            reward_clipping=False,
+        )
+        return envs
+
+
+class _Games(Autoreset):
+    def __init__(self, envs: GymVector, spec: EnvSpec, options: AtariOptions) -> None:
+        super().__init__(envs, spec, adds_mask=False, closes=True)
+        self._options, self._lives = options, np.zeros(envs.num_envs)
+
+    def reset(self, seeds: list[int]) -> PyTree:
+        obs, info = self._envs.reset(seed=np.array(seeds))  # type: ignore[arg-type]
+        self._shown, self._lives = self._read(obs, info), info["lives"].copy()
+        return self._shown
+
+    def step(self, actions: np.ndarray, wanted: np.ndarray | None) -> HostStep:
+        step, options = super().step(actions, wanted), self._options
+        # Where a game has ended, the lives are already those of the next.
+        lost_life = (step.info["lives"] < self._lives) & ~(step.terminated | step.truncated)
+        self._lives = step.info["lives"]
+        return step._replace(
+            info={},
+            reward=step.score.clip(-1, 1) if options.reward_clipping else None,
+            lost_life=lost_life if options.episodic_life else None,
+        )
+
+    def render(self) -> np.ndarray:
+        """The newest frame as the agent sees it, enlarged."""
+        return np.tile(self._shown[0, -1].repeat(3, 0).repeat(3, 1)[..., None], 3)
+
+
+def _ale() -> Any:
+    try:
+        ale = importlib.import_module("ale_py")
+    except ImportError as error:
+        raise missing_extra("Atari", "atari") from error
+    importlib.import_module("ale_py.roms")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    return ale

@@ -1,0 +1,117 @@
+"""What the loop asks of environments that run on the host."""
+
+import abc
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxrl.core.errors import EnvError, InputError
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import PyTree
+
+
+class HostStep(NamedTuple):
+    """One step of all copies, in `[env]` arrays that nobody writes to afterwards.
+
+    Attributes:
+        obs: The true next observations, from before any reset.
+        score: The rewards as they are reported.
+        terminated: As in `TimeStep`.
+        truncated: As in `TimeStep`.
+        is_step: False where the copy took no action, as when it was only reset.
+        info: Scalars to log, with NaN where a copy gave none.
+        reward: The rewards to learn from, if they are not `score`.
+        lost_life: Where learning sees a termination, although the episode goes on.
+    """
+
+    obs: PyTree
+    score: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    is_step: np.ndarray
+    info: dict[str, np.ndarray]
+    reward: np.ndarray | None = None
+    lost_life: np.ndarray | None = None
+
+
+class HostVector(Protocol):
+    """Running copies of an environment. Observations come in the dtypes of the spec."""
+
+    def reset(self, seeds: list[int]) -> PyTree:
+        """Starts an episode in every copy, and returns the observations."""
+
+    def step(self, actions: np.ndarray, wanted: np.ndarray | None) -> HostStep:
+        """Takes actions in the environment's own space. Copies that are not `wanted` may rest."""
+
+    def restart(self, ended: np.ndarray, step: HostStep) -> PyTree:
+        """The observations to act on after `step`, in which some episodes have `ended`."""
+
+    def render(self) -> np.ndarray:
+        """A picture of the first copy."""
+
+    def close(self, *, has_failed: bool) -> None:
+        """Ends what was started for these copies."""
+
+
+class HostEnv(abc.ABC):
+    """Says how to get copies of an environment, and holds no process of its own.
+
+    Attributes:
+        spec: The spaces and the time limit.
+        size: The number of copies, where the user's object or function fixes it.
+        is_borrowed: Whether the copies are the user's own object, which exists only once.
+        dt: The seconds that an action lasts in a video.
+    """
+
+    spec: EnvSpec
+    size: int | None = None
+    is_borrowed = False
+    dt: float | None = None
+
+    @abc.abstractmethod
+    def start(self, count: int, *, to_render: bool) -> HostVector:
+        """Builds the copies."""
+
+    def spare(self) -> "HostEnv":
+        """One that can be played while this one is in the middle of training."""
+        return self
+
+    @contextlib.contextmanager
+    def open(self, count: int, *, to_render: bool = False) -> Iterator[HostVector]:
+        """`start`, and `close` whatever happens."""
+        with blaming_the_environment():
+            vector = self.start(count, to_render=to_render)
+        try:
+            yield vector
+        except BaseException as error:
+            # The first error is the one to tell.
+            with contextlib.suppress(Exception):
+                vector.close(has_failed=isinstance(error, EnvError))
+            raise
+        with blaming_the_environment():
+            vector.close(has_failed=False)
+
+
+@contextlib.contextmanager
+def blaming_the_environment() -> Iterator[None]:
+    """Turns whatever the user's code raises into an `EnvError`, which keeps it as its cause."""
+    try:
+        yield
+    except (InputError, EnvError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise EnvError(f"the environment failed: {type(error).__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def copying() -> Iterator[None]:
+    """Explains why the user's object had to be copied, if that fails."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"eval_every needs a second environment, and this one cannot be copied ({error}); "
+            "pass a function that builds it"
+        ) from error

@@ -1,0 +1,108 @@
+"""Takes a Gymnasium environment as an ID, a function or an object."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.envs.registration import load_env_creator
+
+from jaxrl.core.errors import InputError, missing_extra, refuse_unknown, unknown_name
+from jaxrl.envs.host.base import HostEnv, blaming_the_environment
+from jaxrl.envs.host.options import HostOptions
+from jaxrl.envs.host.singles import SingleEnvs
+from jaxrl.envs.host.vectors import VectorEnvs
+
+
+def is_gymnasium(env: Any) -> bool:
+    """Says whether it is a single or a vector environment."""
+    return isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
+
+
+def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> HostEnv:
+    """Adapts the user's object, or else what `make` builds, of which `first` is used up."""
+    with contextlib.nullcontext() if make is None else contextlib.closing(first):
+        refuse_unknown("setting for an environment object", given, HostOptions.names())
+        kind = SingleEnvs if isinstance(first, gymnasium.Env) else VectorEnvs
+        return kind(first, make, HostOptions(**given))
+
+
+def names() -> list[str]:
+    """Those that are registered now."""
+    return sorted(gymnasium.registry)
+
+
+def settings(name: str) -> list[str]:
+    """Ours, and the arguments that the environment's class names."""
+    return [*dict.fromkeys([*HostOptions.names(), *_arguments(name, _find(name))[0]])]
+
+
+def make(name: str, given: dict[str, Any]) -> HostEnv:
+    """Builds "Name-v0" or "module:Name-v0"."""
+    registration = _find(name)
+    named, takes_more = _arguments(name, registration)
+    if not takes_more:
+        refuse_unknown(f"{name} setting", given, [*HostOptions.names(), *named])
+    ours = {key: value for key, value in given.items() if key in HostOptions.names()}
+    arguments = {key: value for key, value in given.items() if key not in ours}
+    options = HostOptions(**ours)
+    # By its registration, so that a worker finds an ID which only this process has registered.
+    build = functools.partial(
+        gymnasium.make, registration, max_episode_steps=options.max_episode_steps, **arguments
+    )
+    with blaming_the_environment():
+        try:
+            first = build()
+        except (TypeError, ValueError, AssertionError, LookupError) as error:
+            if not arguments:
+                raise
+            cause = str(error).partition(" was raised from")[0]
+            raise InputError(f"{name} cannot be built with {arguments}: {cause}") from error
+    with contextlib.closing(first):
+        return SingleEnvs(first, build, options)
+
+
+def _find(name: str) -> Registration:
+    module, _, env_id = name.rpartition(":")
+    if module:
+        _import(module)
+    if env_id not in gymnasium.registry:
+        raise unknown_name("Gymnasium environment", env_id, names())
+    return gymnasium.registry[env_id]
+
+
+def _import(module: str) -> None:
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise InputError(f"{module!r} is no module's name; write gym:my_module:MyEnv-v0")
+    # The `jaxrl` command, unlike `python`, does not look in the working directory by itself.
+    top, here = module.partition(".")[0], Path.cwd()
+    if ((here / f"{top}.py").exists() or (here / top).is_dir()) and str(here) not in sys.path:
+        sys.path.append(str(here))
+    with blaming_the_environment():
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise InputError(f"cannot import {module}: {error}") from error
+
+
+def _arguments(name: str, registration: Registration) -> tuple[list[str], bool]:
+    """The names that the environment's class takes, and whether it takes others too."""
+    creator: Any = registration.entry_point
+    with blaming_the_environment():
+        try:
+            creator = load_env_creator(creator) if isinstance(creator, str) else creator
+        except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+            if str(registration.entry_point).startswith("gymnasium.envs.mujoco"):
+                raise missing_extra(name, "gym") from error
+            raise InputError(f"{name} needs a package that is missing: {error}") from error
+    if creator is None:
+        raise InputError(f"{name} is registered as a vector environment only; pass one in Python")
+    parameters = inspect.signature(creator).parameters.values()
+    named = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
+    return named, len(named) < len(parameters)

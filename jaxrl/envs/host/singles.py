@@ -1,0 +1,147 @@
+"""Single Gymnasium environments, of which jaxrl makes the batch."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from jaxrl.core.errors import InputError
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import ACTION_MASK, PyTree
+from jaxrl.envs.host import arrays
+from jaxrl.envs.host.base import HostEnv, HostStep, HostVector, blaming_the_environment, copying
+from jaxrl.envs.host.copies import Copies, GymEnv, build, wrap
+from jaxrl.envs.host.options import HostOptions
+from jaxrl.envs.host.rendering import prepare_rendering
+from jaxrl.envs.host.workers import Workers, pickled
+
+
+class SingleEnvs(HostEnv):
+    """Copies from `make`, of which `first` is one; without `make`, `first` is the user's object."""
+
+    def __init__(
+        self, first: GymEnv, make: Callable[..., GymEnv] | None, options: HostOptions
+    ) -> None:
+        self._make, self._options = make, options
+        self._object = first if make is None else None
+        self.is_borrowed, self.size = make is None, 1 if make is None else None
+        if options.workers and make is None:
+            raise InputError("workers need a function that builds the environment, not an object")
+        if options.workers and make is not None:
+            pickled(make)
+
+        limit = time_limit(wrap(first, options.max_episode_steps, 1))
+        steps = limit and math.ceil(limit / options.action_repeat)
+        self.spec = EnvSpec(first.observation_space, first.action_space, steps)
+        self.own_actions = first.action_space
+        if frames_per_second := first.metadata.get("render_fps"):
+            self.dt = options.action_repeat / frames_per_second
+        with blaming_the_environment():
+            start = first.reset(seed=0)
+        if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
+            raise InputError("the environment's reset must return (obs, info), as Gymnasium's do")
+        arrays.check_first_obs(self.spec, start[0])
+
+        wants_mask = options.action_mask and arrays.can_take_mask(self.spec)
+        self._asks_mask = wants_mask and first.has_wrapper_attr("action_masks")
+        self.adds_mask = self._asks_mask or (wants_mask and ACTION_MASK in start[1])
+        if self.adds_mask:
+            self.spec = arrays.with_mask_space(self.spec)
+
+    def start(self, count: int, *, to_render: bool) -> HostVector:
+        options = self._options
+        source = self._make or self._borrow
+        make = functools.partial(build, source, options.max_episode_steps, options.action_repeat)
+        if options.workers and not to_render:
+            return _Batch(self, Workers(make, count, self._asks_mask, options.workers), count)
+        copies = Copies(make, list(range(count)), self._asks_mask)
+        if len({id(env.unwrapped) for env in copies.envs.values()}) < count:
+            raise InputError(
+                "the function returns one environment again and again; build a new one"
+            )
+        return _Batch(self, copies, count)
+
+    def spare(self) -> HostEnv:
+        if self._object is None:
+            return self
+        twin = copy.copy(self)
+        with copying():
+            copy.deepcopy(self._object)
+        vars(twin).update(_make=functools.partial(copy.deepcopy, self._object), is_borrowed=False)
+        return twin
+
+    def _borrow(self) -> GymEnv:
+        assert self._object is not None
+        return self._object
+
+
+def time_limit(env: Any) -> int | None:
+    """The shortest limit among an environment's wrappers."""
+    limits = []
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.TimeLimit):
+            limits.append(vars(env)["_max_episode_steps"])
+        env = env.env
+    return min(limits, default=None)
+
+
+class _Batch:
+    """A `HostVector` of copies that are stepped and reset one by one."""
+
+    def __init__(self, env: SingleEnvs, copies: Copies | Workers, count: int) -> None:
+        self._env, self._copies, self._count = env, copies, count
+        self._space = env.spec.observation_space
+        self._obs: PyTree = None
+
+    def reset(self, seeds: list[int]) -> PyTree:
+        self._obs = self._observations(self._copies.reset(dict(enumerate(seeds))))
+        return self._obs
+
+    def step(self, actions: np.ndarray, wanted: np.ndarray | None) -> HostStep:
+        actions = arrays.as_own_actions(self._env.own_actions, actions)
+        indices = range(self._count) if wanted is None else np.flatnonzero(wanted).tolist()
+        # The ellipsis keeps a Box's action an array, even one without axes.
+        is_box = isinstance(self._env.own_actions, gymnasium.spaces.Box)
+        results = self._copies.step({i: actions[i, ...] if is_box else actions[i] for i in indices})
+        score = np.zeros(self._count)
+        terminated, truncated, is_step = np.zeros((3, self._count), bool)
+        for index, (_, reward, *ends, _) in results.items():
+            score[index : index + 1], is_step[index] = reward, True
+            terminated[index : index + 1], truncated[index : index + 1] = ends
+        self._take_in(results)
+        info = arrays.scalars_of({i: result[-1] for i, result in results.items()}, self._count)
+        return HostStep(self._obs, score, terminated, truncated, is_step, info)
+
+    def restart(self, ended: np.ndarray, step: HostStep) -> PyTree:
+        self._take_in(self._copies.reset(dict.fromkeys(np.flatnonzero(ended).tolist())))
+        return self._obs
+
+    def render(self) -> np.ndarray:
+        assert isinstance(self._copies, Copies)
+        env = self._copies.envs[0]
+        with prepare_rendering(env.unwrapped):
+            return np.asarray(env.render())
+
+    def close(self, *, has_failed: bool) -> None:
+        if not self._env.is_borrowed:
+            self._copies.close()
+
+    def _take_in(self, results: dict[int, tuple[Any, ...]]) -> None:
+        fresh = self._observations(results)
+        if len(results) < self._count:
+            fresh = arrays.write_rows(self._space, self._obs, np.array(list(results)), fresh)
+        self._obs = fresh
+
+    def _observations(self, results: dict[int, tuple[Any, ...]]) -> PyTree:
+        if not self._env.adds_mask:
+            return arrays.stack(self._space, [result[0] for result in results.values()])
+        size = arrays.mask_size(self._env.spec)
+        masked = [
+            arrays.with_mask(obs, arrays.flat_mask(info.get(ACTION_MASK), size))
+            for obs, *_, info in results.values()
+        ]
+        return arrays.stack(self._space, masked)

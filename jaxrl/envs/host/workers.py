@@ -1,0 +1,158 @@
+"""`Copies` in other processes. This module is also their program, so it does not import JAX.
+
+Gymnasium's `AsyncVectorEnv` would fork a process that has JAX's threads, or else import the user's
+script again; it also hangs on an exception that cannot be pickled.
+"""
+
+import contextlib
+import faulthandler
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import IO, Any
+
+import cloudpickle
+
+from jaxrl.core.errors import EnvError, InputError
+from jaxrl.envs.host.copies import Copies, GymEnv
+
+_PROGRAM = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    f"from {__name__} import serve; serve()"
+)
+_SECONDS_TO_CLOSE = 3.0
+
+
+class WorkerError(Exception):
+    """Carries the text of a traceback from another process."""
+
+
+class Workers:
+    """Deals the copies out to processes, which step at the same time. It acts as `Copies` does."""
+
+    def __init__(self, make: Callable[[], GymEnv], count: int, asks_mask: bool, workers: int):
+        recipe = pickled(make)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._shares = [list(range(first, count, workers)) for first in range(min(workers, count))]
+        with contextlib.ExitStack() as unfinished:
+            unfinished.callback(self.close)
+            for share in self._shares:
+                # In a session of its own, Ctrl-C reaches the run alone, which then ends it.
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _PROGRAM],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    start_new_session=True,
+                )
+                self._processes.append(process)
+                _send(process, sys.path)
+                _send(process, (recipe, share, asks_mask))
+            for process in self._processes:
+                _receive(process)
+            unfinished.pop_all()
+
+    def reset(self, seeds: dict[int, int | None]) -> dict[int, tuple[Any, ...]]:
+        return self._ask("reset", seeds)
+
+    def step(self, actions: dict[int, Any]) -> dict[int, tuple[Any, ...]]:
+        return self._ask("step", actions)
+
+    def close(self) -> None:
+        """A worker ends with its input. One that lingers is killed, with all that it started."""
+        for process in self._processes:
+            for pipe in (process.stdin, process.stdout):
+                with contextlib.suppress(OSError):
+                    _opened(pipe).close()
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        for process in self._processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+            if hasattr(os, "killpg"):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.wait()
+        self._processes = []
+
+    def _ask(self, method: str, arguments: dict[int, Any]) -> dict[int, tuple[Any, ...]]:
+        asked = []
+        for process, share in zip(self._processes, self._shares, strict=True):
+            if own := {index: arguments[index] for index in share if index in arguments}:
+                _send(process, (method, own))
+                asked.append(process)
+        answers = {index: x for process in asked for index, x in _receive(process).items()}
+        return {index: answers[index] for index in arguments}
+
+
+def pickled(make: Callable[[], GymEnv]) -> bytes:
+    """Lambdas, and classes from a script or a notebook, travel by value."""
+    try:
+        return bytes(cloudpickle.dumps(make))
+    except (TypeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"the function that builds the environment cannot be sent to workers ({error}); "
+            "open such things inside it, or set env.workers=0"
+        ) from error
+
+
+def serve() -> None:
+    """Answers requests until its input ends, as it also does when the run is killed."""
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    first_request = pickle.load(sys.stdin.buffer)
+    # A crash in native code then leaves a traceback too.
+    faulthandler.enable()
+    # What an environment prints or reads must not mix with the messages.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    # A scheduler may signal every process of a job; the run saves first, and then ends this one.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with contextlib.suppress(BrokenPipeError), answers, contextlib.ExitStack() as stack:
+        try:
+            recipe, indices, asks_mask = first_request
+            copies = Copies(pickle.loads(recipe), indices, asks_mask)
+            stack.callback(copies.close)
+            _write(answers, (None, {}))
+            while requests.peek(1):
+                method, arguments = pickle.load(requests)
+                _write(answers, (None, getattr(copies, method)(arguments)))
+        except (Exception, SystemExit) as error:
+            _write(answers, (f"{type(error).__name__}: {error}", traceback.format_exc()))
+
+
+def _opened(pipe: IO[bytes] | None) -> IO[bytes]:
+    assert pipe is not None
+    return pipe
+
+
+def _write(pipe: IO[bytes], message: Any) -> None:
+    try:
+        content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):
+        content = cloudpickle.dumps(message)
+    pipe.write(content)
+    pipe.flush()
+
+
+def _send(process: subprocess.Popen[bytes], message: Any) -> None:
+    # A worker that has died shows in its missing answer.
+    with contextlib.suppress(BrokenPipeError):
+        _write(_opened(process.stdin), message)
+
+
+def _receive(process: subprocess.Popen[bytes]) -> Any:
+    try:
+        failure, content = pickle.load(_opened(process.stdout))
+    except (EOFError, pickle.UnpicklingError) as error:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_SECONDS_TO_CLOSE)
+        status = process.returncode or 0
+        how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"status {status}"
+        raise EnvError(f"the environment's worker {process.pid} died with {how}") from error
+    if failure is not None:
+        raise EnvError(f"the environment failed: {failure}") from WorkerError(f"\n{content}")
+    return content

@@ -1,0 +1,116 @@
+"""MuJoCo Playground's environments, without the wrappers that reuse one start."""
+
+import importlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jaxrl.core.errors import InputError, missing_extra
+from jaxrl.core.protocols import Environment
+from jaxrl.core.spaces import Box
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Key, PyTree, TimeStep
+from jaxrl.core.values import read_value
+from jaxrl.envs.brax import viewer_page
+from jaxrl.envs.quiet import quiet_mujoco
+
+# Playground's names for `max_episode_steps` and `action_repeat`.
+_LIMIT, _REPEAT = "episode_length", "action_repeat"
+
+
+class PlaygroundEnv(Environment):
+    """Adapts an unwrapped `MjxEnv`, whose actions lie in [-1, 1].
+
+    An observation that is a dict stays one, so its `privileged_state` reaches the critics alone.
+    """
+
+    has_costly_steps = True
+
+    def __init__(self, env: Any) -> None:
+        if env is not env.unwrapped and "wrapper" in type(env).__module__:
+            raise InputError(
+                "the Playground environment has its training wrappers, which hide episode ends; "
+                "pass what registry.load returns"
+            )
+        self.playground_env = env
+        # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
+        self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
+        obs = jax.eval_shape(self._reset, jax.eval_shape(jax.random.key, 0)).obs
+        observations = jax.tree.map(lambda x: Box(-math.inf, math.inf, x.shape, x.dtype), obs)
+        limit = vars(env.unwrapped)["_config"].get(_LIMIT)
+        self.spec = EnvSpec(observations, Box(-1, 1, (env.action_size,)), limit)
+
+    def reset(self, key: Key, params: None) -> tuple[Any, PyTree]:
+        # Playground keeps the key in its state, and a checkpoint takes plain arrays best.
+        state = self._reset(jax.random.key_data(key))
+        return state, state.obs
+
+    def step(self, state: Any, action: jax.Array, key: Key, params: None) -> tuple[Any, TimeStep]:
+        state = self._step(state, action)
+        return state, TimeStep(state.obs, state.reward, state.done > 0, info=state.metrics)
+
+    def viewer(self, states: list[Any], steps_per_state: int) -> str:
+        """An episode in Brax's HTML viewer, which unlike MuJoCo's renderer needs no OpenGL."""
+        from brax.base import State, Transform
+        from brax.io import mjcf
+
+        env = self.playground_env
+        try:
+            system = mjcf.load_model(env.mj_model)
+        except (NotImplementedError, RuntimeError, ValueError) as error:
+            raise InputError(f"Brax's viewer cannot show this model: {error}") from error
+        poses = [Transform(state.data.xpos[1:], state.data.xquat[1:]) for state in states]
+        frames = [State(q=None, qd=None, x=pose, xd=None, contact=None) for pose in poses]
+        return viewer_page(system, frames, env.dt * steps_per_state)
+
+
+def names() -> list[str]:
+    """Those in Playground's registry."""
+    return sorted(_registry().ALL_ENVS)
+
+
+def settings(name: str) -> list[str]:
+    """The entries of the environment's config, nested ones with dots."""
+    return list(_defaults(name))
+
+
+def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
+    """Builds an environment from settings that may still be text."""
+    defaults = _defaults(name)
+    overrides = {key: _read(key, value, defaults[key]) for key, value in given.items()}
+    # Playground's own default, Warp, needs an NVIDIA card, and state that is not batched by rows.
+    overrides |= {"impl": "jax"}
+    try:
+        return PlaygroundEnv(_registry().load(name, config_overrides=overrides))
+    except (ValueError, NotImplementedError) as error:
+        raise InputError(f"playground:{name} cannot be built with {given}: {error}") from error
+
+
+def _defaults(name: str) -> dict[str, Any]:
+    def flatten(config: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        for key, value in config.items():
+            is_nested = isinstance(value, Mapping)
+            entries |= flatten(value, f"{prefix}{key}.") if is_nested else {prefix + key: value}
+        return entries
+
+    entries = flatten(_registry().get_default_config(name).to_dict(), "")
+    ours = (_LIMIT, _REPEAT, "impl", "vision")
+    return {key: value for key, value in entries.items() if not key.startswith(ours)}
+
+
+def _read(name: str, value: Any, default: Any) -> Any:
+    if isinstance(default, list | tuple):
+        kind = tuple[int, ...] if all(type(x) is int for x in default) else tuple[float, ...]
+        return type(default)(read_value(name, value, kind))
+    return value if default is None else read_value(name, value, type(default))
+
+
+def _registry() -> Any:
+    try:
+        with quiet_mujoco():
+            return importlib.import_module("mujoco_playground").registry
+    except ImportError as error:
+        raise missing_extra("MuJoCo Playground", "playground") from error

@@ -1,0 +1,23 @@
+"""Keeps MuJoCo from printing, and from leaving files. Workers import this, so it has no JAX."""
+
+import contextlib
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def quiet_mujoco() -> Iterator[None]:
+    """For imports: MJX prints about optional packages, and JAXopt warns, to no use for a user."""
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        yield
+    log_mujoco_warnings()
+
+
+def log_mujoco_warnings() -> None:
+    """Without a handler, MuJoCo writes its warnings to a file in the working directory."""
+    mujoco = sys.modules.get("mujoco")
+    if mujoco is not None and mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(logging.getLogger("mujoco").warning)

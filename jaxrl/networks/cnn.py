@@ -1,0 +1,75 @@
+"""The default encoder of images."""
+
+import dataclasses
+import re
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+
+from jaxrl.core.errors import InputError
+from jaxrl.core.spaces import ArraySpace
+from jaxrl.networks.inputs import as_floats, as_image, image_sides
+from jaxrl.networks.mlp import HIDDEN_GAIN, initializers
+
+
+class Convolution(NamedTuple):
+    """An unpadded, square convolution."""
+
+    channels: int
+    kernel: int
+    stride: int
+
+
+_ATARI = (Convolution(32, 8, 4), Convolution(64, 4, 2), Convolution(32, 3, 1))
+_SMALLEST_ATARI_SIDE = 36
+
+
+@dataclasses.dataclass(frozen=True)
+class Vision:
+    """How images are encoded. `None` chooses by an image's size."""
+
+    layers: tuple[Convolution, ...] | None = None
+    features: int | None = None
+    orthogonal: bool = False
+
+    def layout(self, space: ArraySpace) -> tuple[tuple[Convolution, ...], int]:
+        """The convolutions and the width of the dense layer after them."""
+        side = min(image_sides(space))
+        if side >= _SMALLEST_ATARI_SIDE:
+            layers, features = _ATARI, 512
+        elif side >= 16:
+            layers, features = (Convolution(16, 4, 2), Convolution(32, 3, 2)), 128
+        else:
+            # MinAtar's (Young and Tian 2019).
+            layers, features = (Convolution(16, 3, 1),), 128  # type: ignore[assignment]
+        for layer in self.layers or ():
+            if side < layer.kernel:
+                raise InputError(f"the images {space} are too small for the cnn's kernels")
+            side = (side - layer.kernel) // layer.stride + 1
+        return self.layers or layers, self.features or features
+
+
+def read_convolution(text: str) -> Convolution:
+    """Reads "channels/kernel/stride"."""
+    if not re.fullmatch(r"[1-9]\d{0,4}(/[1-9]\d{0,2}){2}", text.strip()):
+        raise InputError(f"cnn takes layers as channels/kernel/stride, as in 32/8/4, not {text!r}")
+    return Convolution(*map(int, text.split("/")))
+
+
+class CNN(nn.Module):
+    """Convolutions and a dense layer, each with a ReLU: `[batch, *space.shape]` to features."""
+
+    space: ArraySpace
+    vision: Vision
+
+    @nn.compact
+    def __call__(self, images: jax.Array) -> jax.Array:
+        layers, features = self.vision.layout(self.space)
+        gain = HIDDEN_GAIN if self.vision.orthogonal else None
+        x = as_floats(self.space, as_image(self.space, images))
+        for channels, kernel, stride in layers:
+            start = initializers(kernel * kernel * x.shape[-1], gain)
+            x = nn.relu(nn.Conv(channels, (kernel, kernel), stride, "VALID", **start)(x))
+        x = x.reshape(len(x), -1)
+        return nn.relu(nn.Dense(features, **initializers(x.shape[-1], gain))(x))

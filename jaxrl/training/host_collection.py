@@ -1,0 +1,134 @@
+"""The device's side of collecting from host environments: pure functions, of one seed each.
+
+A step sends its observations up and gets its actions back. All else that the agent needs of it
+stays on the device, in a `Draft`, or follows once per iteration.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.agents.base import Agent, AgentState
+from jaxrl.core.counters import Clock, Lockstep
+from jaxrl.core.spaces import zeros
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Key, PyTree, Transition
+from jaxrl.envs.host.episodes import Figures
+from jaxrl.ops.returns import running_returns
+from jaxrl.ops.trees import finite_rows, select, zero_unless
+from jaxrl.training.collection import Collected, step_keys, tally_episodes
+
+
+class HostCollectorState(struct.PyTreeNode):
+    """The step count and the `[env]` running returns. The environments cannot be stored."""
+
+    steps: Clock
+    running_return: jax.Array
+
+
+class Row(struct.PyTreeNode, Lockstep):
+    """The step of the iteration that comes next."""
+
+    index: jax.Array
+
+
+class Draft(struct.PyTreeNode):
+    """The iteration so far: the agent's carry, and `[time, env]` observations, actions and extras."""
+
+    row: Row
+    carry: PyTree
+    written: tuple[PyTree, jax.Array, PyTree]
+
+
+class HostCollector:
+    """Acts for `num_envs` copies, and makes transitions of what they answered."""
+
+    def __init__(self, spec: EnvSpec, num_envs: int) -> None:
+        self._spec, self._num_envs = spec, num_envs
+
+    def init(self, agent: Agent[Any], key: Key) -> HostCollectorState:
+        """Before the first step."""
+        return HostCollectorState(Clock.at(0), jnp.zeros(self._num_envs, jnp.float32))
+
+    def shapes(
+        self, agent: Agent[Any], agent_state: AgentState, state: HostCollectorState, key: Key
+    ) -> Collected:
+        """The shapes of what an iteration collects."""
+
+        def collect(agent: Agent[Any], agent_state: AgentState, state: Any) -> Collected:
+            draft = self.blank(agent, agent_state)
+            figures = jnp.zeros((len(Figures._fields), agent.update_every, self._num_envs))
+            return self.finish(agent, state, draft, draft.written[0], figures)
+
+        shapes: Collected = jax.eval_shape(collect, agent, agent_state, state)
+        return shapes
+
+    def blank(self, agent: Agent[Any], agent_state: AgentState) -> Draft:
+        """A draft with nothing in it."""
+        obs = zeros(self._spec.observation_space, self._num_envs)
+        carry = agent.init_carry(self._num_envs, self._spec)
+        action, extras, _ = jax.eval_shape(agent.act, agent_state, obs, carry, jax.random.key(0))
+        written = jax.tree.map(
+            lambda leaf: jnp.zeros((agent.update_every, *leaf.shape), leaf.dtype),
+            (obs, action, extras),
+        )
+        return Draft(Row(jnp.zeros((), jnp.int32)), carry, written)
+
+    def act(
+        self,
+        agent: Agent[Any],
+        agent_state: AgentState,
+        state: HostCollectorState,
+        key: Key,
+        draft: Draft,
+        obs: PyTree,
+        is_fresh: jax.Array,
+    ) -> tuple[Draft, jax.Array]:
+        """Fills the draft's next row, and returns actions in the environment's own space."""
+        time = draft.row.index
+        carry = select(is_fresh, agent.init_carry(self._num_envs, self._spec), draft.carry)
+        step = state.steps.add(time * self._num_envs).as_float()
+        action, extras, carry = agent.act(
+            agent_state, obs, carry, step_keys(key, time)[0], step=step, explore=True
+        )
+        written = jax.tree.map(
+            lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, time, 0),
+            draft.written,
+            (obs, action, extras),
+        )
+        draft = Draft(Row((time + 1) % agent.update_every), carry, written)
+        return draft, safe_env_action(self._spec, action)
+
+    def finish(
+        self,
+        agent: Agent[Any],
+        state: HostCollectorState,
+        draft: Draft,
+        next_obs: PyTree,
+        packed: jax.Array,
+    ) -> Collected:
+        """Joins a full draft, `[time, env]` next observations and `[figure, time, env]` figures."""
+        (obs, action, extras), figures = draft.written, Figures(*packed)
+        terminated, truncated, is_step = (
+            flag > 0 for flag in (figures.terminated, figures.truncated, figures.is_step)
+        )
+        is_finite = jax.vmap(finite_rows)((obs, action, figures.reward, next_obs))
+        valid = is_step & is_finite
+        ended = terminated | truncated | ~valid
+        returns = running_returns(figures.reward, ended, agent.gamma, state.running_return)
+        transitions = Transition(
+            obs, action, figures.reward, next_obs, terminated, truncated, valid, extras, returns
+        )
+        state = HostCollectorState(
+            state.steps.add(valid.size), jnp.where(ended[-1], 0.0, returns[-1])
+        )
+        finished, dropped = valid & (figures.is_over > 0), is_step & ~is_finite
+        tally = tally_episodes(finished, figures.total_reward, figures.length, dropped)
+        return state, zero_unless(valid, transitions), tally
+
+
+def safe_env_action(spec: EnvSpec, action: jax.Array) -> jax.Array:
+    """A seed that has diverged must not hand NaN to a simulator, which may raise or never return."""
+    return spec.to_env_action(jnp.nan_to_num(action))

@@ -1,0 +1,118 @@
+"""Evaluation on whole episodes of a host environment."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.agents.base import Agent, AgentState
+from jaxrl.core.types import SUCCESS, Key, PyTree
+from jaxrl.core.values import SIZE, read_value
+from jaxrl.envs.host.base import HostEnv, blaming_the_environment
+from jaxrl.envs.host.episodes import HostEpisodes
+from jaxrl.training.host_collection import safe_env_action
+from jaxrl.training.outcomes import Outcomes
+
+_COPIES = 8
+# A noise-free policy can walk into a wall for ever.
+_STEPS_WITHOUT_A_LIMIT = 10_000
+
+
+def play_on_host(
+    agent: Agent[Any],
+    players: Sequence[tuple[AgentState, Key]],
+    env: HostEnv,
+    episodes: int,
+    sample: bool,
+) -> Outcomes:
+    """`[player, episode]` outcomes. In each round every copy plays one, so none is cut or favoured."""
+    episodes = read_value("episodes", episodes, int, SIZE)
+    count = env.size or min(episodes, _COPIES)
+    results = np.zeros((len(Outcomes._fields), len(players), -(-episodes // count), count))
+    with env.open(count) as vector:
+        for index, (state, key) in enumerate(players):
+            for turn in range(results.shape[2]):
+                under_way = HostEpisodes(vector, _start_seeds(key, turn * count, count))
+                playing = turn * count + np.arange(count) < episodes
+                player = _Player(agent, state, jax.random.fold_in(key, turn), count, sample)
+                results[:, index, turn] = _play_round(player, under_way, playing, env)
+    returns, lengths, success = results.reshape(*results.shape[:2], -1)[..., :episodes]
+    reported = None if np.isnan(success).all() else np.nan_to_num(success)
+    return Outcomes(returns.astype(np.float32), lengths.astype(np.int32), reported)
+
+
+def film_on_host(
+    agent: Agent[Any],
+    state: AgentState,
+    env: HostEnv,
+    key: Key,
+    *,
+    sample: bool,
+    limit: int,
+    stride: int,
+) -> Generator[tuple[np.ndarray, int, float], None, None]:
+    """Every `stride`-th picture of an episode and its last, with the steps and return so far."""
+    count = env.size or 1
+    player = _Player(agent, state, jax.random.fold_in(key, 0), count, sample)
+    with env.open(count, to_render=True) as vector:
+        under_way, total, is_last = HostEpisodes(vector, _start_seeds(key, 0, count)), 0.0, False
+        for time in itertools.count():
+            if is_last or time % stride == 0:
+                with blaming_the_environment():
+                    picture = vector.render()
+                yield picture, time, total
+            if is_last:
+                return
+            _, figures = under_way.step(player.act(under_way.obs), restarts=count > 1)
+            total, is_last = float(figures.total_reward[0]), under_way.ended[0] or time + 1 == limit
+
+
+class _Player:
+    def __init__(
+        self, agent: Agent[Any], state: AgentState, key: Key, count: int, sample: bool
+    ) -> None:
+        self._held, self._structure = jax.tree.flatten(jax.device_put((agent, state, key)))
+        self._carried = agent.init_carry(count, state.spec), np.int32(0)
+        self._sample = sample
+
+    def act(self, obs: PyTree) -> np.ndarray:
+        actions, self._carried = _act(self._structure, self._sample, self._held, self._carried, obs)
+        return np.asarray(actions)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _act(structure: Any, sample: bool, held: list[Any], carried: Any, obs: PyTree) -> Any:
+    (agent, state, key), (carry, time) = jax.tree.unflatten(structure, held), carried
+    action, _, carry = agent.act(state, obs, carry, jax.random.fold_in(key, time), explore=sample)
+    return safe_env_action(state.spec, action), (carry, time + 1)
+
+
+def _start_seeds(key: Key, first: int, count: int) -> list[int]:
+    sequence = np.random.SeedSequence(np.asarray(jax.random.key_data(key)).tolist())
+    return [int(word >> 1) for word in sequence.generate_state(first + count)[first:]]
+
+
+def _play_round(
+    player: _Player, under_way: HostEpisodes, playing: np.ndarray, env: HostEnv
+) -> np.ndarray:
+    """The return, length and success of each copy's first episode."""
+    results = np.full((len(Outcomes._fields), len(playing)), np.nan)
+    has_limit = env.spec.max_episode_steps is not None
+    for _ in itertools.count() if has_limit else range(_STEPS_WITHOUT_A_LIMIT):
+        step, figures = under_way.step(player.act(under_way.obs), playing)
+        now = np.broadcast_arrays(
+            figures.total_reward, figures.length, step.info.get(SUCCESS, np.nan)
+        )
+        results, playing = np.where(playing, now, results), playing & ~under_way.ended
+        if not playing.any():
+            return results
+    warnings.warn(
+        f"an evaluation episode was cut after {_STEPS_WITHOUT_A_LIMIT:,} steps; give the "
+        "environment a time limit, as with env.max_episode_steps",
+        stacklevel=2,
+    )
+    return results
