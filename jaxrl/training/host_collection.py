@@ -4,7 +4,7 @@ A step sends its observations up and gets its actions back. All else that the ag
 stays on the device, in a `Draft`, or follows once per iteration.
 """
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,10 @@ class HostCollectorState(struct.PyTreeNode):
 
     steps: Clock
     running_return: jax.Array
+
+    def restarted(self) -> Self:
+        """With every copy at the start of an episode."""
+        return self.replace(running_return=jnp.zeros_like(self.running_return))
 
 
 class Row(struct.PyTreeNode, Lockstep):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,10 @@ from jaxrl.core.spaces import zeros
 from jaxrl.core.types import PyTree
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.episodes import Figures, HostEpisodes
+from jaxrl.ops.packing import Packing
 from jaxrl.ops.trees import take
 from jaxrl.training.evaluation import evaluate_seeds
-from jaxrl.training.host_collection import Draft, HostCollector, HostCollectorState
+from jaxrl.training.host_collection import Draft, HostCollector
 from jaxrl.training.host_info import InfoLog
 from jaxrl.training.loop import Loop, RunState
 from jaxrl.training.outcomes import Outcomes
@@ -50,68 +52,77 @@ class HostPrograms(Programs):
         super().__init__(agent, loop, seeds)
 
     def _trace(self, loop: Loop) -> dict[str, Any]:
-        collector, shapes, agent = loop.collector, self.shapes, self._agent
+        collector, agent = loop.collector, self._agent
         assert isinstance(collector, HostCollector)
-
-        def by_seed(batch: PyTree, axis: int) -> PyTree:
-            def separate(leaf: jax.Array) -> jax.Array:
-                shape = (*leaf.shape[:axis], *self._axes, *leaf.shape[axis + 1 :])
-                return jnp.moveaxis(leaf.reshape(shape), axis, 0)
-
-            return jax.tree.map(separate, batch)
+        # Within a chunk, the agent, the states and the tally travel packed; the drafts always do.
+        run = Packing((agent, self.shapes, self.empty_tally))
 
         def begin(agent: Agent[Any], rest: RunState, agents: AgentState) -> Any:
             def one(state: RunState) -> tuple[RunState, Draft]:
-                fresh = HostCollectorState(
-                    state.collector.steps, jnp.zeros_like(state.collector.running_return)
-                )
-                memory = loop.memory.cut_episodes(state.memory)
+                memory, fresh = loop.memory.cut_episodes(state.memory), state.collector.restarted()
                 draft = collector.blank(agent, state.agent)
                 return state.replace(collector=fresh, memory=memory), draft
 
             return over_seeds(one, rest.replace(agent=agents))
 
-        def act(held: list[Any], drafts: list[Any], obs: PyTree, is_fresh: jax.Array) -> Any:
-            agent, states = jax.tree.unflatten(held_structure, held)
+        def enter(agent: Agent[Any], rest: RunState, agents: AgentState, tally: Tally) -> Any:
+            copies = jax.tree.map(jnp.copy, agents)
+            return run.pack((agent, rest.replace(agent=copies), tally))
+
+        def act(packed: Any, drafts: Any, obs: PyTree, is_fresh: jax.Array) -> Any:
+            agent, states, _ = run.unpack(packed)
 
             def one(state: RunState, *rest: Any) -> Any:
                 key, _ = loop.keys(state)
                 return collector.act(agent, state.agent, state.collector, key, *rest)
 
-            whole = jax.tree.unflatten(draft_structure, drafts)
-            after, actions = over_seeds(one, states, whole, *by_seed((obs, is_fresh), 0))
-            return jax.tree.leaves(after), jax.lax.collapse(actions, 0, 2)
+            seen = self._by_seed((obs, is_fresh), 0)
+            after, actions = over_seeds(one, states, draft.unpack(drafts), *seen)
+            return draft.pack(after), jax.lax.collapse(actions, 0, 2)
 
-        def learn(agent: Agent[Any], carried: Any, drafts: list[Any], *answers: Any) -> Any:
+        def learn(packed: Any, drafts: Any, next_obs: PyTree, figures: jax.Array) -> Any:
+            agent, *carried = run.unpack(packed)
+
             def one(state: RunState, tally: Tally, *rest: Any) -> Any:
                 collected = collector.finish(agent, state.collector, *rest)
                 return loop.learn(agent, state, tally, collected)
 
-            whole = jax.tree.unflatten(draft_structure, drafts)
-            return over_seeds(one, *carried, whole, by_seed(answers[0], 1), by_seed(answers[1], 2))
+            answers = self._by_seed(next_obs, 1), self._by_seed(figures, 2)
+            return run.pack((agent, *over_seeds(one, *carried, draft.unpack(drafts), *answers)))
 
-        traced_begin = jax.jit(begin, donate_argnums=1).trace(agent, *split(shapes))
-        # Flat lists, since taking pytrees apart would be most of the cost of a call to `act`.
-        held, held_structure = jax.tree.flatten(_for_acting(agent, shapes))
-        drafts, draft_structure = jax.tree.flatten(traced_begin.out_info[1])
-        obs = jax.eval_shape(lambda: zeros(loop.env.spec.observation_space, self._count))
-        next_obs = jax.eval_shape(
-            lambda: zeros(loop.env.spec.observation_space, self._update_every, self._count)
+        def leave(packed: Any, before: AgentState) -> Any:
+            _, states, tally = run.unpack(packed)
+            return states, over_seeds(functools.partial(inspect, loop), before, states, tally)
+
+        start = agent, *split(self.shapes)
+        draft = Packing(jax.eval_shape(begin, *start)[1])
+
+        def open_(*start: Any) -> Any:
+            states, drafts = begin(*start)
+            return states, draft.pack(drafts)
+
+        opening = jax.jit(open_, donate_argnums=1).trace(*start)
+        entering = jax.jit(enter, donate_argnums=1).trace(*start, self.empty_tally)
+        packed, drafts, space = entering.out_info, opening.out_info[1], self._env.spec
+        obs, next_obs = (
+            jax.eval_shape(functools.partial(zeros, space.observation_space, *time, self._count))
+            for time in ((), (self._update_every,))
         )
         figures = np.zeros((len(Figures._fields), self._update_every, self._count), np.float32)
+        is_fresh = np.zeros(self._count, bool)
         return {
-            "learn": jax.jit(learn, donate_argnums=1).trace(
-                agent, (shapes, self.empty_tally), drafts, next_obs, figures
-            ),
-            "act": jax.jit(act, donate_argnums=1).trace(
-                held, drafts, obs, np.zeros(self._count, bool)
-            ),
-            "begin": traced_begin,
-            "copy": jax.jit(functools.partial(jax.tree.map, jnp.copy)).trace(shapes.agent),
-            "inspect": jax.jit(
-                lambda *stacked: over_seeds(functools.partial(inspect, loop), *stacked)
-            ).trace(shapes.agent, shapes, self.empty_tally),
+            "learn": jax.jit(learn, donate_argnums=0).trace(packed, drafts, next_obs, figures),
+            "act": jax.jit(act, donate_argnums=1).trace(packed, drafts, obs, is_fresh),
+            "leave": jax.jit(leave, donate_argnums=0).trace(packed, self.shapes.agent),
+            "enter": entering,
+            "open": opening,
         }
+
+    def compile(self, *, with_start: bool, meanwhile: Callable[[], None]) -> None:
+        with warnings.catch_warnings():
+            # Those are the small arrays, where they are packed or unpacked.
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            super().compile(with_start=with_start, meanwhile=meanwhile)
 
     def open(self, states: RunState, stack: contextlib.ExitStack) -> RunState:
         """Starts fresh episodes, from seeds that depend on the run's and on its steps so far."""
@@ -122,44 +133,41 @@ class HostPrograms(Programs):
             for word in np.random.SeedSequence([seed, steps]).generate_state(self._axes[1])
         ]
         self._episodes = HostEpisodes(stack.enter_context(self._env.open(self._count)), seeds)
-        states, drafts = self._compiled["begin"](self._agent, *split(states))
-        self._drafts = jax.tree.leaves(drafts)
+        states, self._drafts = self._compiled["open"](self._agent, *split(states))
         return states
 
     def chunk(
         self, states: RunState, tally: Tally, iterations: int, droppable: Droppable
     ) -> tuple[RunState, Report]:
         """An iteration in which an environment fails, or a signal comes, is dropped whole."""
-        before, info = states.agent, InfoLog(*self._axes)
-        own = {name: tally[name] for name in self.empty_tally}
-        carried = states.replace(agent=self._compiled["copy"](before)), jax.device_put(own)
+        on_device, info = {name: tally[name] for name in self.empty_tally}, InfoLog(*self._axes)
+        packed = self._compiled["enter"](self._agent, *split(states), on_device)
         done, failure = 0, None
         while done < iterations:
             try:
                 with droppable():
-                    answers = self._gather(carried[0], info)
+                    answers = self._gather(packed, info)
             except BaseException as error:
                 failure = error
                 break
-            carried = self._compiled["learn"](self._agent, carried, self._drafts, *answers)
-            done += 1
-        found = report(self._compiled["inspect"](before, *carried), done, failure)
-        of_info = info.added_to({name: tally[name] for name in tally.keys() - own.keys()})
-        metrics = found.metrics | InfoLog.read(of_info)
-        return carried[0], found._replace(tally=found.tally | of_info, metrics=metrics)
+            packed, done = self._compiled["learn"](packed, self._drafts, *answers), done + 1
+        states, found = self._compiled["leave"](packed, states.agent)
+        result = report(found, done, failure)
+        of_info = info.added_to({name: tally[name] for name in tally.keys() - on_device.keys()})
+        metrics = result.metrics | InfoLog.read(of_info)
+        return states, result._replace(tally=result.tally | of_info, metrics=metrics)
 
     def evaluate(self, agents: AgentState) -> Outcomes:
         return evaluate_seeds(
             self._agent, agents, self._seeds, env=self._eval_env, episodes=self._eval_episodes
         )
 
-    def _gather(self, states: RunState, info: InfoLog) -> tuple[PyTree, np.ndarray]:
+    def _gather(self, packed: list[jax.Array], info: InfoLog) -> tuple[PyTree, np.ndarray]:
         """The `[time, env]` next observations and the `[figure, time, env]` figures."""
-        act: Callable[..., Any] = self._compiled["act"]
-        held, episodes = jax.tree.leaves(_for_acting(self._agent, states)), self._episodes
+        act, episodes = self._compiled["act"], self._episodes
         steps, figures = [], []
         for _ in range(self._update_every):
-            self._drafts, actions = act(held, self._drafts, episodes.obs, episodes.is_fresh)
+            self._drafts, actions = act(packed, self._drafts, episodes.obs, episodes.is_fresh)
             step, numbers = episodes.step(np.asarray(actions))
             steps.append(step)
             figures.append(numbers)
@@ -167,9 +175,14 @@ class HostPrograms(Programs):
         next_obs = jax.tree.map(lambda *parts: np.array(parts), *(step.obs for step in steps))
         return next_obs, np.array(figures, np.float32).swapaxes(0, 1)
 
+    def _by_seed(self, batch: PyTree, axis: int) -> PyTree:
+        """Splits the axis of all copies, and brings the seeds to the front."""
 
-def _for_acting(agent: Agent[Any], states: RunState) -> tuple[Agent[Any], RunState]:
-    return agent, states.replace(memory=None)
+        def separate(leaf: jax.Array) -> jax.Array:
+            shape = (*leaf.shape[:axis], *self._axes, *leaf.shape[axis + 1 :])
+            return jnp.moveaxis(leaf.reshape(shape), axis, 0)
+
+        return jax.tree.map(separate, batch)
 
 
 def _check_size(env: HostEnv, num_seeds: int, num_envs: int) -> None:

@@ -1,0 +1,46 @@
+"""Pytrees as a few arrays, for programs that are called at every step.
+
+A call costs some microseconds per array that goes in or out, and a run's state has over a hundred.
+"""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core.types import PyTree
+
+# Copying a larger array would cost more than passing it, and would undo a donation.
+_LARGEST_PACKED = 8192
+
+
+class Packing:
+    """Joins the small leaves of pytrees like `like`, into one array for each dtype."""
+
+    def __init__(self, like: PyTree) -> None:
+        self._leaves, self._structure = jax.tree.flatten(like)
+        groups: dict[object, list[int]] = {}
+        for index, leaf in enumerate(self._leaves):
+            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            is_packed = math.prod(leaf.shape) <= _LARGEST_PACKED and not is_key
+            groups.setdefault(leaf.dtype.name if is_packed else index, []).append(index)
+        self._groups = list(groups.values())
+
+    def pack(self, tree: PyTree) -> list[jax.Array]:
+        """For use under `jit`, as is `unpack`."""
+        leaves = self._structure.flatten_up_to(tree)
+        return [
+            jnp.concatenate([leaves[i].ravel() for i in group]) if group[1:] else leaves[group[0]]
+            for group in self._groups
+        ]
+
+    def unpack(self, packed: list[jax.Array]) -> PyTree:
+        """The inverse of `pack`."""
+        leaves = {}
+        for group, array in zip(self._groups, packed, strict=True):
+            ends = itertools.accumulate(math.prod(self._leaves[i].shape) for i in group[:-1])
+            pieces = jnp.split(array, list(ends)) if group[1:] else [array]
+            for index, piece in zip(group, pieces, strict=True):
+                leaves[index] = piece.reshape(self._leaves[index].shape)
+        return jax.tree.unflatten(self._structure, [leaves[index] for index in sorted(leaves)])
