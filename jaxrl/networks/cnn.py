@@ -10,7 +10,8 @@ import jax
 from jaxrl.core.errors import InputError
 from jaxrl.core.spaces import ArraySpace
 from jaxrl.networks.inputs import as_floats, as_image, image_sides
-from jaxrl.networks.mlp import HIDDEN_GAIN, initializers
+from jaxrl.networks.mlp import HIDDEN_GAIN, Dense, kernel_and_bias
+from jaxrl.ops.convolution import convolve
 
 
 class Convolution(NamedTuple):
@@ -36,13 +37,14 @@ class Vision:
     def layout(self, space: ArraySpace) -> tuple[tuple[Convolution, ...], int]:
         """The convolutions and the width of the dense layer after them."""
         side = min(image_sides(space))
+        layers: tuple[Convolution, ...]
         if side >= _SMALLEST_ATARI_SIDE:
             layers, features = _ATARI, 512
         elif side >= 16:
             layers, features = (Convolution(16, 4, 2), Convolution(32, 3, 2)), 128
         else:
             # MinAtar's (Young and Tian 2019).
-            layers, features = (Convolution(16, 3, 1),), 128  # type: ignore[assignment]
+            layers, features = (Convolution(16, 3, 1),), 128
         for layer in self.layers or ():
             if side < layer.kernel:
                 raise InputError(f"the images {space} are too small for the cnn's kernels")
@@ -68,8 +70,19 @@ class CNN(nn.Module):
         layers, features = self.vision.layout(self.space)
         gain = HIDDEN_GAIN if self.vision.orthogonal else None
         x = as_floats(self.space, as_image(self.space, images))
-        for channels, kernel, stride in layers:
-            start = initializers(kernel * kernel * x.shape[-1], gain)
-            x = nn.relu(nn.Conv(channels, (kernel, kernel), stride, "VALID", **start)(x))
-        x = x.reshape(len(x), -1)
-        return nn.relu(nn.Dense(features, **initializers(x.shape[-1], gain))(x))
+        for layer in layers:
+            x = nn.relu(Conv(layer, gain)(x))
+        return nn.relu(Dense(features, gain)(x.reshape(len(x), -1).T)).T
+
+
+class Conv(nn.Module):
+    """A convolution with the parameters of an `nn.Conv`."""
+
+    layer: Convolution
+    gain: float | None
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        channels, size, stride = self.layer
+        kernel, bias = kernel_and_bias(self, (size, size, x.shape[-1], channels), self.gain)
+        return convolve(x, kernel, stride) + bias[None, None, None]

@@ -6,7 +6,7 @@ contracts the last axis of the left operand, and in this layout the gradient of 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -41,16 +41,21 @@ def dense_layers(
     return Dense(outputs, output_gain)(x).T
 
 
-def initializers(fan_in: int, gain: float | None) -> dict[str, Any]:
-    """A layer's `kernel_init` and `bias_init`: orthogonal and zero with a gain, as PPO's are.
+def kernel_and_bias(
+    layer: nn.Module, shape: tuple[int, ...], gain: float | None
+) -> tuple[jax.Array, jax.Array]:
+    """Declares a layer's parameters. With a gain they start orthogonal and zero, as PPO's do.
 
     Without one, both are uniform within 1/sqrt(fan-in), as in the authors' code of DDPG and TD3.
     """
+    kernel_init: Callable[..., jax.Array]
+    bias_init: Callable[..., jax.Array]
     if gain is None:
-        return dict.fromkeys(
-            ("kernel_init", "bias_init"), _symmetric_uniform(1 / math.sqrt(fan_in))
-        )
-    return {"kernel_init": nn.initializers.orthogonal(gain), "bias_init": nn.initializers.zeros}
+        kernel_init = bias_init = _symmetric_uniform(1 / math.sqrt(math.prod(shape[:-1])))
+    else:
+        kernel_init, bias_init = nn.initializers.orthogonal(gain), nn.initializers.zeros
+    kernel = layer.param("kernel", kernel_init, shape, jnp.float32)
+    return kernel, layer.param("bias", bias_init, shape[-1:], jnp.float32)
 
 
 class Dense(nn.Module):
@@ -61,9 +66,7 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        start = initializers(len(x), self.gain)
-        kernel = self.param("kernel", start["kernel_init"], (len(x), self.width), jnp.float32)
-        bias: jax.Array = self.param("bias", start["bias_init"], (self.width,), jnp.float32)
+        kernel, bias = kernel_and_bias(self, (len(x), self.width), self.gain)
         return _product(kernel, x) + bias[:, None]
 
 

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.spaces import Box, Space
+from jaxrl.core.spaces import ArraySpace, Box, map_space
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Transition
+from jaxrl.ops.trees import named_leaves, replace_leaves
 from jaxrl.runs.storage.files import replacing
 
 # Our name first, then those of common offline datasets.
@@ -35,27 +36,33 @@ def write_replay_file(path: Path, held: Transition, spec: EnvSpec) -> int:
     )
     valid = held.valid.T
     with replacing(path) as file:
-        np.savez(file, **{name: getattr(held, name).swapaxes(0, 1)[valid] for name in _NAMES})
+        leaves = named_leaves({name: getattr(held, name) for name in _NAMES})
+        np.savez(file, **{name: leaf.swapaxes(0, 1)[valid] for name, leaf in leaves.items()})
     return int(valid.sum())
 
 
 def read_replay_file(path: Path, spec: EnvSpec, length: int, num_envs: int) -> Transition:
     """Reads and checks a file, and lays it out as `[time, env]` for a replay of that size."""
-    arrays = _read_arrays(path)
+    parts = map_space(lambda part: part, spec.observation_space)
+    observed = {"obs": parts, "next_obs": parts}
+    arrays = _read_arrays(path, [*named_leaves(observed), "action", "reward", "terminated"])
     count = len(np.atleast_1d(arrays["reward"]))
     if not 0 < count <= length * num_envs:
         cure = f"; the replay takes {length * num_envs:,}, so raise replay_size" if count else ""
         raise InputError(f"{path} holds {count:,} transitions{cure}")
 
-    def checked(name: str, space: Space, is_bounded: bool = True) -> np.ndarray:
+    def checked(name: str, space: ArraySpace, is_bounded: bool = True) -> np.ndarray:
         return _checked(f"{name} in {path}", arrays[name], count, space, is_bounded)
 
     arrays.setdefault("truncated", np.zeros(count))
     flag = Box(0, 1, (), np.uint8)
-    obs, next_obs = (checked(name, spec.observation_space, False) for name in ("obs", "next_obs"))
+    # Environments often leave the bounds that their Box states.
+    read = {name: checked(name, x, not isinstance(x, Box)) for name, x in named_leaves(observed).items()}
+    obs, next_obs = (replace_leaves(observed, read)[name] for name in observed)
     terminated = checked("terminated", flag) > 0
     # An n-step window must not run on where the next row is of another episode.
-    goes_on = np.append((next_obs[:-1] == obs[1:]).all(axis=tuple(range(1, obs.ndim))), False)
+    matches = jax.tree.map(lambda x, y: (x[:-1] == y[1:]).all(axis=tuple(range(1, x.ndim))), next_obs, obs)
+    goes_on = np.append(np.all(jax.tree.leaves(matches), axis=0), False)
     rows: dict[str, Any] = {
         "obs": obs,
         "action": spec.from_env_action(checked("action", spec.action_space)),
@@ -68,7 +75,8 @@ def read_replay_file(path: Path, spec: EnvSpec, length: int, num_envs: int) -> T
     return _in_columns(Transition(**rows), num_envs)
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+def _read_arrays(path: Path, needed: list[str]) -> dict[str, np.ndarray]:
+    """The parts of an observation have names such as `obs.image` and `obs.0`."""
     try:
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):
@@ -77,8 +85,8 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
             archive = np.load(file, allow_pickle=False)
             found = {
                 name: np.asarray(archive[alias])
-                for name, aliases in _NAMES.items()
-                for alias in reversed(aliases)
+                for name in [*needed, "truncated"]
+                for alias in reversed(_aliases(name))
                 if alias in archive
             }
     except InputError:
@@ -86,15 +94,20 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(f"cannot read {path}: {cause}") from error
-    if missing := [name for name in _NAMES if name not in found and name != "truncated"]:
+    if missing := [name for name in needed if name not in found]:
         raise InputError(
             f"{path} lacks the array {' and '.join(missing)}; it has {', '.join(archive.files)}"
         )
     return found
 
 
+def _aliases(name: str) -> list[str]:
+    field, dot, part = name.partition(".")
+    return [alias + dot + part for alias in _NAMES[field]]
+
+
 def _checked(
-    name: str, array: np.ndarray, count: int, space: Space, is_bounded: bool
+    name: str, array: np.ndarray, count: int, space: ArraySpace, is_bounded: bool
 ) -> np.ndarray:
     shape = (count, *space.shape)
     # A column of single numbers comes as [n] or as [n, 1].
@@ -108,8 +121,8 @@ def _checked(
         cast = array.astype(space.dtype)
     fits = np.isfinite(cast) if space.dtype.kind == "f" else cast == array
     if is_bounded:
-        low, high = (space.low, space.high) if isinstance(space, Box) else (0, space.n - 1)
-        slack = _ROUNDING * (high - low)
+        low, high = space.low, space.high
+        slack = _ROUNDING * (high - low) if space.dtype.kind == "f" else 0
         fits &= (low - slack <= cast) & (cast <= high + slack)
     if not fits.all():
         row = np.argwhere(~fits)[0, 0]
