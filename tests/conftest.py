@@ -16,10 +16,17 @@ LIGHT = ("core", "memory", "ops")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _compile_each_program_once(tmp_path_factory):
-    """Here and in child processes. Many tests resume or rerun what another has compiled."""
-    cache = str(tmp_path_factory.mktemp("compiled"))
-    wanted = {"jax_compilation_cache_dir": cache, "jax_persistent_cache_min_compile_time_secs": 0.2}
+def _compile_quickly_and_once(tmp_path_factory):
+    """Here and in child processes.
+
+    Most tests take so few steps that nearly all their time would be XLA's optimiser's, and many
+    resume or rerun what another has compiled.
+    """
+    wanted = {
+        "jax_disable_most_optimizations": True,
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0.05,
+    }
     with pytest.MonkeyPatch.context() as patch:
         for name, value in wanted.items():
             jax.config.update(name, value)
@@ -33,12 +40,12 @@ def _free_compiled_programs():
     jax.clear_caches()
 
 
-@pytest.fixture(scope="module")
-def quick_compiler():
-    """For files that take few steps, so that nearly all their time would be the optimiser's."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
+@pytest.fixture
+def full_compiler():
+    """For tests that take many steps, or that look at the optimised program."""
     jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 def pytest_collection_modifyitems(items):

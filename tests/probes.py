@@ -7,13 +7,12 @@ import numpy as np
 import jaxrl
 from jaxrl.agents.base import OffPolicyAgent
 from jaxrl.agents.registry import ALGORITHMS
-from jaxrl.envs.vector import VectorEnv
-from jaxrl.training.collection import collect, init_collector
+from jaxrl.training.collection import Collector
 from jaxrl.training.tally import read
 
 KEY = jax.random.key(0)
-# For tests of code that DDPG shares with TD3.
-DISTINCT = [name for name in ALGORITHMS if name != "ddpg"]
+# For tests of code that all off-policy agents share.
+DISTINCT = ["ppo", "td3"]
 UNIT = jaxrl.Box(-1, 1, (1,))
 
 
@@ -38,6 +37,14 @@ def counter(ends_on=3, **settings):
     return Probe(lambda time: time, lambda time, action: 1.0, ends_on, **settings)
 
 
+def task_for(algorithm):
+    return "CartPole-v1" if algorithm == "dqn" else "Pendulum-v1"
+
+
+def actions_for(algorithm):
+    return jaxrl.Discrete(2) if algorithm == "dqn" else UNIT
+
+
 def small(algorithm, **settings):
     """An agent that compiles and learns quickly."""
     agent_class = ALGORITHMS[algorithm]
@@ -51,11 +58,11 @@ def small(algorithm, **settings):
 
 def gather(agent, env, num_envs, steps, key=KEY, state=None):
     """Returns the collector's state, `[steps, num_envs]` transitions and their metrics."""
-    agent, envs = agent.replace(update_every=steps), VectorEnv(env, num_envs)
+    agent, collector = agent.replace(update_every=steps), Collector(env, num_envs)
 
     def run(state):
         state = agent.init(key, env.spec) if state is None else state
-        *collected, tally = collect(agent, state, envs, init_collector(agent, envs, key), key)
+        *collected, tally = collector.collect(agent, state, collector.init(agent, key), key)
         return *collected, read(tally)
 
     return jax.jit(run)(state)

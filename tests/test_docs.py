@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/usage.md", "docs/runs.md", "docs/environments.md"]
+    "page", ["README.md", *(f"docs/{x}.md" for x in ("usage", "runs", "environments", "gymnasium"))]
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
@@ -32,6 +32,8 @@ def test_the_config_example_is_read(tmp_path):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_setting_is_documented(algorithm):
-    page = (ROOT / "docs/algorithms.md").read_text("utf-8")
+    page = "".join(
+        (ROOT / f"docs/algorithms/{x}.md").read_text("utf-8") for x in ("README", algorithm)
+    )
     for field in dataclasses.fields(ALGORITHMS[algorithm]):
         assert re.search(rf"\| `{field.name}` .* {re.escape(field.metadata['description'])}", page)

@@ -51,7 +51,11 @@ def _resized(array: jax.Array, leading: tuple[int, ...]) -> jax.Array:
 def _blocks(array: jax.Array, count: int, rows: int, columns: int, stride: int) -> jax.Array:
     """`[count, rows, columns, the rest]`."""
     array = _resized(array, (count, rows * stride, columns * stride))
-    return array.reshape(count, rows, stride, columns, -1).swapaxes(2, 3).reshape(count, rows, columns, -1)
+    return (
+        array.reshape(count, rows, stride, columns, -1)
+        .swapaxes(2, 3)
+        .reshape(count, rows, columns, -1)
+    )
 
 
 def _patches(images: jax.Array, stride: int, reach: int) -> jax.Array:
@@ -85,11 +89,15 @@ def _backward(
     groups, kernel = inputs
     transposed = jax.lax.optimization_barrier(kernel.T)
 
-    def of_group(total: jax.Array, group: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def of_group(
+        total: jax.Array, group: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         images, slope = group
         patches, to_images = jax.vjp(lambda images: _patches(images, stride, reach), images)
         by_channel = jax.lax.optimization_barrier(jax.lax.collapse(slope, 0, 3).T)
-        return total + by_channel @ jax.lax.collapse(patches, 0, 3), to_images(slope @ transposed)[0]
+        return total + by_channel @ jax.lax.collapse(patches, 0, 3), to_images(slope @ transposed)[
+            0
+        ]
 
     of_kernel, of_images = jax.lax.scan(of_group, jnp.zeros_like(transposed), (groups, slopes))
     return of_images, of_kernel.T

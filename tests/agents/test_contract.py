@@ -12,10 +12,10 @@ import pytest
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.training.loop import Loop
-from tests.probes import KEY, flat, is_finite, small
+from tests.probes import KEY, flat, is_finite, small, task_for
 
 ALL_ON = {"normalize_obs": True, "normalize_reward": True, "max_grad_norm": 1.0}
-VARIANTS = {name: (name, "Pendulum-v1", {}) for name in ALGORITHMS} | {
+VARIANTS = {name: (name, task_for(name), {}) for name in ALGORITHMS if name != "ddpg"} | {
     "ddpg-ou": ("ddpg", "Pendulum-v1", {"noise": "ou", **ALL_ON}),
     "ppo-beta": ("ppo", "Pendulum-v1", {"head": "beta", "value_clip_range": 0.2, **ALL_ON}),
     "ppo-categorical": ("ppo", "CartPole-v1", {}),
@@ -122,10 +122,10 @@ def test_a_reward_with_a_stray_axis_is_refused(case):
         case.agent.update(case.state, case.batch._replace(reward=case.batch.reward[..., None]), KEY)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name != "ddpg"])
 def test_acting_and_learning_normalise_alike(algorithm):
     """Data and statistics moved by the same offset must give the same actions and update."""
-    case = Case(algorithm, "Pendulum-v1", {"normalize_obs": True})
+    case = Case(algorithm, task_for(algorithm), {"normalize_obs": True})
     moments = case.state.normalizer.obs
     normalizer = case.state.normalizer.replace(obs=moments.replace(mean=moments.mean + 8))
     moved = case.state.replace(normalizer=normalizer)
@@ -137,7 +137,7 @@ def test_acting_and_learning_normalise_alike(algorithm):
     np.testing.assert_allclose(case.act(moved, KEY), action, atol=1e-4)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "td3"])
 def test_the_users_optimizer_gets_the_scheduled_rates(algorithm):
     def adds_its_rate(rate):
         return optax.stateless(lambda updates, _: jax.tree.map(lambda u: 0 * u + rate, updates))

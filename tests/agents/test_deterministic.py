@@ -8,7 +8,8 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.agents.deterministic import actor_loss, critic_loss
+from jaxrl.agents.critics import critic_loss
+from jaxrl.agents.deterministic import actor_loss
 from jaxrl.agents.td3 import smooth_action
 from jaxrl.core.counters import Clock
 from tests.probes import KEY, UNIT, counter, flat, gather, small

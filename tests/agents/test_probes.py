@@ -1,19 +1,24 @@
 """Whole runs on environments whose values are known beforehand."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS
-from tests.probes import KEY, Probe, counter, fit, flat, small
+from tests.probes import KEY, Probe, actions_for, fit, flat, small
+
+pytestmark = pytest.mark.usefixtures("full_compiler")
+# The probes' values are those of the rewards alone, without an entropy bonus.
+SETTINGS = {"sac": {"temperature": 1e-3, "tune_temperature": False}, "dqn": {"target_every": 1}}
 
 
 def learn(algorithm, env, steps=12_000, **settings):
     if algorithm == "ppo":
         steps, settings = 3 * steps, {"normalize_obs": False, "update_every": 8} | settings
     else:
-        settings = {"tau": 0.1} | settings
+        settings = {"tau": 0.1} | SETTINGS.get(algorithm, {}) | settings
     agent = small(
         algorithm, gamma=0.9, learning_rate=1e-2, learning_rate_decay="linear", **settings
     )
@@ -25,37 +30,52 @@ def noise_free(agent, state, obs):
 
 
 def values(agent, state, *observations):
-    obs = jnp.array(observations, jnp.float32)[:, None]
+    obs = jnp.array(np.reshape(observations, (len(observations), -1)), jnp.float32)
     if isinstance(agent, jaxrl.PPO):
         return agent.values(state, obs)
+    if isinstance(agent, jaxrl.DQN):
+        return agent.q_values(state, obs).max(axis=1)
     return agent.q_values(state, obs, noise_free(agent, state, obs))[0]
 
 
+class Tasks(jaxrl.Environment):
+    """Three tasks in one, to compile once. Each episode draws one, and states are one-hot.
+
+    0 stays, pays 1, and is cut after 5 steps. 1 leads to 2 for nothing; 2 stays and pays 1; both
+    are cut after 2 steps. 3, 4 and 5 follow each other, pay 1, and terminate.
+    """
+
+    def __init__(self, actions):
+        self.spec = jaxrl.EnvSpec(jaxrl.Box(0, 1, (7,)), actions, 5)
+
+    def reset(self, key, params):
+        place = jax.random.choice(key, jnp.array([0, 1, 3]))
+        return (place, 0), jnp.eye(7)[place]
+
+    def step(self, state, action, key, params):
+        before, time = state
+        place = jnp.array([0, 2, 2, 4, 5, 6])[before]
+        is_cut = (place == 2) & (time == 1)
+        return (place, time + 1), jaxrl.TimeStep(jnp.eye(7)[place], before != 1, place == 6, is_cut)
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-class TestEveryAgent:
-    def test_a_time_limit_is_no_termination(self, algorithm):
-        env = Probe(lambda time: 1.0, lambda time, action: 1.0, limit=5)
-        np.testing.assert_allclose(values(*learn(algorithm, env), 1), [10], atol=0.2)
+def test_a_time_limit_bootstraps_from_the_final_observation_and_a_termination_does_not(algorithm):
+    found = values(*learn(algorithm, Tasks(actions_for(algorithm))), *np.eye(7)[:6])
+    np.testing.assert_allclose(found[:3], [10, 9, 10], atol=0.2)
+    np.testing.assert_allclose(found[3:], [2.71, 1.9, 1], atol=0.1)
 
-    def test_the_bootstrap_comes_from_the_final_observation(self, algorithm):
-        env = Probe(lambda time: jnp.minimum(time, 1), lambda time, action: time >= 1, limit=2)
-        np.testing.assert_allclose(values(*learn(algorithm, env), 0, 1), [9, 10], atol=0.2)
 
-    def test_a_termination_ends_the_bootstrap(self, algorithm):
-        found = values(*learn(algorithm, counter()), 0, 1, 2)
-        np.testing.assert_allclose(found, [2.71, 1.9, 1], atol=0.1)
+@pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name != "dqn"])
+def test_narrow_and_wide_action_bounds_learn_alike(algorithm):
+    bounds = jnp.array([1.0, 100.0])
 
-    def test_narrow_and_wide_action_bounds_learn_alike(self, algorithm):
-        def best_action(bound):
-            def reward(time, action):
-                return -((action[0] / bound - 0.5) ** 2)
+    def reward(time, action):
+        return -((action / bounds - 0.5) ** 2).sum()
 
-            env = Probe(lambda time: 1.0, reward, 1, actions=jaxrl.Box(-bound, bound, (1,)))
-            action = noise_free(*learn(algorithm, env), jnp.ones((1, 1)))
-            return env.spec.to_env_action(action)[0, 0]
-
-        assert best_action(1) == pytest.approx(0.5, abs=0.1)
-        assert best_action(100) == pytest.approx(50, abs=10)
+    env = Probe(lambda time: 1.0, reward, 1, actions=jaxrl.Box(-bounds, bounds))
+    action = noise_free(*learn(algorithm, env), jnp.ones((1, 1)))
+    np.testing.assert_allclose(env.spec.to_env_action(action)[0], [0.5, 50], rtol=0.2)
 
 
 def test_the_beta_head_finds_the_best_action():

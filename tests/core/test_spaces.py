@@ -1,3 +1,4 @@
+import gymnasium
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,6 +13,31 @@ def test_actions_map_to_uneven_bounds():
     np.testing.assert_array_equal(actions, [[3, -5], [2, 0], [4, -10]])
 
 
+@pytest.mark.parametrize(
+    ("space", "action", "expected"),
+    [
+        (gymnasium.spaces.Discrete(3, start=-1), 0, -1),
+        (gymnasium.spaces.MultiBinary((1, 2)), [1, 0], [[1, 0]]),
+        (gymnasium.spaces.Box(0, 4, ()), [0.5], 3),
+        (
+            gymnasium.spaces.Box(0, 3, (2, 2), np.int64),
+            [-0.75, -0.25, 0.25, 0.75],
+            [[0, 1], [2, 3]],
+        ),
+    ],
+)
+def test_actions_of_any_shape_and_dtype_map_there_and_back(space, action, expected):
+    spec = EnvSpec(UNIT, space)
+    assert spec.to_env_action(jnp.array(action)).tolist() == expected
+    assert spec.to_env_action(jnp.array([action])).tolist() == [expected]
+    assert spec.from_env_action(np.array([expected])).tolist() == [action]
+
+
+def test_bounds_beyond_32_bits_saturate():
+    assert Box(0, np.iinfo(np.int64).max, (), np.int64).high == 2**31 - 1
+    assert Box(0, np.finfo(float).max, (), float).high == np.inf
+
+
 def test_equal_boxes_hash_alike():
     assert {Box(-1, 1, (2,)), Box([-1, -1], [1, 1])} == {Box(-1.0, np.ones(2))}
     assert Box(-1, 1, (2,)) != Box(-1, 2, (2,))
@@ -24,7 +50,11 @@ def test_equal_boxes_hash_alike():
         (lambda: Box([0, 0], 1, (3,)), "fit its shape"),
         (lambda: Discrete(0), "between 1"),
         (lambda: EnvSpec(UNIT, Box(-np.inf, np.inf, (1,)), 5), "bounded"),
-        (lambda: EnvSpec(Discrete(3), UNIT, 5), "observation_space"),
+        (lambda: EnvSpec(3, UNIT, 5), "observation_space"),
+        (lambda: EnvSpec(UNIT, {"arm": UNIT}), "no agent acts in a Dict"),
+        (lambda: EnvSpec({"x": UNIT, "action_mask": UNIT}, UNIT), "needs discrete actions"),
+        (lambda: EnvSpec({"x": UNIT, "action_mask": UNIT}, Discrete(3)), "needs 3 flags"),
+        (lambda: EnvSpec({"privileged_state": UNIT}, UNIT), "nothing to see"),
         (lambda: EnvSpec(UNIT, UNIT, 0), "max_episode_steps"),
     ],
 )

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.envs.brax import brax_classes
+from jaxrl.envs import brax as brax_family
 from jaxrl.training.loop import Loop
 from tests.probes import KEY, gather, small
 from tests.runs.tools import assert_same_run, resume, train
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiler")]
+pytestmark = pytest.mark.slow
 BACKENDS = ["generalized", "spring", "positional", "mjx"]
 # Every environment and every back end once; benchmarks/brax_matrix.py runs all pairs.
 COVER = [
     (name, "generalized" if name == "swimmer" else BACKENDS[index % 4])
-    for index, name in enumerate(sorted(brax_classes()))
+    for index, name in enumerate(brax_family.names())
 ]
 
 

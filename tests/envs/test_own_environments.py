@@ -1,4 +1,3 @@
-import gymnasium
 import jax
 import jax.numpy as jnp
 import pytest
@@ -56,11 +55,12 @@ def test_a_faulty_step_is_named(step, message):
         jaxrl.make_train(small("ppo"), env, steps=32)
 
 
-def test_what_is_no_jax_environment_is_refused():
-    with pytest.raises(jaxrl.InputError, match="not a pure-JAX environment"):
-        jaxrl.make_env(gymnasium.make("Pendulum-v1"))
-    with pytest.raises(jaxrl.InputError, match="not its class"):
-        jaxrl.make_env(Duck)
+def test_what_is_no_environment_or_never_ends_is_refused():
+    with pytest.raises(jaxrl.InputError, match="nor a pure-JAX environment"):
+        jaxrl.make_env(object())
+    with pytest.raises(jaxrl.InputError, match="needs max_episode_steps"):
+        jaxrl.make_env(counter(limit=None))
+    assert jaxrl.make_env(Duck).spec == Duck.spec
 
 
 def test_params_may_differ_per_environment():

@@ -4,8 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.networks.mlp import MLP
+import jaxrl
+from jaxrl.networks.cnn import Vision
+from jaxrl.networks.default import Network
 from tests.probes import KEY
+
+
+def network(obs_shape, *layout):
+    return Network((((), jaxrl.Box(-9, 9, obs_shape)),), Vision(), *layout)
 
 
 class Plain(nn.Module):
@@ -19,7 +25,7 @@ class Plain(nn.Module):
 
 def test_outputs_and_gradients_are_those_of_flaxs_dense_layers():
     inputs = jax.random.normal(KEY, (5, 2, 3)), jax.random.normal(jax.random.key(1), (5, 2))
-    ours = MLP((5, 5), 3, "tanh")
+    ours = network((2, 3), (5, 5), 3, "tanh")
     variables = ours.init(KEY, *inputs)
 
     def differentiate(module):
@@ -30,7 +36,7 @@ def test_outputs_and_gradients_are_those_of_flaxs_dense_layers():
 
 
 def test_orthogonal_weights_have_their_gains():
-    params = MLP((8,), 2, output_gain=0.01).init(KEY, jnp.zeros((1, 8)))["params"]
+    params = network((8,), (8,), 2, "relu", 0.01).init(KEY, jnp.zeros((1, 8)))["params"]
     for layer, gain in (("Dense_0", np.sqrt(2)), ("Dense_1", 0.01)):
         np.testing.assert_allclose(np.linalg.svdvals(params[layer]["kernel"]), gain, rtol=1e-4)
         assert not params[layer]["bias"].any()

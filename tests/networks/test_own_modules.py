@@ -8,8 +8,6 @@ import jaxrl
 from jaxrl.agents.registry import ALGORITHMS
 from tests.probes import DISTINCT, KEY, fit, flat, is_finite, small
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
-
 
 class Network(nn.Module):
     layer: str = "none"

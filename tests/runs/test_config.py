@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.envs.registry import env_ids, env_settings
 from jaxrl.runs.config import preset, resolve
 from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
 from jaxrl.training.loop import Loop
@@ -20,10 +21,17 @@ PRESETS = tomllib.loads(resources.files("jaxrl.runs").joinpath("presets.toml").r
     ("algorithm", "env_id"), [(name, env) for name, tasks in PRESETS.items() for env in tasks]
 )
 def test_every_preset_makes_a_loop(algorithm, env_id):
-    config, env = resolve(algorithm, env_id.replace("*", "fast"), {})
+    # The task lends its name only; a real one would take seconds to build.
+    assert preset(algorithm, env_id.replace("*", "any")) == PRESETS[algorithm][env_id]
+    prefix = env_id.rpartition(":")[0]
+    assert env_id.endswith("*") or env_id in env_ids(prefix)
+    settings = PRESETS[algorithm][env_id]
+    own = {name: value for name, value in settings.items() if not name.startswith("env.")}
+    assert own == settings or set(settings) - set(own) <= {f"env.{x}" for x in env_settings(env_id)}
+    config, env = resolve(algorithm, "CartPole-v1", own | {"preset": False})
     assert Loop(config.agent, env, config.run.num_envs).warmup_steps < config.run.steps
     stored = encode_config(config)
-    assert stored | PRESETS[algorithm][env_id] == stored
+    assert stored | own == stored
 
 
 def test_settings_beat_the_preset_which_beats_the_defaults():
@@ -33,6 +41,11 @@ def test_settings_beat_the_preset_which_beats_the_defaults():
         config.agent.hidden == tuple(preset("td3", "Pendulum-v1")["hidden"]) != jaxrl.TD3().hidden
     )
     assert config.agent.target_noise_clip == jaxrl.TD3().target_noise_clip
+
+
+def test_gymnasiums_tasks_find_their_presets_by_any_name():
+    assert preset("ppo", "Hopper-v5") == PRESETS["ppo"]["gym:Hopper-v5"]
+    assert preset("dqn", "gym:CartPole-v1") == PRESETS["dqn"]["CartPole-v1"]
 
 
 def test_an_agent_object_gets_no_preset():
@@ -69,6 +82,10 @@ def test_a_config_is_the_same_from_text_and_after_storage(algorithm, settings):
         jaxrl.make_env("CartPole-v1").spec,
         jaxrl.EnvSpec(jaxrl.Box(0, 255, (4, 4, 3), np.uint8), jaxrl.Box([0.1, -3], [0.7, 0]), 5),
         jaxrl.EnvSpec(jaxrl.Box(-np.inf, np.inf, ()), jaxrl.Discrete(3), 5),
+        jaxrl.EnvSpec(
+            {"a": (jaxrl.Discrete(2, start=-1), jaxrl.MultiBinary((2, 2)))},
+            jaxrl.MultiDiscrete([2, 3], start=[1, 0]),
+        ),
     ],
 )
 def test_a_spec_survives_strict_json(spec):

@@ -9,10 +9,9 @@ import time
 import pytest
 
 import jaxrl
-from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.runs.signals import Stop, StopSignals
-from jaxrl.training.compiled import Programs
-from tests.probes import small
+from jaxrl.training.programs import CompiledPrograms
+from tests.probes import small, task_for
 from tests.runs.tools import assert_same_run, resume, saved_steps, train
 
 SETTINGS = {"steps": 6400, "num_envs": 2, "checkpoint_every": 700, "env.max_episode_steps": 30}
@@ -21,7 +20,9 @@ SETTINGS = {"steps": 6400, "num_envs": 2, "checkpoint_every": 700, "env.max_epis
 @pytest.fixture(scope="module")
 def whole(request, tmp_path_factory):
     agent = small(request.param, normalize_obs=True, learning_rate_decay="linear")
-    return train(agent, out=tmp_path_factory.mktemp("whole"), **SETTINGS).path
+    return train(
+        agent, task_for(request.param), out=tmp_path_factory.mktemp("whole"), **SETTINGS
+    ).path
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def launch():
         child.communicate()
 
 
-@pytest.mark.parametrize("whole", ALGORITHMS, indirect=True)
+@pytest.mark.parametrize("whole", ["dqn", "ppo", "td3"], indirect=True)
 def test_a_run_killed_during_a_save_ends_like_its_twin(whole, tmp_path, launch):
     def is_saving_again():
         return saved_steps(tmp_path) and any(tmp_path.glob("checkpoints/*[0-9].partial"))
@@ -80,7 +81,7 @@ def test_ctrl_c_does_not_wait_for_an_evaluation_and_loses_no_row(whole, tmp_path
         threading.Event().wait()
 
     with monkeypatch.context() as patch:
-        patch.setattr(Programs, "evaluate", endless)
+        patch.setattr(CompiledPrograms, "evaluate", endless)
         with pytest.raises(KeyboardInterrupt):
             jaxrl.train(config=whole, out=tmp_path, progress=False)
     assert saved_steps(tmp_path) == [640]

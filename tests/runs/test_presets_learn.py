@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("full_compiler")]
 
 
 def play(policy, env_id, seed):
@@ -24,7 +24,9 @@ def play(policy, env_id, seed):
     [
         ("td3", "Pendulum-v1", -200),
         ("ddpg", "Pendulum-v1", -200),
+        ("sac", "Pendulum-v1", -200),
         ("ppo", "Pendulum-v1", -200),
+        ("dqn", "CartPole-v1", 475),
         ("ppo", "CartPole-v1", 475),
         ("ddpg", "MountainCarContinuous-v0", 85),
     ],

@@ -6,9 +6,7 @@ import pytest
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.training.loop import Loop
-from tests.probes import KEY, UNIT, Probe, counter, fit, gather, is_finite, small
-
-pytestmark = pytest.mark.usefixtures("quick_compiler")
+from tests.probes import KEY, UNIT, Probe, actions_for, counter, fit, gather, is_finite, small
 
 
 @pytest.mark.parametrize("env", [counter(), counter(ends_on=None, limit=3)], ids=["ends", "cut"])
@@ -42,22 +40,26 @@ def test_a_zero_action_reaches_the_middle_of_the_bounds():
 class Glitch(jaxrl.Environment):
     """Where `params` is set, the 40th step gives NaN; a reset is the only way out."""
 
-    spec, params = jaxrl.EnvSpec(UNIT, UNIT, 1000), False
+    params = False
+
+    def __init__(self, actions):
+        self.spec = jaxrl.EnvSpec(UNIT, actions, 1000)
 
     def reset(self, key, params):
         return 0.0, jnp.zeros(1)
 
     def step(self, time, action, key, params):
         time = jnp.where(params & (time == 39), jnp.nan, time + 1)
-        return time, jaxrl.TimeStep(time[None] / 100, time * action[0])
+        return time, jaxrl.TimeStep(time[None] / 100, time * action.sum())
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "settings"), [*((name, {}) for name in ALGORITHMS), ("ppo", {"head": "beta"})]
+    ("algorithm", "settings"),
+    [*((name, {}) for name in ALGORITHMS if name != "ddpg"), ("ppo", {"head": "beta"})],
 )
 def test_one_nan_is_dropped_counted_and_reset(algorithm, settings):
     agent = small(algorithm, normalize_obs=True, normalize_reward=True, **settings)
-    loop = Loop(agent, Glitch(), 8)
+    loop = Loop(agent, Glitch(actions_for(algorithm)), 8)
     state = jax.jit(loop.init)(agent, KEY)
     state = state.replace(collector=state.collector.replace(params=jnp.arange(8) == 3))
     state, metrics = jax.jit(loop.chunk)(agent, state, 64 // agent.update_every)

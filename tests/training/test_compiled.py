@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import pytest
 
 import jaxrl
-from jaxrl.agents.registry import ALGORITHMS
-from jaxrl.training.compiled import Programs
+from jaxrl.agents.registry import ALGORITHMS, algorithm_name
 from jaxrl.training.loop import Loop
-from tests.probes import KEY, small
+from jaxrl.training.programs import CompiledPrograms
+from tests.probes import DISTINCT, KEY, small, task_for
 
 ROWS = 50_021
 
 
 def trace_chunk(agent, num_seeds, num_envs=2):
-    loop = Loop(agent, jaxrl.make_env("Pendulum-v1"), num_envs)
-    return Programs(agent, loop, range(num_seeds), eval_episodes=2).traced["chunk"]
+    loop = Loop(agent, jaxrl.make_env(task_for(algorithm_name(agent))), num_envs)
+    return CompiledPrograms(agent, loop, range(num_seeds), eval_episodes=2).traced["chunk"]
 
 
 def buffer_sized_work(compiled):
@@ -40,8 +40,7 @@ def buffer_sized_work(compiled):
     return [op for _, op in large if op not in in_place]
 
 
-@pytest.mark.parametrize("num_seeds", [1, 3])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(("algorithm", "num_seeds"), [("td3", 1), *((x, 3) for x in ALGORITHMS)])
 def test_the_chunk_lowers_for_accelerators_without_a_host_callback(algorithm, num_seeds):
     traced = trace_chunk(small(algorithm), num_seeds)
     assert not traced.jaxpr.effects
@@ -53,8 +52,9 @@ def test_the_chunk_lowers_for_accelerators_without_a_host_callback(algorithm, nu
 
 @pytest.mark.parametrize("num_seeds", [1, 3])
 @pytest.mark.parametrize(
-    ("algorithm", "num_envs", "update_every"), [("td3", 1, 1), ("td3", 2, 3), ("ddpg", 2, 1)]
+    ("algorithm", "num_envs", "update_every"), [("td3", 1, 1), ("td3", 2, 3), ("dqn", 2, 1)]
 )
+@pytest.mark.usefixtures("full_compiler")
 def test_the_chunk_never_copies_the_replay(algorithm, num_envs, update_every, num_seeds):
     agent = small(algorithm, replay_size=ROWS * num_envs, update_every=update_every)
     compiled = trace_chunk(agent, num_seeds, num_envs).lower().compile()
@@ -72,6 +72,7 @@ def test_the_policy_delay_and_resets_stay_branches_with_many_seeds():
     assert branches[0] == branches[1] >= 2
 
 
+@pytest.mark.usefixtures("full_compiler")
 def test_a_whole_run_is_one_scan_whose_memory_does_not_grow_with_its_length():
     def measure(steps):
         agent = small("td3", replay_size=ROWS)
@@ -86,7 +87,7 @@ def test_a_whole_run_is_one_scan_whose_memory_does_not_grow_with_its_length():
     assert short[0] < short[1] / 4
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISTINCT)
 def test_update_is_traced_once_in_a_whole_run(algorithm, monkeypatch):
     calls, update = [], ALGORITHMS[algorithm].update
 

@@ -10,8 +10,6 @@ from jaxrl.training.loop import Loop
 from jaxrl.training.plan import default_eval_every
 from tests.probes import DISTINCT, KEY, Probe, counter, fit, flat, small
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
-
 
 @pytest.mark.parametrize("num_envs", [1, 8])
 def test_updates_follow_their_cadence_after_the_warmup(num_envs):

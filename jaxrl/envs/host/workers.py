@@ -35,7 +35,9 @@ class WorkerError(Exception):
 class Workers:
     """Deals the copies out to processes, which step at the same time. It acts as `Copies` does."""
 
-    def __init__(self, make: Callable[[], GymEnv], count: int, asks_mask: bool, workers: int) -> None:
+    def __init__(
+        self, make: Callable[[], GymEnv], count: int, asks_mask: bool, workers: int
+    ) -> None:
         recipe = pickled(make)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._shares = [list(range(first, count, workers)) for first in range(min(workers, count))]

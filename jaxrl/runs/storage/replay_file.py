@@ -57,11 +57,15 @@ def read_replay_file(path: Path, spec: EnvSpec, length: int, num_envs: int) -> T
     arrays.setdefault("truncated", np.zeros(count))
     flag = Box(0, 1, (), np.uint8)
     # Environments often leave the bounds that their Box states.
-    read = {name: checked(name, x, not isinstance(x, Box)) for name, x in named_leaves(observed).items()}
+    read = {
+        name: checked(name, x, not isinstance(x, Box)) for name, x in named_leaves(observed).items()
+    }
     obs, next_obs = (replace_leaves(observed, read)[name] for name in observed)
     terminated = checked("terminated", flag) > 0
     # An n-step window must not run on where the next row is of another episode.
-    matches = jax.tree.map(lambda x, y: (x[:-1] == y[1:]).all(axis=tuple(range(1, x.ndim))), next_obs, obs)
+    matches = jax.tree.map(
+        lambda x, y: (x[:-1] == y[1:]).all(axis=tuple(range(1, x.ndim))), next_obs, obs
+    )
     goes_on = np.append(np.all(jax.tree.leaves(matches), axis=0), False)
     rows: dict[str, Any] = {
         "obs": obs,

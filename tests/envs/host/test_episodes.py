@@ -1,0 +1,98 @@
+"""The host's side alone, without an agent."""
+
+import functools
+import threading
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers import TimeLimit
+
+import jaxrl
+from jaxrl.envs.host.episodes import HostEpisodes
+from tests.host_probes import TAGGED, Doors, DoorsByMethod, Fragile, Tagged, tagged, vector
+
+ACTIONS = np.array([[3, -5], [3, -5]], np.float32)
+FORMS = {"single": lambda make: make} | {
+    mode.value: functools.partial(vector, mode) for mode in AutoresetMode
+}
+
+
+def play(env, steps, act=lambda obs: ACTIONS):
+    with env.open(2) as copies:
+        episodes = HostEpisodes(copies, [1, 2])
+        return [(episodes.obs, *episodes.step(act(episodes.obs))) for _ in range(steps)]
+
+
+@pytest.mark.parametrize("by_id", [True, False])
+def test_action_repeat_stops_at_the_limit_which_counts_own_steps(by_id):
+    env = jaxrl.make_env(TAGGED if by_id else Tagged, action_repeat=4, max_episode_steps=2)
+    ((_, step, figures),) = play(env, 1)
+    assert (env.spec.max_episode_steps, step.score.tolist()) == (1, [2, 2])
+    assert figures.truncated.all()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_copy_that_gives_nan_starts_afresh(form):
+    rows = play(jaxrl.make_env(FORMS[form](lambda: TimeLimit(Fragile("nan"), 3))), 80)
+    assert np.isfinite([obs for obs, *_ in rows]).all()
+    assert np.isnan([step.obs for _, step, _ in rows]).sum() == 2
+    ended = [figures.length[figures.is_over] for *_, figures in rows]
+    assert set(np.concatenate(ended)) == {3}
+
+
+@pytest.mark.parametrize(
+    ("form", "kind"), [*((form, Doors) for form in FORMS), ("single", DoorsByMethod)]
+)
+def test_a_mask_belongs_to_its_observation_even_a_final_one(form, kind):
+    env = jaxrl.make_env(FORMS[form](lambda: TimeLimit(kind(), 2)))
+    rows = play(env, 20, act=lambda obs: obs["observation"] - 5)
+    for obs in [each for before, step, _ in rows for each in (before, step.obs)]:
+        expected = [np.isin(range(4), [0, best - 5]) for best in obs["observation"]]
+        np.testing.assert_array_equal(obs["action_mask"], expected)
+    unmasked = jaxrl.make_env(FORMS[form](kind), action_mask=False)
+    assert unmasked.spec.observation_space == jaxrl.Discrete(3, start=5)
+
+
+def test_a_vector_class_of_its_own_gives_no_reset_as_a_step():
+    env = jaxrl.make_env(gymnasium.make_vec("CartPole-v1", 2))
+    rows = play(env, 60, act=lambda obs: np.ones(2, np.int32))
+    for _, step, figures in rows:
+        np.testing.assert_array_equal(step.score, step.is_step)
+        np.testing.assert_array_equal(figures.total_reward, figures.length)
+    assert not np.all([step.is_step for _, step, _ in rows])
+
+
+def test_a_worker_may_print(capfd):
+    class Chatty(Tagged):
+        def step(self, action):
+            print("a word", flush=True)
+            return super().step(action)
+
+    ((_, step, _),) = play(jaxrl.make_env(Chatty, workers=1), 1)
+    assert step.score.tolist() == [1, 1]
+    assert capfd.readouterr().err == "a word\n" * 2
+
+
+def altered(**attributes):
+    return type("Altered", (Tagged,), attributes)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        (altered(observation_space=gymnasium.spaces.Text(5)), {}, "observation_space: a Text"),
+        (altered(observation_space=gymnasium.spaces.Box(0, 1, (3,))), {}, r"the shape \(4,\)"),
+        (altered(reset=lambda self, seed: np.zeros(4)), {}, r"must return \(obs, info\)"),
+        (lambda: gymnasium.wrappers.ClipAction(tagged()), {}, "leave out Gymnasium's ClipAction"),
+        (tagged(), {"workers": 2}, "workers need a function"),
+        (lambda lock=threading.Lock(): tagged(), {"workers": 2}, "cannot be sent"),  # noqa: B008
+        (vector(AutoresetMode.SAME_STEP), {"action_repeat": 2}, "action_repeat cannot reach"),
+        (tagged, {"pay": 2}, "unknown setting"),
+        (functools.cache(tagged), {}, "one environment again and again"),
+    ],
+)
+def test_bad_input(env, settings, message):
+    with pytest.raises(jaxrl.InputError, match=message):
+        play(jaxrl.make_env(env, **settings), 1)

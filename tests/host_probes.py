@@ -1,0 +1,116 @@
+"""Tiny Gymnasium environments. Workers import this, so it does not import JAX."""
+
+import os
+import signal
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+
+class Tagged(gymnasium.Env):
+    """Pays 1 a step, and observes the time, a tag drawn at the start, and the last action.
+
+    A tag above a half terminates on step 3; otherwise the time limit is needed.
+    """
+
+    observation_space = spaces.Box(-np.inf, np.inf, (4,), np.float64)
+    action_space = spaces.Box(np.array([2, -10]), np.array([4, 0]), dtype=np.float64)
+
+    def __init__(self, pay=1.0):
+        self.pay, self.steps, self.obs = pay, 0, np.zeros(4)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        # The same array every time, as simulators often give.
+        self.obs[:] = 0, self.np_random.random(), 0, 0
+        return self.obs, {"time": -100}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.steps += 1
+        self.obs[0] += 1
+        self.obs[2:] = action
+        time, ends = self.obs[0], bool(self.obs[0] == 3 and self.obs[1] > 0.5)
+        info = {"time": time, "name": "text"} | ({"is_success": True} if time == 3 else {})
+        return self.obs, self.pay, ends, False, info
+
+
+gymnasium.register("Tagged-v0", Tagged, max_episode_steps=3, disable_env_checker=True)
+TAGGED = "gym:tests.host_probes:Tagged-v0"
+
+
+def tagged():
+    return gymnasium.wrappers.TimeLimit(Tagged(), 3)
+
+
+def vector(mode, make=tagged, count=2):
+    return SyncVectorEnv([make] * count, autoreset_mode=mode, copy=False)
+
+
+def in_processes(make=tagged, count=2):
+    return AsyncVectorEnv([make] * count, context="spawn")
+
+
+class StubbornError(Exception):
+    """Cannot be unpickled."""
+
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+
+
+class Fragile(Tagged):
+    """Fails on its 50th step, in the given way."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def step(self, action):
+        result = super().step(action)
+        if self.steps != 50:
+            return result
+        if self.how == "raises":
+            raise StubbornError("the gears", "jammed")
+        if self.how == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.how == "signals":
+            signal.raise_signal(signal.SIGINT)
+        self.obs[1] = np.nan
+        return result
+
+
+gymnasium.register("Fragile-v0", Fragile, max_episode_steps=3, disable_env_checker=True)
+FRAGILE = "gym:tests.host_probes:Fragile-v0"
+
+
+class Doors(gymnasium.Env):
+    """Door i pays i, but only one or two are open, and a closed one raises."""
+
+    observation_space, action_space = spaces.Discrete(3, start=5), spaces.Discrete(4)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._draw()
+
+    def step(self, action):
+        assert self.open[action]
+        obs, info = self._draw()
+        return obs, float(action), False, False, info
+
+    def _draw(self):
+        best = int(self.np_random.integers(3))
+        self.open = np.isin(range(4), [0, best])
+        return 5 + best, self._info()
+
+    def _info(self):
+        return {"action_mask": self.open.astype(np.int8)}
+
+
+class DoorsByMethod(Doors):
+    def action_masks(self):
+        return self.open.tolist()
+
+    def _info(self):
+        return {}

@@ -1,0 +1,88 @@
+"""A host environment against its compiled twin."""
+
+import contextlib
+
+import chex
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.training.host_programs import HostPrograms
+from jaxrl.training.loop import Loop
+from jaxrl.training.programs import CompiledPrograms
+from tests.probes import small
+from tests.training.test_compiled import ROWS, buffer_sized_work
+
+OBS, ACTIONS = gymnasium.spaces.Box(-np.inf, np.inf, (2,)), gymnasium.spaces.Box(-2, 4, (1,))
+LIMIT = 7
+
+
+def move(obs, action):
+    obs = obs * 0.9 + action * np.array([0.5, -0.2], np.float32)
+    return obs, obs[0] - obs[1], obs[0] > 2
+
+
+class Compiled(jaxrl.Environment):
+    spec = jaxrl.EnvSpec(OBS, ACTIONS, LIMIT)
+
+    def reset(self, key, params):
+        return jnp.zeros(2), jnp.zeros(2)
+
+    def step(self, obs, action, key, params):
+        obs, reward, ends = move(obs, action)
+        return obs, jaxrl.TimeStep(obs, reward, ends, info={"x": obs[0]})
+
+
+class OnHost(gymnasium.Env):
+    observation_space, action_space = OBS, ACTIONS
+
+    def reset(self, seed=None, options=None):
+        self.obs = np.zeros(2, np.float32)
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs, reward, ends = move(self.obs, action)
+        return self.obs, reward, ends, False, {"x": self.obs[0]}
+
+
+def host_programs(agent, seeds=range(2)):
+    loop = Loop(agent, jaxrl.make_env(OnHost, max_episode_steps=LIMIT), 3)
+    return HostPrograms(agent, loop, seeds, 2, evaluates_early=False)
+
+
+def run(programs, chunks):
+    programs.compile(with_start=True, meanwhile=lambda: None)
+    with contextlib.ExitStack() as stack:
+        states, tally = programs.open(programs.start(), stack), programs.empty_tally
+        for iterations in chunks:
+            states, report = programs.chunk(states, tally, iterations, contextlib.nullcontext)
+            tally = report.tally
+    return states.memory, states.agent, report.metrics, programs.evaluate(states.agent)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "chunks"),
+    [("td3", {"noise": "ou", "update_every": 2, "n_step": 2}, (3, 0, 17)), ("ppo", {}, (1, 2))],
+)
+def test_transitions_learning_and_logs_are_those_of_the_compiled_twin(algorithm, settings, chunks):
+    agent = small(algorithm, normalize_obs=True, normalize_reward=True, **settings)
+    twin = CompiledPrograms(agent, Loop(agent, Compiled(), 3), range(2), 2)
+    found, expected = run(host_programs(agent), chunks), run(twin, [sum(chunks)])
+    chex.assert_trees_all_close(found, expected, rtol=1e-3, atol=1e-4)
+    rows = getattr(found[0], "storage", found[0])
+    assert rows.terminated.any()
+    assert (rows.truncated & ~rows.terminated).any()
+
+
+@pytest.mark.usefixtures("full_compiler")
+def test_a_step_sends_one_array_each_way_and_the_replay_stays_in_place():
+    traced = host_programs(small("td3", replay_size=3 * ROWS), range(1)).traced
+    for name in ("learn", "enter", "leave"):
+        assert buffer_sized_work(traced[name].lower().compile()) == []
+    # Without a carry, the flags of fresh episodes are not sent at all.
+    *_, obs, is_fresh = traced["act"].lower().compile().input_shardings[0]
+    assert (len(jax.tree.leaves(obs)), is_fresh) == (1, None)
+    assert traced["act"].out_info[1].shape == (3, 1)
