@@ -27,7 +27,7 @@ def check(name, backend):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--envs", nargs="+", default=sorted(names()))
+    parser.add_argument("--envs", nargs="+", default=names())
     parser.add_argument("--backends", nargs="+", default=typing.get_args(Backend))
     arguments, failures = parser.parse_args(), 0
     for name, backend in itertools.product(arguments.envs, arguments.backends):

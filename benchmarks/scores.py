@@ -1,7 +1,7 @@
 """Trains the presets with the `jaxrl` command on fresh seeds, and prints their scores.
 
-Built-in tasks are judged on Gymnasium's own environments, with all seeds in one run. Brax's tasks
-are judged on Brax's, with one process per seed. The seconds are the slowest process's: the first
+Built-in tasks are judged on Gymnasium's own environments, with all seeds in one run. The others
+are judged on their own, with one process per seed. The seconds are the slowest process's: the first
 compiles from nothing, and the others reuse its programs.
 """
 
@@ -25,7 +25,9 @@ EPISODES = 100
 TASKS = [
     "td3/Pendulum-v1",
     "ddpg/Pendulum-v1",
+    "sac/Pendulum-v1",
     "ppo/Pendulum-v1",
+    "dqn/CartPole-v1",
     "ppo/CartPole-v1",
     "ddpg/MountainCarContinuous-v0",
     "ppo/brax:inverted_pendulum",
@@ -33,6 +35,8 @@ TASKS = [
     "ddpg/brax:inverted_pendulum",
     "ppo/brax:reacher",
     "ppo/brax:hopper",
+    "ppo/gymnax:Breakout-MinAtar",
+    "ppo/playground:CartpoleBalance",
 ]
 
 
@@ -61,7 +65,7 @@ def score_on_gymnasium(policy, env_id, seed):
 
 def measure(task, first_seed, cache):
     algorithm, env_id = task.split("/")
-    if env_id.startswith("brax:"):
+    if ":" in env_id:
         runs = [train(algorithm, env_id, first_seed + index, 1, cache) for index in range(3)]
         scores = [run.summary["eval_return"][0] for run, _ in runs]
         run, seconds = max(runs, key=lambda result: result[1])

@@ -18,6 +18,9 @@ PPO = {
     "batch_size": 512,
     "hidden": [64, 64],
 }
+ON_HOST = {"env": "gym:HalfCheetah-v5", "num_envs": 1}
+# Both libraries get the paper's network and the standard preprocessing.
+ATARI = {"env": "atari:pong", "num_envs": 8, "batch_size": 256, "hidden": []}
 
 # name: (settings, the timed steps of each library). Steps differ so that each is timed for some
 # seconds. Rejax cannot set TD3's widths; Brax's trainers have neither TD3 nor discrete actions.
@@ -31,4 +34,10 @@ WORKS = {
         PPO | {"env": "brax:inverted_pendulum", "num_envs": 64, "update_every": 32},
         {"jaxrl": 409_600, "brax": 204_800},
     ),
+    "E": (TD3 | ON_HOST | {"hidden": [256, 256]}, {"jaxrl": 2500, "sb3": 600, "sbx": 1200}),
+    "F": (
+        PPO | ON_HOST | {"update_every": 2048, "epochs": 10, "batch_size": 64},
+        {"jaxrl": 40_960, "sb3": 8192, "sbx": 12_288},
+    ),
+    "G": (PPO | ATARI, {"jaxrl": 6144, "sb3": 3072}),
 }

@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("full_compiler")
 @pytest.mark.parametrize(
     "page", ["README.md", *(f"docs/{x}.md" for x in ("usage", "runs", "environments", "gymnasium"))]
 )

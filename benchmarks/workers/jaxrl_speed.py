@@ -17,6 +17,7 @@ run = jaxrl.train(
     steps=warmup_steps + timed_steps,
     log_every=timed_steps // 50,
     eval_every=0,
+    eval_episodes=1,
     progress=False,
     **job,
 )

@@ -5,7 +5,6 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.agents.registry import ALGORITHMS
 from tests.probes import DISTINCT, KEY, fit, flat, is_finite, small
 
 
@@ -38,7 +37,7 @@ def test_own_modules_and_optimizer_train(algorithm):
         assert (flat(getattr(after, part).params) != flat(getattr(before, part).params)).any()
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", DISTINCT)
 @pytest.mark.parametrize("role", ["actor", "critic"])
 @pytest.mark.parametrize(
     ("module", "message"),

@@ -1,0 +1,77 @@
+"""Trains on Gymnasium's MuJoCo tasks with published settings, and prints the scores beside theirs.
+
+All of it takes some four hours of one core. Runs are kept in --out, and one that is there already
+is resumed or only reported, so the tasks can be split over processes and days.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import jaxrl
+from benchmarks.peers import hardware, run_worker
+
+FIRST_SEED, EPISODES = 100, 10
+# CleanRL reports the returns of training's last episodes; the other sources evaluate.
+LAST_TRAINING_STEPS = 50_000
+# task: (flags, the published mean and deviation, or none for a run beside SB3's)
+TASKS = {
+    "td3/HalfCheetah": ("--steps 300k --num-seeds 3 --set eval_every=100k", (7697, 727)),
+    "ppo/HalfCheetah": ("--num-seeds 3 --set eval_every=0", (1443, 46)),
+    "ppo/Hopper": ("--num-seeds 3 --set eval_every=0", (2383, 272)),
+    "sac/HalfCheetah": ("--steps 100k --set eval_every=0", None),
+    "ddpg/HalfCheetah": ("--steps 100k --set eval_every=0", None),
+}
+
+
+def train(task, out):
+    algorithm, name = task.split("/")
+    folder = out / f"{algorithm}-{name}"
+    flags = f"--env gym:{name}-v5 --seed {FIRST_SEED} --set eval_episodes={EPISODES}"
+    start = ["train", algorithm, *flags.split(), *TASKS[task][0].split(), "--out"]
+    arguments = ["resume"] if (folder / "config.json").exists() else start
+    if not (folder / "summary.json").exists():
+        command = [sys.executable, "-m", "jaxrl", *arguments, folder]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+    return jaxrl.load(folder)
+
+
+def last_training_returns(run):
+    is_late = run.metrics["steps"] > run.summary["steps"] - LAST_TRAINING_STEPS
+    episodes = np.where(is_late, run.metrics["episodes"], 0)
+    return np.nansum(episodes * run.metrics["episode_return"], axis=1) / episodes.sum(axis=1)
+
+
+def sb3_score(run, out):
+    """With the run's own settings."""
+    kept = out / f"sb3_{run.config['algorithm']}.json"
+    if not kept.exists():
+        job = run.config | {"env": run.config["env"].removeprefix("gym:")}
+        kept.write_text(json.dumps(run_worker("sb3", "sb3_score.py", json.dumps(job))))
+    return json.loads(kept.read_text())["eval_return"]
+
+
+def measure(task, out):
+    run, published = train(task, out), TASKS[task][1]
+    evaluated = np.array(run.summary["eval_return"])
+    scores = last_training_returns(run) if task.startswith("ppo") else evaluated
+    beside = "{} ± {}".format(*published) if published else f"SB3: {sb3_score(run, out):.0f}"
+    return (
+        f"| {task} | {run.summary['steps']:,} | {scores.mean():.0f} "
+        f"| {', '.join(f'{score:.0f}' for score in scores)} | {evaluated.mean():.0f} | {beside} |"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--out", type=Path, default=Path("runs/mujoco"))
+    arguments = parser.parse_args()
+    print("| Task | Steps | Mean | Seeds | Noise-free | Beside |\n|---|--:|--:|---|--:|---|")
+    for task in arguments.tasks:
+        print(measure(task, arguments.out), flush=True)
+    print(f"\nHardware: {hardware()}")
