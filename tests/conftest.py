@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +13,12 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# XLA reads these when it starts. They halve the time that it takes to compile a small program.
+QUICK_CODE_GENERATION = (
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
+os.environ["XLA_FLAGS"] = f"{QUICK_CODE_GENERATION} {os.environ.get('XLA_FLAGS', '')}"
 
 LIGHT = ("core", "memory", "ops")
 

@@ -45,9 +45,7 @@ if job["algorithm"] == "td3":
     model = library.TD3(policy, env, train_freq=1, gradient_steps=1, **settings, **shared)
 else:
     first_steps = 2 * job["num_envs"] * job["update_every"]
-    model = library.PPO(
-        policy, env, n_steps=job["update_every"], n_epochs=job["epochs"], **shared
-    )
+    model = library.PPO(policy, env, n_steps=job["update_every"], n_epochs=job["epochs"], **shared)
 
 # The first call holds the warm-up and, for SBX, every compilation.
 first_seconds = seconds_for(lambda: model.learn(first_steps))

@@ -172,7 +172,7 @@ def as_space(space: Any) -> Space:
 
 
 def map_space(function: Callable[..., Any], space: Space, *values: Any) -> PyTree:
-    """`function(part, *values of that part)` for each array of a space, in plain dicts and tuples."""
+    """`function(part, *values of that part)` for each array, in plain dicts and tuples."""
     if isinstance(space, ArraySpace):
         return function(space, *values)
     parts = space.spaces if isinstance(space, Dict) else dict(enumerate(space.spaces))

@@ -58,7 +58,8 @@ class PlaygroundEnv(Environment):
 
         env = self.playground_env
         try:
-            system = mjcf.load_model(env.mj_model)
+            with quiet_mujoco():
+                system = mjcf.load_model(env.mj_model)
         except (NotImplementedError, RuntimeError, ValueError) as error:
             raise InputError(f"Brax's viewer cannot show this model: {error}") from error
         poses = [Transform(state.data.xpos[1:], state.data.xquat[1:]) for state in states]

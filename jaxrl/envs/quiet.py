@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def quiet_mujoco() -> Iterator[None]:
-    """For imports: MJX prints about optional packages, and JAXopt warns, to no use for a user."""
+    """MJX prints about optional packages, and Brax warns: nothing that a user can act on."""
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         yield
     log_mujoco_warnings()

@@ -147,8 +147,8 @@ def _from_object(env: Any) -> Environment:
     has_methods = all(callable(getattr(env, name, None)) for name in ("reset", "step"))
     if not (has_methods and isinstance(getattr(env, "spec", None), EnvSpec)):
         raise InputError(
-            f"{type(env).__name__} is neither a gymnasium.Env nor a pure-JAX environment, which has "
-            "a jaxrl.EnvSpec as `spec`, reset(key, params) and step(state, action, key, params)"
+            f"{type(env).__name__} is neither a gymnasium.Env nor a pure-JAX environment, which "
+            "has a jaxrl.EnvSpec as `spec`, reset(key, params) and step(state, action, key, params)"
         )
     # `params` is optional for a class that does not inherit it.
     return env if hasattr(env, "params") else Wrapper(env)

@@ -29,7 +29,7 @@ class Packing:
 
     def pack(self, tree: PyTree) -> list[jax.Array]:
         """For use under `jit`, as is `unpack`."""
-        leaves = self._structure.flatten_up_to(tree)
+        leaves = jax.tree.leaves(tree)
         return [
             jnp.concatenate([leaves[i].ravel() for i in group]) if group[1:] else leaves[group[0]]
             for group in self._groups

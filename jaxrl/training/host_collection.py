@@ -39,7 +39,7 @@ class Row(struct.PyTreeNode, Lockstep):
 
 
 class Draft(struct.PyTreeNode):
-    """The iteration so far: the agent's carry, and `[time, env]` observations, actions and extras."""
+    """The iteration so far: the carry, and `[time, env]` observations, actions and extras."""
 
     row: Row
     carry: PyTree
@@ -134,5 +134,5 @@ class HostCollector:
 
 
 def safe_env_action(spec: EnvSpec, action: jax.Array) -> jax.Array:
-    """A seed that has diverged must not hand NaN to a simulator, which may raise or never return."""
+    """A seed that has diverged must not hand NaN to a simulator, which may raise or hang."""
     return spec.to_env_action(jnp.nan_to_num(action))

@@ -29,7 +29,7 @@ def play_on_host(
     episodes: int,
     sample: bool,
 ) -> Outcomes:
-    """`[player, episode]` outcomes. In each round every copy plays one, so none is cut or favoured."""
+    """`[player, episode]` outcomes. Each copy plays one a round, so short ones are not favoured."""
     episodes = read_value("episodes", episodes, int, SIZE)
     count = env.size or min(episodes, _COPIES)
     results = np.zeros((len(Outcomes._fields), len(players), -(-episodes // count), count))

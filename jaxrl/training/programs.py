@@ -89,7 +89,7 @@ class Programs(abc.ABC):
         return states
 
     def open(self, states: RunState, stack: contextlib.ExitStack) -> RunState:
-        """Starts whatever lives outside the states, until `stack` ends. Like `chunk`, it uses them up."""
+        """Starts what lives outside the states, until `stack` ends. It uses them up."""
         return states
 
     @abc.abstractmethod

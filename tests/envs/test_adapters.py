@@ -69,11 +69,15 @@ def on_playground():
     return Task(ConfigDict({"ctrl_dt": 0.1, "sim_dt": 0.1, "episode_length": 3}))
 
 
+def with_fresh_arrays():
+    return gymnasium.wrappers.TransformObservation(tagged(), np.copy, None)
+
+
 ADAPTERS = {
     "id": lambda: (TAGGED, {}),
     "workers": lambda: (lambda: tagged(), {"env.workers": 2}),
     "next-step": lambda: (vector(AutoresetMode.NEXT_STEP), {}),
-    "same-step": lambda: (lambda: vector(AutoresetMode.SAME_STEP), {}),
+    "same-step": lambda: (lambda: vector(AutoresetMode.SAME_STEP, with_fresh_arrays), {}),
     "disabled": lambda: (vector(AutoresetMode.DISABLED), {}),
     "async": lambda: (lambda: gymnasium.wrappers.vector.ClipReward(in_processes(), 0, 5), {}),
     "gymnax": lambda: (on_gymnax(), {}),
@@ -86,7 +90,7 @@ def test_ends_actions_and_evaluation(adapter, tmp_path):
     env, settings = ADAPTERS[adapter]()
     # Gymnasium keeps the mode in metadata that all these share.
     vector(AutoresetMode.DISABLED if adapter == "next-step" else AutoresetMode.NEXT_STEP)
-    usual = {"num_envs": 2, "steps": 192, "log_every": 48, "eval_episodes": 5}
+    usual = {"num_envs": 2, "steps": 192, "log_every": 48, "eval_every": 0, "eval_episodes": 5}
     run = train(small("ddpg", warmup_steps=160), env, out=tmp_path / "run", **usual | settings)
     count = run.save_replay(tmp_path / "replay.npz")
     rows = dict(np.load(tmp_path / "replay.npz"))

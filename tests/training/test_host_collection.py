@@ -77,6 +77,7 @@ def test_transitions_learning_and_logs_are_those_of_the_compiled_twin(algorithm,
     assert (rows.truncated & ~rows.terminated).any()
 
 
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
 @pytest.mark.usefixtures("full_compiler")
 def test_a_step_sends_one_array_each_way_and_the_replay_stays_in_place():
     traced = host_programs(small("td3", replay_size=3 * ROWS), range(1)).traced

@@ -155,7 +155,7 @@ def _time_limit(envs: GymVector) -> int | None:
 
 
 def _copy(envs: GymVector) -> GymVector:
-    """Processes cannot be copied, so their environments are built anew, inside the same wrappers."""
+    """Processes cannot be copied, so their environments are built anew, in the same wrappers."""
     inner = envs.unwrapped
     if not isinstance(inner, AsyncVectorEnv):
         return copy.deepcopy(envs)
