@@ -39,8 +39,9 @@ class PlaygroundEnv(Environment):
         self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
         obs = jax.eval_shape(self._reset, jax.eval_shape(jax.random.key, 0)).obs
         observations = jax.tree.map(lambda x: Box(-math.inf, math.inf, x.shape, x.dtype), obs)
-        limit = vars(env.unwrapped)["_config"].get(_LIMIT)
-        self.spec = EnvSpec(observations, Box(-1, 1, (env.action_size,)), limit)
+        config = vars(env.unwrapped)["_config"]
+        self.action_repeat: int = config.get(_REPEAT, 1)
+        self.spec = EnvSpec(observations, Box(-1, 1, (env.action_size,)), config.get(_LIMIT))
 
     def reset(self, key: Key, params: None) -> tuple[Any, PyTree]:
         # Playground keeps the key in its state, and a checkpoint takes plain arrays best.

@@ -123,6 +123,8 @@ def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
 
 
 def _wrapped(env: Environment, settings: dict[str, Any]) -> Environment:
+    if isinstance(env, playground.PlaygroundEnv) and env.action_repeat > 1:
+        settings = {"action_repeat": env.action_repeat} | settings
     for name, wrapper in _WRAPPERS.items():
         if name in settings:
             env = wrapper(env, read_value(name, settings[name], int, SIZE))

@@ -49,7 +49,7 @@ def on_gymnax():
     return Task(), environment.EnvParams(max_steps_in_episode=3)
 
 
-def on_playground():
+def on_playground(**config):
     from ml_collections import ConfigDict
     from mujoco_playground import MjxEnv, State
 
@@ -66,7 +66,7 @@ def on_playground():
             state.metrics.update(jax.tree.map(jnp.float32, info))
             return state.replace(obs=obs, reward=jnp.ones(()), done=jnp.float32(ends))
 
-    return Task(ConfigDict({"ctrl_dt": 0.1, "sim_dt": 0.1, "episode_length": 3}))
+    return Task(ConfigDict({"ctrl_dt": 0.1, "sim_dt": 0.1, "episode_length": 3} | config))
 
 
 def with_fresh_arrays():
@@ -133,6 +133,13 @@ def test_evaluations_change_nothing_and_seeds_repeat_and_differ(adapter):
     assert mean_tags[0] != mean_tags[1]
     if adapter == "next-step":
         assert [each.unwrapped.steps for each in env.envs] == [48, 48]
+
+
+def test_playgrounds_action_repeat_is_the_default():
+    assert jaxrl.make_env(on_playground(action_repeat=3)).spec.max_episode_steps == 1
+    assert (
+        jaxrl.make_env(on_playground(action_repeat=3), action_repeat=1).spec.max_episode_steps == 3
+    )
 
 
 def test_a_privileged_state_reaches_the_critic_alone():

@@ -46,7 +46,7 @@ def test_gymnax_gives_what_its_own_step_gives_and_takes_its_parameters():
 
 
 @pytest.mark.slow
-def test_playgrounds_cartpole_has_its_limit_fresh_starts_and_a_viewer():
+def test_playgrounds_cartpole_has_its_limit_and_a_viewer():
     assert jaxrl.make_env("playground:CartpoleBalance").spec.max_episode_steps == 1000
     env, agent = jaxrl.make_env("playground:CartpoleBalance", max_episode_steps=4), small("ppo")
     state = agent.init(KEY, env.spec)

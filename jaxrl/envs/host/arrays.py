@@ -73,10 +73,17 @@ def scalar_columns(info: Mapping[Any, Any], count: int) -> dict[str, np.ndarray]
     for key, value in info.items():
         if str(key).startswith("_") or key in ("final_obs", "final_info"):
             continue
+        found = {}
         if isinstance(value, Mapping):
-            columns |= {f"{key}/{name}": x for name, x in scalar_columns(value, count).items()}
+            found = {f"{key}/{name}": x for name, x in scalar_columns(value, count).items()}
         elif getattr(value, "shape", None) == (count,) and value.dtype.kind in "biuf":
-            columns[str(key)] = np.where(info.get(f"_{key}", True), value, np.nan)
+            found = {str(key): value}
+        elif getattr(value, "shape", None) == (count,):
+            # Gymnasium gathers NumPy's booleans as objects.
+            found = scalars_of({index: {key: item} for index, item in enumerate(value)}, count)
+        columns |= {
+            name: np.where(info.get(f"_{key}", True), x, np.nan) for name, x in found.items()
+        }
     return columns
 
 

@@ -2,10 +2,12 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from gymnasium.utils import EzPickle
 
 from jaxrl.core.errors import EnvError, InputError
 from jaxrl.core.spec import EnvSpec
@@ -106,8 +108,14 @@ def blaming_the_environment() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def copying() -> Iterator[None]:
-    """Explains why the user's object had to be copied, if that fails."""
+def copying(singles: Iterable[Any]) -> Iterator[None]:
+    """Explains why the user's object, which holds `singles`, is copied, where that may go wrong."""
+    if any(isinstance(env.unwrapped, EzPickle) for env in singles):
+        warnings.warn(
+            "eval_every plays a copy that is built from the environment's arguments, so it lacks "
+            "any change made since; to be sure, pass a function that builds the environment",
+            stacklevel=3,
+        )
     try:
         yield
     except Exception as error:

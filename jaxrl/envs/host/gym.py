@@ -27,6 +27,8 @@ def is_gymnasium(env: Any) -> bool:
 
 def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> HostEnv:
     """Adapts the user's object, or else what `make` builds, of which `first` is used up."""
+    if make is not None and _gives_again(make, first):
+        make = None
     with contextlib.nullcontext() if make is None else contextlib.closing(first):
         refuse_unknown("setting for an environment object", given, HostOptions.names())
         kind = SingleEnvs if isinstance(first, gymnasium.Env) else VectorEnvs
@@ -66,6 +68,16 @@ def make(name: str, given: dict[str, Any]) -> HostEnv:
             raise InputError(f"{name} cannot be built with {arguments}: {cause}") from error
     with contextlib.closing(first):
         return SingleEnvs(first, build, options)
+
+
+def _gives_again(make: Callable[[], Any], first: Any) -> bool:
+    """`lambda: env` builds nothing: a second copy would be the one that is being trained on."""
+    with blaming_the_environment():
+        second = make()
+        if second.unwrapped is first.unwrapped:
+            return True
+        second.close()
+    return False
 
 
 def _find(name: str) -> Registration:

@@ -58,18 +58,13 @@ class SingleEnvs(HostEnv):
         make = functools.partial(build, source, options.max_episode_steps, options.action_repeat)
         if options.workers and not to_render:
             return _Batch(self, Workers(make, count, self._asks_mask, options.workers), count)
-        copies = Copies(make, list(range(count)), self._asks_mask)
-        if len({id(env.unwrapped) for env in copies.envs.values()}) < count:
-            raise InputError(
-                "the function returns one environment again and again; build a new one"
-            )
-        return _Batch(self, copies, count)
+        return _Batch(self, Copies(make, list(range(count)), self._asks_mask), count)
 
     def spare(self) -> HostEnv:
         if self._object is None:
             return self
         twin = copy.copy(self)
-        with copying():
+        with copying([self._object]):
             copy.deepcopy(self._object)
         vars(twin).update(_make=functools.partial(copy.deepcopy, self._object), is_borrowed=False)
         return twin

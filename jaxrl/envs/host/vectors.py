@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +47,12 @@ class VectorEnvs(HostEnv):
         self._adds_mask = wants_mask and ACTION_MASK in info
         if self._adds_mask:
             self.spec = arrays.with_mask_space(self.spec)
+        elif wants_mask and _has_mask_method(first.unwrapped):
+            warnings.warn(
+                "action_masks() is not used inside a vector environment; put the mask into info, "
+                "or pass a function that builds a single environment",
+                stacklevel=2,
+            )
 
     def start(self, count: int, *, to_render: bool) -> HostVector:
         return Autoreset(self._make(), self.spec, self._adds_mask, closes=not self.is_borrowed)
@@ -54,7 +61,7 @@ class VectorEnvs(HostEnv):
         if not self.is_borrowed:
             return self
         twin, make = copy.copy(self), functools.partial(_copy, self._make())
-        with copying():
+        with copying(getattr(self._make().unwrapped, "envs", [])):
             make().close()
         vars(twin).update(_make=make, is_borrowed=False)
         return twin
@@ -71,7 +78,10 @@ class Autoreset:
         self._shown: PyTree = None
 
     def reset(self, seeds: list[int]) -> PyTree:
-        self._is_resetting = np.zeros(self._count, bool)
+        inner = self._envs.unwrapped
+        # Without shared memory, Gymnasium 1.3's workers still do the reset that was pending.
+        if not (isinstance(inner, AsyncVectorEnv) and not inner.shared_memory):
+            self._is_resetting = np.zeros(self._count, bool)
         # One number is all that every vector environment takes.
         return self._read(*self._envs.reset(seed=seeds[0]))
 
@@ -142,6 +152,12 @@ def _autoreset_mode(envs: GymVector) -> AutoresetMode:
     """The metadata comes last: all vector environments over one class write into the same."""
     mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
     return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+
+
+def _has_mask_method(envs: GymVector) -> bool:
+    if not isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
+        return False
+    return any(envs.call("has_wrapper_attr", "action_masks"))
 
 
 def _time_limit(envs: GymVector) -> int | None:

@@ -6,6 +6,7 @@ script again; it also hangs on an exception that cannot be pickled.
 
 import contextlib
 import faulthandler
+import functools
 import os
 import pickle
 import signal
@@ -17,6 +18,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 import cloudpickle
+import gymnasium
 
 from jaxrl.core.errors import EnvError, InputError
 from jaxrl.envs.host.copies import Copies, GymEnv
@@ -38,7 +40,7 @@ class Workers:
     def __init__(
         self, make: Callable[[], GymEnv], count: int, asks_mask: bool, workers: int
     ) -> None:
-        recipe = pickled(make)
+        recipe, registered = pickled(make), _registrations()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._shares = [list(range(first, count, workers)) for first in range(min(workers, count))]
         with contextlib.ExitStack() as unfinished:
@@ -53,7 +55,7 @@ class Workers:
                 )
                 self._processes.append(process)
                 _send(process, sys.path)
-                _send(process, (recipe, share, asks_mask))
+                _send(process, (registered, recipe, share, asks_mask))
             for process in self._processes:
                 _receive(process)
             unfinished.pop_all()
@@ -111,12 +113,18 @@ def serve() -> None:
     # What an environment prints or reads must not mix with the messages.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=functools.partial(_leave_worker, answers.fileno()))
     # A scheduler may signal every process of a job; the run saves first, and then ends this one.
     signal.signal(signal.SIGTERM, lambda *_: None)
     with contextlib.suppress(BrokenPipeError), answers, contextlib.ExitStack() as stack:
         try:
-            recipe, indices, asks_mask = first_request
-            copies = Copies(pickle.loads(recipe), indices, asks_mask)
+            registered, recipe, indices, asks_mask = first_request
+            make = pickle.loads(recipe)
+            for env_id, registration in registered.items():
+                with contextlib.suppress(Exception):
+                    gymnasium.registry.setdefault(env_id, pickle.loads(registration))
+            copies = Copies(make, indices, asks_mask)
             stack.callback(copies.close)
             _write(answers, (None, {}))
             while requests.peek(1):
@@ -124,6 +132,22 @@ def serve() -> None:
                 _write(answers, (None, getattr(copies, method)(arguments)))
         except (Exception, SystemExit) as error:
             _write(answers, (f"{type(error).__name__}: {error}", traceback.format_exc()))
+
+
+def _leave_worker(answers: int) -> None:
+    """For a process that an environment forks: with the pipe, it would hide the worker's death."""
+    os.dup2(0, answers)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _registrations() -> dict[str, bytes]:
+    """A function may call `gymnasium.make` with an ID that only this process has registered."""
+    found = {}
+    for env_id, registration in gymnasium.registry.items():
+        # One that cannot travel matters only if it is used, and then its ID is named.
+        with contextlib.suppress(Exception):
+            found[env_id] = cloudpickle.dumps(registration)
+    return found
 
 
 def _opened(pipe: IO[bytes] | None) -> IO[bytes]:

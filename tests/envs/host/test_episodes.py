@@ -1,13 +1,19 @@
 """The host's side alone, without an agent."""
 
+import contextlib
 import functools
+import multiprocessing
+import os
 import threading
+import time
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 import jaxrl
 from jaxrl.envs.host.episodes import HostEpisodes
@@ -75,6 +81,62 @@ def test_a_worker_may_print(capfd):
     assert capfd.readouterr().err == "a word\n" * 2
 
 
+def test_a_function_that_builds_nothing_counts_as_the_object():
+    for env in (tagged(), vector(AutoresetMode.NEXT_STEP)):
+        assert jaxrl.make_env(lambda env=env: env).is_borrowed
+    assert not jaxrl.make_env(tagged).is_borrowed
+
+
+def test_a_worker_knows_the_ids_of_this_process(monkeypatch):
+    local = gymnasium.envs.registration.EnvSpec("Local-v0", altered(), disable_env_checker=True)
+    monkeypatch.setitem(gymnasium.registry, "Local-v0", local)
+    ((_, step, _),) = play(jaxrl.make_env(lambda: gymnasium.make("Local-v0", pay=2), workers=1), 1)
+    assert step.score.tolist() == [2, 2]
+
+
+def test_a_workers_death_shows_although_its_child_lives_and_ends_that_too(tmp_path):
+    def step(self, action):
+        server = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+        server.start()
+        (tmp_path / "pid").write_text(str(server.pid))
+        os._exit(7)
+
+    with pytest.raises(jaxrl.EnvError, match="died with status 7"):
+        play(jaxrl.make_env(altered(step=step), workers=1), 1)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        server = psutil.Process(int((tmp_path / "pid").read_text()))
+        psutil.wait_procs([server], timeout=1)
+        assert server.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_vectors_info_keeps_numpy_booleans_and_nested_masks():
+    class Reports(Tagged):
+        def step(self, action):
+            return *super().step(action)[:4], {"is_success": np.True_}
+
+    envs = SyncVectorEnv([lambda: TimeLimit(Reports(), 1), Reports])
+    ((_, step, _),) = play(jaxrl.make_env(RecordEpisodeStatistics(envs)), 1)
+    np.testing.assert_array_equal(step.info["is_success"], [1, 1])
+    np.testing.assert_array_equal(step.info["episode/r"], [1, np.nan])
+
+
+def test_a_reset_that_a_worker_still_owes_is_no_step():
+    envs = AsyncVectorEnv([tagged] * 2, shared_memory=False, context="spawn")
+    with contextlib.closing(envs), jaxrl.make_env(envs).open(2) as copies:
+        for _ in range(2):
+            episodes = HostEpisodes(copies, [1, 2])
+            while not episodes.ended.all():
+                _, figures = episodes.step(ACTIONS)
+            assert figures.length.tolist() == [3, 3]
+
+
+def test_what_may_differ_from_the_users_intent_warns():
+    with pytest.warns(UserWarning, match="action_masks"):
+        jaxrl.make_env(vector(AutoresetMode.NEXT_STEP, DoorsByMethod))
+    with pytest.warns(UserWarning, match="lacks any change"):
+        jaxrl.make_env(gymnasium.make("Hopper-v5")).spare()
+
+
 def altered(**attributes):
     return type("Altered", (Tagged,), attributes)
 
@@ -90,7 +152,6 @@ def altered(**attributes):
         (lambda lock=threading.Lock(): tagged(), {"workers": 2}, "cannot be sent"),  # noqa: B008
         (vector(AutoresetMode.SAME_STEP), {"action_repeat": 2}, "action_repeat cannot reach"),
         (tagged, {"pay": 2}, "unknown setting"),
-        (functools.cache(tagged), {}, "one environment again and again"),
     ],
 )
 def test_bad_input(env, settings, message):
