@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent, AgentState, or_default
@@ -20,6 +21,7 @@ from jaxrl.networks.default import Encoder, Network, images_among
 from jaxrl.networks.heads import BetaHead, CategoricalHead, GaussianHead, Head, MultiCategoricalHead
 from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation
+from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.random import shuffled_indices
 from jaxrl.ops.returns import generalized_advantages, td_target
 from jaxrl.ops.statistics import masked_mean, standardize
@@ -151,6 +153,23 @@ class PPO(Agent[PPOState]):
         networks = self._networks(state.spec)
         return networks.value(state.critic.params, networks.encode(state.actor.params, obs))
 
+    def _rollout_values(self, state: PPOState, rollout: Transition) -> tuple[jax.Array, jax.Array]:
+        """The `[time, env]` values of the observations, and of the next ones where they count."""
+
+        def values(obs: PyTree) -> jax.Array:
+            return self._values(state, merge_leading_axes(obs)).reshape(-1, rollout.valid.shape[1])
+
+        value = values(rollout.obs)
+        if self._networks(state.spec).encoder is None:
+            return value, values(rollout.next_obs)
+        # Images are costly, and unless an episode was cut, nearly all have been valued just now.
+        is_new = ~rollout.terminated[:-1] & (rollout.truncated[:-1] | ~rollout.valid[1:])
+        return value, jax.lax.cond(
+            any_in_any_seed(is_new & rollout.valid[:-1]),
+            lambda: values(rollout.next_obs),
+            lambda: jnp.concatenate([value[1:], values(take(rollout.next_obs, np.s_[-1:]))]),
+        )
+
     def _estimate_advantages(self, state: PPOState, rollout: Transition) -> _Rows:
         axes = rollout.action.shape[:2]
         state.spec.assert_obs(rollout.obs, *axes)
@@ -159,10 +178,7 @@ class PPO(Agent[PPOState]):
             [rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], axes
         )
         rollout = state.normalizer.normalize(rollout)
-        value, next_value = (
-            self._values(state, merge_leading_axes(obs)).reshape(axes)
-            for obs in (rollout.obs, rollout.next_obs)
-        )
+        value, next_value = self._rollout_values(state, rollout)
         discount = jnp.where(rollout.terminated, 0.0, self.gamma)
         td_errors = td_target(rollout.reward, discount, next_value) - value
         advantage = generalized_advantages(

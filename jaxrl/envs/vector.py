@@ -11,6 +11,7 @@ from flax import struct
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.envs.checked import checked_reset, checked_step, time_limit
+from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.random import standard
 from jaxrl.ops.trees import select
 
@@ -70,17 +71,3 @@ class VectorEnv:
 
     def _keys(self, key: Key) -> Key:
         return standard(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.num_envs)))
-
-
-@jax.custom_batching.custom_vmap
-def any_in_any_seed(flags: jax.Array) -> jax.Array:
-    """`flags.any()` over every enclosing `vmap` too, so that a `cond` on it stays a branch.
-
-    Only for work whose result is masked by `flags` anyway.
-    """
-    return flags.any()
-
-
-@any_in_any_seed.def_vmap
-def _(axis_size: int, in_batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
-    return any_in_any_seed(flags), False

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.spaces import ArraySpace
-from jaxrl.networks.inputs import as_floats, as_image, image_sides
+from jaxrl.networks.inputs import as_image, image_sides, scale_of
 from jaxrl.networks.mlp import HIDDEN_GAIN, Dense, kernel_and_bias
 from jaxrl.ops.convolution import convolve
 
@@ -69,20 +70,22 @@ class CNN(nn.Module):
     def __call__(self, images: jax.Array) -> jax.Array:
         layers, features = self.vision.layout(self.space)
         gain = HIDDEN_GAIN if self.vision.orthogonal else None
-        x = as_floats(self.space, as_image(self.space, images))
+        x, scale = as_image(self.space, images), scale_of(self.space, images)
+        # Bytes go in as they are, which is a quarter of the memory to move.
+        x = x if x.dtype == jnp.uint8 else x.astype(jnp.float32)
         for layer in layers:
-            x = nn.relu(Conv(layer, gain)(x))
+            x, scale = nn.relu(Conv(layer, gain)(x, scale)), 1.0
         return nn.relu(Dense(features, gain)(x.reshape(len(x), -1).T)).T
 
 
 class Conv(nn.Module):
-    """A convolution with the parameters of an `nn.Conv`."""
+    """A convolution with the parameters of an `nn.Conv`, on `scale` times its input."""
 
     layer: Convolution
     gain: float | None
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, scale: float) -> jax.Array:
         channels, size, stride = self.layer
         kernel, bias = kernel_and_bias(self, (size, size, x.shape[-1], channels), self.gain)
-        return convolve(x, kernel, stride) + bias[None, None, None]
+        return convolve(x, scale * kernel, stride) + bias[None, None, None]

@@ -54,18 +54,16 @@ def as_image(space: ArraySpace, batch: jax.Array) -> jax.Array:
     return batch.reshape(*batch.shape[:3], -1)
 
 
-def as_floats(space: ArraySpace, batch: jax.Array) -> jax.Array:
+def scale_of(space: ArraySpace, batch: jax.Array) -> float:
     """Bytes are divided by their upper bound, unless a normaliser has made floats of them."""
-    if batch.dtype == jnp.uint8:
-        return batch.astype(jnp.float32) * (1 / max(int(space.high.max()), 1))
-    return batch.astype(jnp.float32)
+    return 1 / max(int(space.high.max()), 1) if batch.dtype == jnp.uint8 else 1.0
 
 
 def as_vector(space: ArraySpace, batch: jax.Array) -> jax.Array:
     """`[batch, features]` floats. Each choice among alternatives becomes one-hot."""
     rows = batch.reshape(len(batch), space.size)
     if not isinstance(space, Discrete | MultiDiscrete):
-        return as_floats(space, rows)
+        return rows.astype(jnp.float32) * scale_of(space, rows)
     values = np.concatenate(list(map(np.arange, space.low.flat, (space.high + 1).flat)))
     columns = rows[:, np.repeat(np.arange(space.size), space.counts)]
     return jnp.asarray(columns == values[None], jnp.float32)

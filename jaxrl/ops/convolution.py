@@ -11,21 +11,23 @@ import jax
 import jax.numpy as jnp
 
 _IMAGES_AT_ONCE = 8
+_Pair = tuple[jax.Array, jax.Array]
 
 
 def convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """Slides a `[size, size, in, out]` kernel over `[batch, height, width, in]` images."""
-    result: jax.Array = jax.lax.platform_dependent(
-        images,
-        kernel,
-        cpu=functools.partial(_by_patches, stride=stride),
-        default=functools.partial(
-            jax.lax.conv_general_dilated,
-            window_strides=(stride, stride),
-            padding="VALID",
+    """Slides a `[size, size, in, out]` kernel over `[batch, height, width, in]` floats or bytes."""
+
+    def by_xla(images: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jax.lax.conv_general_dilated(
+            images.astype(kernel.dtype),
+            kernel,
+            (stride, stride),
+            "VALID",
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        ),
-    )
+        )
+
+    on_cpu = functools.partial(_by_patches, stride=stride)
+    result: jax.Array = jax.lax.platform_dependent(images, kernel, cpu=on_cpu, default=by_xla)
     return result
 
 
@@ -35,72 +37,56 @@ def _by_patches(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     reach, group = -(-size // stride), min(count, _IMAGES_AT_ONCE)
     rows, columns = ((side - size) // stride + reach for side in images.shape[1:3])
     kernel = _blocks(kernel[None], 1, reach, reach, stride).reshape(-1, kernel.shape[-1])
-    images = _resized(images, (-(-count // group) * group, rows * stride, columns * stride))
-    groups = images.reshape(-1, group, *images.shape[1:])
-    result = _multiply_patches(groups, kernel, stride, reach)
+    blocks = _blocks(images, -(-count // group) * group, rows, columns, stride)
+    result = _multiply_patches(blocks.reshape(-1, group, *blocks.shape[1:]), kernel, reach)
     return jax.lax.collapse(result, 0, 2)[:count]
 
 
-def _resized(array: jax.Array, leading: tuple[int, ...]) -> jax.Array:
-    """Cuts the leading axes, or fills them up with zeros."""
-    change = [(0, new - old, 0) for new, old in zip(leading, array.shape, strict=False)]
-    unchanged = [(0, 0, 0)] * (array.ndim - len(leading))
-    return jax.lax.pad(array, jnp.zeros((), array.dtype), change + unchanged)
-
-
 def _blocks(array: jax.Array, count: int, rows: int, columns: int, stride: int) -> jax.Array:
-    """`[count, rows, columns, the rest]`."""
-    array = _resized(array, (count, rows * stride, columns * stride))
-    return (
-        array.reshape(count, rows, stride, columns, -1)
-        .swapaxes(2, 3)
-        .reshape(count, rows, columns, -1)
-    )
+    """`[count, rows, columns, the rest]`, from an array that is cut, or filled up with zeros."""
+    sizes = (count, rows * stride, columns * stride, *array.shape[3:])
+    change = [(0, new - old, 0) for new, old in zip(sizes, array.shape, strict=True)]
+    array = jax.lax.pad(array, jnp.zeros((), array.dtype), change)
+    by_block = array.reshape(count, rows, stride, columns, -1).swapaxes(2, 3)
+    return by_block.reshape(count, rows, columns, -1)
 
 
-def _patches(images: jax.Array, stride: int, reach: int) -> jax.Array:
-    """`[image, row, column, patch]`."""
-    rows, columns = (side // stride for side in images.shape[1:3])
-    blocks = _blocks(images, len(images), rows, columns, stride)
+def _patches(blocks: jax.Array, reach: int) -> jax.Array:
+    """`[image, row, column, patch]` floats."""
+    rows, columns = (side - reach + 1 for side in blocks.shape[1:3])
+    floats = blocks.astype(jnp.float32)
     shifted = [
-        blocks[:, down : rows - reach + 1 + down, right : columns - reach + 1 + right]
+        floats[:, down : down + rows, right : right + columns]
         for down in range(reach)
         for right in range(reach)
     ]
     return jnp.concatenate(shifted, axis=-1)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _multiply_patches(groups: jax.Array, kernel: jax.Array, stride: int, reach: int) -> jax.Array:
-    result: jax.Array = jax.lax.map(lambda images: _patches(images, stride, reach) @ kernel, groups)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _multiply_patches(groups: jax.Array, kernel: jax.Array, reach: int) -> jax.Array:
+    result: jax.Array = jax.lax.map(lambda blocks: _patches(blocks, reach) @ kernel, groups)
     return result
 
 
-def _forward(
-    groups: jax.Array, kernel: jax.Array, stride: int, reach: int
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    return _multiply_patches(groups, kernel, stride, reach), (groups, kernel)
+def _forward(groups: jax.Array, kernel: jax.Array, reach: int) -> tuple[jax.Array, _Pair]:
+    return _multiply_patches(groups, kernel, reach), (groups, kernel)
 
 
-def _backward(
-    stride: int, reach: int, inputs: tuple[jax.Array, jax.Array], slopes: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _backward(reach: int, inputs: _Pair, slopes: jax.Array) -> _Pair:
     """The barriers keep the transposes out of the products, which then reach XLA's quick kernel."""
     groups, kernel = inputs
     transposed = jax.lax.optimization_barrier(kernel.T)
 
-    def of_group(
-        total: jax.Array, group: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
-        images, slope = group
-        patches, to_images = jax.vjp(lambda images: _patches(images, stride, reach), images)
+    def of_group(total: jax.Array, group: _Pair) -> _Pair:
+        blocks, slope = group
+        patches, to_blocks = jax.vjp(lambda blocks: _patches(blocks, reach), blocks)
         by_channel = jax.lax.optimization_barrier(jax.lax.collapse(slope, 0, 3).T)
-        return total + by_channel @ jax.lax.collapse(patches, 0, 3), to_images(slope @ transposed)[
-            0
-        ]
+        total += by_channel @ jax.lax.collapse(patches, 0, 3)
+        return total, to_blocks(slope @ transposed)[0]
 
-    of_kernel, of_images = jax.lax.scan(of_group, jnp.zeros_like(transposed), (groups, slopes))
-    return of_images, of_kernel.T
+    of_kernel, of_blocks = jax.lax.scan(of_group, jnp.zeros_like(transposed), (groups, slopes))
+    return of_blocks, of_kernel.T
 
 
 _multiply_patches.defvjp(_forward, _backward)

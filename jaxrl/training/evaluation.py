@@ -14,7 +14,8 @@ from jaxrl.core.types import SUCCESS, Key, PyTree
 from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
-from jaxrl.envs.vector import Episodes, VectorEnv, any_in_any_seed
+from jaxrl.envs.vector import Episodes, VectorEnv
+from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.trees import select, take
 from jaxrl.training.host_evaluation import play_on_host
 from jaxrl.training.outcomes import Outcomes

@@ -90,6 +90,27 @@ def test_several_choices_are_independent_and_masked():
     assert policy.entropy()[0] == pytest.approx(np.log(2) + np.log(4) - 0.75 * np.log(3), rel=1e-5)
 
 
+@pytest.mark.parametrize("ends", ["terminated", "truncated", "valid"])
+def test_ppo_bootstraps_from_the_true_next_image(ends):
+    # With one minibatch and lambda 0, the critic's loss is the mean squared TD error.
+    agent = small("ppo", gae_lambda=0, gamma=0.5, epochs=1, batch_size=6, cnn_features=4)
+    state = jax.jit(agent.init, static_argnums=1)(
+        KEY, jaxrl.EnvSpec(pixels(5, 5), jaxrl.Discrete(2))
+    )
+    frames = np.random.default_rng(0).integers(256, size=(8, 1, 5, 5), dtype=np.uint8)
+    obs, next_obs = frames[[0, 1, 2, 4, 5, 6]], frames[[1, 2, 3, 5, 6, 7]]
+    flags = {"terminated": np.zeros((6, 1), bool), "truncated": np.zeros((6, 1), bool)}
+    flags["valid"] = np.ones((6, 1), bool)
+    flags[ends][3 if ends == "valid" else 2] ^= True
+    zero = np.zeros((6, 1), np.int32)
+    extras = {"sample": zero, "log_prob": 0.0 * zero}
+    rollout = jaxrl.Transition(obs, zero, 0.0 * zero, next_obs, **flags, extras=extras)
+    _, metrics = jax.jit(agent.update)(state, rollout, KEY)
+    value, next_value = (jax.jit(agent.values)(state, x[:, 0]) for x in (obs, next_obs))
+    errors = (0.5 * next_value * ~flags["terminated"][:, 0] - value)[flags["valid"][:, 0]]
+    assert metrics["critic_loss"] == pytest.approx(np.mean(errors**2), rel=1e-4)
+
+
 class Anything(gymnasium.Env):
     observation_space = spaces.Dict(
         camera=spaces.Box(0, 255, (1, 6, 6), np.uint8),
