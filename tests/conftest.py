@@ -14,11 +14,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# XLA reads these when it starts. They halve the time that it takes to compile a small program.
-QUICK_CODE_GENERATION = (
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-)
-os.environ["XLA_FLAGS"] = f"{QUICK_CODE_GENERATION} {os.environ.get('XLA_FLAGS', '')}"
+# XLA reads this when it starts. Splitting a program up only costs time where all cores are busy.
+ONE_MODULE = "--xla_cpu_parallel_codegen_split_count=1"
+os.environ["XLA_FLAGS"] = f"{ONE_MODULE} {os.environ.get('XLA_FLAGS', '')}"
 
 LIGHT = ("core", "memory", "ops")
 

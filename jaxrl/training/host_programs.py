@@ -1,38 +1,30 @@
 """The programs of a run whose environments are stepped in Python."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.errors import InputError
-from jaxrl.core.spaces import zeros
 from jaxrl.core.types import PyTree
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.host.episodes import Figures, HostEpisodes
-from jaxrl.ops.packing import Packing
+from jaxrl.envs.host.episodes import HostEpisodes
 from jaxrl.ops.trees import take
 from jaxrl.training.evaluation import evaluate_seeds
-from jaxrl.training.host_collection import Draft, HostCollector
+from jaxrl.training.host_calls import HostCalls
 from jaxrl.training.host_info import InfoLog
 from jaxrl.training.loop import Loop, RunState
 from jaxrl.training.outcomes import Outcomes
-from jaxrl.training.programs import Droppable, Programs, Report, inspect, report, split
-from jaxrl.training.seeds import over_seeds
+from jaxrl.training.programs import Droppable, Programs, Report, report, split
 from jaxrl.training.tally import Tally
 
 
 class HostPrograms(Programs):
-    """Two compiled calls take turns with the environments: `act` each step, `learn` each iteration.
-
-    All seeds share one batch of environments, in which each has `num_envs` copies in a row.
-    """
+    """Lets the compiled `HostCalls` and the environments take turns."""
 
     def __init__(
         self,
@@ -52,71 +44,7 @@ class HostPrograms(Programs):
         super().__init__(agent, loop, seeds)
 
     def _trace(self, loop: Loop) -> dict[str, Any]:
-        collector, agent = loop.collector, self._agent
-        assert isinstance(collector, HostCollector)
-        # Within a chunk, the agent, the states and the tally travel packed; the drafts always do.
-        run = Packing((agent, self.shapes, self.empty_tally))
-
-        def begin(agent: Agent[Any], rest: RunState, agents: AgentState) -> Any:
-            def one(state: RunState) -> tuple[RunState, Draft]:
-                memory, fresh = loop.memory.cut_episodes(state.memory), state.collector.restarted()
-                draft = collector.blank(agent, state.agent)
-                return state.replace(collector=fresh, memory=memory), draft
-
-            return over_seeds(one, rest.replace(agent=agents))
-
-        def enter(agent: Agent[Any], rest: RunState, agents: AgentState, tally: Tally) -> Any:
-            copies = jax.tree.map(jnp.copy, agents)
-            return run.pack((agent, rest.replace(agent=copies), tally))
-
-        def act(packed: Any, drafts: Any, obs: PyTree, is_fresh: jax.Array) -> Any:
-            agent, states, _ = run.unpack(packed)
-
-            def one(state: RunState, *rest: Any) -> Any:
-                key, _ = loop.keys(state)
-                return collector.act(agent, state.agent, state.collector, key, *rest)
-
-            seen = self._by_seed((obs, is_fresh), 0)
-            after, actions = over_seeds(one, states, draft.unpack(drafts), *seen)
-            return draft.pack(after), jax.lax.collapse(actions, 0, 2)
-
-        def learn(packed: Any, drafts: Any, next_obs: PyTree, figures: jax.Array) -> Any:
-            agent, *carried = run.unpack(packed)
-
-            def one(state: RunState, tally: Tally, *rest: Any) -> Any:
-                collected = collector.finish(agent, state.collector, *rest)
-                return loop.learn(agent, state, tally, collected)
-
-            answers = self._by_seed(next_obs, 1), self._by_seed(figures, 2)
-            return run.pack((agent, *over_seeds(one, *carried, draft.unpack(drafts), *answers)))
-
-        def leave(packed: Any, before: AgentState) -> Any:
-            _, states, tally = run.unpack(packed)
-            return states, over_seeds(functools.partial(inspect, loop), before, states, tally)
-
-        start = agent, *split(self.shapes)
-        draft = Packing(jax.eval_shape(begin, *start)[1])
-
-        def open_(*start: Any) -> Any:
-            states, drafts = begin(*start)
-            return states, draft.pack(drafts)
-
-        opening = jax.jit(open_, donate_argnums=1).trace(*start)
-        entering = jax.jit(enter, donate_argnums=1).trace(*start, self.empty_tally)
-        packed, drafts, space = entering.out_info, opening.out_info[1], self._env.spec
-        obs, next_obs = (
-            jax.eval_shape(functools.partial(zeros, space.observation_space, *time, self._count))
-            for time in ((), (self._update_every,))
-        )
-        figures = np.zeros((len(Figures._fields), self._update_every, self._count), np.float32)
-        is_fresh = np.zeros(self._count, bool)
-        return {
-            "learn": jax.jit(learn, donate_argnums=0).trace(packed, drafts, next_obs, figures),
-            "act": jax.jit(act, donate_argnums=1).trace(packed, drafts, obs, is_fresh),
-            "leave": jax.jit(leave, donate_argnums=0).trace(packed, self.shapes.agent),
-            "enter": entering,
-            "open": opening,
-        }
+        return HostCalls(self._agent, loop, self.shapes, self.empty_tally).trace()
 
     def compile(self, *, with_start: bool, meanwhile: Callable[[], None]) -> None:
         with warnings.catch_warnings():
@@ -133,7 +61,7 @@ class HostPrograms(Programs):
             for word in np.random.SeedSequence([seed, steps]).generate_state(self._axes[1])
         ]
         self._episodes = HostEpisodes(stack.enter_context(self._env.open(self._count)), seeds)
-        states, self._drafts = self._compiled["open"](self._agent, *split(states))
+        states, self._drafts = self._compiled["begin"](self._agent, *split(states))
         return states
 
     def chunk(
@@ -174,15 +102,6 @@ class HostPrograms(Programs):
         info.add(steps)
         next_obs = jax.tree.map(lambda *parts: np.array(parts), *(step.obs for step in steps))
         return next_obs, np.array(figures, np.float32).swapaxes(0, 1)
-
-    def _by_seed(self, batch: PyTree, axis: int) -> PyTree:
-        """Splits the axis of all copies, and brings the seeds to the front."""
-
-        def separate(leaf: jax.Array) -> jax.Array:
-            shape = (*leaf.shape[:axis], *self._axes, *leaf.shape[axis + 1 :])
-            return jnp.moveaxis(leaf.reshape(shape), axis, 0)
-
-        return jax.tree.map(separate, batch)
 
 
 def _check_size(env: HostEnv, num_seeds: int, num_envs: int) -> None:

@@ -108,7 +108,7 @@ def test_ppo_bootstraps_from_the_true_next_image(ends):
     _, metrics = jax.jit(agent.update)(state, rollout, KEY)
     value, next_value = (jax.jit(agent.values)(state, x[:, 0]) for x in (obs, next_obs))
     errors = (0.5 * next_value * ~flags["terminated"][:, 0] - value)[flags["valid"][:, 0]]
-    assert metrics["critic_loss"] == pytest.approx(np.mean(errors**2), rel=1e-4)
+    assert metrics["critic_loss"] == pytest.approx(float(np.mean(errors**2)), rel=1e-4)
 
 
 class Anything(gymnasium.Env):
