@@ -30,6 +30,14 @@ def test_gymnax_environments_step_within_their_specs(env_id):
     assert jax.eval_shape(step).obs.shape == env.spec.observation_space.shape
 
 
+@pytest.mark.parametrize("name", ["Breakout-MinAtar", "Catch-bsuite"])
+def test_gymnax_draws_its_planes_or_its_own_figure(name):
+    env = jaxrl.make_env(f"gymnax:{name}")
+    picture = env.render(jax.jit(env.reset)(KEY, env.params)[0], env.params)
+    assert (picture.dtype, picture.shape[2]) == (np.uint8, 3)
+    assert len(np.unique(picture.reshape(-1, 3), axis=0)) >= 3
+
+
 def test_gymnax_gives_what_its_own_step_gives_and_takes_its_parameters():
     env = jaxrl.make_env("gymnax:CartPole-v1", gravity="20", max_episode_steps=600)
     assert (env.params["gravity"], env.spec.max_episode_steps) == (20, 600)

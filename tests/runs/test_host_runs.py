@@ -91,8 +91,7 @@ def test_masked_agents_never_try_a_closed_door_and_find_the_best(algorithm):
         policy(7)
 
 
-def test_a_video_shows_the_first_evaluation_episode(monkeypatch):
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+def test_a_video_shows_the_first_evaluation_episode():
     run = train(small("ppo"), "gym:Pendulum-v1", steps=16, **{"env.max_episode_steps": 6})
     recording = run.render()
     assert recording.episode_return == pytest.approx(run.evaluate()[0, 0], rel=1e-5)

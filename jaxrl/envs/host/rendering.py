@@ -1,6 +1,10 @@
-"""Gets pictures from Gymnasium's environments."""
+"""Gets pictures from Gymnasium's environments, with or without a screen."""
 
 import contextlib
+import ctypes.util
+import functools
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +21,8 @@ def prepare_rendering(env: Any) -> Iterator[None]:
     before = env.render_mode
     if before != _MODE and _MODE not in env.metadata.get("render_modes", ()):
         raise InputError(f"to be drawn, {type(env).__name__} needs the render mode {_MODE!r}")
+    unset = {name: x for name, x in _without_a_screen(env).items() if name not in os.environ}
+    os.environ.update(unset)
     env.render_mode = _MODE
     try:
         yield
@@ -24,3 +30,22 @@ def prepare_rendering(env: Any) -> Iterator[None]:
         raise missing_extra(f"drawing {type(env).__name__}", "gym") from error
     finally:
         env.render_mode = before
+        for name in unset:
+            del os.environ[name]
+
+
+def _without_a_screen(env: Any) -> dict[str, str]:
+    """The variables that keep pygame quiet, and MuJoCo from opening a window, on a server."""
+    if sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+        return {}
+    if not hasattr(env, "mujoco_renderer") or "MUJOCO_GL" in os.environ:
+        return {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+    if (backend := _offscreen_backend()) is None:
+        raise InputError("without a screen, MuJoCo draws with OSMesa or EGL; install libosmesa6")
+    return {"MUJOCO_GL": backend}
+
+
+@functools.cache
+def _offscreen_backend() -> str | None:
+    """OSMesa comes first, since EGL's library may be there without a driver."""
+    return next((x.lower() for x in ("OSMesa", "EGL") if ctypes.util.find_library(x)), None)
