@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import html
 import io
 import math
@@ -111,8 +110,6 @@ def _record_on_host(
     with contextlib.closing(shots):
         for pixels, steps, total in shots:  # noqa: B007 - The last of them count.
             film.add(pixels)
-    # MuJoCo's viewer sits in a cycle, and prints tracebacks if it lives until Python ends.
-    gc.collect()
     return Recording(film.gif(), ".gif", steps, total)
 
 
