@@ -10,15 +10,15 @@ from jaxrl.agents.registry import ALGORITHMS
 from tests.probes import KEY, Probe, actions_for, fit, flat, small
 
 pytestmark = pytest.mark.usefixtures("full_compiler")
-# The probes' values are those of the rewards alone, without an entropy bonus.
-SETTINGS = {"sac": {"temperature": 1e-3, "tune_temperature": False}, "dqn": {"target_every": 1}}
+# For values that are those of the rewards alone, without an entropy bonus, and soon reached.
+FOR_VALUES = {"sac": {"temperature": 1e-3, "tune_temperature": False}, "dqn": {"target_every": 1}}
 
 
 def learn(algorithm, env, steps=12_000, **settings):
     if algorithm == "ppo":
         steps, settings = 3 * steps, {"normalize_obs": False, "update_every": 8} | settings
     else:
-        settings = {"tau": 0.1} | SETTINGS.get(algorithm, {}) | settings
+        settings = {"tau": 0.1} | settings
     agent = small(
         algorithm, gamma=0.9, learning_rate=1e-2, learning_rate_decay="linear", **settings
     )
@@ -61,21 +61,24 @@ class Tasks(jaxrl.Environment):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_time_limit_bootstraps_from_the_final_observation_and_a_termination_does_not(algorithm):
-    found = values(*learn(algorithm, Tasks(actions_for(algorithm))), *np.eye(7)[:6])
+    learned = learn(algorithm, Tasks(actions_for(algorithm)), **FOR_VALUES.get(algorithm, {}))
+    found = values(*learned, *np.eye(7)[:6])
     np.testing.assert_allclose(found[:3], [10, 9, 10], atol=0.2)
     np.testing.assert_allclose(found[3:], [2.71, 1.9, 1], atol=0.1)
 
 
 @pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name != "dqn"])
 def test_narrow_and_wide_action_bounds_learn_alike(algorithm):
-    bounds = jnp.array([1.0, 100.0])
+    def best_action(bound):
+        def reward(time, action):
+            return -((action[0] / bound - 0.5) ** 2)
 
-    def reward(time, action):
-        return -((action / bounds - 0.5) ** 2).sum()
+        env = Probe(lambda time: 1.0, reward, 1, actions=jaxrl.Box(-bound, bound, (1,)))
+        action = noise_free(*learn(algorithm, env), jnp.ones((1, 1)))
+        return env.spec.to_env_action(action)[0, 0]
 
-    env = Probe(lambda time: 1.0, reward, 1, actions=jaxrl.Box(-bounds, bounds))
-    action = noise_free(*learn(algorithm, env), jnp.ones((1, 1)))
-    np.testing.assert_allclose(env.spec.to_env_action(action)[0], [0.5, 50], rtol=0.2)
+    assert best_action(1) == pytest.approx(0.5, abs=0.1)
+    assert best_action(100) == pytest.approx(50, abs=10)
 
 
 def test_the_beta_head_finds_the_best_action():

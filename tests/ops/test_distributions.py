@@ -35,7 +35,7 @@ def test_beta():
 
 
 def test_beta_head_adds_one_to_softplus():
-    policy = BetaHead(2)({}, rows(0, -100))
+    policy = BetaHead(2)({}, rows(0, -100), None)
     assert (policy.alpha[0, 0], policy.beta[0, 0]) == pytest.approx((1 + np.log(2), 1))
 
 

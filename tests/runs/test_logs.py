@@ -114,5 +114,5 @@ def test_weights_and_biases_gets_every_row_once_offline_also_after_a_resume(tmp_
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(jaxrl.InputError, match="pip install wandb"):
+    with pytest.raises(jaxrl.InputError, match=r"pip install '\.\[wandb\]'"):
         train("ddpg", wandb_project="trial")
