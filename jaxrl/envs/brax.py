@@ -1,7 +1,6 @@
 """Brax's environments, without its wrappers: those reuse one start and lose final observations."""
 
 import inspect
-import math
 import warnings
 from typing import Any, Literal
 
@@ -9,21 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.protocols import Environment
-from jaxrl.core.spaces import Box
-from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
+from jaxrl.envs.physics import PhysicsEnv
 from jaxrl.envs.quiet import quiet_mujoco
 
 Backend = Literal["generalized", "spring", "positional", "mjx"]
 _EPISODE_STEPS = 1000
 
 
-class BraxEnv(Environment):
+class BraxEnv(PhysicsEnv):
     """Adapts an unwrapped `brax.envs.Env`, whose actions lie in [-1, 1]."""
-
-    has_costly_steps = True
 
     def __init__(self, env: Any) -> None:
         if _has_training_wrapper(env):
@@ -33,19 +27,7 @@ class BraxEnv(Environment):
             )
         _prepare_brax()
         self.brax_env = env
-        # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
-        self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
-        obs = jax.eval_shape(self._reset, jax.eval_shape(jax.random.key, 0)).obs
-        observations = jax.tree.map(lambda x: Box(-math.inf, math.inf, x.shape, x.dtype), obs)
-        self.spec = EnvSpec(observations, Box(-1, 1, (env.action_size,)), _EPISODE_STEPS)
-
-    def reset(self, key: Key, params: None) -> tuple[Any, PyTree]:
-        state = self._reset(key)
-        return state, state.obs
-
-    def step(self, state: Any, action: jax.Array, key: Key, params: None) -> tuple[Any, TimeStep]:
-        state = self._step(state, action)
-        return state, TimeStep(state.obs, state.reward, state.done > 0, info=state.metrics)
+        super().__init__(env, _EPISODE_STEPS)
 
     def viewer(self, states: list[Any], steps_per_state: int) -> str:
         """Brax's interactive HTML page for an episode."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.protocols import Environment
-from jaxrl.core.spaces import map_space
+from jaxrl.core.spaces import map_space, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import read_value
@@ -36,7 +36,7 @@ class GymnaxEnv(Environment):
         params = self._params.replace(**params)
         obs, state = self.gymnax_env.reset_env(key, params)
         # Some start a field as an integer or a Python float that their step makes something else.
-        action = jnp.zeros(self.spec.action_space.shape, self.spec.action_space.dtype)
+        action = zeros(self.spec.action_space)
         stepped = jax.eval_shape(lambda: self.gymnax_env.step_env(key, state, action, params)[1])
         return jax.tree.map(_like, state, stepped), self._shaped(obs)
 

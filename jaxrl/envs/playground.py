@@ -1,32 +1,27 @@
 """MuJoCo Playground's environments, without the wrappers that reuse one start."""
 
 import importlib
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from jaxrl.core.errors import InputError, missing_extra
-from jaxrl.core.protocols import Environment
-from jaxrl.core.spaces import Box
-from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import Key, PyTree, TimeStep
+from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import read_value
 from jaxrl.envs.brax import viewer_page
+from jaxrl.envs.physics import PhysicsEnv
 from jaxrl.envs.quiet import quiet_mujoco
 
 # Playground's names for `max_episode_steps` and `action_repeat`.
 _LIMIT, _REPEAT = "episode_length", "action_repeat"
 
 
-class PlaygroundEnv(Environment):
+class PlaygroundEnv(PhysicsEnv):
     """Adapts an unwrapped `MjxEnv`, whose actions lie in [-1, 1].
 
     An observation that is a dict stays one, so its `privileged_state` reaches the critics alone.
     """
-
-    has_costly_steps = True
 
     def __init__(self, env: Any) -> None:
         if env is not env.unwrapped and "wrapper" in type(env).__module__:
@@ -35,22 +30,13 @@ class PlaygroundEnv(Environment):
                 "pass what registry.load returns"
             )
         self.playground_env = env
-        # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
-        self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
-        obs = jax.eval_shape(self._reset, jax.eval_shape(jax.random.key, 0)).obs
-        observations = jax.tree.map(lambda x: Box(-math.inf, math.inf, x.shape, x.dtype), obs)
         config = vars(env.unwrapped)["_config"]
         self.action_repeat: int = config.get(_REPEAT, 1)
-        self.spec = EnvSpec(observations, Box(-1, 1, (env.action_size,)), config.get(_LIMIT))
+        super().__init__(env, config.get(_LIMIT))
 
     def reset(self, key: Key, params: None) -> tuple[Any, PyTree]:
         # Playground keeps the key in its state, and a checkpoint takes plain arrays best.
-        state = self._reset(jax.random.key_data(key))
-        return state, state.obs
-
-    def step(self, state: Any, action: jax.Array, key: Key, params: None) -> tuple[Any, TimeStep]:
-        state = self._step(state, action)
-        return state, TimeStep(state.obs, state.reward, state.done > 0, info=state.metrics)
+        return super().reset(jax.random.key_data(key), params)
 
     def viewer(self, states: list[Any], steps_per_state: int) -> str:
         """An episode in Brax's HTML viewer, which unlike MuJoCo's renderer needs no OpenGL."""

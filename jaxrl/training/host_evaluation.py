@@ -13,7 +13,7 @@ from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.types import SUCCESS, Key, PyTree
 from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.host.base import HostEnv, blaming_the_environment
-from jaxrl.envs.host.episodes import HostEpisodes
+from jaxrl.envs.host.episodes import HostEpisodes, draw_seeds
 from jaxrl.training.host_collection import safe_env_action
 from jaxrl.training.outcomes import Outcomes
 
@@ -92,8 +92,7 @@ def _act(structure: Any, sample: bool, held: list[Any], carried: Any, obs: PyTre
 
 
 def _start_seeds(key: Key, first: int, count: int) -> list[int]:
-    sequence = np.random.SeedSequence(np.asarray(jax.random.key_data(key)).tolist())
-    return [int(word >> 1) for word in sequence.generate_state(first + count)[first:]]
+    return draw_seeds(np.asarray(jax.random.key_data(key)).tolist(), first + count)[first:]
 
 
 def _play_round(

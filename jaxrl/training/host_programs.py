@@ -12,7 +12,7 @@ from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.host.episodes import HostEpisodes
+from jaxrl.envs.host.episodes import HostEpisodes, draw_seeds
 from jaxrl.ops.trees import take
 from jaxrl.training.evaluation import evaluate_seeds
 from jaxrl.training.host_calls import HostCalls
@@ -56,9 +56,7 @@ class HostPrograms(Programs):
         """Starts fresh episodes, from seeds that depend on the run's and on its steps so far."""
         steps = int(take(jax.device_get(states.collector.steps), 0))
         seeds = [
-            int(word >> 1)
-            for seed in self._seeds.tolist()
-            for word in np.random.SeedSequence([seed, steps]).generate_state(self._axes[1])
+            x for seed in self._seeds.tolist() for x in draw_seeds([seed, steps], self._axes[1])
         ]
         self._episodes = HostEpisodes(stack.enter_context(self._env.open(self._count)), seeds)
         states, self._drafts = self._compiled["begin"](self._agent, *split(states))

@@ -36,11 +36,6 @@ def write_rows(space: Space, batch: PyTree, rows: np.ndarray, new: PyTree) -> Py
     return map_space(write, space, batch, new)
 
 
-def take_rows(space: Space, batch: PyTree, rows: np.ndarray) -> PyTree:
-    """The observations at the indices `rows`."""
-    return map_space(lambda _, part: part[rows], space, batch)
-
-
 def as_own_actions(space: gymnasium.Space[Any], actions: np.ndarray) -> np.ndarray:
     """In the space's own dtype. A bound of 64 bits may lie within its rounding to 32."""
     own = actions.astype(space.dtype)

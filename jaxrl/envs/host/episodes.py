@@ -69,6 +69,11 @@ class HostEpisodes:
         )
 
 
+def draw_seeds(entropy: list[int], count: int) -> list[int]:
+    """Seeds for resets, of 31 bits, which every environment takes."""
+    return [int(word >> 1) for word in np.random.SeedSequence(entropy).generate_state(count)]
+
+
 def _is_finite(step: HostStep) -> np.ndarray:
     finite: np.ndarray = np.isfinite(step.score)
     for part in jax.tree.leaves(step.obs):

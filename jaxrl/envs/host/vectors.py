@@ -17,6 +17,7 @@ from jaxrl.envs.host import arrays
 from jaxrl.envs.host.base import HostEnv, HostStep, HostVector, blaming_the_environment, copying
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.singles import time_limit
+from jaxrl.ops.trees import take
 
 GymVector = VectorEnv[Any, Any, Any]
 
@@ -113,7 +114,7 @@ class Autoreset:
         if not ended.any():
             return self._shown
         rows, fresh = np.flatnonzero(ended), self._envs.reset(options={"reset_mask": ended.copy()})
-        new = arrays.take_rows(self._space, self._read(*fresh), rows)
+        new = take(self._read(*fresh), rows)
         return arrays.write_rows(self._space, self._shown, rows, new)
 
     def render(self) -> np.ndarray:
