@@ -18,12 +18,17 @@ from .core.types import Batch as Batch
 from .core.types import TimeStep as TimeStep
 from .core.types import Transition as Transition
 from .envs.registry import make_env as make_env
+from .ops.replicas import REPLICA_AXIS as REPLICA_AXIS
 from .runs.compare import plot as plot
 from .runs.policy import Policy as Policy
 from .runs.resume import resume as resume
 from .runs.run import Run as Run
 from .runs.run import load as load
 from .runs.start import train as train
+from .runs.sweeps.result import Sweep as Sweep
+from .runs.sweeps.result import load_sweep as load_sweep
+from .runs.sweeps.start import resume_sweep as resume_sweep
+from .runs.sweeps.start import sweep as sweep
 from .runs.views.recording import Recording as Recording
 from .training.evaluation import evaluate as evaluate
 from .training.program import make_train as make_train

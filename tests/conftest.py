@@ -18,6 +18,8 @@ settings.load_profile("seeded")
 ONE_MODULE = "--xla_cpu_parallel_codegen_split_count=1"
 os.environ["XLA_FLAGS"] = f"{ONE_MODULE} {os.environ.get('XLA_FLAGS', '')}"
 
+jax.config.update("jax_num_cpu_devices", 4)
+
 LIGHT = ("core", "memory", "ops")
 
 

@@ -8,6 +8,8 @@ import jaxrl
 from jaxrl.agents.base import OffPolicyAgent
 from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.training.collection import Collector
+from jaxrl.training.devices import choose_layout
+from jaxrl.training.members import Members
 from jaxrl.training.tally import read
 
 KEY = jax.random.key(0)
@@ -66,6 +68,12 @@ def gather(agent, env, num_envs, steps, key=KEY, state=None):
         return *collected, read(tally)
 
     return jax.jit(run)(state)
+
+
+def placed(agent, loop, seeds, devices=1):
+    """The first arguments of any `Programs`."""
+    layout = choose_layout(devices, seeds, loop.env, data_parallel=seeds == 1)
+    return Members.of(agent, range(seeds)), loop, layout
 
 
 def fit(agent, env, steps, num_envs=1, key=KEY):

@@ -4,8 +4,11 @@ import numpy as np
 from common import read_job, write_result
 
 import jaxrl
+from jaxrl.cli.launch import provide_cpu_devices
 
 job = read_job()
+# As the command does.
+provide_cpu_devices(None)
 agent_class = {"td3": jaxrl.TD3, "ppo": jaxrl.PPO}[job.pop("algorithm")]
 env, timed_steps, warmup_steps = job.pop("env"), job.pop("steps"), job.get("warmup_steps", 0)
 del job["library"]
@@ -26,7 +29,7 @@ steps, seconds = run.metrics["steps"][0], run.metrics["seconds"][0]
 first = np.argmax(steps > warmup_steps)
 write_result(
     ["jaxrl", "jax", "flax", "optax"],
-    speed=(steps[-2] - steps[first]) / (seconds[-2] - seconds[first]),
+    speed=len(run.seeds) * (steps[-2] - steps[first]) / (seconds[-2] - seconds[first]),
     compile_seconds=run.summary["compile_seconds"],
     device=run.summary["device"],
 )

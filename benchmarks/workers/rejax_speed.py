@@ -7,6 +7,7 @@ import rejax
 from common import read_job, seconds_for, write_result
 
 job = read_job()
+seeds = job.get("num_seeds", 1)
 shared = {
     "env": job["env"],
     "num_envs": job["num_envs"],
@@ -17,7 +18,8 @@ shared = {
 if job["algorithm"] == "td3":
     # No warm-up: it would count steps without updates.
     algorithm = rejax.TD3.create(
-        buffer_size=job["replay_size"],
+        # Its time grows with the replay, so beside our seeds it gets just what its run fills.
+        buffer_size=job["steps"] if seeds > 1 else job["replay_size"],
         batch_size=job["batch_size"],
         fill_buffer=0,
         actor_kwargs={"activation": "relu"},
@@ -34,13 +36,15 @@ else:
     )
 algorithm = algorithm.replace(eval_callback=lambda *_: ())
 
-key = jax.random.PRNGKey(job["seed"])
+key, train = jax.random.PRNGKey(job["seed"]), algorithm.train
+if seeds > 1:
+    key, train = jax.random.split(key, seeds), jax.vmap(train)
 began = time.perf_counter()
-train = jax.jit(algorithm.train).lower(key).compile()
+train = jax.jit(train).lower(key).compile()
 compile_seconds = time.perf_counter() - began
 write_result(
     ["rejax", "jax", "gymnax"],
-    speed=job["steps"] / seconds_for(lambda: jax.block_until_ready(train(key))),
+    speed=seeds * job["steps"] / seconds_for(lambda: jax.block_until_ready(train(key))),
     compile_seconds=compile_seconds,
     device=jax.devices()[0].device_kind,
 )

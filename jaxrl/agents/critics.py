@@ -19,6 +19,7 @@ from jaxrl.core.types import Batch, Key, Metrics, PyTree
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE
 from jaxrl.networks.calls import call, init_network
 from jaxrl.networks.inputs import without_privileged
+from jaxrl.ops import replicas
 
 
 def critic_loss(q_values: jax.Array, target: jax.Array) -> jax.Array:
@@ -112,7 +113,7 @@ class ActorCriticAgent(OffPolicyAgent[State]):
             return critic_loss(q_values, target), q_values.mean()
 
         params = state.critic.params
-        (value, q_value), gradients = jax.value_and_grad(loss, has_aux=True)(params)
+        (value, q_value), gradients = replicas.value_and_grad(loss, params, has_aux=True)
         max_norm = or_default(self.critic_max_grad_norm, self.max_grad_norm)
         gradients = jax.tree.map(
             lambda gradient, param: gradient + self.critic_weight_decay * param,

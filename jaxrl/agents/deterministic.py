@@ -14,6 +14,7 @@ from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import FRACTION, NON_NEGATIVE
+from jaxrl.ops import replicas
 from jaxrl.ops.noise import gaussian, linear_decay, ornstein_uhlenbeck
 from jaxrl.ops.trees import polyak
 
@@ -98,7 +99,7 @@ class DeterministicAgent(ActorCriticAgent[DeterministicState]):
             action = self._policy(state.spec, actor, obs)
             return actor_loss(self._q_values(state.spec, state.critic.params[:1], obs, action)[0])
 
-        value, gradients = jax.value_and_grad(loss)(state.actor.params)
+        value, gradients = replicas.value_and_grad(loss, state.actor.params)
         actor = self._step_actor(state, gradients, decay)
         return state.replace(
             actor=actor,

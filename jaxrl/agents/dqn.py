@@ -21,6 +21,7 @@ from jaxrl.core.types import Batch, Key, Metrics, PyTree
 from jaxrl.core.values import FRACTION, POSITIVE
 from jaxrl.networks.calls import call, init_network
 from jaxrl.networks.inputs import without_privileged
+from jaxrl.ops import replicas
 from jaxrl.ops.distributions import Categorical, masked, pick
 from jaxrl.ops.returns import td_target
 from jaxrl.ops.trees import polyak
@@ -142,7 +143,9 @@ class DQN(OffPolicyAgent[DQNState]):
             q_value = pick(self._q_values(spec, params, batch.obs), batch.action)
             return q_loss(q_value, target, self.loss), q_value.mean()
 
-        (value, q_value), gradients = jax.value_and_grad(loss, has_aux=True)(state.critic.params)
+        (value, q_value), gradients = replicas.value_and_grad(
+            loss, state.critic.params, has_aux=True
+        )
         gradients = clip_gradients(gradients, self.max_grad_norm)
         critic = state.critic.descend(gradients, self._critic_optimizer(decay))
 

@@ -1,5 +1,6 @@
 """Proximal policy optimisation."""
 
+import functools
 from typing import ClassVar, Literal, NamedTuple
 
 import chex
@@ -21,10 +22,11 @@ from jaxrl.networks.default import Encoder, Network, images_among
 from jaxrl.networks.heads import BetaHead, CategoricalHead, GaussianHead, Head, MultiCategoricalHead
 from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation
+from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.random import shuffled_indices
 from jaxrl.ops.returns import generalized_advantages, td_target
-from jaxrl.ops.statistics import masked_mean, standardize
+from jaxrl.ops.statistics import masked_losses, standardize
 from jaxrl.ops.trees import merge_leading_axes, select, take
 
 
@@ -128,15 +130,16 @@ class PPO(Agent[PPOState]):
     ) -> tuple[PPOState, Metrics]:
         """Learns from one `[time, env]` rollout. The metrics are means over its minibatches."""
         rows, decay = self._estimate_advantages(state, batch), self._decay(step)
-        size = len(rows.valid)
-        orders = jax.vmap(shuffled_indices, (0, None))(jax.random.split(key, self.epochs), size)
-        minibatches = orders.reshape(self.epochs * self._count_minibatches(size), self.batch_size)
+        size, keys = len(rows.valid), jax.random.split(replicas.own(key), self.epochs)
+        minibatches = jax.vmap(shuffled_indices, (0, None))(keys, size).reshape(
+            self.epochs * self._count_minibatches(size * replicas.count()),
+            replicas.share("batch_size", self.batch_size),
+        )
 
         def descend(state: PPOState, indices: jax.Array) -> tuple[PPOState, Metrics]:
             params = state.actor.params, state.critic.params
-            gradients, metrics = jax.grad(self._loss, has_aux=True)(
-                params, state.spec, take(rows, indices)
-            )
+            loss = functools.partial(self._loss, spec=state.spec, rows=take(rows, indices))
+            (_, metrics), gradients = replicas.value_and_grad(loss, params, has_aux=True)
             actor_gradients, critic_gradients = clip_gradients(gradients, self.max_grad_norm)
             actor = state.actor.descend(actor_gradients, self._actor_optimizer(decay))
             critic = state.critic.descend(critic_gradients, self._critic_optimizer(decay))
@@ -209,7 +212,7 @@ class PPO(Agent[PPOState]):
             "kl": ratio - 1 - log_ratio,
             "clip_fraction": (jnp.abs(ratio - 1) > self.clip_range).astype(jnp.float32),
         }
-        means = {name: masked_mean(values, rows.valid) for name, values in per_row.items()}
+        means = masked_losses(per_row, rows.valid)
         loss = means["actor_loss"] + self.value_coef * means["critic_loss"]
         return loss - self.entropy_coef * means["entropy"], means
 

@@ -14,6 +14,7 @@ from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
 from jaxrl.core.values import POSITIVE
+from jaxrl.ops import replicas
 from jaxrl.ops.distributions import SquashedGaussian
 from jaxrl.ops.returns import td_target
 from jaxrl.ops.trees import polyak
@@ -84,7 +85,7 @@ class SAC(ActorCriticAgent[SACState]):
     ) -> tuple[SACState, Metrics]:
         """One step of the critics, the actor, the temperature and the targets."""
         batch, decay, spec = self._prepare(state, batch), self._decay(step), state.spec
-        next_key, action_key = jax.random.split(key)
+        next_key, action_key = jax.random.split(replicas.own(key))
         tuned = jnp.exp(state.log_temperature.params)
         temperature = tuned if self.tune_temperature else jnp.asarray(self.temperature, tuned.dtype)
 
@@ -101,8 +102,8 @@ class SAC(ActorCriticAgent[SACState]):
             values, log_prob = value(actor, state.critic.params, batch.obs, action_key)
             return -values.mean(), -log_prob.mean()
 
-        (actor_loss, entropy), gradients = jax.value_and_grad(loss, has_aux=True)(
-            state.actor.params
+        (actor_loss, entropy), gradients = replicas.value_and_grad(
+            loss, state.actor.params, has_aux=True
         )
         state = state.replace(
             actor=self._step_actor(state, gradients, decay),

@@ -11,6 +11,7 @@ from jaxrl.agents.deterministic import DeterministicAgent, DeterministicState
 from jaxrl.core.settings import static, traced
 from jaxrl.core.types import Batch, Key, Metrics
 from jaxrl.core.values import NON_NEGATIVE, SIZE
+from jaxrl.ops import replicas
 from jaxrl.ops.noise import gaussian
 from jaxrl.ops.returns import td_target
 
@@ -41,7 +42,7 @@ class TD3(DeterministicAgent):
         """One step of the critics and, when it is their turn, of the actor and the targets."""
         batch, decay = self._prepare(state, batch), self._decay(step)
         next_action = self._policy(state.spec, state.actor_target, batch.next_obs)
-        noise = gaussian(next_action, key, self.target_noise)
+        noise = gaussian(next_action, replicas.own(key), self.target_noise)
         next_action = smooth_action(next_action, noise, self.target_noise_clip)
         next_values = self._q_values(state.spec, state.critic_target, batch.next_obs, next_action)
         target = td_target(batch.reward, batch.discount, next_values.min(axis=0))

@@ -11,6 +11,7 @@ import click
 
 from jaxrl.cli.options import show
 from jaxrl.core.errors import refuse_unknown
+from jaxrl.core.text import as_typed
 
 _TOPICS = ("algorithms", "settings", "environments", "presets")
 
@@ -100,9 +101,7 @@ def _describe(settings: Any, prefix: str = "") -> list[tuple[str, str]]:
 
 
 def _assignment(name: str, value: Any) -> str:
-    """As `--set` takes it."""
-    items = value if isinstance(value, list | tuple) else [value]
-    return f"{name}={','.join(str(item).lower() for item in items)}"
+    return f"{name}={as_typed(value)}"
 
 
 def _section(title: str, rows: Iterable[tuple[str, str]]) -> None:

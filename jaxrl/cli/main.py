@@ -10,9 +10,10 @@ from typing import NoReturn
 
 import click
 
+from jaxrl.cli.launch import has_joined_hosts
 from jaxrl.cli.listing import listing
 from jaxrl.cli.stored import evaluate, plot, render, replay
-from jaxrl.cli.train import resume, train
+from jaxrl.cli.train import resume, sweep, train
 from jaxrl.core.errors import EnvError, InputError, RunError
 from jaxrl.core.text import printable
 
@@ -29,7 +30,7 @@ def command(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-for subcommand in (train, resume, evaluate, plot, render, replay, listing):
+for subcommand in (train, sweep, resume, evaluate, plot, render, replay, listing):
     command.add_command(subcommand)
 
 
@@ -58,9 +59,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def run() -> NoReturn:
     """`main` as a process."""
-    status = main()
-    if status > _SIGNALLED:
-        # Python would wait for a compilation or an evaluation that nobody needs any more.
+    try:
+        status = main()
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if (status == 1) if has_joined_hosts() else (status > _SIGNALLED):
+        # Python would wait for a compilation or an evaluation that nobody needs any more, and
+        # JAX for processes that are waiting for this one.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)

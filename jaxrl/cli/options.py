@@ -25,11 +25,13 @@ def set_option(examples: str) -> Callable[[Any], Any]:
     )
 
 
-def parse_assignment(text: str) -> tuple[str, str]:
+def parse_assignment(
+    text: str, flag: str = "--set", example: str = "gamma=0.98"
+) -> tuple[str, str]:
     """Splits KEY=VALUE. Dashes in the key count as underscores, as they do in flags."""
     name, equals, value = text.partition("=")
     if not (equals and name.strip()):
-        raise InputError(f"--set takes KEY=VALUE, such as gamma=0.98, not {text!r}")
+        raise InputError(f"{flag} takes KEY=VALUE, such as {example}, not {text!r}")
     return name.strip().replace("-", "_"), value.strip()
 
 

@@ -1,87 +1,159 @@
-"""`jaxrl train` and `jaxrl resume`."""
+"""`jaxrl train`, `jaxrl sweep` and `jaxrl resume`."""
 
+import contextlib
+import json
 import re
 import secrets
-import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxrl.cli.options import folder_argument, given, set_option, show
+from jaxrl.cli.launch import join_hosts, launch_options, provide_cpu_devices
+from jaxrl.cli.options import folder_argument, given, parse_assignment, set_option
+from jaxrl.cli.reports import report_run, report_sweep
+from jaxrl.core.errors import InputError
+from jaxrl.core.values import read_path
+
+if TYPE_CHECKING:
+    from jaxrl.runs.config import Config
+    from jaxrl.runs.storage.folder import RunFolder
+
+_wave_size_option = click.option(
+    "--wave-size", metavar="N", help="A sweep's most members at once. Default: all that fit."
+)
+
+
+def _run_options(command: Callable[..., None]) -> Callable[..., None]:
+    option = click.option
+    for decorate in (
+        launch_options,
+        option("--out", metavar="DIR", help="The folder to write. Default: a new one in runs/."),
+        option("--replay-from", metavar="FILE", help="Fill the replay from an .npz file."),
+        option("--init-from", metavar="DIR", help="Start from this run's networks."),
+        set_option("gamma=0.98, hidden=64,64 or env.backend=spring"),
+        option(
+            "--config", metavar="FILE", help="Settings in TOML, YAML or JSON, or a run's folder."
+        ),
+        option("--num-envs", metavar="N", help="Copies of the environment per seed."),
+        option("--num-seeds", metavar="K", help="Seeds to train side by side. Default: 1."),
+        option("--seed", metavar="S", help="The first seed. Default: 0."),
+        option("--steps", metavar="N", help="Environment steps per seed, such as 20000 or 1M."),
+        option("--env", metavar="ID", help="Such as Pendulum-v1, brax:hopper or gym:Hopper-v5."),
+        click.argument("algorithm", metavar="ALGO", required=False),
+    ):
+        command = decorate(command)
+    return command
 
 
 @click.command()
-@click.argument("algorithm", metavar="ALGO", required=False)
-@click.option("--env", metavar="ID", help="Such as Pendulum-v1, brax:hopper or gym:Hopper-v5.")
-@click.option("--steps", metavar="N", help="Environment steps per seed, such as 20000 or 1M.")
-@click.option("--seed", metavar="S", help="The first seed. Default: 0.")
-@click.option("--num-seeds", metavar="K", help="Seeds to train side by side. Default: 1.")
-@click.option("--num-envs", metavar="N", help="Copies of the environment per seed.")
-@click.option("--config", metavar="FILE", help="Settings in TOML, YAML or JSON, or a run's folder.")
-@set_option("gamma=0.98, hidden=64,64 or env.backend=spring")
-@click.option("--init-from", metavar="DIR", help="Start from this run's networks and normalisers.")
-@click.option("--replay-from", metavar="FILE", help="Fill the replay from an .npz file.")
-@click.option("--out", metavar="DIR", help="The run's folder. Default: a new one in runs/.")
+@_run_options
 def train(
-    algorithm: str | None,
-    env: str | None,
-    config: str | None,
-    settings: dict[str, str],
-    out: str | None,
-    **flags: str | None,
+    algorithm: str | None, env: str | None, config: str | None, out: str | None, **flags: Any
 ) -> None:
     """Train ALGO (ddpg, dqn, ppo, sac or td3), starting from the task's tuned preset.
 
     ALGO and --env may come from the config, as `algorithm` and `env`.
     """
-    from jaxrl.runs.start import configure, start
-    from jaxrl.runs.storage.folder import RunFolder
+    settings = _launch(flags, lambda: _devices_in(config))
+    from jaxrl.runs.start import configure, free_folder, start
 
-    if out is not None:
-        RunFolder(out).check_free()
-    resolved, built_env = configure(algorithm, env, config, settings | given(flags))
-    # Runs that a script launches together differ in the last part only.
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-    name = f"{resolved.algorithm}-{resolved.env_id}-{stamp}"
-    default = Path("runs", re.sub(r"[^\w.-]+", "-", name))
-    folder = RunFolder(default if out is None else out)
-    _report(start(resolved, built_env, folder, progress=True).summary, folder.given)
+    folder = free_folder(out)
+    resolved, built_env = configure(algorithm, env, config, settings)
+    folder = folder or _new_folder(resolved)
+    report_run(start(resolved, built_env, folder, progress=True).summary, folder.given)
+
+
+@click.command()
+@click.option(
+    "--grid",
+    multiple=True,
+    metavar="KEY=V1,V2",
+    help="Values to try, such as gamma=0.98,0.99 or 'hidden=[64,64],[256,256]'. Repeatable.",
+)
+@click.option(
+    "--random",
+    multiple=True,
+    metavar="KEY=RANGE",
+    help="Values to draw: LOW:HIGH, LOW:HIGH:log or V1,V2. Repeatable.",
+)
+@click.option("--samples", metavar="N", help="Draws for each point of the grid. Default: 16.")
+@_wave_size_option
+@_run_options
+def sweep(
+    algorithm: str | None, env: str | None, config: str | None, out: str | None, **flags: Any
+) -> None:
+    """Train ALGO with many settings, each with --num-seeds seeds, and rank them."""
+    for table in ("grid", "random"):
+        for text in flags.pop(table):
+            name, values = parse_assignment(text, f"--{table}", "gamma=0.98,0.99")
+            if flags.setdefault(f"{table}.{name}", values) != values:
+                raise InputError(f"--{table} names {name} twice; give all its values at once")
+    settings = _launch(flags, lambda: _devices_in(config))
+    from jaxrl.runs.start import free_folder
+    from jaxrl.runs.sweeps.start import plan_sweep, start_sweep
+
+    folder = free_folder(out)
+    trials, record = plan_sweep(algorithm, env, config, settings)
+    folder = folder or _new_folder(trials[0].config, "sweep-")
+    report_sweep(start_sweep(trials, record, folder, progress=True), folder.given)
 
 
 @click.command()
 @folder_argument
-@click.option("--steps", metavar="TOTAL", help="A new total, to extend the run.")
+@click.option("--steps", metavar="TOTAL", help="A new total, to extend a run.")
 @set_option("learning_rate=1e-4 or eval_every=50k")
-def resume(folder: str, settings: dict[str, str], **flags: str | None) -> None:
-    """Continue a run that was stopped or killed, or extend a finished one."""
+@_wave_size_option
+@launch_options
+def resume(folder: str, **flags: Any) -> None:
+    """Continue a run or a sweep that was stopped or killed, or extend a finished run."""
+    settings = _launch(flags, lambda: _stored_devices(read_path(folder)))
     from jaxrl.runs.resume import resume_with
     from jaxrl.runs.storage.folder import RunFolder
+    from jaxrl.runs.sweeps.start import resume_sweep
 
-    _report(resume_with(RunFolder(folder), settings | given(flags)).summary, Path(folder))
+    place = RunFolder(folder)
+    if not place.sweep.exists():
+        report_run(resume_with(place, settings).summary, place.given)
+    elif changes := settings.keys() - {"devices", "wave_size"}:
+        raise InputError(
+            f"a sweep's {min(changes)} is fixed; resume one of its trials to change it"
+        )
+    else:
+        report_sweep(resume_sweep(folder, **settings), place.given)
 
 
-def _report(summary: dict[str, Any], folder: Path) -> None:
-    show(
-        f"Noise-free return over {summary['eval_episodes']} episodes, at step {summary['steps']:,}:"
-    )
-    stopped = {entry["seed"]: entry for entry in summary["divergences"]}
-    columns = (summary[name] for name in ("seeds", "eval_return", "best_eval_return", "best_steps"))
-    for seed, last, best, best_steps in zip(*columns, strict=True):
-        notes = [f"best: {best:.1f} at step {best_steps:,}"] if best > last else []
-        notes += [f"diverged at step {stopped[seed]['steps']:,}"] if seed in stopped else []
-        show(f"  seed {seed}: {last:.1f}" + (f" ({'; '.join(notes)})" if notes else ""))
-    if len(summary["seeds"]) > 1:
-        show(f"  mean: {statistics.fmean(summary['eval_return']):.1f}")
-    if "eval_success_rate" in summary:
-        show(f"  success rate: {statistics.fmean(summary['eval_success_rate']):.2f}")
-    show(
-        f"Compiled in {summary['compile_seconds']:.1f} s, trained in "
-        f"{summary['train_seconds']:.1f} s at {summary['steps_per_second']:,.0f} steps/s."
-    )
-    if summary["dropped_transitions"]:
-        show(f"Dropped {summary['dropped_transitions']:,} non-finite transitions.")
-    show(f"Run: {folder}", f"Learning curve: {folder / 'curve.png'}")
-    if stopped:
-        raise click.ClickException(f"{len(stopped)} of {len(summary['seeds'])} seed(s) diverged")
+def _launch(flags: dict[str, Any], other_devices: Callable[[], Any]) -> dict[str, Any]:
+    """Sets JAX up, and returns the settings among the flags."""
+    join_hosts(flags)
+    settings: dict[str, Any] = flags.pop("settings") | given(flags)
+    provide_cpu_devices(settings.get("devices") or other_devices())
+    return settings
+
+
+def _devices_in(config: str | None) -> Any:
+    from jaxrl.runs.config_file import read_config_file
+
+    # A pipe can be read only once.
+    is_stored = config and (read_path(config).is_file() or read_path(config).is_dir())
+    return read_config_file(config).get("devices") if config and is_stored else None
+
+
+def _stored_devices(folder: Path) -> Any:
+    for name in ("config.json", "sweep.json"):
+        # What is wrong with the folder is for `resume` to say.
+        with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError):
+            return json.loads((folder / name).read_bytes()).get("devices")
+    return None
+
+
+def _new_folder(config: "Config", prefix: str = "") -> "RunFolder":
+    from jaxrl.runs.storage.folder import RunFolder
+    from jaxrl.training import hosts
+
+    # Runs that a script launches together differ in the last part only.
+    stamp = hosts.gather(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")[0]
+    name = f"{prefix}{config.algorithm}-{config.env_id}-{stamp}"
+    return RunFolder(Path("runs", re.sub(r"[^\w.-]+", "-", name)))

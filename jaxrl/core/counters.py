@@ -11,7 +11,7 @@ from jaxrl.core.types import Key
 
 
 class Lockstep:
-    """Marks state that is equal in all seeds, so that it can stay unbatched under `vmap`.
+    """Marks state that is equal in all seeds and replicas, so it stays unbatched under `vmap`.
 
     A `cond` on a batched value runs both branches, and a write at a batched index is a scatter.
     """

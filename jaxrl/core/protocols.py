@@ -33,7 +33,10 @@ class Environment(Protocol):
 
 
 class Memory(Protocol):
-    """Holds transitions on the device and turns them into what an agent's `update` takes."""
+    """Holds transitions on the device and turns them into what an agent's `update` takes.
+
+    Each leaf of its state starts with the axes `[time, env]`, unless it is part of a `Lockstep`.
+    """
 
     def init(self, example: Transition) -> PyTree:
         """Allocates storage for transitions like `example`. An empty memory is all zeros."""

@@ -11,6 +11,7 @@ from flax import struct
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.envs.checked import checked_reset, checked_step, time_limit
+from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.random import standard
 from jaxrl.ops.trees import select
@@ -32,14 +33,14 @@ class VectorEnv:
     env: Environment
     num_envs: int
 
-    def default_params(self) -> PyTree:
-        """The environment's own parameters, once per copy."""
+    def repeated(self, params: PyTree = None) -> PyTree:
+        """These parameters, or else the environment's own, once per copy."""
 
         def repeat(leaf: Any) -> jax.Array:
             leaf = jnp.asarray(leaf)
             return jnp.broadcast_to(leaf, (self.num_envs, *leaf.shape)).astype(leaf.dtype)
 
-        return jax.tree.map(repeat, self.env.params)
+        return jax.tree.map(repeat, self.env.params if params is None else params)
 
     def reset(self, key: Key, params: PyTree) -> Episodes:
         """Starts an episode in every copy."""
@@ -70,4 +71,6 @@ class VectorEnv:
         return restarted
 
     def _keys(self, key: Key) -> Key:
-        return standard(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.num_envs)))
+        """By a copy's place among those of all replicas, so that the devices change no episode."""
+        places = jnp.arange(self.num_envs) + replicas.index() * self.num_envs
+        return standard(jax.vmap(jax.random.fold_in, (None, 0))(key, places))

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxrl.core.counters import Lockstep
 from jaxrl.core.types import Batch, Key, Transition
+from jaxrl.ops import replicas
 from jaxrl.ops.trees import take
 
 
@@ -29,7 +30,10 @@ class ReplayState(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """Keeps the newest `capacity // num_envs` steps of every environment."""
+    """Keeps the newest `capacity // num_envs` steps of every environment.
+
+    All sizes are totals. A replica keeps its own environments' steps, and samples from those.
+    """
 
     capacity: int
     batch_size: int
@@ -37,7 +41,7 @@ class Replay:
 
     def init(self, example: Transition) -> ReplayState:
         """Allocates storage for transitions with the shapes and dtypes of `example`."""
-        length = self.capacity // example.valid.shape[1]
+        length = self.capacity // (example.valid.shape[1] * replicas.count())
         storage = jax.tree.map(
             lambda leaf: jnp.zeros((length, *leaf.shape[1:]), leaf.dtype), _stored_part(example)
         )
@@ -68,7 +72,7 @@ class Replay:
 
     def shortfall(self, state: ReplayState, wanted: int) -> ArrayLike:
         """How many transitions it lacks to hold `wanted`, or else all but one of its capacity."""
-        length, num_envs = state.storage.valid.shape
+        length, num_envs = len(state.storage.valid), state.storage.valid.shape[1] * replicas.count()
         held = state.cursor.filled.astype(jnp.float32) * num_envs
         return float(min(wanted, length * num_envs - 1)) - held
 
@@ -93,15 +97,15 @@ class Replay:
         """Cuts `[n_step, batch]` windows at an episode's end, a hole, or the newest row."""
         storage, (time, env) = state.storage, window
         if self.n_step == 1:
-            return jnp.zeros(self.batch_size, jnp.int32)
+            return jnp.zeros(time.shape[1], jnp.int32)
         following = (time + 1) % len(storage.valid)
         is_last = storage.terminated[window] | storage.truncated[window]
         is_last |= ~storage.valid[following, env] | (following == state.cursor.head)
         return is_last.at[-1].set(True).argmax(axis=0)
 
     def _draw_indices(self, state: ReplayState, key: Key) -> tuple[jax.Array, jax.Array]:
-        num_envs = state.storage.valid.shape[1]
-        flat = jax.random.randint(key, (self.batch_size,), 0, state.cursor.filled * num_envs)
+        num_envs, rows = state.storage.valid.shape[1], replicas.share("batch_size", self.batch_size)
+        flat = jax.random.randint(key, (rows,), 0, state.cursor.filled * num_envs)
         # A hole gives way to the first valid draw, which is itself uniform over the valid rows.
         valid = state.storage.valid[jnp.divmod(flat, num_envs)]
         return jnp.divmod(jnp.where(valid, flat, flat[valid.argmax()]), num_envs)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.types import PyTree
+from jaxrl.ops.trees import is_key
 
 # Copying a larger array would cost more than passing it, and would undo a donation.
 _LARGEST_PACKED = 8192
@@ -19,11 +20,11 @@ class Packing:
     """Joins the small leaves of pytrees like `like`, into one array for each dtype."""
 
     def __init__(self, like: PyTree) -> None:
-        self._leaves, self._structure = jax.tree.flatten(like)
+        leaves, self._structure = jax.tree.flatten(like)
+        self._shapes = [leaf.shape for leaf in leaves]
         groups: dict[object, list[int]] = {}
-        for index, leaf in enumerate(self._leaves):
-            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            is_packed = math.prod(leaf.shape) <= _LARGEST_PACKED and not is_key
+        for index, leaf in enumerate(leaves):
+            is_packed = math.prod(leaf.shape) <= _LARGEST_PACKED and not is_key(leaf)
             groups.setdefault(leaf.dtype.name if is_packed else index, []).append(index)
         self._groups = list(groups.values())
 
@@ -39,8 +40,8 @@ class Packing:
         """The inverse of `pack`."""
         leaves = {}
         for group, array in zip(self._groups, packed, strict=True):
-            ends = itertools.accumulate(math.prod(self._leaves[i].shape) for i in group[:-1])
+            ends = itertools.accumulate(math.prod(self._shapes[i]) for i in group[:-1])
             pieces = jnp.split(array, list(ends)) if group[1:] else [array]
             for index, piece in zip(group, pieces, strict=True):
-                leaves[index] = piece.reshape(self._leaves[index].shape)
+                leaves[index] = piece.reshape(self._shapes[index])
         return jax.tree.unflatten(self._structure, [leaves[index] for index in sorted(leaves)])

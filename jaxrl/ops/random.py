@@ -40,8 +40,8 @@ def _fold_in(key: jax.Array, data: ArrayLike) -> jax.Array:
     return jnp.stack(_threefry(key, jnp.asarray(data, jnp.uint32)), axis=-1)
 
 
-def _random_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
-    left, right = _threefry(key, _counters(shape))
+def _bits(key: jax.Array, width: int, counters: jax.Array) -> jax.Array:
+    left, right = _threefry(key, counters)
     if width == 64:
         return jnp.bitwise_or(left.astype(jnp.uint64) << 32, right.astype(jnp.uint64))
     return jnp.asarray(left ^ right, f"uint{width}")
@@ -51,11 +51,43 @@ _FUSED = jax.extend.random.define_prng_impl(
     key_shape=(2,),
     seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl=_STANDARD)),
     split=lambda key, shape: _fold_in(key, _counters(shape)),
-    random_bits=_random_bits,
+    random_bits=lambda key, width, shape: _bits(key, width, _counters(shape)),
     fold_in=_fold_in,
     name="fused_threefry",
     tag="fused",
 )
+
+
+def _with_part(keys: jax.Array, part: ArrayLike) -> jax.Array:
+    return jnp.concatenate([keys, jnp.full((*keys.shape[:-1], 1), part, jnp.uint32)], axis=-1)
+
+
+def _part_of_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    return _bits(key, width, _counters(shape) + key[2] * math.prod(shape))
+
+
+# A fused key with a third word, which all keys that derive from it keep.
+_PART = jax.extend.random.define_prng_impl(
+    key_shape=(3,),
+    seed=lambda seed: _with_part(jax.random.key_data(jax.random.key(seed, impl=_STANDARD)), 0),
+    split=lambda key, shape: _with_part(_fold_in(key, _counters(shape)), key[2]),
+    random_bits=_part_of_bits,
+    fold_in=lambda key, data: _with_part(_fold_in(key, data), key[2]),
+    name="part_of_threefry",
+    tag="part",
+)
+
+
+def part_of_draws(key: Key, part: ArrayLike) -> Key:
+    """A key whose draws of `[n, ...]` are the `part`-th n rows of the longer draws of `key`.
+
+    Other generators than Threefry get independent draws instead.
+    """
+    key = fused(key)
+    if jax.random.key_impl(key) not in (_FUSED, _PART):
+        return jax.random.fold_in(key, part)
+    own: Key = jax.random.wrap_key_data(_with_part(jax.random.key_data(key)[:2], part), impl=_PART)
+    return own
 
 
 def fused(key: Key) -> Key:
@@ -65,9 +97,9 @@ def fused(key: Key) -> Key:
 
 
 def standard(key: Key) -> Key:
-    """Undoes `fused`, for users' code: `jax.random.poisson` takes standard keys only."""
-    is_fused = jax.random.key_impl(key) == _FUSED
-    return jax.random.wrap_key_data(jax.random.key_data(key), impl=_STANDARD) if is_fused else key
+    """Undoes `fused` and `part_of_draws`, for users' code: `poisson` takes standard keys only."""
+    is_ours, data = jax.random.key_impl(key) in (_FUSED, _PART), jax.random.key_data(key)
+    return jax.random.wrap_key_data(data[..., :2], impl=_STANDARD) if is_ours else key
 
 
 def shuffled_indices(key: Key, size: int) -> jax.Array:

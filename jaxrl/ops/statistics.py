@@ -1,4 +1,4 @@
-"""Means and variances that leave out holes."""
+"""Means and variances that leave out holes, over the rows of all replicas."""
 
 from typing import Self
 
@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.core.counters import Counter
+from jaxrl.core.types import PyTree
+from jaxrl.ops import replicas
 from jaxrl.ops.trees import zero_unless
 
 _EPSILON = 1e-8
@@ -16,14 +18,25 @@ _EPSILON = 1e-8
 def masked_mean(values: jax.Array, valid: jax.Array) -> jax.Array:
     """The mean of the valid rows of `[batch, ...]` values, or 0 where there are none."""
     chex.assert_shape(valid, values.shape[:1])
-    total: jax.Array = zero_unless(valid, values).sum(axis=0)
-    return total / jnp.maximum(valid.sum(dtype=values.dtype), 1)
+    sums = zero_unless(valid, values).sum(axis=0), valid.sum(dtype=values.dtype)
+    total, count = replicas.total(sums)
+    return jnp.divide(total, jnp.maximum(count, 1))
+
+
+def masked_losses(per_row: PyTree, valid: jax.Array) -> PyTree:
+    """Of `[batch]` values, a number each whose mean over the replicas is their `masked_mean`."""
+    count = jnp.maximum(replicas.total(valid.sum()), 1)
+    return jax.tree.map(
+        lambda values: values.sum() / (count.astype(values.dtype) / replicas.count()),
+        zero_unless(valid, per_row),
+    )
 
 
 def standardize(values: jax.Array, valid: jax.Array) -> jax.Array:
     """Gives the valid entries of `[batch]` values mean 0 and variance 1. Equal values give 0."""
     # Without this, the rounding of the mean of equal values would be blown up to ±1.
-    values = values - values[valid.argmax()]
+    anchor = replicas.most(jnp.where(valid.any(), values[valid.argmax()], -jnp.inf))
+    values = values - jnp.where(jnp.isneginf(anchor), 0, anchor)
     centred = values - masked_mean(values, valid)
     return centred * jax.lax.rsqrt(masked_mean(centred**2, valid) + _EPSILON**2)
 
@@ -51,8 +64,9 @@ class RunningMoments(struct.PyTreeNode):
         values = values.astype(jnp.float32)
         mean = masked_mean(values, valid)
         variance = masked_mean((values - mean[None]) ** 2, valid)
-        count = self.count.add(valid.sum())
-        share = valid.sum(dtype=jnp.float32) / jnp.maximum(count.as_float(), 1)
+        added = replicas.total(valid.sum())
+        count = self.count.add(added)
+        share = added.astype(jnp.float32) / jnp.maximum(count.as_float(), 1)
         shift = mean - self.mean
         return self.replace(
             count=count,

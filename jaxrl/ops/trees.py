@@ -55,7 +55,12 @@ def replace_rows(chosen: np.ndarray, new: PyTree, old: PyTree) -> PyTree:
     def choose(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return np.where(chosen.reshape(-1, *[1] * (left.ndim - 1)), left, right)
 
-    return jax.tree.map(choose, jax.device_get(new), jax.device_get(old))
+    return jax.tree.map(choose, new, old)
+
+
+def is_key(leaf: Any) -> bool:
+    """Says whether an array, or its shape, is of random keys."""
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
 def named_leaves(tree: PyTree) -> dict[str, Any]:

@@ -2,8 +2,11 @@
 
 import dataclasses
 import tomllib
+from collections.abc import Callable
 from importlib import resources
 from typing import Any
+
+import jax
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import ALGORITHMS, algorithm_name
@@ -32,6 +35,9 @@ class RunSettings(Settings):
     seed: int = static(0, "The first seed.", SEED)
     num_seeds: int = static(1, "Independent runs, with consecutive seeds.", SIZE)
     num_envs: int = static(1, "Copies of the environment per seed.", SIZE)
+    devices: int | None = static(
+        None, "Devices to spread the seeds over, or else the one seed's data.", SIZE
+    )
     eval_every: int | None = static(
         None,
         "Steps between evaluations; 0 leaves the last only. Default: up to ten a run.",
@@ -98,7 +104,10 @@ def describe(algorithm: str, env_id: str | None) -> str:
 
 
 def resolve(
-    algorithm: str | Agent[Any], env: EnvLike, settings: dict[str, Any]
+    algorithm: str | Agent[Any],
+    env: EnvLike,
+    settings: dict[str, Any],
+    build: Callable[..., AnyEnv] = make_env,
 ) -> tuple[Config, AnyEnv]:
     """Applies defaults, then the preset, then `settings`.
 
@@ -119,9 +128,9 @@ def resolve(
     known = [*agent.names(), *RunSettings.names(), "algorithm", "env", "preset"]
     refuse_unknown(f"{type(agent).__name__} setting", split_settings(settings)[0], known)
     agent, run, for_env = resolve_changes(agent, RunSettings(), settings)
-    built = make_env(env, **for_env)
+    built = build(env, **for_env)
     if isinstance(built, HostEnv) and built.size and "num_envs" not in settings:
-        run = run.replace(num_envs=max(built.size // run.num_seeds, 1))
+        run = run.replace(num_envs=max(built.size * jax.process_count() // run.num_seeds, 1))
     return Config(with_schedule(agent, run.steps), env_id, for_env, run), built
 
 

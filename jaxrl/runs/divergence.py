@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,8 +12,7 @@ from jaxrl.agents.base import AgentState
 from jaxrl.core.counters import Lockstep
 from jaxrl.ops.trees import replace_rows
 from jaxrl.runs.snapshot import Snapshot
-from jaxrl.training.loop import Loop
-from jaxrl.training.programs import Report
+from jaxrl.training.programs import Programs, Report
 from jaxrl.training.tally import UpdateMean
 
 # What is worth naming of a path such as "critic.params.0.Dense_1.bias".
@@ -25,8 +25,11 @@ class DivergenceWatch:
     Under `vmap` a stopped seed is still computed, but nothing of that is kept or logged.
     """
 
-    def __init__(self, loop: Loop, seeds: range, snapshot: Snapshot) -> None:
-        self._loop, self._seeds, self._snapshot = loop, seeds, snapshot
+    def __init__(
+        self, programs: Programs, seeds: range, names: Sequence[str], snapshot: Snapshot
+    ) -> None:
+        self._loop, self._layout, self._snapshot = programs.loop, programs.layout, snapshot
+        self._seeds, self._names = seeds, names
 
     @property
     def stopped(self) -> np.ndarray:
@@ -50,8 +53,9 @@ class DivergenceWatch:
         for index in np.flatnonzero(~is_finite & ~self.stopped):
             self._stop(report, int(index))
         if (stopped := self.stopped).any():
-            states, good = self._snapshot.states, self._snapshot.logged
-            self._snapshot.states = states.replace(agent=_revert(stopped, good, states.agent))
+            states, layout = self._snapshot.states, self._layout
+            reverted = _revert(stopped, *layout.fetch((self._snapshot.logged, states.agent)))
+            self._snapshot.states = states.replace(agent=layout.put(reverted))
 
     def _stop(self, report: Report, index: int) -> None:
         seed, (steps, quantity) = self._seeds[index], self._first_sign(report, index)
@@ -60,9 +64,9 @@ class DivergenceWatch:
             {"seed": seed, "steps": steps, "quantity": quantity, "kept_steps": kept_steps}
         )
         warnings.warn(
-            f"seed {seed} diverged at step {steps:,}: non-finite {quantity}. It stops with its "
-            f"networks of step {kept_steps:,}; try a lower learning_rate, max_grad_norm or "
-            "normalize_obs",
+            f"{self._names[index]} diverged at step {steps:,}: non-finite {quantity}. It stops "
+            f"with its networks of step {kept_steps:,}; try a lower learning_rate, max_grad_norm "
+            "or normalize_obs",
             stacklevel=2,
         )
 
@@ -90,7 +94,7 @@ def _revert(stopped: np.ndarray, good: AgentState, now: AgentState) -> AgentStat
         # All seeds read the first one's clocks, so those must go on.
         return new if isinstance(new, Lockstep) else replace_rows(stopped, old, new)
 
-    reverted: AgentState = jax.device_put(
-        jax.tree.map(revert, good, now, is_leaf=lambda part: isinstance(part, Lockstep))
+    reverted: AgentState = jax.tree.map(
+        revert, good, now, is_leaf=lambda part: isinstance(part, Lockstep)
     )
     return reverted

@@ -12,12 +12,11 @@ from jaxrl.runs.config import RunSettings
 from jaxrl.runs.divergence import DivergenceWatch
 from jaxrl.runs.logs.rows import Logger, make_rows
 from jaxrl.runs.scores import mean_scores
-from jaxrl.runs.signals import StopSignals
+from jaxrl.runs.signals import Stop, StopSignals
 from jaxrl.runs.snapshot import Snapshot
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage.checkpoints import Saver
-from jaxrl.training import plan
-from jaxrl.training.loop import Loop
+from jaxrl.training import hosts, plan
 from jaxrl.training.outcomes import Outcomes
 from jaxrl.training.pace import Pace
 from jaxrl.training.programs import Programs
@@ -28,25 +27,26 @@ class Driver:
 
     Chunks end at logged rows, evaluations and checkpoints, and otherwise wherever the clock says.
     Those other cuts change nothing that is stored or logged, except times and what a seed does
-    after it has diverged.
+    after it has diverged. Several processes agree on all that their clocks and signals decide.
     """
 
     def __init__(
         self,
-        loop: Loop,
         programs: Programs,
         settings: RunSettings,
         snapshot: Snapshot,
         *,
+        names: Sequence[str],
         loggers: Sequence[Logger],
         show: Callable[[Standing], None],
         saver: Saver | None,
         signals: StopSignals,
     ) -> None:
-        self._loop, self._programs, self._settings = loop, programs, settings
+        loop = self._loop = programs.loop
+        self._programs, self._settings = programs, settings
         self._snapshot, self._standing = snapshot, snapshot.standing
         self._loggers, self._show, self._saver, self._signals = loggers, show, saver, signals
-        self._watch, self._pace = DivergenceWatch(loop, settings.seeds, snapshot), Pace()
+        self._watch, self._pace = DivergenceWatch(programs, settings.seeds, names, snapshot), Pace()
         steps, every = settings.steps, settings.eval_every
         usual = plan.default_eval_every(loop, steps, settings.eval_episodes)
         self._eval_every = usual if every is None else every
@@ -74,14 +74,17 @@ class Driver:
 
     def save(self) -> None:
         """Starts writing a checkpoint."""
-        self._standing.seconds = time.perf_counter() - self._clock_zero
+        self._read_clock()
         self._saved = self._standing.steps, self._standing.logged_steps
         if self._saver:
             arrays = self._snapshot.arrays(self._settings.checkpoint_replay)
             self._saver.save(arrays, self._standing)
 
+    def _read_clock(self) -> None:
+        self._standing.seconds = time.perf_counter() - self._clock_zero
+
     def _is_over(self) -> bool:
-        return self._standing.logged_steps >= self._settings.steps or self._watch.all_stopped
+        return self._standing.is_over(self._settings)
 
     def _mark(self, after: int, every: int) -> int:
         return plan.next_mark(self._loop, after, every, self._settings.steps)
@@ -108,7 +111,7 @@ class Driver:
         snapshot.states, report = self._programs.chunk(
             snapshot.states, snapshot.tally, iterations, self._signals.at_once
         )
-        seconds, iterations = time.perf_counter() - began, report.iterations
+        seconds, iterations = max(hosts.gather(time.perf_counter() - began)), report.iterations
         snapshot.tally, self._metrics = report.tally, report.metrics
         self._standing.steps += iterations * self._loop.steps_per_iteration
         self._standing.train_seconds += seconds
@@ -120,14 +123,14 @@ class Driver:
         standing = self._standing
         if standing.steps >= self._next_row() and not self._watch.all_stopped:
             self._log_row()
-        standing.seconds = time.perf_counter() - self._clock_zero
+        self._read_clock()
         self._show(standing)
         if self._is_over():
             return
         if self._saver:
             self._saver.check()
         is_time = self._settings.checkpoint_every is None and self._saver and self._saver.is_due()
-        if is_time or standing.steps >= self._next_checkpoint():
+        if any(hosts.gather(is_time)) or standing.steps >= self._next_checkpoint():
             self.save()
         self._signals.check()
 
@@ -138,14 +141,15 @@ class Driver:
                 outcomes = self._programs.evaluate(self._snapshot.states.agent)
             self._take_scores(outcomes)
             metrics = metrics | {name: np.array(row) for name, row in standing.scores.items()}
-        standing.seconds = time.perf_counter() - self._clock_zero
+        self._read_clock()
         rows = make_rows(self._settings.seeds, standing, metrics)
         standing.logged_steps = standing.steps
         standing.dropped_transitions += sum(row["dropped_transitions"] for row in rows)
         self._snapshot.tally = self._programs.empty_tally
         self._snapshot.logged = self._snapshot.states.agent
-        for logger in self._loggers:
-            logger(rows)
+        with hosts.failing_together():
+            for logger in self._loggers:
+                logger(rows)
 
     def _take_scores(self, outcomes: Outcomes) -> None:
         snapshot, standing = self._snapshot, self._standing
@@ -153,7 +157,8 @@ class Driver:
         returns = np.array(standing.scores["eval_return"])
         best = np.array(standing.best_eval_return)
         is_best = (returns >= best) | np.isnan(best)
-        snapshot.best = replace_rows(is_best, snapshot.states.agent, snapshot.best)
+        agents = self._programs.layout.fetch(snapshot.states.agent)
+        snapshot.best = replace_rows(is_best, agents, snapshot.best)
         standing.best_eval_return = np.where(is_best, returns, best).tolist()
         standing.best_steps = np.where(is_best, self._watch.ages(), standing.best_steps).tolist()
 
@@ -163,7 +168,9 @@ class Driver:
             yield
         except BaseException as error:
             is_unwritable = isinstance(error, RunError) and not isinstance(error, EnvError)
-            if self._saver and not is_unwritable:
+            # Processes can only save together, and of an error the others may know nothing.
+            is_alone = hosts.are_several() and not isinstance(error, Stop)
+            if self._saver and not (is_unwritable or is_alone):
                 is_saved = self._saved == (self._standing.steps, self._standing.logged_steps)
                 if not (is_saved and self._standing.steps):
                     self.save()

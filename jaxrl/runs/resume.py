@@ -9,16 +9,19 @@ from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
 from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.config import ENV_PREFIX, Config, resolve_changes
-from jaxrl.runs.job import Callback, TrainingJob
+from jaxrl.runs.job import TrainingJob
 from jaxrl.runs.logs.rows import read_rows
+from jaxrl.runs.output import Callback, RunOutput
 from jaxrl.runs.run import Run
 from jaxrl.runs.snapshot import Snapshot
 from jaxrl.runs.standing import Standing
+from jaxrl.runs.start import single_job
 from jaxrl.runs.storage import checkpoints
 from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import encode_config
-from jaxrl.training import plan
+from jaxrl.training import hosts, plan
+from jaxrl.training.devices import still_available
 
 # Beside the agent's `network_settings` and the environment's. The stored arrays fix some others.
 _FIXED = ("seed", "num_seeds", "num_envs", "update_every", "init_from", "replay_from")
@@ -42,8 +45,9 @@ def resume(
         env: For a run with your own environment: that environment.
         progress: As for `train`.
         callback: As for `train`. It gets the rows that follow the checkpoint.
-        **settings: Changes from here on. `steps`, the new total, extends the run. The seeds, the
-            environment and the shapes of the networks and the replay are fixed.
+        **settings: Changes from here on. `steps`, the new total, extends the run, and `devices`
+            moves it. The seeds, the environment and the shapes of the networks and the replay are
+            fixed.
     """
     folder = RunFolder(path)
     return resume_with(folder, settings, agent=agent, env=env, progress=progress, callback=callback)
@@ -61,27 +65,39 @@ def resume_with(
     """`resume`, for settings whose names may collide with its arguments."""
     folder.read_manifest()
     with folder.locked():
-        config, changes = _change(folder.read_config(agent), settings)
+        stored = folder.read_config(agent)
+        if "devices" not in settings:
+            settings = settings | {"devices": still_available(stored.run.devices)}
+        config, changes = _change(stored, settings)
         built_env = config.make_env(env)
         if built_env.spec != (spec := folder.read_spec()):
             raise InputError(f"the run's environment had the {spec}, not the {built_env.spec}")
-        job = TrainingJob(config, built_env, folder, progress=progress, callback=callback)
+        output = RunOutput(config, built_env, folder, callback)
+        job = single_job(output, progress=progress)
         snapshot = _restore(folder, job, changes)
         standing = snapshot.standing if snapshot else Standing.at_start(config.run.num_seeds)
         _check_can_go_on(job, standing, changes)
         start = snapshot or job.plan_start()
 
-        rows = read_rows(folder.metrics, config.run.seeds, until=standing.logged_steps)
+        rows = output.rows = read_rows(
+            folder.metrics, config.run.seeds, until=standing.logged_steps
+        )
         if (rows[-1]["steps"] if rows else 0) < standing.logged_steps:
             warnings.warn(f"{folder.metrics} has lost rows, so the logs have a gap", stacklevel=3)
         is_done = standing.is_finished(config)
-        with folder.writing("the config"):
-            if not is_done:
-                folder.summary.unlink(missing_ok=True)
-            if changes:
-                folder.change_config(changes, standing.steps)
-            checkpoints.tidy(folder, standing.steps)
-        return job.finish(snapshot, rows) if snapshot and is_done else job.run(start, rows)
+        hosts.require_same({"the checkpoint's step": standing.steps})
+        with hosts.failing_together(), folder.writing("the config"):
+            if hosts.is_leader():
+                _prepare(folder, changes, standing.steps, is_done=is_done)
+        return (job.finish(snapshot) if snapshot and is_done else job.run(start))[0]
+
+
+def _prepare(folder: RunFolder, changes: dict[str, Any], steps: int, *, is_done: bool) -> None:
+    if not is_done:
+        folder.summary.unlink(missing_ok=True)
+    if changes:
+        folder.change_config(changes, steps)
+    checkpoints.tidy(folder, steps)
 
 
 def _change(stored: Config, settings: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
@@ -122,6 +138,8 @@ def _restore(folder: RunFolder, job: TrainingJob, changes: dict[str, Any]) -> Sn
 
     if checkpoints.oldest_first(folder) or folder.summary.exists():
         return checkpoints.read_newest(folder, read)
+    if (whole := RunFolder(folder.path.parent)).sweep.exists():
+        raise InputError(f"the run is part of a sweep; go on with `{whole.resume_command}`")
     warnings.warn("the run has no checkpoint yet, so it starts again from step 0", stacklevel=2)
     return None
 
@@ -137,7 +155,7 @@ def _check_can_go_on(job: TrainingJob, standing: Standing, changes: dict[str, An
         raise InputError(
             f"every seed of the run has diverged; {_START_ANEW}, which takes the last good networks"
         )
-    if standing.is_finished(config) and (unused := changes.keys() - {"steps"}):
+    if standing.is_finished(config) and (unused := changes.keys() - {"steps", "devices"}):
         raise InputError(
             f"the run has ended, so a new {min(unused)} would do nothing; extend it with --steps"
         )

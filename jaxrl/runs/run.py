@@ -31,6 +31,7 @@ from jaxrl.runs.views.experiments import History
 from jaxrl.runs.views.page import run_page
 from jaxrl.runs.views.recording import Recording, record
 from jaxrl.training.evaluation import evaluate_seeds, evaluation_key
+from jaxrl.training.members import Members
 from jaxrl.training.outcomes import Outcomes
 
 if TYPE_CHECKING:
@@ -180,7 +181,7 @@ class Run:
             eval_seed=read_value("eval_seed", eval_seed, int, SEED),
         )
         outcomes: Outcomes = (play if isinstance(chosen, HostEnv) else jax.jit(play))(
-            self.agent, self.agent_state, np.array(self.seeds, np.uint32)
+            Members.of(self.agent, self.seeds), self.agent_state
         )
         return outcomes
 

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
+from jaxrl.training import hosts
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -17,7 +19,7 @@ class StopSignals:
     """A context in which these signals raise `Stop`, in `check` and within `at_once` only.
 
     When it ends, the signal takes its course: the program's own handler if it has one, and then
-    `KeyboardInterrupt` or `SystemExit(143)`.
+    `KeyboardInterrupt` or `SystemExit(143)`. Several processes stop in `check` only, all together.
     """
 
     def __init__(self) -> None:
@@ -36,7 +38,7 @@ class StopSignals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self._received is None or isinstance(error, Exception):
             return
-        handler = self._previous[self._received]
+        handler = self._previous.get(self._received)
         if callable(handler) and handler is not signal.default_int_handler:
             handler(self._received, None)
         if self._received == signal.SIGINT:
@@ -45,14 +47,15 @@ class StopSignals:
 
     def check(self) -> None:
         """Raises `Stop` if a signal has come."""
-        if self._received is not None:
+        if received := [number for number in hosts.gather(self._received) if number]:
+            self._received = received[0]
             raise Stop
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
         """For long work that changes nothing, and so may be dropped."""
         try:
-            self._is_at_once = True
+            self._is_at_once = not hosts.are_several()
             self.check()
             yield
         finally:

@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Self
 
-import jax
-
 from jaxrl.agents.base import AgentState
 from jaxrl.core.types import PyTree
 from jaxrl.ops.trees import host_zeros
@@ -17,7 +15,7 @@ from jaxrl.training.tally import Tally
 
 @dataclasses.dataclass
 class Snapshot:
-    """Every leaf starts with the axis `[seed]`.
+    """Every leaf starts with the axis `[seed]`. `states` and `logged` lie on the devices.
 
     Attributes:
         states: The run states.
@@ -34,10 +32,13 @@ class Snapshot:
     standing: Standing
 
     @classmethod
-    def at_start(cls, states: RunState, programs: Programs, num_seeds: int) -> Self:
+    def at_start(cls, states: RunState, programs: Programs) -> Self:
         """Before the first step."""
-        standing = Standing.at_start(num_seeds)
-        return cls(states, programs.empty_tally, states.agent, states.agent, standing)
+        best, standing = (
+            programs.layout.fetch(states.agent),
+            Standing.at_start(len(programs.members)),
+        )
+        return cls(states, programs.empty_tally, best, states.agent, standing)
 
     @classmethod
     def restore(cls, checkpoint: Checkpoint, programs: Programs, cure: str) -> Self:
@@ -50,7 +51,8 @@ class Snapshot:
         if states.memory is None:
             states = states.replace(memory=host_zeros(shapes.memory))
         tally, logged = empty | stored["tally"], stored.get("logged", states.agent)
-        return cls(jax.device_put(states), tally, stored["best"], logged, checkpoint.standing)
+        states, logged = programs.layout.put(states, programs.lies), programs.layout.put(logged)
+        return cls(states, tally, stored["best"], logged, checkpoint.standing)
 
     def arrays(self, with_memory: bool) -> dict[str, PyTree]:
         """What goes into a checkpoint."""

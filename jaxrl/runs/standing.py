@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import jax
 
-from jaxrl.runs.config import Config
+from jaxrl.runs.config import Config, RunSettings
 
 _PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "brax", "mujoco", "orbax-checkpoint")
 
@@ -29,7 +29,7 @@ class Standing:
         compile_seconds: Tracing and compiling.
         train_seconds: Inside the compiled chunks.
         seconds: On the clock, without compilation.
-        machine: The `device` and the package `versions` that trained last.
+        machine: The `device`, its numbers, and the package `versions` that trained last.
     """
 
     scores: dict[str, list[float]]
@@ -73,11 +73,28 @@ class Standing:
         """Of all seeds together, without compilation, evaluation or saving."""
         return len(self.best_steps) * self.steps / self.train_seconds if self.steps else math.nan
 
+    def is_over(self, settings: RunSettings) -> bool:
+        """Says whether the run has reached its steps, or lost all its seeds."""
+        return self.logged_steps >= settings.steps or len(self.divergences) == settings.num_seeds
+
     def is_finished(self, config: Config) -> bool:
-        """Says whether the run has reached its steps or lost all its seeds, and been scored."""
-        is_over = self.logged_steps >= config.run.steps
-        is_over |= len(self.divergences) == config.run.num_seeds
-        return is_over and self.evaluated_steps == self.steps
+        """Says whether it is over, and has been scored."""
+        return self.is_over(config.run) and self.evaluated_steps == self.steps
+
+    def part(self, place: slice, seeds: range, as_seeds: range) -> Self:
+        """That of the `seeds` at `place` alone, which it calls `as_seeds`. The times stay."""
+        renamed = dict(zip(seeds[place], as_seeds, strict=True))
+        return dataclasses.replace(
+            self,
+            scores={name: values[place] for name, values in self.scores.items()},
+            best_eval_return=self.best_eval_return[place],
+            best_steps=self.best_steps[place],
+            divergences=[
+                entry | {"seed": renamed[entry["seed"]]}
+                for entry in self.divergences
+                if entry["seed"] in renamed
+            ],
+        )
 
     def summary(self, config: Config) -> dict[str, Any]:
         """The content of `summary.json`."""
@@ -102,10 +119,11 @@ class Standing:
         }
 
 
-def this_machine() -> dict[str, Any]:
-    """The device and the package versions of this process."""
+def this_machine(devices: int) -> dict[str, Any]:
+    """The hardware and the package versions of a run on so many devices."""
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-    return {"device": jax.devices()[0].device_kind, "versions": versions}
+    counts = {"devices": devices, "processes": jax.process_count()}
+    return {"device": jax.devices()[0].device_kind, **counts, "versions": versions}
 
 
 def _version(package: str) -> str | None:

@@ -1,21 +1,28 @@
 """`jaxrl.train`."""
 
+import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
-from jaxrl.agents.base import Agent
+from jaxrl.agents.base import Agent, OffPolicyAgent
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import read_value
 from jaxrl.envs.registry import AnyEnv, EnvLike
 from jaxrl.runs.config import Config, resolve
 from jaxrl.runs.config_file import read_config_file
-from jaxrl.runs.job import Callback, TrainingJob
+from jaxrl.runs.job import TrainingJob
+from jaxrl.runs.output import Callback, RunOutput
 from jaxrl.runs.run import Run
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.stored_config import without_objects
+from jaxrl.runs.stored_config import encode_config, without_objects
 from jaxrl.runs.warm_start import inherited_settings
+from jaxrl.runs.wave import Wave
+from jaxrl.training import hosts
+from jaxrl.training.devices import choose_layout, usual_count
 
 _LENGTHS = ("steps", "schedule_steps")
+_CADENCE = {"num_envs", "update_every", "updates_per_step"}
 
 
 def train(
@@ -30,7 +37,8 @@ def train(
 ) -> Run:
     """Trains one or more seeds.
 
-    Ctrl-C and SIGTERM save the run, and then raise `KeyboardInterrupt` and `SystemExit`.
+    Ctrl-C and SIGTERM save the run, and then raise `KeyboardInterrupt` and `SystemExit`. After
+    `jax.distributed.initialize`, all processes must make the same call.
 
     Args:
         algorithm: "ddpg", "dqn", "ppo", "sac" or "td3", which start from the task's preset, or an
@@ -41,7 +49,7 @@ def train(
         progress: Whether to show progress on standard error.
         callback: Gets each row of `metrics.jsonl` as a dict, as it is logged. If it raises, the
             run is saved and the error passed on.
-        **settings: Those of the run, such as `steps`, `num_seeds` and `init_from`, any setting of
+        **settings: Those of the run, such as `steps`, `num_seeds` and `devices`, any setting of
             the agent, and `env.NAME` for the environment. `jaxrl list` shows them all.
 
     Raises:
@@ -49,11 +57,18 @@ def train(
         RunError: If the run cannot be written, as on a full disk.
         EnvError: If a host environment fails. The run is saved first.
     """
-    folder = None if out is None else RunFolder(out)
-    if folder:
-        folder.check_free()
+    folder = free_folder(out)
     resolved, built_env = configure(algorithm, env, config, settings)
     return start(resolved, built_env, folder, progress=progress, callback=callback)
+
+
+def free_folder(out: str | Path | None) -> RunFolder | None:
+    """The folder, unless it holds a run already."""
+    folder = None if out is None else RunFolder(out)
+    with hosts.failing_together():
+        if folder and hosts.is_leader():
+            folder.check_free()
+    return folder
 
 
 def configure(
@@ -63,6 +78,20 @@ def configure(
     settings: dict[str, Any],
 ) -> tuple[Config, AnyEnv]:
     """Resolves settings: defaults, the preset, what `init_from` needs, the file, `settings`."""
+    algorithm, env, settings = gather_settings(algorithm, env, config_file, settings)
+    config, built_env = resolve(algorithm, env, settings)
+    if isinstance(algorithm, str) and not settings.keys() & _CADENCE:
+        config = _with_envs_for_each_device(config)
+    return config, built_env
+
+
+def gather_settings(
+    algorithm: str | Agent[Any] | None,
+    env: EnvLike,
+    config_file: str | Path | None,
+    settings: dict[str, Any],
+) -> tuple[str | Agent[Any], EnvLike, dict[str, Any]]:
+    """The algorithm, the environment, and all that goes on top of the preset."""
     from_file = {} if config_file is None else read_config_file(config_file)
     in_file = from_file.pop("algorithm", None), from_file.pop("env", None)
     algorithm = in_file[0] if algorithm is None else algorithm
@@ -80,7 +109,7 @@ def configure(
     settings = without_objects(from_file, algorithm, given=settings) | settings
     if isinstance(algorithm, str):
         settings = inherited_settings(algorithm, settings) | settings
-    return resolve(algorithm, env, settings)
+    return algorithm, env, settings
 
 
 def start(
@@ -92,10 +121,33 @@ def start(
     callback: Callback | None = None,
 ) -> Run:
     """Trains a new run."""
-    job = TrainingJob(config, env, folder, progress=progress, callback=callback)
+    job = single_job(RunOutput(config, env, folder, callback), progress=progress)
     beginning = job.plan_start()
     if folder is None:
-        return job.run(beginning, [])
+        return job.run(beginning)[0]
     with folder.locked():
-        folder.create(config, env.spec)
-        return job.run(beginning, [])
+        folder.start_on_leader(lambda: folder.create(config, env.spec))
+        return job.run(beginning)[0]
+
+
+def single_job(output: RunOutput, *, progress: bool) -> TrainingJob:
+    """The job of a run that trains by itself."""
+    hosts.require_same(encode_config(output.config) | {"out": output.folder and str(output.folder)})
+    seeds, devices = output.config.run.num_seeds, output.config.run.devices
+    layout = choose_layout(devices, seeds, output.env, data_parallel=seeds == 1)
+    return TrainingJob(Wave([output]), layout, output.folder, progress=progress)
+
+
+def _with_envs_for_each_device(config: Config) -> Config:
+    """Raises a default `num_envs` to a multiple of the devices, and keeps the updates per step."""
+    agent, run = config.agent, config.run
+    factor = math.lcm(run.num_envs, usual_count(run.devices)) // run.num_envs
+    if run.num_seeds > 1 or factor == 1:
+        return config
+    if agent.update_every % factor == 0:
+        agent = agent.replace(update_every=agent.update_every // factor)
+    elif isinstance(agent, OffPolicyAgent):
+        agent = agent.replace(updates_per_step=agent.updates_per_step * factor)
+    else:
+        return config
+    return dataclasses.replace(config, agent=agent, run=run.replace(num_envs=run.num_envs * factor))

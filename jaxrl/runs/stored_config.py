@@ -70,6 +70,12 @@ def without_objects(
     return {name: value for name, value in stored.items() if name not in objects}
 
 
+def has_objects(stored_value: Any) -> bool:
+    """Says whether it is, or holds, the stand-in for an object."""
+    is_list = isinstance(stored_value, list)
+    return any(map(has_objects, stored_value)) if is_list else isinstance(stored_value, dict)
+
+
 def encode_spec(spec: EnvSpec) -> dict[str, Any]:
     """Lets a policy open without its environment."""
     return {

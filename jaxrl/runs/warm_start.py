@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrl.agents.registry import ALGORITHMS
@@ -19,8 +18,8 @@ from jaxrl.runs.storage.files import read_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.storage.replay_file import read_replay_file
 from jaxrl.runs.stored_config import encode_config
-from jaxrl.training.loop import Loop, RunState
-from jaxrl.training.seeds import over_seeds
+from jaxrl.training.loop import RunState
+from jaxrl.training.programs import Programs
 
 
 def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -37,13 +36,18 @@ def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, An
 class WarmStart:
     """Reads and checks both on construction; `apply` puts them into fresh run states."""
 
-    def __init__(self, config: Config, loop: Loop, shapes: RunState) -> None:
-        self._agent, self._loop, settings = config.agent, loop, config.run
+    def __init__(self, config: Config, programs: Programs) -> None:
+        self._programs, loop, shapes, settings = (
+            programs,
+            programs.loop,
+            programs.shapes,
+            config.run,
+        )
         self.takes_anything = bool(settings.init_from or settings.replay_from)
         self._networks: dict[str, np.ndarray] = {}
         self._transitions: Transition | None = None
         if settings.init_from:
-            self._networks = _read_networks(RunFolder(settings.init_from), config, shapes)
+            self._networks = _read_networks(RunFolder(settings.init_from), config, programs)
         if settings.replay_from:
             if not loop.has_replay:
                 raise InputError(f"{type(config.agent).__name__} has no replay for replay_from")
@@ -54,16 +58,10 @@ class WarmStart:
 
     def apply(self, states: RunState) -> RunState:
         """Uses up `states`."""
-        states = states.replace(agent=replace_leaves(states.agent, jax.device_put(self._networks)))
-        if self._transitions is None:
-            return states
-
-        def absorb(states: RunState, transitions: Transition) -> Any:
-            return over_seeds(lambda one: self._loop.absorb(self._agent, one, transitions), states)
-
+        networks = self._programs.layout.put(self._networks)
+        states = states.replace(agent=replace_leaves(states.agent, networks))
         transitions, self._transitions = self._transitions, None
-        filled: RunState = jax.jit(absorb, donate_argnums=0)(states, transitions)
-        return filled
+        return states if transitions is None else self._programs.absorb(states, transitions)
 
 
 def _stored_config(source: RunFolder, algorithm: str) -> dict[str, Any]:
@@ -74,7 +72,7 @@ def _stored_config(source: RunFolder, algorithm: str) -> dict[str, Any]:
     return stored
 
 
-def _read_networks(source: RunFolder, config: Config, shapes: RunState) -> dict[str, np.ndarray]:
+def _read_networks(source: RunFolder, config: Config, programs: Programs) -> dict[str, np.ndarray]:
     """By path in the agent's state. The source's seeds are dealt out in turn."""
     stored, own = _stored_config(source, config.algorithm), encode_config(config)
     for name in config.agent.network_settings:
@@ -82,8 +80,9 @@ def _read_networks(source: RunFolder, config: Config, shapes: RunState) -> dict[
             raise InputError(
                 f"the networks in {source} need {name}={stored.get(name)}, not {own[name]}"
             )
-    check_compatible(source.read_spec(), shapes.agent.spec, f"the networks in {source}")
-    wanted = named_leaves(shapes.agent.learned())
+    check_compatible(source.read_spec(), programs.loop.env.spec, f"the networks in {source}")
+    places = np.asarray(programs.members.seed) - np.min(programs.members.seed)
+    wanted = named_leaves(programs.shapes.agent.learned())
 
     def read(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
         for name, leaf in wanted.items():
@@ -94,7 +93,7 @@ def _read_networks(source: RunFolder, config: Config, shapes: RunState) -> dict[
                     "use the modules that they were trained with"
                 )
         arrays = checkpoint.read(f"{AGENT}.{name}" for name in wanted)
-        turns = np.arange(config.run.num_seeds) % len(checkpoint.standing.best_steps)
+        turns = places % len(checkpoint.standing.best_steps)
         return {
             name: arrays[f"{AGENT}.{name}"][turns].astype(leaf.dtype)
             for name, leaf in wanted.items()

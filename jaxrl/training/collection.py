@@ -12,6 +12,7 @@ from jaxrl.core.counters import Clock
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import SUCCESS, Key, PyTree, Transition
 from jaxrl.envs.vector import Episodes, VectorEnv
+from jaxrl.ops import replicas
 from jaxrl.ops.trees import finite_rows, select, zero_unless
 from jaxrl.training.tally import Count, Least, Mean, Most, Tally
 
@@ -31,17 +32,21 @@ Collected = tuple[Any, Transition, Tally]
 
 
 class Collector:
-    """Steps `num_envs` copies of a compiled environment."""
+    """Steps `num_envs` copies of a compiled environment, or a replica's share of them."""
 
     def __init__(self, env: Environment, num_envs: int) -> None:
-        self._envs = VectorEnv(env, num_envs)
+        self._env, self._num_envs = env, num_envs
         # It is also asked for its output shapes; `jit` keeps that from tracing it twice.
         self.collect = jax.jit(self._collect)
 
-    def init(self, agent: Agent[Any], key: Key) -> CollectorState:
-        """Starts the first episodes."""
+    @property
+    def _envs(self) -> VectorEnv:
+        return VectorEnv(self._env, replicas.share("num_envs", self._num_envs))
+
+    def init(self, agent: Agent[Any], key: Key, env_params: PyTree = None) -> CollectorState:
+        """Starts the first episodes, by default with the environment's own parameters."""
         envs = self._envs
-        params = envs.default_params()
+        params = envs.repeated(env_params)
         return CollectorState(
             steps=Clock.at(0),
             params=params,
@@ -86,7 +91,7 @@ class Collector:
             )
             ended = transition.terminated | transition.truncated | ~valid
             state = state.replace(
-                steps=state.steps.add(envs.num_envs),
+                steps=state.steps.add(self._num_envs),
                 episodes=envs.reset_where(ended, episodes, reset_key, state.params),
                 carry=select(ended, fresh_carry, carry),
                 running_return=jnp.where(ended, 0.0, running_return),

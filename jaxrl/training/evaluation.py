@@ -15,9 +15,11 @@ from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
 from jaxrl.envs.vector import Episodes, VectorEnv
+from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.trees import select, take
 from jaxrl.training.host_evaluation import play_on_host
+from jaxrl.training.members import Members
 from jaxrl.training.outcomes import Outcomes
 from jaxrl.training.seeds import over_seeds
 
@@ -30,6 +32,7 @@ class _Play(NamedTuple):
     carry: PyTree
     time: jax.Array
     playing: jax.Array
+    params: PyTree
 
 
 def evaluate(
@@ -52,30 +55,36 @@ def evaluate(
         return jnp.asarray(_play(agent, state, built, key, episodes, sample).returns)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, key))):
         raise InputError("Python steps this environment, so evaluate it outside jit and vmap")
-    return jnp.asarray(play_on_host(agent, [(state, key)], built, episodes, sample).returns[0])
+    return jnp.asarray(play_on_host([(agent, state, key)], built, episodes, sample).returns[0])
 
 
 def evaluate_seeds(
-    agent: Agent[Any],
+    members: Members,
     states: AgentState,
-    seeds: Any,
     *,
     env: AnyEnv,
     episodes: int,
     sample: bool = False,
     eval_seed: int = 0,
+    on_all_hosts: bool = False,
 ) -> Outcomes:
-    """The `[seed, episode]` outcomes of stacked states. `seeds` and `eval_seed` fix the starts."""
+    """The `[seed, episode]` outcomes of stacked states. The seeds and `eval_seed` fix the starts.
+
+    With `on_all_hosts`, the processes divide the episodes of a host environment among them.
+    """
     if isinstance(env, HostEnv):
-        stacked = jax.device_get(states)
-        keys = (evaluation_key(int(seed), eval_seed) for seed in seeds)
-        players = [(take(stacked, index), key) for index, key in enumerate(keys)]
-        return play_on_host(agent, players, env, episodes, sample)
+        stacked = jax.device_get((members, states))
+        players = [
+            (member.agent, state, evaluation_key(int(member.seed), eval_seed))
+            for member, state in (take(stacked, index) for index in range(len(members)))
+        ]
+        return play_on_host(players, env, episodes, sample, on_all_hosts=on_all_hosts)
 
-    def evaluate_one(state: AgentState, seed: jax.Array) -> Outcomes:
-        return _play(agent, state, env, evaluation_key(seed, eval_seed), episodes, sample)
+    def evaluate_one(member: Members, state: AgentState) -> Outcomes:
+        key = evaluation_key(member.seed, eval_seed)
+        return _play(member.agent, state, env, key, episodes, sample, member.env_params)
 
-    outcomes: Outcomes = over_seeds(evaluate_one, states, seeds)
+    outcomes: Outcomes = over_seeds(evaluate_one, members, states)
     return outcomes
 
 
@@ -99,9 +108,17 @@ def record_episode(
 
 
 def _play(
-    agent: Agent[Any], state: AgentState, env: Environment, key: Key, episodes: int, sample: bool
+    agent: Agent[Any],
+    state: AgentState,
+    env: Environment,
+    key: Key,
+    episodes: int,
+    sample: bool,
+    env_params: PyTree = None,
 ) -> Outcomes:
-    envs = VectorEnv(env, read_value("episodes", episodes, int, SIZE))
+    """Replicas divide the episodes among them, and each gets all the outcomes."""
+    episodes = read_value("episodes", episodes, int, SIZE)
+    envs, key = VectorEnv(env, -(-episodes // replicas.count())), replicas.own(key)
     # Also asked for its output shapes; `jit` keeps that from tracing it twice.
     step = jax.jit(functools.partial(_step, envs=envs, key=key, sample=sample))
 
@@ -110,20 +127,23 @@ def _play(
         following, so_far = step(agent, state, now)
         return following, select(now.playing, so_far, outcomes)
 
-    start = _start(agent, envs, key)
+    start = _start(agent, envs, key, env_params)
     nothing = jax.tree.map(jnp.zeros_like, step.eval_shape(agent, state, start)[1])
-    outcomes: Outcomes = jax.lax.while_loop(
+    own = jax.lax.while_loop(
         lambda carried: any_in_any_seed(carried[0].playing), advance, (start, nothing)
     )[1]
+    outcomes: Outcomes = take(replicas.joined(own), slice(episodes))
     return outcomes
 
 
-def _start(agent: Agent[Any], envs: VectorEnv, key: Key) -> _Play:
+def _start(agent: Agent[Any], envs: VectorEnv, key: Key, env_params: PyTree = None) -> _Play:
+    params = envs.repeated(env_params)
     return _Play(
-        episodes=envs.reset(jax.random.split(key)[0], envs.default_params()),
+        episodes=envs.reset(jax.random.split(key)[0], params),
         carry=agent.init_carry(envs.num_envs, envs.env.spec),
         time=jnp.zeros((), jnp.int32),
         playing=jnp.ones(envs.num_envs, bool),
+        params=params,
     )
 
 
@@ -132,7 +152,7 @@ def _step(
 ) -> tuple[_Play, Outcomes]:
     act_key, step_key = jax.random.split(jax.random.fold_in(jax.random.split(key)[1], now.time))
     action, _, carry = agent.act(state, now.episodes.obs, now.carry, act_key, explore=sample)
-    episodes, outcome = envs.step(now.episodes, action, step_key, envs.default_params())
+    episodes, outcome = envs.step(now.episodes, action, step_key, now.params)
     playing = now.playing & ~jnp.logical_or(outcome.terminated, outcome.truncated)
     so_far = Outcomes(episodes.total_reward, episodes.length, outcome.info.get(SUCCESS))
-    return _Play(episodes, carry, now.time + 1, playing), so_far
+    return _Play(episodes, carry, now.time + 1, playing, now.params), so_far

@@ -1,69 +1,86 @@
-"""Refuses a run that will not fit in the device's memory."""
+"""Weighs a run against the memory that is free, without compiling or allocating it."""
 
 import math
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import psutil
 
 from jaxrl.agents.base import Agent, OffPolicyAgent
 from jaxrl.core.errors import InputError
+from jaxrl.core.machine import free_memory
 from jaxrl.core.types import PyTree
 from jaxrl.core.values import SIZE, read_value
+from jaxrl.training.layout import Layout
 from jaxrl.training.loop import Loop, RunState
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # The snapshot, and its encoding on the way to the disk.
 _COPIES_IN_A_SAVE = 2
+# While an agent learns: its gradients, and its last, last logged and best states.
+_COPIES_OF_AN_AGENT = 4
+# The rest is for activations and for XLA.
+_SHARE_FOR_A_WAVE = 0.7
+
+# Gives what checkpoints will hold of a state.
+SavedPart = Callable[[RunState], PyTree]
+
+
+class _Need(NamedTuple):
+    """The bytes that each member takes, and those that are free for all together."""
+
+    each: int
+    free: int
 
 
 def check_fits(
     agent: Agent[Any],
     loop: Loop,
-    num_seeds: int = 1,
-    saved_part: Callable[[RunState], PyTree] = lambda state: None,
+    layout: Layout | None = None,
+    saved_part: SavedPart = lambda state: None,
 ) -> None:
-    """Traces the start of a run, without compiling or allocating it, and weighs its state.
-
-    `saved_part` gives what checkpoints will hold of a state.
-    """
-    state = jax.eval_shape(loop.init, agent, jax.eval_shape(jax.random.key, 0))
+    """Refuses a run whose state, or its checkpoint, exceeds the memory of the layout's devices."""
+    state, num_seeds = _state_shapes(agent, loop), layout.slots if layout else 1
     if _bytes(state.memory) < _bytes(state) / 2:
         part, cure = "the run", "lower hidden, num_envs or num_seeds"
     elif isinstance(agent, OffPolicyAgent):
         part, cure = "the replay", "lower replay_size or num_seeds"
     else:
         part, cure = "the rollout", "lower update_every, num_envs or num_seeds"
-
-    def require(part: str, needed: int, free: int, cure: str) -> None:
-        if num_seeds * needed > free:
+    needs = _needs(_bytes(state), _bytes(saved_part(state)), len(layout.devices) if layout else 1)
+    parts = part, f"a checkpoint of {part}"
+    cures = cure, f"set checkpoint_replay=false, or {cure}"
+    for part, need, cure in zip(parts, needs, cures, strict=True):
+        if num_seeds * need.each > need.free:
             raise InputError(
-                f"{part} will not fit in memory: {num_seeds * needed / 1e9:,.1f} GB needed for "
-                f"{num_seeds} seed(s), {free / 1e9:,.1f} GB free; {cure}"
+                f"{part} will not fit in memory: {num_seeds * need.each / 1e9:,.1f} GB needed for "
+                f"{num_seeds} seed(s), {need.free / 1e9:,.1f} GB free; {cure}"
             )
-
-    on_device, on_host = _free_on_accelerator(), _free_on_host()
-    require(part, _bytes(state), on_host if on_device is None else on_device, cure)
-    needed = _COPIES_IN_A_SAVE * _bytes(saved_part(state)) + (on_device is None) * _bytes(state)
-    require(f"a checkpoint of {part}", needed, on_host, f"set checkpoint_replay=false, or {cure}")
     if isinstance(agent, OffPolicyAgent):
         # Checked this late so that the likelier fault, a lack of memory, is the one reported.
         read_value("replay_size", agent.replay_size, int, SIZE)
 
 
-def _free_on_accelerator() -> int | None:
-    stats = jax.local_devices()[0].memory_stats()
-    if stats and "bytes_limit" in stats:
-        return int(stats["bytes_limit"] - stats["bytes_in_use"])
-    return None
+def members_that_fit(agent: Agent[Any], loop: Loop, devices: int, saved_part: SavedPart) -> int:
+    """How many can train at once on so many devices, with room to work in. At least 1."""
+    state = _state_shapes(agent, loop)
+    working = _bytes(state) + _COPIES_OF_AN_AGENT * _bytes(state.agent)
+    needs = _needs(working, _bytes(saved_part(state)), devices)
+    count = min(int(_SHARE_FOR_A_WAVE * need.free / need.each) for need in needs if need.each)
+    return max(count // devices * devices or count, 1)
 
 
-def _free_on_host() -> int:
-    free = int(psutil.virtual_memory().available)
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(free, int(limit)) if limit.isdigit() else free
+def _state_shapes(agent: Agent[Any], loop: Loop) -> RunState:
+    state: RunState = jax.eval_shape(loop.init, agent, jax.eval_shape(jax.random.key, 0))
+    return state
+
+
+def _needs(held: int, saved: int, devices: int) -> tuple[_Need, _Need]:
+    """For training and for saving. Other devices and hosts are taken to be like this one."""
+    on_hosts, stats = free_memory() * jax.process_count(), jax.local_devices()[0].memory_stats()
+    if not (stats and "bytes_limit" in stats):
+        return _Need(held, on_hosts), _Need(held + _COPIES_IN_A_SAVE * saved, on_hosts)
+    on_devices = devices * int(stats["bytes_limit"] - stats["bytes_in_use"])
+    return _Need(held, on_devices), _Need(_COPIES_IN_A_SAVE * saved, on_hosts)
 
 
 def _bytes(tree: PyTree) -> int:

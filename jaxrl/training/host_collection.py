@@ -16,6 +16,7 @@ from jaxrl.core.spaces import zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, Transition
 from jaxrl.envs.host.episodes import Figures
+from jaxrl.ops import replicas
 from jaxrl.ops.returns import running_returns
 from jaxrl.ops.trees import finite_rows, select, zero_unless
 from jaxrl.training.collection import Collected, step_keys, tally_episodes
@@ -47,14 +48,19 @@ class Draft(struct.PyTreeNode):
 
 
 class HostCollector:
-    """Acts for `num_envs` copies, and makes transitions of what they answered."""
+    """Acts for `num_envs` copies or a replica's share, and makes transitions of their answers."""
 
     def __init__(self, spec: EnvSpec, num_envs: int) -> None:
-        self._spec, self._num_envs = spec, num_envs
+        self._spec, self._all_envs = spec, num_envs
 
-    def init(self, agent: Agent[Any], key: Key) -> HostCollectorState:
+    @property
+    def num_envs(self) -> int:
+        """Those of this replica."""
+        return replicas.share("num_envs", self._all_envs)
+
+    def init(self, agent: Agent[Any], key: Key, env_params: None = None) -> HostCollectorState:
         """Before the first step."""
-        return HostCollectorState(Clock.at(0), jnp.zeros(self._num_envs, jnp.float32))
+        return HostCollectorState(Clock.at(0), jnp.zeros(self.num_envs, jnp.float32))
 
     def shapes(
         self, agent: Agent[Any], agent_state: AgentState, state: HostCollectorState, key: Key
@@ -63,7 +69,7 @@ class HostCollector:
 
         def collect(agent: Agent[Any], agent_state: AgentState, state: Any) -> Collected:
             draft = self.blank(agent, agent_state)
-            figures = jnp.zeros((len(Figures._fields), agent.update_every, self._num_envs))
+            figures = jnp.zeros((len(Figures._fields), agent.update_every, self.num_envs))
             return self.finish(agent, state, draft, draft.written[0], figures)
 
         shapes: Collected = jax.eval_shape(collect, agent, agent_state, state)
@@ -71,8 +77,8 @@ class HostCollector:
 
     def blank(self, agent: Agent[Any], agent_state: AgentState) -> Draft:
         """A draft with nothing in it."""
-        obs = zeros(self._spec.observation_space, self._num_envs)
-        carry = agent.init_carry(self._num_envs, self._spec)
+        obs = zeros(self._spec.observation_space, self.num_envs)
+        carry = agent.init_carry(self.num_envs, self._spec)
         action, extras, _ = jax.eval_shape(agent.act, agent_state, obs, carry, jax.random.key(0))
         written = jax.tree.map(
             lambda leaf: jnp.zeros((agent.update_every, *leaf.shape), leaf.dtype),
@@ -92,8 +98,8 @@ class HostCollector:
     ) -> tuple[Draft, jax.Array]:
         """Fills the draft's next row, and returns actions in the environment's own space."""
         time = draft.row.index
-        carry = select(is_fresh, agent.init_carry(self._num_envs, self._spec), draft.carry)
-        step = state.steps.add(time * self._num_envs).as_float()
+        carry = select(is_fresh, agent.init_carry(self.num_envs, self._spec), draft.carry)
+        step = state.steps.add(time * self._all_envs).as_float()
         action, extras, carry = agent.act(
             agent_state, obs, carry, step_keys(key, time)[0], step=step, explore=True
         )
@@ -126,7 +132,7 @@ class HostCollector:
             obs, action, figures.reward, next_obs, terminated, truncated, valid, extras, returns
         )
         state = HostCollectorState(
-            state.steps.add(valid.size), jnp.where(ended[-1], 0.0, returns[-1])
+            state.steps.add(len(valid) * self._all_envs), jnp.where(ended[-1], 0.0, returns[-1])
         )
         finished, dropped = valid & (figures.is_over > 0), is_step & ~is_finite
         tally = tally_episodes(finished, figures.total_reward, figures.length, dropped)

@@ -14,6 +14,7 @@ from jaxrl.core.types import SUCCESS, Key, PyTree
 from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.host.base import HostEnv, blaming_the_environment
 from jaxrl.envs.host.episodes import HostEpisodes, draw_seeds
+from jaxrl.training import hosts
 from jaxrl.training.host_collection import safe_env_action
 from jaxrl.training.outcomes import Outcomes
 
@@ -23,24 +24,29 @@ _STEPS_WITHOUT_A_LIMIT = 10_000
 
 
 def play_on_host(
-    agent: Agent[Any],
-    players: Sequence[tuple[AgentState, Key]],
+    players: Sequence[tuple[Agent[Any], AgentState, Key]],
     env: HostEnv,
     episodes: int,
     sample: bool,
+    *,
+    on_all_hosts: bool = False,
 ) -> Outcomes:
     """`[player, episode]` outcomes. Each copy plays one a round, so short ones are not favoured."""
     episodes = read_value("episodes", episodes, int, SIZE)
-    count = env.size or min(episodes, _COPIES)
-    results = np.zeros((len(Outcomes._fields), len(players), -(-episodes // count), count))
+    own = -(-episodes // jax.process_count()) if on_all_hosts else episodes
+    first, count = own * jax.process_index() * on_all_hosts, env.size or min(own, _COPIES)
+    results = np.zeros((len(Outcomes._fields), len(players), -(-own // count), count))
     with env.open(count) as vector:
-        for index, (state, key) in enumerate(players):
+        for index, (agent, state, key) in enumerate(players):
             for turn in range(results.shape[2]):
-                under_way = HostEpisodes(vector, _start_seeds(key, turn * count, count))
-                playing = turn * count + np.arange(count) < episodes
+                under_way = HostEpisodes(vector, _start_seeds(key, first + turn * count, count))
+                playing = turn * count + np.arange(count) < own
                 player = _Player(agent, state, jax.random.fold_in(key, turn), count, sample)
                 results[:, index, turn] = _play_round(player, under_way, playing, env)
-    returns, lengths, success = results.reshape(*results.shape[:2], -1)[..., :episodes]
+    results = results.reshape(*results.shape[:2], -1)[..., :own]
+    if on_all_hosts:
+        results = np.concatenate(hosts.gather(results.tolist()), axis=-1)
+    returns, lengths, success = results[..., :episodes]
     reported = None if np.isnan(success).all() else np.nan_to_num(success)
     return Outcomes(returns.astype(np.float32), lengths.astype(np.int32), reported)
 

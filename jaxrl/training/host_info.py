@@ -8,37 +8,29 @@ from typing import Any
 import numpy as np
 
 from jaxrl.envs.host.base import HostStep
+from jaxrl.training import hosts
 from jaxrl.training.collection import info_metrics
 from jaxrl.training.tally import Mean, Tally
 
 
 class InfoLog:
-    """Gathers the infos of a chunk."""
+    """Gathers the infos of a chunk. `owners` has the row of each copy's member."""
 
-    def __init__(self, num_seeds: int, num_envs: int) -> None:
-        self._axes = num_seeds, num_envs
+    def __init__(self, owners: np.ndarray, members: int) -> None:
+        self._owners, self._members = owners, members
         self._rows: list[tuple[Any, ...]] = []
 
     def add(self, steps: list[HostStep]) -> None:
-        """Takes in steps of all seeds' copies."""
+        """Takes in steps of all copies that this process has."""
         self._rows += [(s.info, s.is_step, s.terminated, s.truncated) for s in steps if s.info]
 
     def added_to(self, tally: Tally) -> Tally:
-        """`[seed]` means, with these steps merged in."""
-        if not self._rows:
-            return tally
-        infos, *flags = zip(*self._rows, strict=True)
-        is_step, terminated, truncated = np.array(flags)
-        absent = np.full(is_step.shape[1], np.nan)
-        columns = {
-            name: np.array([info.get(name, absent) for info in infos])
-            for name in set[str]().union(*infos)
-        }
-        merged, finished = dict(tally), is_step & (terminated | truncated)
-        for name, (values, counts) in info_metrics(columns, is_step, finished).items():
-            counts = counts & np.isfinite(values)
-            fresh = Mean(self._sum(np.where(counts, values, 0)), self._sum(counts))
-            merged[name] = tally[name].merge(fresh) if name in tally else fresh
+        """`[seed]` means, with these steps and those of the other processes merged in."""
+        merged = dict(tally)
+        for sums in hosts.gather(self._sums()):
+            for name, parts in sums.items():
+                fresh = Mean(*np.array(parts))
+                merged[name] = merged[name].merge(fresh) if name in merged else fresh
         return merged
 
     @staticmethod
@@ -50,5 +42,23 @@ class InfoLog:
                 for name in sorted(tally)
             }
 
-    def _sum(self, values: np.ndarray) -> Any:
-        return values.reshape(-1, *self._axes).sum(axis=(0, 2))
+    def _sums(self) -> dict[str, tuple[list[float], list[float]]]:
+        """By metric: each member's total and count."""
+        if not self._rows:
+            return {}
+        infos, *flags = zip(*self._rows, strict=True)
+        is_step, terminated, truncated = np.array(flags)
+        absent = np.full(is_step.shape[1], np.nan)
+        columns = {
+            name: np.array([info.get(name, absent) for info in infos])
+            for name in set[str]().union(*infos)
+        }
+        sums, finished = {}, is_step & (terminated | truncated)
+        for name, (values, counts) in info_metrics(columns, is_step, finished).items():
+            counts = counts & np.isfinite(values)
+            sums[name] = self._by_member(np.where(counts, values, 0)), self._by_member(counts)
+        return sums
+
+    def _by_member(self, values: np.ndarray) -> Any:
+        totals = np.bincount(self._owners, values.sum(axis=0), minlength=self._members)
+        return totals[: self._members].tolist()

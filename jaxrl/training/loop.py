@@ -14,11 +14,12 @@ from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv
 from jaxrl.memory.replay import Replay
 from jaxrl.memory.rollout import Rollout
+from jaxrl.ops import replicas
 from jaxrl.ops.random import fused, standard
 from jaxrl.ops.returns import running_returns
 from jaxrl.training.collection import Collected, Collector
 from jaxrl.training.host_collection import HostCollector
-from jaxrl.training.tally import Count, Tally, UpdateMean, add, read
+from jaxrl.training.tally import Count, Tally, UpdateMean, add, pooled, read
 
 
 class RunState(struct.PyTreeNode):
@@ -41,7 +42,8 @@ class Loop:
     """Joins an environment, a memory and a cadence around an agent.
 
     The constructor reads the agent's static settings only. The methods take the agent again,
-    as a pytree, so that one compilation serves all values of its traced settings.
+    as a pytree, so that one compilation serves all values of its traced settings. Under the axis
+    of `ops.replicas`, they are those of one replica of a run in data parallel.
     """
 
     def __init__(self, agent: Agent[Any], env: AnyEnv, num_envs: int) -> None:
@@ -63,13 +65,13 @@ class Loop:
         # It is also asked for its output shapes; `jit` keeps that from tracing it twice.
         self._update = jax.jit(self._sample_and_update)
 
-    def init(self, agent: Agent[Any], key: Key) -> RunState:
-        """The state before the first step."""
+    def init(self, agent: Agent[Any], key: Key, env_params: PyTree = None) -> RunState:
+        """The state before the first step, by default with the environment's own parameters."""
         agent_key, env_key, run_key = jax.random.split(fused(key), 3)
         run_key = standard(run_key)
         agent_state = agent.init(agent_key, self.env.spec)
-        collector: PyTree = self.collector.init(agent, env_key)
-        _, example, _ = self.collector.shapes(agent, agent_state, collector, env_key)
+        collector: PyTree = self.collector.init(agent, env_key, env_params)
+        _, example, _ = self.collector.shapes(agent, agent_state, collector, replicas.own(env_key))
         return RunState(agent_state, self.memory.init(example), collector, run_key)
 
     def chunk(
@@ -96,7 +98,7 @@ class Loop:
 
     def keys(self, state: RunState) -> Key:
         """The two keys of the next iteration: for collecting, and for learning."""
-        return jax.random.split(state.collector.steps.fold_into(fused(state.key)))
+        return jax.random.split(replicas.own(state.collector.steps.fold_into(fused(state.key))))
 
     def learn(
         self, agent: Agent[Any], state: RunState, tally: Tally, collected: Collected
@@ -115,7 +117,7 @@ class Loop:
 
         agent_state, tally = jax.lax.fori_loop(0, updates, update, (state.agent, tally))
         state = RunState(agent.observe(agent_state, transitions), memory, collector, state.key)
-        return state, add(tally, of_episodes)
+        return state, add(tally, pooled(of_episodes))
 
     def absorb(self, agent: Agent[Any], state: RunState, transitions: Transition) -> RunState:
         """Takes in `[time, env]` transitions from elsewhere, as if they had just been collected."""
@@ -127,7 +129,7 @@ class Loop:
 
     def empty_tally(self, agent: Agent[Any], state: RunState) -> Tally:
         """A tally of every metric that this loop reports, with nothing in it."""
-        key, step = fused(state.key), state.collector.steps.as_float()
+        key, step = replicas.own(fused(state.key)), state.collector.steps.as_float()
         *_, collected = self.collector.shapes(agent, state.agent, state.collector, key)
         _, learned = self._update.eval_shape(agent, state.agent, state.memory, key, step)
         empty: Tally = jax.tree.map(jnp.zeros_like, collected | learned)

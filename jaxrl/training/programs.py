@@ -11,10 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.agents.base import Agent, AgentState
-from jaxrl.ops.trees import host_zeros, named_leaves
+from jaxrl.agents.base import AgentState
+from jaxrl.core.types import Transition
+from jaxrl.ops.trees import host_zeros, named_leaves, take
 from jaxrl.training.evaluation import evaluate_seeds
+from jaxrl.training.layout import WHOLE, Layout
 from jaxrl.training.loop import Loop, RunState
+from jaxrl.training.members import Members
 from jaxrl.training.outcomes import Outcomes
 from jaxrl.training.seeds import over_seeds
 from jaxrl.training.tally import Tally, read
@@ -46,50 +49,73 @@ class Report(NamedTuple):
 class Programs(abc.ABC):
     """Tracing happens on construction, so that bad input shows before `compile` spends any time.
 
-    Every leaf of a state or a result starts with the axis `[seed]`.
+    Every leaf of a state or a result starts with the axis `[seed]`. States lie on the devices as
+    `layout` has them; all else is on the host.
 
     Attributes:
-        shapes: Those of the states.
+        shapes: Those of the states, as a checkpoint holds them.
+        lies: How the states lie on the devices.
         empty_tally: The tally to start each logged row with.
     """
 
-    def __init__(self, agent: Agent[Any], loop: Loop, seeds: range) -> None:
-        def start(agent: Agent[Any], seeds: jax.Array) -> Any:
-            return over_seeds(lambda seed: loop.init(agent, jax.random.key(seed)), seeds)
+    def __init__(self, members: Members, loop: Loop, layout: Layout) -> None:
+        def start(members: Members) -> Any:
+            return over_seeds(
+                lambda one: loop.init(one.agent, jax.random.key(one.seed), one.env_params), members
+            )
 
-        # Or else each traced setting would be sent to the device with every call.
-        self._agent, self._seeds = jax.device_put(agent), np.array(seeds, np.uint32)
-        traced_start = jax.jit(start).trace(self._agent, self._seeds)
-        self.shapes: RunState = traced_start.out_info
-        tally = jax.eval_shape(
-            lambda agent, states: over_seeds(functools.partial(loop.empty_tally, agent), states),
-            self._agent,
-            self.shapes,
-        )
-        self.empty_tally: Tally = host_zeros(tally)
-        self.traced = self._trace(loop) | {"start": traced_start}
+        self.loop, self.layout = loop, layout
+        self.take_on(members)
+        self.shapes: RunState = jax.eval_shape(start, members)
+        self.lies, self._padded = layout.of_states(self.shapes), layout.padded(self.shapes)
+        traced_start = layout.jit(start, (layout.by_member,), self.lies).trace(self._members)
+        tally = layout.jit(
+            functools.partial(over_seeds, lambda one, state: loop.empty_tally(one.agent, state)),
+            (layout.by_member, self.lies),
+            layout.by_member,
+        ).eval_shape(self._members, self._padded)
+        self.empty_tally: Tally = take(host_zeros(tally), slice(layout.members))
+        self.traced = self._trace() | {"start": traced_start}
         self._compiled: dict[str, jax.stages.Compiled] = {}
 
+    def take_on(self, members: Members) -> None:
+        """Lets the same programs serve other members, as many and with the same structure."""
+        self.members, self._members = members, self.layout.put(members)
+
     def compile(self, *, with_start: bool, meanwhile: Callable[[], None]) -> None:
-        """Compiles the programs side by side; XLA leaves the interpreter free `meanwhile`."""
+        """Compiles what it has not yet, side by side; XLA frees the interpreter `meanwhile`."""
         pool = ThreadPoolExecutor()
         jobs = {
             name: pool.submit(traced.lower().compile)
             for name, traced in self.traced.items()
-            if with_start or name != "start"
+            if name not in self._compiled and (with_start or name != "start")
         }
         # Not `with`, which would keep Ctrl-C waiting for the compiler.
         pool.shutdown(wait=False)
         meanwhile()
-        self._compiled = {name: job.result() for name, job in jobs.items()}
+        self._compiled |= {name: job.result() for name, job in jobs.items()}
 
     def start(self) -> RunState:
         """The states before the first step."""
-        states: RunState = self._compiled["start"](self._agent, self._seeds)
+        states: RunState = self._compiled["start"](self._members)
         return states
 
-    def open(self, states: RunState, stack: contextlib.ExitStack) -> RunState:
-        """Starts what lives outside the states, until `stack` ends. It uses them up."""
+    def absorb(self, states: RunState, transitions: Transition) -> RunState:
+        """Gives every member these `[time, env]` transitions. It uses up `states`."""
+
+        def absorb(members: Members, states: RunState, transitions: Transition) -> Any:
+            return over_seeds(
+                lambda one, state: self.loop.absorb(one.agent, state, transitions), members, states
+            )
+
+        layout = self.layout
+        lie = layout.along(1) if layout.data_parallel else WHOLE
+        run = layout.jit(absorb, (layout.by_member, self.lies, lie), self.lies, donate=1)
+        filled: RunState = run(self._members, states, layout.put_as_is(transitions, lie))
+        return filled
+
+    def open(self, states: RunState, steps: int, stack: contextlib.ExitStack) -> RunState:
+        """Starts what lives outside the states after `steps`, until `stack` ends. Uses them up."""
         return states
 
     @abc.abstractmethod
@@ -103,48 +129,56 @@ class Programs(abc.ABC):
         """`[seed, episode]` noise-free outcomes. Ctrl-C ends the wait for them."""
 
     @abc.abstractmethod
-    def _trace(self, loop: Loop) -> dict[str, Any]:
+    def _trace(self) -> dict[str, Any]:
         """The other programs by name."""
+
+    def _report(self, found: Any, iterations: int, failure: BaseException | None = None) -> Report:
+        """Fetches what `inspect` has found."""
+        tally, metrics, is_finite, idle_iterations = self.layout.fetch(found)
+        return Report(tally, metrics, is_finite, idle_iterations, iterations, failure)
 
 
 class CompiledPrograms(Programs):
     """For a pure-JAX environment: a chunk is one program, and so is an evaluation."""
 
-    def __init__(self, agent: Agent[Any], loop: Loop, seeds: range, eval_episodes: int) -> None:
+    def __init__(self, members: Members, loop: Loop, layout: Layout, eval_episodes: int) -> None:
         self._eval_episodes = eval_episodes
-        super().__init__(agent, loop, seeds)
+        super().__init__(members, loop, layout)
 
-    def _trace(self, loop: Loop) -> dict[str, Any]:
+    def _trace(self) -> dict[str, Any]:
+        loop, layout, own = self.loop, self.layout, self.layout.by_member
+
         def chunk(
-            agent: Agent[Any], rest: RunState, agents: AgentState, tally: Tally, iterations: Any
+            members: Members, rest: RunState, agents: AgentState, tally: Tally, iterations: Any
         ) -> Any:
-            def advance(state: RunState, tally: Tally) -> Any:
-                after, tally = loop.advance(agent, state, tally, iterations)
+            def advance(member: Members, state: RunState, tally: Tally) -> Any:
+                after, tally = loop.advance(member.agent, state, tally, iterations)
                 return after, inspect(loop, state.agent, after, tally)
 
-            return over_seeds(advance, rest.replace(agent=agents), tally)
+            return over_seeds(advance, members, rest.replace(agent=agents), tally)
 
         score = functools.partial(evaluate_seeds, env=loop.env, episodes=self._eval_episodes)
+        takes = own, *split(self.lies), own, WHOLE
         return {
             # The length is traced, so one program serves every chunk. Donation lets XLA write
             # into the replay in place.
-            "chunk": jax.jit(chunk, donate_argnums=1).trace(
-                self._agent, *split(self.shapes), self.empty_tally, np.int32(0)
+            "chunk": layout.jit(chunk, takes, (self.lies, own), donate=1).trace(
+                self._members, *split(self._padded), layout.padded(self.empty_tally), np.int32(0)
             ),
-            "evaluate": jax.jit(score).trace(self._agent, self.shapes.agent, self._seeds),
+            "evaluate": layout.jit(score, (own, own), own).trace(self._members, self._padded.agent),
         }
 
     def chunk(
         self, states: RunState, tally: Tally, iterations: int, droppable: Droppable
     ) -> tuple[RunState, Report]:
-        run = self._compiled["chunk"]
-        states, found = run(self._agent, *split(states), tally, np.int32(iterations))
-        return states, report(found, iterations)
+        run, tally = self._compiled["chunk"], self.layout.put(tally)
+        states, found = run(self._members, *split(states), tally, np.int32(iterations))
+        return states, self._report(found, iterations)
 
     def evaluate(self, agents: AgentState) -> Outcomes:
         pool = ThreadPoolExecutor(1)
         run = self._compiled["evaluate"]
-        job = pool.submit(lambda: jax.device_get(run(self._agent, agents, self._seeds)))
+        job = pool.submit(lambda: self.layout.fetch(run(self._members, agents)))
         pool.shutdown(wait=False)
         outcomes: Outcomes = job.result()
         return outcomes
@@ -153,12 +187,6 @@ class CompiledPrograms(Programs):
 def inspect(loop: Loop, before: AgentState, after: RunState, tally: Tally) -> tuple[Any, ...]:
     """One seed's arrays of a `Report`."""
     return tally, read(tally), _stayed_finite(before, after.agent), loop.idle_iterations(after)
-
-
-def report(found: Any, iterations: int, failure: BaseException | None = None) -> Report:
-    """Fetches what `inspect` has found."""
-    tally, metrics, is_finite, idle_iterations = jax.device_get(found)
-    return Report(tally, metrics, is_finite, idle_iterations, iterations, failure)
 
 
 def split(states: RunState) -> tuple[RunState, AgentState]:

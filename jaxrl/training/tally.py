@@ -12,6 +12,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl.core.types import Metrics
+from jaxrl.ops import replicas
 
 
 class Count(struct.PyTreeNode):
@@ -89,6 +90,13 @@ Tally = dict[str, Any]
 def add(tally: Tally, fresh: Tally) -> Tally:
     """Merges in fresh values of some of the metrics."""
     return tally | {name: tally[name].merge(entry) for name, entry in fresh.items()}
+
+
+def pooled(fresh: Tally) -> Tally:
+    """The fresh values of all replicas together."""
+    extremes = {name: entry for name, entry in fresh.items() if isinstance(entry, Most)}
+    sums: Tally = replicas.total({name: fresh[name] for name in fresh if name not in extremes})
+    return {**sums, **replicas.most(extremes)}
 
 
 def read(tally: Tally) -> Metrics:

@@ -65,7 +65,7 @@ def test_what_is_no_environment_or_never_ends_is_refused():
 
 def test_params_may_differ_per_environment():
     envs = VectorEnv(jaxrl.make_env("Pendulum-v1"), 2)
-    params = envs.default_params().replace(gravity=jnp.array([0.0, 10.0]))
+    params = envs.repeated().replace(gravity=jnp.array([0.0, 10.0]))
     episodes = envs.reset(KEY, params).replace(state=jnp.array([[jnp.pi / 2, 0]] * 2))
     _, outcome = envs.step(episodes, jnp.zeros((2, 1)), KEY, params)
     assert outcome.obs[:, 2].tolist() == pytest.approx([0, 0.75])
@@ -73,7 +73,7 @@ def test_params_may_differ_per_environment():
 
 def test_resets_stay_a_branch_under_vmap():
     envs = VectorEnv(jaxrl.make_env("Pendulum-v1"), 2)
-    params = envs.default_params()
+    params = envs.repeated()
     episodes, ended = envs.reset(KEY, params), jnp.array([[False, False], [False, True]])
     reset = jax.vmap(lambda ended: envs.reset_where(ended, episodes, jax.random.key(1), params))
     assert "cond[" in str(jax.make_jaxpr(reset)(ended))

@@ -17,7 +17,7 @@ class StopHereError(Exception):
 
 
 def train(agent, env="Pendulum-v1", **settings):
-    usual = {"steps": 400, "progress": False, "eval_episodes": 3}
+    usual = {"steps": 400, "progress": False, "eval_episodes": 3, "devices": 1}
     return jaxrl.train(agent, env, **usual | settings)
 
 

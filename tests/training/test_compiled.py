@@ -10,14 +10,14 @@ import jaxrl
 from jaxrl.agents.registry import ALGORITHMS, algorithm_name
 from jaxrl.training.loop import Loop
 from jaxrl.training.programs import CompiledPrograms
-from tests.probes import DISTINCT, KEY, small, task_for
+from tests.probes import DISTINCT, KEY, placed, small, task_for
 
 ROWS = 50_021
 
 
 def trace_chunk(agent, num_seeds, num_envs=2):
     loop = Loop(agent, jaxrl.make_env(task_for(algorithm_name(agent))), num_envs)
-    return CompiledPrograms(agent, loop, range(num_seeds), eval_episodes=2).traced["chunk"]
+    return CompiledPrograms(*placed(agent, loop, num_seeds), eval_episodes=2).traced["chunk"]
 
 
 def buffer_sized_work(compiled):
@@ -96,5 +96,5 @@ def test_update_is_traced_once_in_a_whole_run(algorithm, monkeypatch):
         return update(*arguments, **options)
 
     monkeypatch.setattr(ALGORITHMS[algorithm], "update", counted)
-    jaxrl.train(small(algorithm), "Pendulum-v1", steps=160, num_seeds=2, progress=False)
+    jaxrl.train(small(algorithm), "Pendulum-v1", steps=160, num_seeds=2, devices=1, progress=False)
     assert len(calls) == 1

@@ -13,7 +13,7 @@ import jaxrl
 from jaxrl.training.host_programs import HostPrograms
 from jaxrl.training.loop import Loop
 from jaxrl.training.programs import CompiledPrograms
-from tests.probes import small
+from tests.probes import placed, small
 from tests.training.test_compiled import ROWS, buffer_sized_work
 
 OBS, ACTIONS = gymnasium.spaces.Box(-np.inf, np.inf, (2,)), gymnasium.spaces.Box(-2, 4, (1,))
@@ -48,15 +48,15 @@ class OnHost(gymnasium.Env):
         return self.obs, reward, ends, False, {"x": self.obs[0]}
 
 
-def host_programs(agent, seeds=range(2)):
+def host_programs(agent, seeds=2):
     loop = Loop(agent, jaxrl.make_env(OnHost, max_episode_steps=LIMIT), 3)
-    return HostPrograms(agent, loop, seeds, 2, evaluates_early=False)
+    return HostPrograms(*placed(agent, loop, seeds), 2, evaluates_early=False)
 
 
 def run(programs, chunks):
     programs.compile(with_start=True, meanwhile=lambda: None)
     with contextlib.ExitStack() as stack:
-        states, tally = programs.open(programs.start(), stack), programs.empty_tally
+        states, tally = programs.open(programs.start(), 0, stack), programs.empty_tally
         for iterations in chunks:
             states, report = programs.chunk(states, tally, iterations, contextlib.nullcontext)
             tally = report.tally
@@ -69,7 +69,7 @@ def run(programs, chunks):
 )
 def test_transitions_learning_and_logs_are_those_of_the_compiled_twin(algorithm, settings, chunks):
     agent = small(algorithm, normalize_obs=True, normalize_reward=True, **settings)
-    twin = CompiledPrograms(agent, Loop(agent, Compiled(), 3), range(2), 2)
+    twin = CompiledPrograms(*placed(agent, Loop(agent, Compiled(), 3), 2), 2)
     found, expected = run(host_programs(agent), chunks), run(twin, [sum(chunks)])
     chex.assert_trees_all_close(found, expected, rtol=1e-3, atol=1e-4)
     rows = getattr(found[0], "storage", found[0])
@@ -80,7 +80,7 @@ def test_transitions_learning_and_logs_are_those_of_the_compiled_twin(algorithm,
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 @pytest.mark.usefixtures("full_compiler")
 def test_a_step_sends_one_array_each_way_and_the_replay_stays_in_place():
-    traced = host_programs(small("td3", replay_size=3 * ROWS), range(1)).traced
+    traced = host_programs(small("td3", replay_size=3 * ROWS), 1).traced
     for name in ("learn", "enter", "leave"):
         assert buffer_sized_work(traced[name].lower().compile()) == []
     # Without a carry, the flags of fresh episodes are not sent at all.

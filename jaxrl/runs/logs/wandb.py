@@ -9,7 +9,7 @@ from jaxrl.core.errors import RunError, missing_extra
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs.rows import Row, scalars
 from jaxrl.runs.storage.files import read_json, write_json
-from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.folder import SWEEP_FILE, RunFolder
 from jaxrl.runs.stored_config import encode_config
 
 
@@ -27,6 +27,8 @@ class WandbLog:
 
         run_id = folder.read_manifest()["id"] if folder else uuid.uuid4().hex[:12]
         group = folder.path.name if folder else f"{config.title} {run_id}"
+        if folder and (folder.path.parent / SWEEP_FILE).exists():
+            group = f"{folder.path.parent.name}/{group}"
         self._runs: dict[int, Any] = {}
         try:
             is_offline = wandb.setup().settings.mode in ("offline", "dryrun")

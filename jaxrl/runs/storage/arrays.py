@@ -1,4 +1,4 @@
-"""A folder of named NumPy arrays, through orbax."""
+"""A folder of named arrays, through orbax."""
 
 import contextlib
 import errno
@@ -18,16 +18,18 @@ _PIECE_BYTES = 2**24
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
-def write_store(path: Path, arrays: dict[str, np.ndarray]) -> None:
-    """Writes arrays, none of them empty, into a new folder. A failure raises `OSError`."""
+def write_store(path: Path, arrays: dict[str, Any], *, together: bool = False) -> None:
+    """Writes arrays, none of them empty, into a new folder. A failure raises `OSError`.
+
+    With `together`, all processes must call it, and each writes its own parts of JAX's arrays.
+    """
     import orbax.checkpoint as ocp
 
     registry = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
-        # Unused, but orbax warns without it.
         (jax.Array, ocp.type_handlers.ArrayHandler()),
     )
-    saver = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
+    saver = _checkpointer(together, type_handler_registry=registry)
     in_pieces = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_PIECE_BYTES))
     try:
         with _failing_quietly(), saver, _plain(path) as place:
@@ -50,8 +52,23 @@ def read_store(path: Path, names: list[str]) -> dict[str, Any]:
     request = ocp.args.PyTreeRestore(
         dict.fromkeys(names, 0), restore_args=as_numpy, partial_restore=True
     )
-    with ocp.PyTreeCheckpointer() as reader, _plain(path) as place:
+    with _checkpointer(together=False) as reader, _plain(path) as place:
         return dict(reader.restore(place, args=request))
+
+
+def is_plain(path: Path) -> bool:
+    """Says whether it has no sign that orbax takes for a pattern or a separator."""
+    return not set("[]*?\\") & set(path.as_posix())
+
+
+def _checkpointer(together: bool, **handling: Any) -> Any:
+    """By default, orbax would wait for all processes."""
+    import orbax.checkpoint as ocp
+
+    own = jax.process_index()
+    alone = {} if together else {"primary_host": own, "active_processes": {own}}
+    team = {"multiprocessing_options": ocp.options.MultiprocessingOptions(**alone)}
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**handling, **team), **team)
 
 
 @contextlib.contextmanager
@@ -78,8 +95,8 @@ def _failing_quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _plain(path: Path) -> Iterator[Path]:
-    """Another way to `path`, if it has signs that orbax takes for a pattern or a separator."""
-    if not set("[]*?\\") & set(path.as_posix()):
+    """Another way to `path`, if it is not plain."""
+    if is_plain(path):
         yield path
         return
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
-from jaxrl.ops.trees import named_leaves, replace_leaves
+from jaxrl.ops.trees import is_key, named_leaves, replace_leaves
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage.arrays import read_store, write_store
 from jaxrl.runs.storage.files import PARTIAL, read_json, sync, to_json, write_json
+from jaxrl.training import hosts
 
 # Paths in a checkpoint.
 AGENT, MEMORY = "state.agent", "state.memory"
@@ -34,42 +34,70 @@ class DamagedCheckpointError(InputError):
         super().__init__(f"the checkpoint {path} is damaged: {first_line}")
 
 
-def to_host(tree: PyTree) -> dict[str, np.ndarray]:
-    """Copies of all leaves, by path, which stay good when the tree is donated."""
-    return {
-        name: np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
-        for name, leaf in named_leaves(tree).items()
-    }
+def as_arrays(tree: PyTree) -> dict[str, Any]:
+    """All leaves by path, with keys as their data."""
+    leaves = named_leaves(tree)
+    return {name: jax.random.key_data(x) if is_key(x) else x for name, x in leaves.items()}
+
+
+def to_host(tree: PyTree, seeds: int) -> dict[str, np.ndarray]:
+    """Copies of all leaves without the devices' padding, which stay good after a donation."""
+    return {name: np.array(array, order="C")[:seeds] for name, array in as_arrays(tree).items()}
 
 
 def write(path: Path, arrays: dict[str, np.ndarray], standing: Standing) -> None:
     """Writes a checkpoint. The folder appears only once it is whole and on the disk."""
-    partial = path.with_name(path.name + PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
+    partial = _begin(path)
     try:
-        partial.mkdir(parents=True)
-        # orbax refuses empty arrays, and the index says all about them.
-        for store, names in _by_store(name for name in arrays if arrays[name].size).items():
-            write_store(partial / store, {name: arrays[name] for name in names})
-        files = sorted(file for file in partial.rglob("*") if file.is_file())
-        index = {
-            "standing": dataclasses.asdict(standing),
-            "arrays": {name: [array.dtype.name, array.shape] for name, array in arrays.items()},
-            "files": {file.relative_to(partial).as_posix(): _checksum(file) for file in files},
-        }
-        write_json(partial / _INDEX, sealed(index))
-        for part in partial.rglob("*"):
-            sync(part)
-        # The same step can be saved twice, and a whole checkpoint must be in sight all along.
-        former = path.with_name(path.name + FORMER)
-        if path.exists():
-            remove(former)
-            path.rename(former)
-        partial.rename(path)
-        sync(path.parent)
-        remove(former)
+        _write_stores(partial, arrays, together=False)
+        _publish(partial, path, arrays, standing)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_together(path: Path, arrays: dict[str, Any], standing: Standing) -> None:
+    """`write` for all processes at once, each with its parts. Any padding is stored too."""
+    with hosts.failing_together():
+        if hosts.is_leader():
+            _begin(path)
+    partial = path.with_name(path.name + PARTIAL)
+    _write_stores(partial, arrays, together=True)
+    with hosts.failing_together():
+        if hosts.is_leader():
+            _publish(partial, path, arrays, standing)
+
+
+def _begin(path: Path) -> Path:
+    partial = path.with_name(path.name + PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    return partial
+
+
+def _write_stores(partial: Path, arrays: dict[str, Any], *, together: bool) -> None:
+    # orbax refuses empty arrays, and the index says all about them.
+    for store, names in _by_store(name for name in arrays if arrays[name].size).items():
+        write_store(partial / store, {name: arrays[name] for name in names}, together=together)
+
+
+def _publish(partial: Path, path: Path, arrays: dict[str, Any], standing: Standing) -> None:
+    files, seeds = sorted(x for x in partial.rglob("*") if x.is_file()), len(standing.best_steps)
+    index = {
+        "standing": dataclasses.asdict(standing),
+        "arrays": {name: [x.dtype.name, (seeds, *x.shape[1:])] for name, x in arrays.items()},
+        "files": {file.relative_to(partial).as_posix(): _checksum(file) for file in files},
+    }
+    write_json(partial / _INDEX, sealed(index))
+    for part in partial.rglob("*"):
+        sync(part)
+    # The same step can be saved twice, and a whole checkpoint must be in sight all along.
+    former = path.with_name(path.name + FORMER)
+    if path.exists():
+        remove(former)
+        path.rename(former)
+    partial.rename(path)
+    sync(path.parent)
+    remove(former)
 
 
 def sealed(index: dict[str, Any]) -> dict[str, Any]:
@@ -121,13 +149,13 @@ class Checkpoint:
                 raise
             except Exception as error:  # orbax and tensorstore raise plain `Exception`s too.
                 raise DamagedCheckpointError(self.path, error) from error
-        return {name: array.reshape(shapes[name]) for name, array in arrays.items()}
+        return {name: arrays[name][: shape[0]].reshape(shape) for name, shape in shapes.items()}
 
     def restore(self, like: PyTree, cure: str) -> PyTree:
         """Reads the leaves that `like` describes, on the host. `cure` is for one that misfits."""
         wanted = named_leaves(like)
         for name, leaf in wanted.items():
-            stored = jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
+            stored = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
             if (self.shapes.get(name), self._dtypes.get(name)) != (stored.shape, stored.dtype.name):
                 raise InputError(
                     f"the checkpoint {self.path} has no {name} "
@@ -135,7 +163,7 @@ class Checkpoint:
                 )
         arrays: dict[str, Any] = self.read(wanted)
         for name, leaf in wanted.items():
-            if _is_key(leaf):
+            if is_key(leaf):
                 arrays[name] = jax.random.wrap_key_data(arrays[name], dtype=leaf.dtype)
         return replace_leaves(like, arrays)
 
@@ -163,7 +191,3 @@ def _checksum(path: Path) -> int:
         while piece := file.read(2**20):
             checksum = zlib.crc32(piece, checksum)
     return checksum
-
-
-def _is_key(leaf: Any) -> bool:
-    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))

@@ -7,12 +7,10 @@ import shutil
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
-
-import numpy as np
+from typing import Any, TypeVar
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
@@ -21,6 +19,7 @@ from jaxrl.runs.storage import checkpoint
 from jaxrl.runs.storage.checkpoint import FORMER, Checkpoint, DamagedCheckpointError
 from jaxrl.runs.storage.files import PARTIAL, sync
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.training import hosts
 
 Content = TypeVar("Content")
 
@@ -67,10 +66,10 @@ def tidy(folder: RunFolder, steps: int) -> None:
 
 
 class Saver:
-    """Writes checkpoints in a thread, one at a time, and keeps the newest few."""
+    """Writes checkpoints one at a time, each after the `logs`, and keeps the newest few."""
 
-    def __init__(self, folder: RunFolder, keep: int) -> None:
-        self._folder, self._keep = folder, keep
+    def __init__(self, folder: RunFolder, keep: int, logs: Sequence[Path]) -> None:
+        self._folder, self._keep, self._logs = folder, keep, logs
         self._pool = ThreadPoolExecutor(1)
         self._job: Future[None] | None = None
         self._due_at = time.monotonic() + _SECONDS_BETWEEN
@@ -80,10 +79,14 @@ class Saver:
         return self._job is None and time.monotonic() >= self._due_at
 
     def save(self, tree: PyTree, standing: Standing) -> None:
-        """Returns as soon as it has a copy of `tree`."""
+        """Returns as soon as it has a copy of `tree`, which a thread then writes."""
         self.wait()
         began = time.monotonic()
-        arrays = checkpoint.to_host(tree)
+        if hosts.are_several():
+            # A thread's exchanges would mix with those of training.
+            self._write(checkpoint.as_arrays(tree), standing, began)
+            return
+        arrays = checkpoint.to_host(tree, len(standing.best_steps))
         self._job = self._pool.submit(self._write, arrays, copy.deepcopy(standing), began)
 
     def check(self) -> None:
@@ -101,13 +104,15 @@ class Saver:
         """Lets the save under way end, come what may."""
         self._pool.shutdown()
 
-    def _write(self, arrays: dict[str, np.ndarray], standing: Standing, began: float) -> None:
+    def _write(self, arrays: dict[str, Any], standing: Standing, began: float) -> None:
         folder = self._folder
+        write = checkpoint.write_together if hosts.are_several() else checkpoint.write
         with folder.writing("a checkpoint"):
             # A resume does not log again what came before its checkpoint.
-            sync(folder.metrics)
-            checkpoint.write(folder.checkpoints / str(standing.steps), arrays, standing)
-            for path in oldest_first(folder)[: -self._keep]:
+            for log in self._logs if hosts.is_leader() else ():
+                sync(log)
+            write(folder.checkpoints / str(standing.steps), arrays, standing)
+            for path in oldest_first(folder)[: -self._keep] if hosts.is_leader() else ():
                 checkpoint.remove(path)
         # orbax's garbage keeps the mapping alive, and the arrays may be gigabytes.
         arrays.clear()

@@ -4,8 +4,9 @@ import contextlib
 import errno
 import re
 import shlex
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,25 @@ from jaxrl.core.errors import InputError, RunError
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import read_path
 from jaxrl.runs.config import Config
+from jaxrl.runs.storage.arrays import is_plain
 from jaxrl.runs.storage.files import read_json, write_json
 from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
+from jaxrl.training import hosts
 
 FORMAT_VERSION = 1
+# Marks the folder of a sweep.
+SWEEP_FILE = "sweep.json"
+# NFS can go on denying a new file for this long.
+_SECONDS_TO_SHOW = 60
 
 
 class RunFolder:
     """Knows where each part of a run lies, and never writes over another run."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, part_of: "RunFolder | None" = None) -> None:
         if re.match(r"\w\w+://", str(path)):
             raise InputError(f"a run's folder must be a path, not the URL {path}; mount the bucket")
-        self.given = read_path(path)
+        self.given, self._whole = read_path(path), part_of or self
         # A callback or a notebook may change the working directory.
         self.path = self.given.resolve()
         self.config = self.path / "config.json"
@@ -38,6 +45,7 @@ class RunFolder:
         self.curve = self.path / "curve.png"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
+        self.sweep = self.path / SWEEP_FILE
         self.wandb_note = self.path / "wandb" / "next_steps.json"
 
     def __str__(self) -> str:
@@ -46,21 +54,22 @@ class RunFolder:
     @property
     def resume_command(self) -> str:
         """What continues this run."""
-        return f"jaxrl resume {shlex.quote(str(self))}"
+        return f"jaxrl resume {shlex.quote(str(self._whole))}"
 
     def check_free(self) -> None:
         """Refuses a place where any file of a run stands already."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self} is a file; choose a folder for the run")
         parts = [self.config, self.metrics, self.summary, self.curve]
-        parts += [self.checkpoints, self.tensorboard]
+        parts += [self.checkpoints, self.tensorboard, self.sweep]
         # A manifest of ours by itself is what a kill leaves in the middle of `create`.
         if not self._has_manifest():
             parts.append(self.manifest)
         for part in parts:
             if part.exists():
                 raise InputError(
-                    f"{self} already holds a run ({part.name}); choose another folder, "
+                    f"{self} already holds a {'sweep' if self.sweep.exists() else 'run'} "
+                    f"({part.name}); choose another folder, "
                     f"or continue it with `{self.resume_command}`"
                 )
 
@@ -68,14 +77,12 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keeps other writers out. The system frees the lock when its process ends, however."""
         lock = filelock.FileLock(self.path / ".lock")
+        if hosts.are_several() and not is_plain(self.path):
+            raise InputError(f"several processes cannot save in {self.path}; avoid []*?\\ in it")
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"another process is writing the run in {self}") from None
-        except OSError as error:
-            raise InputError(f"cannot write a run in {self}: {error.strerror}") from error
-        try:
+            with hosts.failing_together():
+                if hosts.is_leader():
+                    self._acquire(lock)
             yield
         finally:
             lock.release()
@@ -89,17 +96,29 @@ class RunFolder:
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             cause = "the disk is full" if is_full else error.strerror or error
             cure = f"; its checkpoints so far are whole, so mend that, then `{self.resume_command}`"
-            raise RunError(
-                f"cannot write {what} in {self}: {cause}{cure if self.config.exists() else ''}"
-            ) from error
+            has_begun = self._whole.config.exists() or self._whole.sweep.exists()
+            raise RunError(f"cannot write {what} in {self}: {cause}{cure * has_begun}") from error
 
     def create(self, config: Config, spec: EnvSpec) -> None:
         """Starts a run in the locked folder."""
         self.check_free()
         manifest = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}
         with self.writing("the config"):
+            self.path.mkdir(exist_ok=True)
             write_json(self.manifest, manifest | {"spec": encode_spec(spec), "changes": []})
             write_json(self.config, encode_config(config))
+
+    def start_on_leader(self, create: Callable[[], None]) -> None:
+        """Lets the leader `create` the first files, and checks that all processes see them."""
+        with hosts.failing_together():
+            if hosts.is_leader():
+                create()
+        deadline = time.monotonic() + _SECONDS_TO_SHOW
+        with hosts.failing_together():
+            while not (self.config.exists() or self.sweep.exists()):
+                if time.monotonic() > deadline:
+                    raise InputError(f"{self.path} is not the folder that process 0 sees; share it")
+                time.sleep(0.5)
 
     def change_config(self, changes: dict[str, Any], steps: int) -> None:
         """Stores new settings, and notes in the manifest what they replaced, and when."""
@@ -111,6 +130,11 @@ class RunFolder:
 
     def read_manifest(self) -> dict[str, Any]:
         """Refuses what is not a run in a format that this version reads."""
+        if self.sweep.exists():
+            raise InputError(
+                f"{self} holds a sweep; name one of its trials' folders, or in Python use "
+                "load_sweep or resume_sweep"
+            )
         if not self.manifest.is_file():
             cause = f"{self.manifest.name} is missing" if self.path.exists() else "no such folder"
             raise InputError(f"{self} holds no run: {cause}")
@@ -142,6 +166,15 @@ class RunFolder:
             yield
         except KeyError as error:
             raise InputError(f"{path} is damaged: {error} is missing") from error
+
+    def _acquire(self, lock: filelock.BaseFileLock) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"another process is writing the run in {self}") from None
+        except OSError as error:
+            raise InputError(f"cannot write a run in {self}: {error.strerror}") from error
 
     def _has_manifest(self) -> bool:
         with contextlib.suppress(InputError):

@@ -20,7 +20,7 @@ _AXES = {"steps": "environment steps", "seconds": "wall-clock seconds, without c
 _QUANTITIES = {"eval_return": "evaluation return", "episode_return": "training return"}
 _MAX_POINTS, _MAX_MARKERS, _MAX_LETTERS, _MAX_INNER_LEGEND = 500, 30, 60, 4
 # Without these, matplotlib reads a name with dollar signs as a formula.
-_AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
+AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 class _Curve(NamedTuple):
@@ -55,9 +55,9 @@ def draw(
     lines = [_draw_curve(axes, curve, x) for curve in curves]
     if len(curves) > 1:
         _add_legend(figure, lines, [curve.label for curve in curves])
-    axes.set_title(_plain(title), **_AS_TYPED)
+    axes.set_title(shortened(title), **AS_TYPED)
     axes.set_ylabel(
-        _plain(quantity) + "\n(interquartile mean, 95% interval)" * has_seeds, **_AS_TYPED
+        shortened(quantity) + "\n(interquartile mean, 95% interval)" * has_seeds, **AS_TYPED
     )
     axes.set(xlabel=_AXES[x], xlim=(0, None))
     if x == "steps":
@@ -65,7 +65,7 @@ def draw(
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)
     if path is not None:
-        _save(figure, read_path(path))
+        save(figure, read_path(path))
     return figure
 
 
@@ -91,7 +91,7 @@ def _compare(experiments: list[Experiment], metric: str | None) -> tuple[str, st
     curves = []
     for index, (name, each) in enumerate(zip(names(experiments), experiments, strict=True)):
         colour, dashes = f"C{index % 10}", ("-", "--", ":")[index // 10 % 3]
-        label = f"{_plain(name)}, {each.count_seeds()}"
+        label = f"{shortened(name)}, {each.count_seeds()}"
         curves.append(_Curve(each, metric, label, colour, dashes))
     return title, _QUANTITIES.get(metric, metric), curves
 
@@ -119,15 +119,17 @@ def _add_legend(figure: "Figure", lines: list[Any], labels: list[str]) -> None:
         figure.set_figheight(figure.get_figheight() + 0.22 * len(lines))
         legend = figure.legend(lines, blanks, frameon=False, loc="outside lower center")
     for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, **_AS_TYPED)
+        text.set(text=label, **AS_TYPED)
 
 
-def _plain(text: str) -> str:
+def shortened(text: str) -> str:
+    """Printable, and without its middle if it is long."""
     text, half = printable(text), _MAX_LETTERS // 2
     return text if len(text) <= _MAX_LETTERS else f"{text[:half]}…{text[-half:]}"
 
 
-def _save(figure: "Figure", path: Path) -> None:
+def save(figure: "Figure", path: Path) -> None:
+    """In the format that the suffix names."""
     formats = figure.canvas.get_supported_filetypes()
     if path.suffix.lower().removeprefix(".") not in formats:
         raise InputError(f"cannot tell a picture format from {path}; end it in .png, .svg or .pdf")

@@ -1,4 +1,4 @@
-"""A run as a notebook shows it."""
+"""A run as a notebook shows it, and the parts of such a page."""
 
 import base64
 import html
@@ -26,8 +26,6 @@ def run_page(
     title: str, path: Path | None, summary: dict[str, Any], config: dict[str, Any], curve: "Figure"
 ) -> str:
     """HTML with the curve, each seed's scores and the settings. All text is escaped."""
-    from jaxrl.runs.views.figure import as_png
-
     facts = [f"{summary['steps']:,} steps" + ("" if summary["finished"] else " so far")]
     facts.append(f"{summary['steps_per_second']:,.0f} steps/s on {summary.get('device')}")
     facts += [f"seed {d['seed']} diverged at step {d['steps']:,}" for d in summary["divergences"]]
@@ -35,16 +33,26 @@ def run_page(
     columns = [name for name in _COLUMNS if name in summary]
     scores = zip(*(map(_figure, summary[name]) for name in columns), strict=True)
     is_open = " open" if len(summary["seeds"]) <= _MAX_OPEN_ROWS else ""
-    # The classes keep MathJax from reading a name with dollar signs as a formula.
-    return (
-        '<div class="tex2jax_ignore mathjax_ignore">'
-        f"<p><b>{_text(title)}</b>: {_text(', '.join(facts))}</p>"
-        f'<img alt="learning curve" width="640" src="{data_url("image/png", as_png(curve))}">'
+    return as_block(
+        f"<p><b>{escaped(title)}</b>: {escaped(', '.join(facts))}</p>"
+        f"{as_image('learning curve', curve)}"
         f"<details{is_open}><summary>Scores</summary>"
-        f"{_table([_COLUMNS[name] for name in columns], scores)}</details>"
-        f"<details><summary>Settings</summary>{_table(['setting', 'value'], config.items())}"
-        "</details></div>"
+        f"{as_table([_COLUMNS[name] for name in columns], scores)}</details>"
+        f"<details><summary>Settings</summary>{as_table(['setting', 'value'], config.items())}"
+        "</details>"
     )
+
+
+def as_block(content: str) -> str:
+    """Its classes keep MathJax from reading a name with dollar signs as a formula."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
+
+
+def as_image(description: str, figure: "Figure") -> str:
+    """An element that holds the picture."""
+    from jaxrl.runs.views.figure import as_png
+
+    return f'<img alt="{description}" width="640" src="{data_url("image/png", as_png(figure))}">'
 
 
 def data_url(media_type: str, content: bytes) -> str:
@@ -52,9 +60,11 @@ def data_url(media_type: str, content: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def _table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+def as_table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    """With all cells escaped."""
+
     def row(cells: Iterable[Any], tag: str) -> str:
-        return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>"
+        return f"<tr>{''.join(f'<{tag}>{escaped(cell)}</{tag}>' for cell in cells)}</tr>"
 
     return f"<table>{row(header, 'th')}{''.join(row(cells, 'td') for cells in rows)}</table>"
 
@@ -65,5 +75,6 @@ def _figure(number: float) -> str:
     return f"{number:,.2f}" if math.isfinite(number) else ""
 
 
-def _text(value: Any) -> str:
+def escaped(value: Any) -> str:
+    """Text that cannot add markup."""
     return html.escape(printable(value))

@@ -1,0 +1,113 @@
+"""Sets JAX up for the command's process, before it computes anything. The library never does."""
+
+import contextlib
+import ipaddress
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from jaxrl.core.errors import InputError
+from jaxrl.core.machine import usable_cores
+from jaxrl.core.values import SIZE, Range, read_value
+
+_PORT = Range(1, 65535, "between 1 and 65535")
+# Each is a thread with a copy of every program.
+_MOST_CPU_DEVICES = 256
+# How long a process waits for the others at its exit.
+_PARTING_SECONDS = 15
+
+
+def launch_options(command: Callable[..., None]) -> Callable[..., None]:
+    """`--devices`, and the flags that `join_hosts` takes."""
+    for option in (
+        click.option("--process-id", metavar="I", help="This process, from 0."),
+        click.option("--num-processes", metavar="P", help="With --coordinator."),
+        click.option("--coordinator", metavar="HOST:PORT", help="Where process 0 listens."),
+        click.option(
+            "--distributed/--no-distributed",
+            default=None,
+            help="Join the processes that SLURM, MPI or a TPU pod has started. Default: if any.",
+        ),
+        click.option("--devices", metavar="N", help="Spread seeds, or one seed's data, over N."),
+    ):
+        command = option(command)
+    return command
+
+
+def join_hosts(flags: dict[str, Any]) -> None:
+    """Takes its flags out of `flags`, and starts `jax.distributed` if they or a launcher ask."""
+    wanted, address, count, index = map(
+        flags.pop, ("distributed", "coordinator", "num_processes", "process_id")
+    )
+    has_flags = (address, count, index) != (None, None, None)
+    if wanted is False and has_flags:
+        raise InputError("--no-distributed goes with no other flag for several processes")
+    if not (has_flags or (_launched_several() if wanted is None else wanted)):
+        return
+    count = read_value("--num-processes", count, int | None, SIZE)
+    last = (count or SIZE.high) - 1
+    index = read_value("--process-id", index, int | None, Range(0, last, f"between 0 and {last}"))
+    listens_on = _bind_address(address)
+
+    import jax
+
+    # It would take SIGTERM, on which the run saves.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            address,
+            count,
+            index,
+            coordinator_bind_address=listens_on,
+            shutdown_timeout_seconds=_PARTING_SECONDS,
+        )
+    except ValueError as error:
+        raise InputError(
+            f"cannot find the other processes ({error}); give --coordinator, --num-processes and "
+            "--process-id, or --no-distributed"
+        ) from error
+
+
+def has_joined_hosts() -> bool:
+    """Says whether `join_hosts` has found others, without importing JAX for it."""
+    return "jax" in sys.modules and bool(sys.modules["jax"].distributed.is_initialized())
+
+
+def provide_cpu_devices(wanted: Any) -> None:
+    """Divides the CPU into a device per core, or as many as are `wanted` if that is more."""
+    import jax
+
+    is_set = "device_count" in os.environ.get("XLA_FLAGS", "")
+    if is_set or jax.config.values["jax_num_cpu_devices"] >= 0:
+        return
+    count = read_value("devices", wanted, int | None, SIZE) or 1
+    # A total is enough for each of several processes, whose number only the back end tells.
+    if not has_joined_hosts():
+        count = max(count, usable_cores())
+    # Too late, if the command was called from a program that has used JAX.
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", min(count, _MOST_CPU_DEVICES))
+
+
+def _launched_several() -> bool:
+    """`sbatch` by itself sets no variable of a step, and starts one process only."""
+    counts = (os.environ.get(name, "") for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"))
+    is_pod = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    return is_pod or any(count.isdigit() and int(count) > 1 for count in counts)
+
+
+def _bind_address(address: str | None) -> str | None:
+    """JAX listens on all interfaces, which processes on one machine have no need of."""
+    if address is None:
+        return None
+    host, _, port = address.rpartition(":")
+    if not host:
+        raise InputError(f"--coordinator takes HOST:PORT, such as node0:9911, not {address!r}")
+    read_value("the port of --coordinator", port, int, _PORT)
+    with contextlib.suppress(ValueError):
+        if host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback:
+            return address
+    return None

@@ -1,0 +1,60 @@
+"""What the command prints when a run or a sweep has ended."""
+
+import statistics
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jaxrl.cli.options import show
+
+if TYPE_CHECKING:
+    from jaxrl.runs.sweeps.result import Sweep
+
+
+def report_run(summary: dict[str, Any], folder: Path) -> None:
+    """Fails if a seed has diverged."""
+    if _is_leader():
+        _show_run(summary, folder)
+    if stopped := len(summary["divergences"]):
+        raise click.ClickException(f"{stopped} of {len(summary['seeds'])} seed(s) diverged")
+
+
+def report_sweep(sweep: "Sweep", folder: Path) -> None:
+    """Fails if a seed has diverged in every trial."""
+    if _is_leader():
+        show(*repr(sweep).splitlines())
+        show(f"Sweep: {folder}", f"Picture: {folder / 'ranking.png'}")
+        show(f"Best run: {folder / sweep.ranking[0]['runs'][0]}")
+        show(f"Best config: {folder / 'best.json'}")
+    if all(entry["diverged_seeds"] for entry in sweep.ranking):
+        raise click.ClickException("a seed diverged in every trial")
+
+
+def _is_leader() -> bool:
+    from jaxrl.training import hosts
+
+    return hosts.is_leader()
+
+
+def _show_run(summary: dict[str, Any], folder: Path) -> None:
+    show(
+        f"Noise-free return over {summary['eval_episodes']} episodes, at step {summary['steps']:,}:"
+    )
+    stopped = {entry["seed"]: entry for entry in summary["divergences"]}
+    columns = (summary[name] for name in ("seeds", "eval_return", "best_eval_return", "best_steps"))
+    for seed, last, best, best_steps in zip(*columns, strict=True):
+        notes = [f"best: {best:.1f} at step {best_steps:,}"] if best > last else []
+        notes += [f"diverged at step {stopped[seed]['steps']:,}"] if seed in stopped else []
+        show(f"  seed {seed}: {last:.1f}" + (f" ({'; '.join(notes)})" if notes else ""))
+    if len(summary["seeds"]) > 1:
+        show(f"  mean: {statistics.fmean(summary['eval_return']):.1f}")
+    if "eval_success_rate" in summary:
+        show(f"  success rate: {statistics.fmean(summary['eval_success_rate']):.2f}")
+    show(
+        f"Compiled in {summary['compile_seconds']:.1f} s, trained in "
+        f"{summary['train_seconds']:.1f} s at {summary['steps_per_second']:,.0f} steps/s."
+    )
+    if summary["dropped_transitions"]:
+        show(f"Dropped {summary['dropped_transitions']:,} non-finite transitions.")
+    show(f"Run: {folder}", f"Learning curve: {folder / 'curve.png'}")

@@ -1,0 +1,28 @@
+"""What this process may use of its machine."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+_CONTAINER = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Those that its affinity and its container's quota leave it."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    quota, _, period = _container_limit("cpu.max").partition(" ")
+    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+
+
+def free_memory() -> int:
+    """In bytes."""
+    free, limit = int(psutil.virtual_memory().available), _container_limit("memory.max")
+    return min(free, int(limit)) if limit.isdigit() else free
+
+
+def _container_limit(name: str) -> str:
+    path = _CONTAINER / name
+    return path.read_text().strip() if path.exists() else ""

@@ -1,0 +1,1 @@
+"""Many settings and seeds, trained together and ranked."""

@@ -1,0 +1,180 @@
+"""Trains what remains of a sweep, wave by wave."""
+
+import dataclasses
+import shutil
+from collections.abc import Callable, Sequence
+
+import jax
+
+from jaxrl.core.errors import InputError, RunError
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.runs.job import TrainingJob, what_is_saved
+from jaxrl.runs.logs.rows import read_rows
+from jaxrl.runs.output import Callback, RunOutput
+from jaxrl.runs.run import Run
+from jaxrl.runs.snapshot import Snapshot
+from jaxrl.runs.storage import checkpoints
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.sweeps.record import Record
+from jaxrl.runs.sweeps.trials import Group, Part, Trial, group_trials, plan_waves
+from jaxrl.runs.warm_start import WarmStart
+from jaxrl.runs.wave import Wave
+from jaxrl.training import hosts
+from jaxrl.training.devices import check_available, choose_layout, usual_count
+from jaxrl.training.footprint import check_fits, members_that_fit
+from jaxrl.training.loop import Loop
+
+
+class SweepRunner:
+    """Construction plans the waves and finds bad input; it compiles and writes nothing.
+
+    Attributes:
+        runs: By name, those that have ended, if the sweep has no folder to keep them in.
+    """
+
+    def __init__(
+        self,
+        trials: Sequence[Trial],
+        record: Record,
+        folder: RunFolder | None,
+        *,
+        progress: bool,
+        callback: Callback | None,
+    ) -> None:
+        self._trials, self._record, self._folder = trials, record, folder
+        self._shows_progress, self._callback = progress, callback
+        self.runs: dict[str, Run] = {}
+        check_available(record.devices)
+        # A wave that has no checkpoint is planned anew, perhaps smaller.
+        self._resumed = record.under_way if folder and checkpoints.oldest_first(folder) else []
+        self._waves = [
+            (group, parts) for group in group_trials(trials) for parts in self._plan(group)
+        ]
+        self._waves.sort(key=lambda wave: wave[1] != self._resumed)
+        self._next = self._prepare(0, None)
+
+    def run(self) -> None:
+        """The folder must be locked."""
+        self._write(self._drop_what_has_no_checkpoint)
+        for index, (_, parts) in enumerate(self._waves):
+            assert self._next is not None
+            job, title = self._next, f"Wave {index + 1} of {len(self._waves)}"
+            count = len({part.trial for part in parts})
+            try:
+                runs = job.run(self._begin(job, parts), f"{title}, {count} trial(s)")
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                raise RunError(
+                    f"{job.config.run.num_seeds} members do not fit in memory at once; "
+                    "resume or start with a lower --wave-size"
+                ) from error
+            self._end(parts, runs)
+            self._next = self._prepare(index + 1, job)
+
+    def _plan(self, group: Group) -> list[list[Part]]:
+        resumed = [part for part in self._resumed if part.trial in (x.number for x in group.trials)]
+        pending = []
+        for trial in group.trials:
+            rest = self._record.remainder(trial.number)
+            taken = sum(part.num_seeds for part in resumed if part.trial == trial.number)
+            if taken < rest.num_seeds:
+                pending.append(Part(trial.number, rest.seed + taken, rest.num_seeds - taken))
+        planned = plan_waves(pending, self._most_members(group.trials[0])) if pending else []
+        return [resumed, *planned] if resumed else planned
+
+    def _most_members(self, trial: Trial) -> int:
+        agent, settings, env = trial.config.agent, trial.config.run, trial.env
+        loop, saved = Loop(agent, env, settings.num_envs), what_is_saved(trial.config, self._folder)
+        with hosts.failing_together():
+            check_fits(agent, loop, None, saved)
+        fitting = members_that_fit(agent, loop, usual_count(self._record.devices), saved)
+        if isinstance(env, HostEnv) and env.size:
+            fitting = settings.num_seeds
+        return self._record.wave_size or int(min(hosts.gather(fitting)))
+
+    def _prepare(self, index: int, last: TrainingJob | None) -> TrainingJob | None:
+        if index == len(self._waves):
+            return None
+        group, parts = self._waves[index]
+        wave = Wave(list(map(self._output, parts)), group.traced)
+        size = len(wave.members)
+        layout = choose_layout(self._record.devices, size, wave.env, data_parallel=False)
+        is_alike = (
+            last and self._waves[index - 1][0] is group and len(last.programs.members) == size
+        )
+        programs = last.programs if last and is_alike else None
+        return TrainingJob(
+            wave, layout, self._folder, progress=self._shows_progress, programs=programs
+        )
+
+    def _output(self, part: Part) -> RunOutput:
+        trial, name, callback = self._trials[part.trial], self._record.name(part), self._callback
+        settings = trial.config.run.replace(seed=part.seed, num_seeds=part.num_seeds)
+        config = dataclasses.replace(trial.config, run=settings)
+        output = RunOutput(config, trial.env, self._folder_of(part), callback, name)
+        if callback:
+            output.callback = lambda row: callback(row | {"trial": part.trial})
+        return output
+
+    def _folder_of(self, part: Part) -> RunFolder | None:
+        if self._folder is None:
+            return None
+        return RunFolder(self._folder.path / self._record.name(part), part_of=self._folder)
+
+    def _drop_what_has_no_checkpoint(self, folder: RunFolder) -> None:
+        if self._resumed:
+            return
+        for part in self._record.under_way:
+            shutil.rmtree(folder.path / self._record.name(part), ignore_errors=True)
+        self._record.under_way = []
+        self._record.write_progress(folder)
+
+    def _begin(self, job: TrainingJob, parts: list[Part]) -> WarmStart | Snapshot:
+        if parts == self._resumed:
+            return self._restore(job)
+        start = job.plan_start()
+
+        def create(folder: RunFolder) -> None:
+            runs = [(output.folder, output) for output in job.outputs if output.folder]
+            for own, _ in runs:
+                if own.path.exists():
+                    raise InputError(f"{own} is in the sweep's way; move it, then resume")
+            self._record.under_way = parts
+            self._record.write_progress(folder)
+            for own, output in runs:
+                own.create(output.config, output.env.spec)
+
+        self._write(create)
+        return start
+
+    def _restore(self, job: TrainingJob) -> Snapshot:
+        assert self._folder is not None
+        cure = "pass the agent and the environment that the sweep was started with"
+        snapshot = checkpoints.read_newest(
+            self._folder, lambda checkpoint: Snapshot.restore(checkpoint, job.programs, cure)
+        )
+        standing = snapshot.standing
+        for output in job.outputs:
+            assert output.folder is not None
+            seeds = output.config.run.seeds
+            output.rows = read_rows(output.folder.metrics, seeds, until=standing.logged_steps)
+        hosts.require_same({"the checkpoint's step": standing.steps})
+        self._write(lambda folder: checkpoints.tidy(folder, standing.steps))
+        return snapshot
+
+    def _end(self, parts: list[Part], runs: list[Run]) -> None:
+        for part, run in zip(parts, runs, strict=True):
+            name = self._record.name(part)
+            scores = {x: run.summary[x] for x in ("seeds", "eval_return", "diverged_seeds")}
+            self._record.ended.append({"trial": part.trial, "name": name} | scores)
+            if self._folder is None:
+                self.runs[name] = run
+        self._record.under_way = []
+        self._write(self._record.write_progress)
+
+    def _write(self, change: Callable[[RunFolder], None]) -> None:
+        with hosts.failing_together():
+            if self._folder and hosts.is_leader():
+                with self._folder.writing("the sweep"):
+                    change(self._folder)
