@@ -23,7 +23,7 @@ ON_HOST = {"env": "gym:HalfCheetah-v5", "num_envs": 1}
 # Both libraries get the paper's network and the standard preprocessing.
 ATARI = {"env": "atari:pong", "num_envs": 8, "batch_size": 256, "hidden": []}
 
-# name: (settings, the timed steps per seed of each library). Steps differ so that each is timed for some
+# name: (settings, each library's timed steps per seed). Steps differ so that each is timed for some
 # seconds. Rejax cannot set TD3's widths; Brax's trainers have neither TD3 nor discrete actions.
 WORKS = {
     "A": (TD3, {"jaxrl": 15_000, "sb3": 1000, "sbx": 3000, "rejax": 600}),
@@ -31,8 +31,12 @@ WORKS = {
     "A, replay 1e6 full": (TD3 | {"warmup_steps": 1_000_000}, {"jaxrl": 15_000}),
     "B": (TD3 | {"hidden": [256, 256]}, {"jaxrl": 2500, "sb3": 600, "sbx": 1200}),
     "C": (PPO, {"jaxrl": 1_228_800, "sb3": 61_440, "sbx": 61_440, "rejax": 409_600}),
-    "A, 8 seeds": (TD3 | SEEDS, {"jaxrl": 5000, "rejax": 2000}),
-    "C, 8 seeds": (PPO | SEEDS, {"jaxrl": 409_600, "rejax": 102_400}),
+    "A, 8 seeds": (TD3 | SEEDS | {"replay_size": 10_000}, {"jaxrl": 5000, "rejax": 2500}),
+    "A, 8 seeds, replay 1e5": (
+        TD3 | SEEDS | {"replay_size": 100_000},
+        {"jaxrl": 5000, "rejax": 800},
+    ),
+    "C, 8 seeds": (PPO | SEEDS, {"jaxrl": 512_000, "rejax": 204_800}),
     "D": (
         PPO | {"env": "brax:inverted_pendulum", "num_envs": 64, "update_every": 32},
         {"jaxrl": 409_600, "brax": 204_800},

@@ -8,7 +8,7 @@ from jaxrl.cli.launch import provide_cpu_devices
 
 job = read_job()
 # As the command does.
-provide_cpu_devices(None)
+provide_cpu_devices(job["env"], job)
 agent_class = {"td3": jaxrl.TD3, "ppo": jaxrl.PPO}[job.pop("algorithm")]
 env, timed_steps, warmup_steps = job.pop("env"), job.pop("steps"), job.get("warmup_steps", 0)
 del job["library"]

@@ -18,8 +18,7 @@ shared = {
 if job["algorithm"] == "td3":
     # No warm-up: it would count steps without updates.
     algorithm = rejax.TD3.create(
-        # Its time grows with the replay, so beside our seeds it gets just what its run fills.
-        buffer_size=job["steps"] if seeds > 1 else job["replay_size"],
+        buffer_size=job["replay_size"],
         batch_size=job["batch_size"],
         fill_buffer=0,
         actor_kwargs={"activation": "relu"},

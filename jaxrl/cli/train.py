@@ -1,7 +1,5 @@
 """`jaxrl train`, `jaxrl sweep` and `jaxrl resume`."""
 
-import contextlib
-import json
 import re
 import secrets
 import time
@@ -15,7 +13,6 @@ from jaxrl.cli.launch import join_hosts, launch_options, provide_cpu_devices
 from jaxrl.cli.options import folder_argument, given, parse_assignment, set_option
 from jaxrl.cli.reports import report_run, report_sweep
 from jaxrl.core.errors import InputError
-from jaxrl.core.values import read_path
 
 if TYPE_CHECKING:
     from jaxrl.runs.config import Config
@@ -57,11 +54,12 @@ def train(
 
     ALGO and --env may come from the config, as `algorithm` and `env`.
     """
-    settings = _launch(flags, lambda: _devices_in(config))
-    from jaxrl.runs.start import configure, free_folder, start
+    from jaxrl.runs.start import free_folder, gather_settings, resolve_for_devices, start
 
+    asked = gather_settings(algorithm, env, config, _join_and_read(flags))
+    provide_cpu_devices(*asked[1:])
     folder = free_folder(out)
-    resolved, built_env = configure(algorithm, env, config, settings)
+    resolved, built_env = resolve_for_devices(*asked)
     folder = folder or _new_folder(resolved)
     report_run(start(resolved, built_env, folder, progress=True).summary, folder.given)
 
@@ -86,17 +84,18 @@ def sweep(
     algorithm: str | None, env: str | None, config: str | None, out: str | None, **flags: Any
 ) -> None:
     """Train ALGO with many settings, each with --num-seeds seeds, and rank them."""
+    from jaxrl.runs.start import free_folder
+    from jaxrl.runs.sweeps.start import plan_sweep, read_search, start_sweep
+
     for table in ("grid", "random"):
         for text in flags.pop(table):
             name, values = parse_assignment(text, f"--{table}", "gamma=0.98,0.99")
             if flags.setdefault(f"{table}.{name}", values) != values:
                 raise InputError(f"--{table} names {name} twice; give all its values at once")
-    settings = _launch(flags, lambda: _devices_in(config))
-    from jaxrl.runs.start import free_folder
-    from jaxrl.runs.sweeps.start import plan_sweep, start_sweep
-
+    search = read_search(algorithm, env, config, _join_and_read(flags))
+    provide_cpu_devices(search.env, search.shared, len(search.own))
     folder = free_folder(out)
-    trials, record = plan_sweep(algorithm, env, config, settings)
+    trials, record = plan_sweep(search)
     folder = folder or _new_folder(trials[0].config, "sweep-")
     report_sweep(start_sweep(trials, record, folder, progress=True), folder.given)
 
@@ -109,12 +108,12 @@ def sweep(
 @launch_options
 def resume(folder: str, **flags: Any) -> None:
     """Continue a run or a sweep that was stopped or killed, or extend a finished run."""
-    settings = _launch(flags, lambda: _stored_devices(read_path(folder)))
     from jaxrl.runs.resume import resume_with
     from jaxrl.runs.storage.folder import RunFolder
     from jaxrl.runs.sweeps.start import resume_sweep
 
-    place = RunFolder(folder)
+    place, settings = RunFolder(folder), _join_and_read(flags)
+    _provide_as_before(place, settings)
     if not place.sweep.exists():
         report_run(resume_with(place, settings).summary, place.given)
     elif changes := settings.keys() - {"devices", "wave_size"}:
@@ -125,28 +124,25 @@ def resume(folder: str, **flags: Any) -> None:
         report_sweep(resume_sweep(folder, **settings), place.given)
 
 
-def _launch(flags: dict[str, Any], other_devices: Callable[[], Any]) -> dict[str, Any]:
-    """Sets JAX up, and returns the settings among the flags."""
+def _join_and_read(flags: dict[str, Any]) -> dict[str, Any]:
+    """Joins any other processes, and returns the settings among the flags."""
     join_hosts(flags)
-    settings: dict[str, Any] = flags.pop("settings") | given(flags)
-    provide_cpu_devices(settings.get("devices") or other_devices())
-    return settings
+    settings: dict[str, Any] = flags.pop("settings")
+    return settings | given(flags)
 
 
-def _devices_in(config: str | None) -> Any:
-    from jaxrl.runs.config_file import read_config_file
+def _provide_as_before(place: "RunFolder", settings: dict[str, Any]) -> None:
+    """The same devices make a resume exact."""
+    from jaxrl.runs.storage.files import read_json
+    from jaxrl.runs.sweeps.record import Record
 
-    # A pipe can be read only once.
-    is_stored = config and (read_path(config).is_file() or read_path(config).is_dir())
-    return read_config_file(config).get("devices") if config and is_stored else None
-
-
-def _stored_devices(folder: Path) -> Any:
-    for name in ("config.json", "sweep.json"):
-        # What is wrong with the folder is for `resume` to say.
-        with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError):
-            return json.loads((folder / name).read_bytes()).get("devices")
-    return None
+    if place.sweep.exists():
+        record = Record.read(place)
+        stored, trials = record.shared | {"devices": record.devices}, len(record.trials)
+    else:
+        place.read_manifest()
+        stored, trials = read_json(place.config), 1
+    provide_cpu_devices(stored.get("env"), stored | settings, trials)
 
 
 def _new_folder(config: "Config", prefix: str = "") -> "RunFolder":

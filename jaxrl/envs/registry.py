@@ -89,6 +89,12 @@ def full_id(env_id: str) -> str:
     return env_id if env_id in BUILT_INS or ":" in env_id else f"gym:{env_id}"
 
 
+def is_compiled(env_id: str) -> bool:
+    """Says whether an ID would be of a pure-JAX environment, without importing its family."""
+    family = FAMILIES.get("" if env_id in BUILT_INS else full_id(env_id).partition(":")[0])
+    return family is not None and family.is_compiled
+
+
 def env_ids(prefix: str) -> list[str]:
     """Every ID of a family."""
     return [f"{prefix}:{name}" if prefix else name for name in FAMILIES[prefix].names()]

@@ -78,7 +78,13 @@ def configure(
     settings: dict[str, Any],
 ) -> tuple[Config, AnyEnv]:
     """Resolves settings: defaults, the preset, what `init_from` needs, the file, `settings`."""
-    algorithm, env, settings = gather_settings(algorithm, env, config_file, settings)
+    return resolve_for_devices(*gather_settings(algorithm, env, config_file, settings))
+
+
+def resolve_for_devices(
+    algorithm: str | Agent[Any], env: EnvLike, settings: dict[str, Any]
+) -> tuple[Config, AnyEnv]:
+    """`resolve`, after which each device has an environment, unless the user set the cadence."""
     config, built_env = resolve(algorithm, env, settings)
     if isinstance(algorithm, str) and not settings.keys() & _CADENCE:
         config = _with_envs_for_each_device(config)
@@ -91,7 +97,7 @@ def gather_settings(
     config_file: str | Path | None,
     settings: dict[str, Any],
 ) -> tuple[str | Agent[Any], EnvLike, dict[str, Any]]:
-    """The algorithm, the environment, and all that goes on top of the preset."""
+    """The algorithm, the environment, and all that goes on top of the preset. JAX stays idle."""
     from_file = {} if config_file is None else read_config_file(config_file)
     in_file = from_file.pop("algorithm", None), from_file.pop("env", None)
     algorithm = in_file[0] if algorithm is None else algorithm

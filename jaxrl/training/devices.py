@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.machine import usable_cores
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv
 from jaxrl.training import hosts
@@ -24,7 +23,8 @@ def choose_layout(wanted: int | None, members: int, env: AnyEnv, *, data_paralle
     count = usual_count(wanted)
     if not (data_parallel or hosts.are_several()):
         if wanted is None and jax.default_backend() == "cpu" and not isinstance(env, HostEnv):
-            count = _fastest_on_cpu(members)
+            # Whoever has divided the CPU did it so that members would use more than one core.
+            count = jax.device_count()
         # Further devices would hold nothing but padding.
         count = -(-members // -(-members // count))
     return Layout(_first(count), members, data_parallel=data_parallel)
@@ -60,11 +60,6 @@ def check_available(wanted: int | None) -> None:
             f"devices={wanted} is a total over the {jax.process_count()} processes; "
             "make it a multiple of that"
         )
-
-
-def _fastest_on_cpu(members: int) -> int:
-    """XLA runs small operations on one core, so members that share a device leave cores idle."""
-    return min(members, jax.device_count(), usable_cores())
 
 
 def _first(count: int) -> list[Any]:

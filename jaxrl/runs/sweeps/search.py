@@ -1,9 +1,11 @@
 """Turns a grid and a random search into the settings of each trial."""
 
+import contextlib
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+import typing
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import Range, read_value
 
-MOST_TRIALS = 10_000
+_MOST_TRIALS = 10_000
 _USUAL_SAMPLES = 16
 # Enough to tell draws apart, and few enough to read and to type again.
 _DIGITS = 3
@@ -31,22 +33,22 @@ def trial_settings(
     random: Mapping[str, Any],
     samples: Any,
     seed: int,
-    whole_numbers: Collection[str],
+    kinds: Mapping[str, Any],
 ) -> list[dict[str, Any]]:
     """Every point of the grid with each of the same `samples` draws.
 
-    `whole_numbers` names the settings that take no others.
+    `kinds` has the annotations of the settings, as far as they are known.
     """
     _check_names(grid, random)
-    within = Range(1, MOST_TRIALS, f"between 1 and {MOST_TRIALS}")
+    within = Range(1, _MOST_TRIALS, f"between 1 and {_MOST_TRIALS}")
     samples = read_value("samples", samples, int | None, within)
     if samples and not random:
         raise InputError("samples counts the draws of a random search; add --random, or drop it")
-    values = {name: read_choices(name, given) for name, given in grid.items()}
-    draws = {name: _read_draw(name, x, name in whole_numbers) for name, x in random.items()}
+    values = {name: read_choices(name, given, kinds.get(name)) for name, given in grid.items()}
+    draws = {name: _read_draw(name, given, kinds.get(name)) for name, given in random.items()}
     samples = samples or (_USUAL_SAMPLES if random else 1)
-    if (count := samples * math.prod(map(len, values.values()))) > MOST_TRIALS:
-        raise InputError(f"that makes {count:,} trials; a sweep has at most {MOST_TRIALS:,}")
+    if (count := samples * math.prod(map(len, values.values()))) > _MOST_TRIALS:
+        raise InputError(f"that makes {count:,} trials; a sweep has at most {_MOST_TRIALS:,}")
     generator = np.random.default_rng(seed)
     drawn = [{name: draws[name](generator) for name in sorted(draws)} for _ in range(samples)]
     return [
@@ -56,21 +58,35 @@ def trial_settings(
     ]
 
 
-def read_choices(name: str, given: Any) -> list[Any]:
-    """A list, or text in which commas part the values and brackets hold a value that has commas."""
+def read_choices(name: str, given: Any, kind: Any = None) -> list[Any]:
+    """A list, or text in which commas part the values and brackets hold a value that has commas.
+
+    Brackets around all the text make a list, unless they are the one value of a setting whose
+    `kind` is a tuple.
+    """
     if isinstance(given, str):
-        value = r"\s*(\[[^][()]*\]|\([^][()]*\)|[^][(),\s][^][(),]*?)\s*"
-        if not re.fullmatch(rf"{value}(,{value})*(,\s*)?", given):
-            raise InputError(
-                f"cannot read the values of {name} from {given!r}; write them as in "
-                "gamma=0.98,0.99 or hidden=[64,64],[256,256]"
-            )
-        return re.findall(rf"{value}(?:,|$)", given)
+        return _split(name, given.strip(), is_sequence=tuple in _types_in(kind))
     if isinstance(given, Mapping) or not isinstance(given, Iterable) or _is_scalar_array(given):
         raise InputError(f"give the values of {name} as a list, not as {given!r}")
     if not (values := list(given)):
         raise InputError(f"{name} has no values to try")
     return values
+
+
+def _split(name: str, text: str, *, is_sequence: bool) -> list[str]:
+    value = r"(\[[^][()]*\]|\([^][()]*\)|[^][(),]+)"
+    items = [item.strip() for item in re.findall(rf"\s*+{value}", text)]
+    is_bracketed = text[:1] + text[-1:] in ("[]", "()")
+    is_whole = "".join(",".join(items).split()) == "".join(text.split()).removesuffix(",")
+    if is_bracketed and not (is_whole and (is_sequence or len(items) > 1)):
+        with contextlib.suppress(InputError, RecursionError):
+            return _split(name, text[1:-1].strip(), is_sequence=True)
+    if not (is_whole and items):
+        raise InputError(
+            f"cannot read the values of {name} from {text!r}; write them as in "
+            "gamma=0.98,0.99 or hidden=[64,64],[256,256]"
+        )
+    return items
 
 
 def _check_names(grid: Mapping[str, Any], random: Mapping[str, Any]) -> None:
@@ -83,12 +99,13 @@ def _check_names(grid: Mapping[str, Any], random: Mapping[str, Any]) -> None:
             raise InputError(f"{name} is both in the grid and in the random search; choose one")
 
 
-def _read_draw(name: str, given: Any, is_whole: bool) -> Draw:
+def _read_draw(name: str, given: Any, kind: Any) -> Draw:
     if hasattr(given, "rvs"):
         return lambda generator: given.rvs(random_state=generator)
     if not (isinstance(given, str) and ":" in given):
-        choices = read_choices(name, given)
+        choices = read_choices(name, given, kind)
         return lambda generator: choices[generator.integers(len(choices))]
+    is_whole = int in _types_in(kind)
     first, second, *scale = (part.strip() for part in given.split(":"))
     if scale not in ([], ["log"]):
         raise InputError(f"the range of {name} must be LOW:HIGH or LOW:HIGH:log, not {given!r}")
@@ -106,6 +123,12 @@ def _read_draw(name: str, given: Any, is_whole: bool) -> Draw:
         return min(max(rounded, low), high)
 
     return draw
+
+
+def _types_in(kind: Any) -> set[Any]:
+    """All that an annotation such as `tuple[int, ...] | None` mentions."""
+    inner = [each for each in typing.get_args(kind) if not isinstance(each, list)]
+    return {typing.get_origin(kind) or kind}.union(*map(_types_in, inner))
 
 
 def _is_scalar_array(value: Any) -> bool:

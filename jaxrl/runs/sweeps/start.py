@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
@@ -19,11 +19,20 @@ from jaxrl.runs.sweeps.record import Record
 from jaxrl.runs.sweeps.result import Sweep, write_outcome
 from jaxrl.runs.sweeps.runner import SweepRunner
 from jaxrl.runs.sweeps.search import trial_settings
-from jaxrl.runs.sweeps.trials import Trial, building_once, resolve_trials, whole_number_settings
+from jaxrl.runs.sweeps.trials import Trial, building_once, resolve_trials, setting_kinds
 from jaxrl.training import hosts
 from jaxrl.training.devices import still_available
 
 _OPTIONS = ("devices", "wave_size")
+
+
+class Search(NamedTuple):
+    """What a sweep was asked for: the settings that all trials have, and each one's own."""
+
+    algorithm: str | Agent[Any]
+    env: EnvLike
+    shared: dict[str, Any]
+    own: list[dict[str, Any]]
 
 
 def sweep(
@@ -66,31 +75,37 @@ def sweep(
     counts = {"samples": samples, "wave_size": wave_size}
     settings |= {name: count for name, count in counts.items() if count is not None}
     folder = free_folder(out)
-    trials, record = plan_sweep(algorithm, env, config, settings)
+    trials, record = plan_sweep(read_search(algorithm, env, config, settings))
     own_code = {
-        "agent": algorithm if isinstance(algorithm, Agent) else trials[0].config.agent,
+        "agent": trials[0].config.agent,
         "env": None if isinstance(env, str) else env,
     }
     return start_sweep(trials, record, folder, progress=progress, callback=callback, **own_code)
 
 
-def plan_sweep(
+def read_search(
     algorithm: str | Agent[Any] | None,
     env: EnvLike,
     config_file: str | Path | None,
     given: dict[str, Any],
-) -> tuple[list[Trial], Record]:
-    """Resolves all trials. In `given`, as in a file, `grid.NAME` and `random.NAME` sweep NAME."""
+) -> Search:
+    """In `given`, as in a file, `grid.NAME` and `random.NAME` sweep NAME. JAX stays idle."""
     algorithm, env, settings = gather_settings(algorithm, env, config_file, given)
     grid, random = (_take_table(settings, table, given) for table in ("grid", "random"))
-    options = {x: read_value(x, settings.pop(x, None), int | None, SIZE) for x in _OPTIONS}
-    swept, seed = [*grid, *random], read_value("seed", settings.get("seed", 0), int, SEED)
-    if fixed := [name for name in swept if name in given]:
+    if fixed := [name for name in (*grid, *random) if name in given]:
         raise InputError(f"{fixed[0]} is both swept and set; choose one")
-    samples, whole_numbers = settings.pop("samples", None), whole_number_settings(algorithm)
-    own = trial_settings(grid, random, samples, seed, whole_numbers)
-    trials = resolve_trials(algorithm, env, settings, own)
-    return trials, Record.of(swept, [encode_config(trial.config) for trial in trials], **options)
+    seed = read_value("seed", settings.get("seed", 0), int, SEED)
+    samples, kinds = settings.pop("samples", None), setting_kinds(algorithm)
+    return Search(algorithm, env, settings, trial_settings(grid, random, samples, seed, kinds))
+
+
+def plan_sweep(search: Search) -> tuple[list[Trial], Record]:
+    """Resolves all trials, which finds a bad value in any of them."""
+    shared = dict(search.shared)
+    options = {x: read_value(x, shared.pop(x, None), int | None, SIZE) for x in _OPTIONS}
+    trials = resolve_trials(search.algorithm, search.env, shared, search.own)
+    configs = [encode_config(trial.config) for trial in trials]
+    return trials, Record.of(list(search.own[0]), configs, **options)
 
 
 def start_sweep(

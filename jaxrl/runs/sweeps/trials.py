@@ -15,7 +15,6 @@ from jaxrl.ops.trees import named_leaves
 from jaxrl.runs.config import ENV_PREFIX, Config, RunSettings, resolve
 from jaxrl.runs.stored_config import encode_config, has_objects
 
-_WHOLE_KINDS = (int, int | None, tuple[int, ...], tuple[int, ...] | None)
 _WHOLE_OF_ANY_ENV = ("env.max_episode_steps", "env.action_repeat", "env.workers")
 
 
@@ -43,11 +42,11 @@ class Group:
     traced: set[str]
 
 
-def whole_number_settings(algorithm: str | Agent[Any]) -> set[str]:
-    """The names of the settings that take whole numbers only."""
+def setting_kinds(algorithm: str | Agent[Any]) -> dict[str, Any]:
+    """The annotations of the settings by name, without those that only some environments have."""
     agent = ALGORITHMS.get(algorithm.lower()) if isinstance(algorithm, str) else type(algorithm)
-    kinds = typing.get_type_hints(RunSettings) | (typing.get_type_hints(agent) if agent else {})
-    return {*_WHOLE_OF_ANY_ENV, *(name for name, kind in kinds.items() if kind in _WHOLE_KINDS)}
+    of_agent = typing.get_type_hints(agent) if agent else {}
+    return typing.get_type_hints(RunSettings) | of_agent | dict.fromkeys(_WHOLE_OF_ANY_ENV, int)
 
 
 def resolve_trials(
