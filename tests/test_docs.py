@@ -8,14 +8,14 @@ from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.runs.start import configure
 
 ROOT = Path(__file__).parents[1]
+WITH_EXAMPLES = ("usage", "runs", "sweeps", "devices", "environments", "gymnasium")
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("full_compiler")
-@pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{x}.md" for x in ("usage", "runs", "environments", "gymnasium"))]
-)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{x}.md" for x in WITH_EXAMPLES)])
+def test_the_examples_run(page, tmp_path, monkeypatch, request):
+    if page == "README.md":
+        request.getfixturevalue("full_compiler")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     monkeypatch.chdir(tmp_path)

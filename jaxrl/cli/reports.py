@@ -22,11 +22,13 @@ def report_run(summary: dict[str, Any], folder: Path) -> None:
 
 def report_sweep(sweep: "Sweep", folder: Path) -> None:
     """Fails if a seed has diverged in every trial."""
+    from jaxrl.runs.sweeps.record import BEST, PICTURE
+
     if _is_leader():
         show(*repr(sweep).splitlines())
-        show(f"Sweep: {folder}", f"Picture: {folder / 'ranking.png'}")
+        show(f"Sweep: {folder}", f"Picture: {folder / PICTURE}")
         show(f"Best run: {folder / sweep.ranking[0]['runs'][0]}")
-        show(f"Best config: {folder / 'best.json'}")
+        show(f"Best config: {folder / BEST}")
     if all(entry["diverged_seeds"] for entry in sweep.ranking):
         raise click.ClickException("a seed diverged in every trial")
 

@@ -12,6 +12,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxrl.ops.replicas import varying_alike
+
 Activation = Literal["relu", "tanh", "leaky_relu", "swish", "elu"]
 HIDDEN_GAIN = math.sqrt(2)
 
@@ -67,7 +69,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel, bias = kernel_and_bias(self, (len(x), self.width), self.gain)
-        return _product(kernel, x) + bias[:, None]
+        return _product(*varying_alike(kernel, x)) + bias[:, None]
 
 
 # Left to autodiff, one of a layer's three products always misses the quick kernel. The price of

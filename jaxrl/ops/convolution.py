@@ -10,6 +10,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jaxrl.ops.replicas import varying_alike
+
 _IMAGES_AT_ONCE = 8
 _Pair = tuple[jax.Array, jax.Array]
 
@@ -38,7 +40,8 @@ def _by_patches(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     rows, columns = ((side - size) // stride + reach for side in images.shape[1:3])
     kernel = _blocks(kernel[None], 1, reach, reach, stride).reshape(-1, kernel.shape[-1])
     blocks = _blocks(images, -(-count // group) * group, rows, columns, stride)
-    result = _multiply_patches(blocks.reshape(-1, group, *blocks.shape[1:]), kernel, reach)
+    groups = blocks.reshape(-1, group, *blocks.shape[1:])
+    result = _multiply_patches(*varying_alike(groups, kernel), reach)
     return jax.lax.collapse(result, 0, 2)[:count]
 
 

@@ -10,6 +10,8 @@ import math
 import jax
 import jax.extend
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrl.core.types import Key
@@ -22,13 +24,18 @@ _STANDARD = "threefry2x32"
 @jax.jit
 def _threefry(key: jax.Array, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Threefry-2x32 with 20 rounds (Salmon et al. 2011), of the blocks (0, counter)."""
-    words = (key[0], key[1], key[0] ^ key[1] ^ jnp.uint32(_KEY_PARITY))
-    left, right = jnp.broadcast_to(words[0], counter.shape), counter + words[1]
+    # In `lax`, since this is traced for every shape, and `jnp`'s operators are many times slower.
+    first, second = (lax.index_in_dim(key, index, keepdims=False) for index in (0, 1))
+    words = first, second, lax.bitwise_xor(lax.bitwise_xor(first, second), np.uint32(_KEY_PARITY))
+    left, right = lax.broadcast(first, counter.shape), lax.add(counter, second)
     for group in range(1, 6):
         for bits in _ROTATIONS[(group - 1) % 2]:
-            left += right
-            right = ((right << bits) | (right >> (32 - bits))) ^ left
-        left, right = left + words[group % 3], right + (words[(group + 1) % 3] + group)
+            left = lax.add(left, right)
+            high = lax.shift_left(right, np.uint32(bits))
+            low = lax.shift_right_logical(right, np.uint32(32 - bits))
+            right = lax.bitwise_xor(lax.bitwise_or(high, low), left)
+        left = lax.add(left, words[group % 3])
+        right = lax.add(right, lax.add(words[(group + 1) % 3], np.uint32(group)))
     return left, right
 
 

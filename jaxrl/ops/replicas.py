@@ -4,6 +4,7 @@ Under `shard_map`, `pmap` or `vmap` with an axis named `REPLICA_AXIS`, these fun
 that axis. Elsewhere there is one replica, and they add nothing to the program.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -58,9 +59,12 @@ def most(tree: PyTree) -> PyTree:
     return _reduce(jax.lax.pmax, tree)
 
 
-def joined(tree: PyTree) -> PyTree:
-    """The rows of all replicas, in their order."""
-    return jax.lax.all_gather(tree, REPLICA_AXIS, tiled=True) if _is_mapped() else tree
+def stacked(tree: PyTree) -> PyTree:
+    """The arrays of all replicas, along a new first axis."""
+    if not _is_mapped():
+        return jax.tree.map(lambda leaf: leaf[None], tree)
+    packing = Packing(tree)
+    return jax.vmap(packing.unpack)(jax.lax.all_gather(packing.pack(tree), REPLICA_AXIS))
 
 
 def value_and_grad(
@@ -68,9 +72,17 @@ def value_and_grad(
 ) -> tuple[Any, PyTree]:
     """`jax.value_and_grad(loss)(params)`, with all that it returns averaged over the replicas."""
     # Where `shard_map` tracks what varies, it sums the gradient of what does not.
-    params = jax.tree.map(_as_varying, params) if _is_mapped() else params
+    if _is_mapped():
+        params = jax.tree.map(functools.partial(_varying_as, other=index()), params)
     value, gradients = mean(jax.value_and_grad(loss, has_aux=has_aux)(params))
     return value, gradients
+
+
+def varying_alike(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same values, for a `custom_vjp`, whose arguments `shard_map` needs to vary alike."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return first, second
+    return _varying_as(first, second), _varying_as(second, first)
 
 
 def _is_mapped() -> bool:
@@ -81,9 +93,9 @@ def _is_mapped() -> bool:
     return True
 
 
-def _as_varying(leaf: jax.Array) -> jax.Array:
-    """A sum with something that varies, which unlike `pcast` works under every kind of map."""
-    return leaf + (0 * jax.lax.axis_index(REPLICA_AXIS)).astype(leaf.dtype)
+def _varying_as(array: jax.Array, other: ArrayLike) -> jax.Array:
+    """A sum with 0, which unlike `pcast` works under every kind of map."""
+    return array + jax.lax.full_like(other, 0, array.dtype, shape=())
 
 
 def _reduce(collective: Callable[[PyTree, str], PyTree], tree: PyTree) -> PyTree:

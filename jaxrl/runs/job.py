@@ -7,6 +7,7 @@ import time
 
 import jax
 
+from jaxrl.agents.base import or_default
 from jaxrl.core.errors import EnvError
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.runs.config import Config
@@ -60,10 +61,10 @@ class TrainingJob:
         self.total_steps = plan.round_up(self.loop, self.config.run.steps)
         self._tracing_seconds = time.perf_counter() - began
 
-    def plan_start(self) -> WarmStart:
-        """Reads and checks what a run takes over at step 0."""
+    def plan_start(self, first_seed: int | None = None) -> WarmStart:
+        """Reads and checks what a run takes over at step 0. A sweep has its own `first_seed`."""
         plan.warn_if_idle(self.config.agent, self.loop, self.config.run.steps)
-        return WarmStart(self.config, self.programs)
+        return WarmStart(self.config, self.programs, or_default(first_seed, self.config.run.seed))
 
     def run(self, start: WarmStart | Snapshot, title: str | None = None) -> list[Run]:
         """Trains on from `start`. The folder must be locked."""

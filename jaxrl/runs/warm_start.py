@@ -36,7 +36,7 @@ def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, An
 class WarmStart:
     """Reads and checks both on construction; `apply` puts them into fresh run states."""
 
-    def __init__(self, config: Config, programs: Programs) -> None:
+    def __init__(self, config: Config, programs: Programs, first_seed: int) -> None:
         self._programs, loop, shapes, settings = (
             programs,
             programs.loop,
@@ -47,7 +47,8 @@ class WarmStart:
         self._networks: dict[str, np.ndarray] = {}
         self._transitions: Transition | None = None
         if settings.init_from:
-            self._networks = _read_networks(RunFolder(settings.init_from), config, programs)
+            places = np.asarray(programs.members.seed) - first_seed
+            self._networks = _read_networks(RunFolder(settings.init_from), config, programs, places)
         if settings.replay_from:
             if not loop.has_replay:
                 raise InputError(f"{type(config.agent).__name__} has no replay for replay_from")
@@ -72,8 +73,10 @@ def _stored_config(source: RunFolder, algorithm: str) -> dict[str, Any]:
     return stored
 
 
-def _read_networks(source: RunFolder, config: Config, programs: Programs) -> dict[str, np.ndarray]:
-    """By path in the agent's state. The source's seeds are dealt out in turn."""
+def _read_networks(
+    source: RunFolder, config: Config, programs: Programs, places: np.ndarray
+) -> dict[str, np.ndarray]:
+    """By path in the agent's state. The source's seeds are dealt out in turn to the `places`."""
     stored, own = _stored_config(source, config.algorithm), encode_config(config)
     for name in config.agent.network_settings:
         if stored.get(name) != own[name]:
@@ -81,7 +84,6 @@ def _read_networks(source: RunFolder, config: Config, programs: Programs) -> dic
                 f"the networks in {source} need {name}={stored.get(name)}, not {own[name]}"
             )
     check_compatible(source.read_spec(), programs.loop.env.spec, f"the networks in {source}")
-    places = np.asarray(programs.members.seed) - np.min(programs.members.seed)
     wanted = named_leaves(programs.shapes.agent.learned())
 
     def read(checkpoint: Checkpoint) -> dict[str, np.ndarray]:

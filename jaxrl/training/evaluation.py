@@ -17,7 +17,7 @@ from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
 from jaxrl.envs.vector import Episodes, VectorEnv
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
-from jaxrl.ops.trees import select, take
+from jaxrl.ops.trees import merge_leading_axes, select, take
 from jaxrl.training.host_evaluation import play_on_host
 from jaxrl.training.members import Members
 from jaxrl.training.outcomes import Outcomes
@@ -132,7 +132,7 @@ def _play(
     own = jax.lax.while_loop(
         lambda carried: any_in_any_seed(carried[0].playing), advance, (start, nothing)
     )[1]
-    outcomes: Outcomes = take(replicas.joined(own), slice(episodes))
+    outcomes: Outcomes = take(merge_leading_axes(replicas.stacked(own)), slice(episodes))
     return outcomes
 
 

@@ -25,6 +25,10 @@ _SHARE_FOR_A_WAVE = 0.7
 SavedPart = Callable[[RunState], PyTree]
 
 
+class TooLargeError(InputError):
+    """A run will not fit in memory."""
+
+
 class _Need(NamedTuple):
     """The bytes that each member takes, and those that are free for all together."""
 
@@ -51,7 +55,7 @@ def check_fits(
     cures = cure, f"set checkpoint_replay=false, or {cure}"
     for part, need, cure in zip(parts, needs, cures, strict=True):
         if num_seeds * need.each > need.free:
-            raise InputError(
+            raise TooLargeError(
                 f"{part} will not fit in memory: {num_seeds * need.each / 1e9:,.1f} GB needed for "
                 f"{num_seeds} seed(s), {need.free / 1e9:,.1f} GB free; {cure}"
             )
@@ -64,7 +68,9 @@ def members_that_fit(agent: Agent[Any], loop: Loop, devices: int, saved_part: Sa
     """How many can train at once on so many devices, with room to work in. At least 1."""
     state = _state_shapes(agent, loop)
     working = _bytes(state) + _COPIES_OF_AN_AGENT * _bytes(state.agent)
-    needs = _needs(working, _bytes(saved_part(state)), devices)
+    saved = _bytes(saved_part(state))
+    # However many hosts train a wave, one reads its checkpoint whole.
+    needs = *_needs(working, saved, devices), _Need(saved, free_memory())
     count = min(int(_SHARE_FOR_A_WAVE * need.free / need.each) for need in needs if need.each)
     return max(count // devices * devices or count, 1)
 

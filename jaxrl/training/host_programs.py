@@ -80,7 +80,8 @@ class HostPrograms(Programs):
                     answers = self._gather(packed, info)
             except BaseException as error:
                 # The other processes are in the middle of this iteration, so nothing is whole.
-                if hosts.are_several():
+                # A signal reaches them all before one begins.
+                if hosts.are_several() and isinstance(error, Exception):
                     raise
                 failure = error
                 break

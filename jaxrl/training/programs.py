@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.agents.base import AgentState
+from jaxrl.core.errors import RunError
 from jaxrl.core.types import Transition
+from jaxrl.ops import replicas
 from jaxrl.ops.trees import host_zeros, named_leaves, take
 from jaxrl.training.evaluation import evaluate_seeds
 from jaxrl.training.layout import WHOLE, Layout
@@ -24,6 +26,8 @@ from jaxrl.training.tally import Tally, read
 
 # Opens a context for work that a signal may cut short by raising.
 Droppable = Callable[[], contextlib.AbstractContextManager[None]]
+# Accelerators may round differently from each other.
+_DRIFT = 1e-3
 
 
 class Report(NamedTuple):
@@ -134,7 +138,12 @@ class Programs(abc.ABC):
 
     def _report(self, found: Any, iterations: int, failure: BaseException | None = None) -> Report:
         """Fetches what `inspect` has found."""
-        tally, metrics, is_finite, idle_iterations = self.layout.fetch(found)
+        tally, metrics, is_finite, idle_iterations, has_drifted = self.layout.fetch(found)
+        if np.any(has_drifted):
+            raise RunError(
+                "the replicas have come apart; an agent's own update must average its gradients "
+                "with jax.lax.pmean(gradients, jaxrl.REPLICA_AXIS), or train on one device"
+            )
         return Report(tally, metrics, is_finite, idle_iterations, iterations, failure)
 
 
@@ -186,12 +195,22 @@ class CompiledPrograms(Programs):
 
 def inspect(loop: Loop, before: AgentState, after: RunState, tally: Tally) -> tuple[Any, ...]:
     """One seed's arrays of a `Report`."""
-    return tally, read(tally), _stayed_finite(before, after.agent), loop.idle_iterations(after)
+    is_finite = _stayed_finite(before, after.agent)
+    return tally, read(tally), is_finite, loop.idle_iterations(after), _has_drifted(after.agent)
 
 
 def split(states: RunState) -> tuple[RunState, AgentState]:
     """Keeps the agents from being donated, so that a seed that diverges can go back to them."""
     return states.replace(agent=None), states.agent
+
+
+def _has_drifted(agent: AgentState) -> jax.Array | None:
+    """Nothing else would tell: a checkpoint takes the first replica for all."""
+    if replicas.count() == 1:
+        return None
+    leaves = jax.tree.leaves(agent.learned())
+    sizes = replicas.stacked(jnp.array([jnp.abs(x.astype(jnp.float32)).sum() for x in leaves]))
+    return (jnp.ptp(sizes, axis=0) > _DRIFT * sizes.max(axis=0)).any()
 
 
 def _stayed_finite(before: AgentState, after: AgentState) -> dict[str, jax.Array]:

@@ -94,9 +94,16 @@ def add(tally: Tally, fresh: Tally) -> Tally:
 
 def pooled(fresh: Tally) -> Tally:
     """The fresh values of all replicas together."""
-    extremes = {name: entry for name, entry in fresh.items() if isinstance(entry, Most)}
-    sums: Tally = replicas.total({name: fresh[name] for name in fresh if name not in extremes})
-    return {**sums, **replicas.most(extremes)}
+    if replicas.count() == 1:
+        return fresh
+    # In one dtype, they travel as one array. An iteration's counts are exact in it.
+    stacked = replicas.stacked(jax.tree.map(lambda leaf: leaf.astype(jnp.float32), fresh))
+
+    def pool(name: str) -> Any:
+        reduce = jnp.max if isinstance(fresh[name], Most) else jnp.sum
+        return jax.tree.map(lambda x, own: reduce(x).astype(own.dtype), stacked[name], fresh[name])
+
+    return {name: pool(name) for name in fresh}
 
 
 def read(tally: Tally) -> Metrics:

@@ -21,6 +21,12 @@ from tests.runs.tools import logged_rows, saved_steps, train
 pytestmark = pytest.mark.slow
 
 
+def yield_less():
+    """On a busy machine, a thread of Gloo's would interrupt the one that it then spins for."""
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 @pytest.fixture
 def pair():
     children = []
@@ -44,6 +50,7 @@ def pair():
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
                     text=True,
+                    preexec_fn=yield_less,
                 )
             )
         return children[-2:]
@@ -71,16 +78,25 @@ def ended(children, status=0):
 
 def test_two_processes_train_td3_and_survive_the_kill_of_one(pair, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "false")
-    flags = ["--env", "Pendulum-v1", "--set", "checkpoint_every=6000", "--set", "eval_episodes=100"]
+    flags = [
+        "--env",
+        "Pendulum-v1",
+        "--set",
+        "checkpoint_every=3000",
+        "--steps",
+        "10k",
+        "--set",
+        "eval_episodes=100",
+    ]
     children = pair("train", "td3", *flags, "--out", tmp_path)
     wait_until(lambda: saved_steps(tmp_path), children)
     children[1].kill()
     (message,) = ended(children[:1], status=1)
     assert "another process has ended" in message
-    assert saved_steps(tmp_path) == [6000]
+    assert saved_steps(tmp_path) == [3000]
 
     leader, follower = ended(pair("resume", tmp_path))
-    assert "from 6,000 to 20,000 steps" in leader
+    assert "from 3,000 to 10,000 steps" in leader
     assert "Run:" in leader
     assert "step" not in follower
     run = jaxrl.load(tmp_path)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import jaxrl
 from jaxrl.cli.main import main
+from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.sweeps.record import Record
 from jaxrl.runs.sweeps.result import Sweep
 from jaxrl.runs.sweeps.search import read_choices, trial_settings
@@ -160,3 +161,10 @@ def test_bad_input_gets_one_line_and_writes_nothing(flags, message, tmp_path, ca
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not out.exists()
+
+
+def test_a_sweep_writes_over_no_file(tmp_path):
+    (tmp_path / "best.json").write_text("{}")
+    with pytest.raises(jaxrl.InputError, match=r"already has a best\.json"):
+        plan({"grid.tau": "0.1"})[1].create(RunFolder(tmp_path))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]

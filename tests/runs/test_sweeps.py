@@ -81,6 +81,11 @@ def test_four_rates_by_eight_seeds_compile_once_and_each_is_its_own_run(tmp_path
     assert again.config["learning_rate"] == best["settings"]["learning_rate"]
     assert again.summary["eval_return"][0] == pytest.approx(best["eval_return"][5], 1e-3)
 
+    warm = {"init_from": tmp_path / "trial-2", "steps": 1, "num_seeds": 2, "wave_size": 1}
+    with pytest.warns(UserWarning, match="nothing will be learned"):
+        second = sweep(grid={"tau": [0.1]}, **warm).policy(seed=1)
+    chex.assert_trees_all_equal(second.state.actor.params, stored.policy(2, 1).state.actor.params)
+
     assert resume(tmp_path / "trial-1", steps=192).metrics["steps"][0].tolist() == [64, 128, 192]
     assert jaxrl.resume_sweep(tmp_path, progress=False).ranking == result.ranking
     with pytest.raises(jaxrl.InputError, match="holds a sweep; name one of its trials"):

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.ops import replicas
+from jaxrl.ops.convolution import convolve
 from jaxrl.ops.random import standard
 from jaxrl.ops.statistics import RunningMoments, masked_losses, standardize
 from jaxrl.training.loop import Loop
@@ -35,6 +36,14 @@ def test_gradients_are_averaged_once(check_vma):
         return replicas.value_and_grad(lambda weight: (weight * rows).mean(), weight)
 
     assert on_four(slope, (WHOLE, ROWS), check_vma=check_vma)(2.0, jnp.arange(8.0)) == (7, 3.5)
+
+
+def test_a_convolution_passes_slopes_to_rows_that_vary_through_a_kernel_that_does_not():
+    def slopes(images, kernel):
+        return jax.grad(lambda images: convolve(images, kernel, 1).sum())(images)
+
+    found = on_four(slopes, (ROWS, WHOLE), ROWS)(np.ones((4, 3, 3, 1)), np.ones((2, 2, 1, 1)))
+    assert found[..., 0].tolist() == [[[1, 2, 1], [2, 4, 2], [1, 2, 1]]] * 4
 
 
 def test_a_named_vmap_counts_as_replicas_too():

@@ -62,6 +62,8 @@ def write_together(path: Path, arrays: dict[str, Any], standing: Standing) -> No
             _begin(path)
     partial = path.with_name(path.name + PARTIAL)
     _write_stores(partial, arrays, together=True)
+    # Each has read a little of it back, which must be over before it is renamed.
+    hosts.gather(None)
     with hosts.failing_together():
         if hosts.is_leader():
             _publish(partial, path, arrays, standing)

@@ -10,6 +10,7 @@ from jaxrl.runs.storage.folder import FORMAT_VERSION, RunFolder
 from jaxrl.runs.sweeps.trials import Part
 
 _PROGRESS = "progress.json"
+RANKING, PICTURE, BEST = "ranking.json", "ranking.png", "best.json"
 
 
 @dataclasses.dataclass
@@ -58,6 +59,17 @@ class Record:
         except TypeError as error:
             raise InputError(f"the sweep in {folder} is damaged: {error}") from error
         return record
+
+    def create(self, folder: RunFolder) -> None:
+        """Starts a sweep in the locked folder, unless it would write over anything."""
+        folder.check_free()
+        for path in (
+            *(folder.path / x for x in (_PROGRESS, RANKING, PICTURE, BEST)),
+            *folder.path.glob("trial-*"),
+        ):
+            if path.exists():
+                raise InputError(f"{folder} already has a {path.name}; choose another folder")
+        self.write_plan(folder)
 
     def write_plan(self, folder: RunFolder) -> None:
         """Stores what the sweep is to do."""

@@ -14,7 +14,7 @@ from jaxrl.runs.policy import Policy
 from jaxrl.runs.run import Run, load
 from jaxrl.runs.storage.files import replacing, write_json
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.sweeps.record import Record
+from jaxrl.runs.sweeps.record import BEST, PICTURE, RANKING, Record
 from jaxrl.runs.views import ranking as views
 from jaxrl.runs.views.intervals import with_interval
 
@@ -108,10 +108,10 @@ def load_sweep(path: str | Path, *, agent: Agent[Any] | None = None, env: EnvLik
 def write_outcome(sweep: Sweep, folder: RunFolder) -> None:
     """Writes the picture, the best config and the ranking."""
     with folder.writing("the ranking"):
-        with replacing(folder.path / "ranking.png") as file:
+        with replacing(folder.path / PICTURE) as file:
             sweep.plot().savefig(file, format="png")
-        write_json(folder.path / "best.json", sweep.best_config)
-        write_json(folder.path / "ranking.json", {"ranking": sweep.ranking})
+        write_json(folder.path / BEST, sweep.best_config)
+        write_json(folder.path / RANKING, {"ranking": sweep.ranking})
 
 
 def _rank(record: Record) -> list[dict[str, Any]]:

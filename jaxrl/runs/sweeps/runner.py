@@ -21,7 +21,7 @@ from jaxrl.runs.warm_start import WarmStart
 from jaxrl.runs.wave import Wave
 from jaxrl.training import hosts
 from jaxrl.training.devices import check_available, choose_layout, usual_count
-from jaxrl.training.footprint import check_fits, members_that_fit
+from jaxrl.training.footprint import TooLargeError, check_fits, members_that_fit
 from jaxrl.training.loop import Loop
 
 
@@ -67,7 +67,7 @@ class SweepRunner:
                     raise
                 raise RunError(
                     f"{job.config.run.num_seeds} members do not fit in memory at once; "
-                    "resume or start with a lower --wave-size"
+                    f"{self._how_to_shrink()}"
                 ) from error
             self._end(parts, runs)
             self._next = self._prepare(index + 1, job)
@@ -104,9 +104,18 @@ class SweepRunner:
             last and self._waves[index - 1][0] is group and len(last.programs.members) == size
         )
         programs = last.programs if last and is_alike else None
-        return TrainingJob(
-            wave, layout, self._folder, progress=self._shows_progress, programs=programs
-        )
+        try:
+            return TrainingJob(
+                wave, layout, self._folder, progress=self._shows_progress, programs=programs
+            )
+        except TooLargeError as error:
+            cause = str(error).partition(";")[0]
+            raise InputError(f"{cause}; {self._how_to_shrink()}") from error
+
+    def _how_to_shrink(self) -> str:
+        if self._folder and checkpoints.oldest_first(self._folder):
+            return f"delete {self._folder.checkpoints}, and resume with a lower --wave-size"
+        return "give a lower --wave-size"
 
     def _output(self, part: Part) -> RunOutput:
         trial, name, callback = self._trials[part.trial], self._record.name(part), self._callback
@@ -133,7 +142,7 @@ class SweepRunner:
     def _begin(self, job: TrainingJob, parts: list[Part]) -> WarmStart | Snapshot:
         if parts == self._resumed:
             return self._restore(job)
-        start = job.plan_start()
+        start = job.plan_start(self._record.shared["seed"])
 
         def create(folder: RunFolder) -> None:
             runs = [(output.folder, output) for output in job.outputs if output.folder]

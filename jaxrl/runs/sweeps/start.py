@@ -125,7 +125,7 @@ def start_sweep(
     runner = SweepRunner(trials, record, folder, progress=progress, callback=callback)
     with folder.locked() if folder else contextlib.nullcontext():
         if folder:
-            folder.start_on_leader(lambda: _create(record, folder))
+            folder.start_on_leader(lambda: record.create(folder))
         return _run(runner, record, folder, own_code)
 
 
@@ -189,11 +189,6 @@ def _require_same(record: Record, folder: RunFolder | None) -> None:
     trials = zlib.crc32(json.dumps(record.trials).encode())
     own = {"devices": record.devices, "wave_size": record.wave_size, "out": folder and str(folder)}
     hosts.require_same(record.shared | own | {"the trials' checksum": trials})
-
-
-def _create(record: Record, folder: RunFolder) -> None:
-    folder.check_free()
-    record.write_plan(folder)
 
 
 def _run(
