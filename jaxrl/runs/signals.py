@@ -55,8 +55,9 @@ class StopSignals:
     def at_once(self) -> Iterator[None]:
         """For long work that changes nothing, and so may be dropped."""
         try:
-            self._is_at_once = not hosts.are_several()
-            self.check()
+            if not hosts.are_several():
+                self._is_at_once = True
+                self.check()
             yield
         finally:
             self._is_at_once = False

@@ -57,14 +57,14 @@ class HostCalls:
             jax.eval_shape(functools.partial(zeros, loop.env.spec.observation_space, *axes))
             for axes in ((count,), (steps, count))
         )
-        figures = np.zeros((len(Figures._fields), steps, count), np.float32)
+        figures = jax.ShapeDtypeStruct((len(Figures._fields), steps, count), np.float32)
         answers = layout.along(1), layout.along(2)
         return {
             "learn": layout.jit(self.learn, (apart, apart, *answers), apart, donate=0).trace(
                 run, drafts, next_obs, figures
             ),
             "act": layout.jit(self.act, (apart,) * 4, apart, donate=1).trace(
-                run, drafts, obs, np.zeros(count, bool)
+                run, drafts, obs, jax.ShapeDtypeStruct((count,), bool)
             ),
             "leave": layout.jit(self.leave, (apart, own), (lies, own), donate=0).trace(
                 run, shapes.agent

@@ -80,8 +80,7 @@ class HostPrograms(Programs):
                     answers = self._gather(packed, info)
             except BaseException as error:
                 # The other processes are in the middle of this iteration, so nothing is whole.
-                # A signal reaches them all before one begins.
-                if hosts.are_several() and isinstance(error, Exception):
+                if hosts.are_several():
                     raise
                 failure = error
                 break

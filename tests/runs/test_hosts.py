@@ -21,12 +21,6 @@ from tests.runs.tools import logged_rows, saved_steps, train
 pytestmark = pytest.mark.slow
 
 
-def yield_less():
-    """On a busy machine, a thread of Gloo's would interrupt the one that it then spins for."""
-    if hasattr(os, "SCHED_BATCH"):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 @pytest.fixture
 def pair():
     children = []
@@ -50,9 +44,11 @@ def pair():
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
                     text=True,
-                    preexec_fn=yield_less,
                 )
             )
+            # On a busy machine, a thread of Gloo's would interrupt the one that it then spins for.
+            if hasattr(os, "SCHED_BATCH"):
+                os.sched_setscheduler(children[-1].pid, os.SCHED_BATCH, os.sched_param(0))
         return children[-2:]
 
     yield start
