@@ -30,9 +30,11 @@ def _compile_quickly_and_once(tmp_path_factory):
     Most tests take so few steps that nearly all their time would be XLA's optimiser's, and many
     resume or rerun what another has compiled.
     """
+    own = tmp_path_factory.getbasetemp()
+    for_all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     wanted = {
         "jax_disable_most_optimizations": True,
-        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_compilation_cache_dir": str(for_all_workers / "compiled"),
         "jax_persistent_cache_min_compile_time_secs": 0.05,
     }
     with pytest.MonkeyPatch.context() as patch:

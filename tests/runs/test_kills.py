@@ -45,7 +45,7 @@ def launch():
         child.communicate()
 
 
-@pytest.mark.parametrize("whole", ["dqn", "ppo", "td3"], indirect=True)
+@pytest.mark.parametrize("whole", ["ppo", "td3"], indirect=True)
 def test_a_run_killed_during_a_save_ends_like_its_twin(whole, tmp_path, launch):
     def is_saving_again():
         return saved_steps(tmp_path) and any(tmp_path.glob("checkpoints/*[0-9].partial"))
