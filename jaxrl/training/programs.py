@@ -210,7 +210,7 @@ def _has_drifted(agent: AgentState) -> jax.Array | None:
         return None
     leaves = jax.tree.leaves(agent.learned())
     sizes = replicas.stacked(jnp.array([jnp.abs(x.astype(jnp.float32)).sum() for x in leaves]))
-    return (jnp.ptp(sizes, axis=0) > _DRIFT * sizes.max(axis=0)).any()
+    return jnp.any(jnp.ptp(sizes, axis=0) > _DRIFT * sizes.max(axis=0))
 
 
 def _stayed_finite(before: AgentState, after: AgentState) -> dict[str, jax.Array]:
