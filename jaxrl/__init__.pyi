@@ -1,3 +1,7 @@
+from .agents.add_ons.goal_gan import with_goalgan as with_goalgan
+from .agents.add_ons.goal_sources import with_goals as with_goals
+from .agents.add_ons.her import with_her as with_her
+from .agents.add_ons.icm import with_icm as with_icm
 from .agents.ddpg import DDPG as DDPG
 from .agents.dqn import DQN as DQN
 from .agents.ppo import PPO as PPO
@@ -31,4 +35,5 @@ from .runs.sweeps.start import resume_sweep as resume_sweep
 from .runs.sweeps.start import sweep as sweep
 from .runs.views.recording import Recording as Recording
 from .training.evaluation import evaluate as evaluate
+from .training.goal_rates import success_rates as success_rates
 from .training.program import make_train as make_train

@@ -64,7 +64,7 @@ def gather(agent, env, num_envs, steps, key=KEY, state=None):
 
     def run(state):
         state = agent.init(key, env.spec) if state is None else state
-        *collected, tally = collector.collect(agent, state, collector.init(agent, key), key)
+        *collected, tally = collector.collect(agent, state, collector.init(agent, state, key), key)
         return *collected, read(tally)
 
     return jax.jit(run)(state)

@@ -22,6 +22,7 @@ from jaxrl.networks.cnn import Vision, read_convolution
 from jaxrl.networks.default import Network
 from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation
+from jaxrl.ops.returns import td_target
 from jaxrl.ops.schedules import Decay, decay_factor
 
 
@@ -30,6 +31,7 @@ class AgentState(struct.PyTreeNode):
 
     spec: EnvSpec = struct.field(pytree_node=False)
     normalizer: Normalizer
+    add_ons: dict[str, PyTree] = struct.field(default_factory=dict, kw_only=True)
 
     def see(self, obs: PyTree) -> PyTree:
         """Checks the shapes of `[batch, ...]` raw observations, and normalises them."""
@@ -225,3 +227,7 @@ class OffPolicyAgent(Agent[State]):
         chex.assert_shape(batch.action, (rows, *state.spec.action_shape))
         chex.assert_shape([batch.reward, batch.discount], (rows,))
         return state.normalizer.normalize(batch)
+
+    def _target(self, state: State, batch: Batch, next_value: jax.Array) -> jax.Array:
+        """For values that are sums of rewards and nothing else, which an add-on may rely on."""
+        return td_target(batch.reward, batch.discount, next_value)

@@ -16,10 +16,11 @@ from jaxrl.core.settings import static, traced
 from jaxrl.core.spaces import Box, Discrete, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
-from jaxrl.core.values import NON_NEGATIVE, POSITIVE
+from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE
 from jaxrl.networks.calls import call, init_network
 from jaxrl.networks.inputs import without_privileged
 from jaxrl.ops import replicas
+from jaxrl.ops.trees import polyak, select
 
 
 def critic_loss(q_values: jax.Array, target: jax.Array) -> jax.Array:
@@ -43,10 +44,16 @@ class ActorCriticAgent(OffPolicyAgent[State]):
     num_critics: ClassVar[int]
     # Numbers that the actor gives for each dimension of the action.
     outputs_per_action: ClassVar[int] = 1
+    usual_action_penalty: ClassVar[float | None] = None
 
     random_warmup: bool = static(True, "Acts uniformly at random during the warm-up.")
     critic_weight_decay: float = traced(0.0, "L2 penalty on the critics.", NON_NEGATIVE)
     critic_max_grad_norm: float | None = traced(None, "Default: `max_grad_norm`.", POSITIVE)
+    random_actions: float | None = traced(None, "Share of uniformly random actions.", FRACTION)
+    action_penalty: float | None = traced(
+        None, "Weight of the mean squared action in the actor's loss.", NON_NEGATIVE
+    )
+    target_delay: int = static(1, "Updates of the actor per move of the targets.", SIZE)
 
     def q_values(self, state: State, obs: PyTree, action: jax.Array) -> jax.Array:
         """Each critic's values, `[critic, batch]`, of raw observations and actions in [-1, 1]."""
@@ -99,11 +106,26 @@ class ActorCriticAgent(OffPolicyAgent[State]):
             [call(self._critic(spec), params, obs, action)[:, 0] for params in critics]
         )
 
-    def _unless_warming_up(self, action: jax.Array, key: Key, step: ArrayLike | None) -> jax.Array:
+    def _unless_random(self, action: jax.Array, key: Key, step: ArrayLike | None) -> jax.Array:
+        """Uniform actions take the place of all in the warm-up, and of `random_actions`' share."""
+        uniform = jax.random.uniform(key, action.shape, action.dtype, -1, 1)
+        if self.random_actions is not None:
+            chance = jax.random.uniform(jax.random.fold_in(key, 1), (len(action),))
+            action = select(chance < self.random_actions, uniform, action)
         if not self.random_warmup or step is None:
             return action
-        uniform = jax.random.uniform(key, action.shape, action.dtype, -1, 1)
         return jnp.where(jnp.less(step, float(self.warmup_steps)), uniform, action)
+
+    def _penalized(self, actor_loss: jax.Array, action: jax.Array) -> jax.Array:
+        weight = or_default(self.action_penalty, self.usual_action_penalty)
+        return actor_loss if weight is None else actor_loss + weight * jnp.mean(action**2)
+
+    def _followed(self, state: State, target: PyTree, online: PyTree, turns: int = 1) -> PyTree:
+        """A target after an update of the actor, which takes one in `turns` of the critics'."""
+        if self.target_delay == 1:
+            return polyak(target, online, self.tau)
+        is_due = state.updates.low % (turns * self.target_delay) == 0
+        return jax.lax.cond(is_due, lambda: polyak(target, online, self.tau), lambda: target)
 
     def _fit_critics(
         self, state: State, batch: Batch, target: jax.Array, decay: ArrayLike

@@ -6,7 +6,6 @@ from jax.typing import ArrayLike
 
 from jaxrl.agents.deterministic import DeterministicAgent, DeterministicState
 from jaxrl.core.types import Batch, Key, Metrics
-from jaxrl.ops.returns import td_target
 
 
 class DDPG(DeterministicAgent):
@@ -32,7 +31,7 @@ class DDPG(DeterministicAgent):
         batch, decay = self._prepare(state, batch), self._decay(step)
         next_action = self._policy(state.spec, state.actor_target, batch.next_obs)
         next_value = self._q_values(state.spec, state.critic_target, batch.next_obs, next_action)[0]
-        target = td_target(batch.reward, batch.discount, next_value)
+        target = self._target(state, batch, next_value)
 
         state, metrics = self._fit_critics(state, batch, target, decay)
         state = self._improve_actor(state, batch.obs, decay)

@@ -16,7 +16,6 @@ from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import FRACTION, NON_NEGATIVE
 from jaxrl.ops import replicas
 from jaxrl.ops.noise import gaussian, linear_decay, ornstein_uhlenbeck
-from jaxrl.ops.trees import polyak
 
 
 def actor_loss(q_values: jax.Array) -> jax.Array:
@@ -85,25 +84,26 @@ class DeterministicAgent(ActorCriticAgent[DeterministicState]):
             noise = gaussian(action, noise_key, or_default(self.noise_scale, 0.1))
         factor = linear_decay(state.updates.as_float(), self.noise_decay, self.noise_floor)
         action = jnp.clip(action + factor * noise, -1, 1)
-        return self._unless_warming_up(action, warmup_key, step), (), carry
+        return self._unless_random(action, warmup_key, step), (), carry
 
     def _policy(self, spec: EnvSpec, params: PyTree, obs: PyTree) -> jax.Array:
         return jnp.tanh(self._actor_outputs(spec, params, obs))
 
     def _improve_actor(
-        self, state: DeterministicState, obs: PyTree, decay: ArrayLike
+        self, state: DeterministicState, obs: PyTree, decay: ArrayLike, turns: int = 1
     ) -> DeterministicState:
         """Ascends the first critic, then moves all targets."""
 
         def loss(actor: PyTree) -> jax.Array:
             action = self._policy(state.spec, actor, obs)
-            return actor_loss(self._q_values(state.spec, state.critic.params[:1], obs, action)[0])
+            q_values = self._q_values(state.spec, state.critic.params[:1], obs, action)[0]
+            return self._penalized(actor_loss(q_values), action)
 
         value, gradients = replicas.value_and_grad(loss, state.actor.params)
         actor = self._step_actor(state, gradients, decay)
         return state.replace(
             actor=actor,
             actor_loss=value,
-            actor_target=polyak(state.actor_target, actor.params, self.tau),
-            critic_target=polyak(state.critic_target, state.critic.params, self.tau),
+            actor_target=self._followed(state, state.actor_target, actor.params, turns),
+            critic_target=self._followed(state, state.critic_target, state.critic.params, turns),
         )

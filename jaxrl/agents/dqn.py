@@ -23,7 +23,6 @@ from jaxrl.networks.calls import call, init_network
 from jaxrl.networks.inputs import without_privileged
 from jaxrl.ops import replicas
 from jaxrl.ops.distributions import Categorical, masked, pick
-from jaxrl.ops.returns import td_target
 from jaxrl.ops.trees import polyak
 
 Loss = Literal["mse", "huber"]
@@ -137,7 +136,7 @@ class DQN(OffPolicyAgent[DQNState]):
             self._q_values(spec, state.critic.params, batch.next_obs) if self.double else judge
         )
         next_value = greedy_value(judge, chooser, spec.action_mask(batch.next_obs))
-        target = td_target(batch.reward, batch.discount, next_value)
+        target = self._target(state, batch, next_value)
 
         def loss(params: PyTree) -> tuple[jax.Array, jax.Array]:
             q_value = pick(self._q_values(spec, params, batch.obs), batch.action)

@@ -10,13 +10,15 @@ from flax import struct
 from jaxrl.core.errors import InputError
 from jaxrl.core.spaces import ArraySpace, Box, map_space
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import ACTION_MASK, Batch, PyTree, Transition
+from jaxrl.core.types import ACHIEVED_GOAL, ACTION_MASK, DESIRED_GOAL, Batch, PyTree, Transition
 from jaxrl.networks.inputs import is_image
 from jaxrl.ops.statistics import RunningMoments
 from jaxrl.ops.trees import merge_leading_axes
 
 OBS_CLIP = 5.0
 REWARD_CLIP = 10.0
+# An object that has never moved must not turn its first millimetre into the largest input.
+GOAL_TASK_LEAST_STD = 0.01
 
 Experience = TypeVar("Experience", Batch, Transition)
 
@@ -25,7 +27,8 @@ class Normalizer(struct.PyTreeNode):
     """Standardises observations, and divides rewards by the deviation of the running return.
 
     A part whose moments are `None` is off, and passes its input through. `obs` is laid out as an
-    observation is; choices, masks and images of bytes have no moments.
+    observation is; choices, masks and images of bytes have no moments. Achieved and desired goals
+    are pooled, so that equal goals stay equal, and relabelled ones lie within the statistics.
     """
 
     obs: PyTree
@@ -51,6 +54,10 @@ class Normalizer(struct.PyTreeNode):
         obs = self._map(
             lambda moments, part: moments and moments.update(part, rows.valid), rows.obs
         )
+        if self._has_goals():
+            goals = jnp.concatenate([rows.obs[DESIRED_GOAL], rows.next_obs[ACHIEVED_GOAL]])
+            for name in (ACHIEVED_GOAL, DESIRED_GOAL):
+                obs[name] = self.obs[name].update(goals, jnp.tile(rows.valid, 2))
         returns = self.returns
         if returns is not None:
             if rows.running_return is None:
@@ -64,7 +71,10 @@ class Normalizer(struct.PyTreeNode):
         def standardize(moments: RunningMoments | None, part: jax.Array) -> jax.Array:
             if moments is None:
                 return part
-            mean, std = (jnp.broadcast_to(x, part.shape) for x in (moments.mean, moments.std))
+            std = (
+                jnp.maximum(moments.std, GOAL_TASK_LEAST_STD) if self._has_goals() else moments.std
+            )
+            mean, std = (jnp.broadcast_to(x, part.shape) for x in (moments.mean, std))
             return jnp.clip((part.astype(jnp.float32) - mean) / std, -OBS_CLIP, OBS_CLIP)
 
         return self._map(standardize, obs)
@@ -76,6 +86,15 @@ class Normalizer(struct.PyTreeNode):
             reward = jnp.clip(reward / self.returns.std, -REWARD_CLIP, REWARD_CLIP)
         obs, next_obs = self.normalize_obs(data.obs), self.normalize_obs(data.next_obs)
         return data._replace(obs=obs, next_obs=next_obs, reward=reward)
+
+    def _has_goals(self) -> bool:
+        parts = self.obs if isinstance(self.obs, dict) else {}
+        achieved, desired = parts.get(ACHIEVED_GOAL), parts.get(DESIRED_GOAL)
+        return (
+            isinstance(achieved, RunningMoments)
+            and isinstance(desired, RunningMoments)
+            and achieved.mean.shape == desired.mean.shape
+        )
 
     def _map(self, function: Callable[[Any, Any], Any], obs: PyTree) -> PyTree:
         return jax.tree.map(

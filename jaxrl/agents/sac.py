@@ -17,7 +17,6 @@ from jaxrl.core.values import POSITIVE
 from jaxrl.ops import replicas
 from jaxrl.ops.distributions import SquashedGaussian
 from jaxrl.ops.returns import td_target
-from jaxrl.ops.trees import polyak
 
 # The authors' bounds.
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -78,7 +77,7 @@ class SAC(ActorCriticAgent[SACState]):
         if not explore:
             return policy.noise_free(), (), carry
         sample_key, warmup_key = jax.random.split(key)
-        return self._unless_warming_up(policy.draw(sample_key)[0], warmup_key, step), (), carry
+        return self._unless_random(policy.draw(sample_key)[0], warmup_key, step), (), carry
 
     def update(
         self, state: SACState, batch: Batch, key: Key, *, step: ArrayLike | None = None
@@ -92,15 +91,15 @@ class SAC(ActorCriticAgent[SACState]):
         def value(actor: PyTree, critics: PyTree, obs: PyTree, key: Key) -> tuple[jax.Array, ...]:
             action, log_prob = self._policy(spec, actor, obs).draw(key)
             q_values = self._q_values(spec, critics, obs, action)
-            return soft_value(q_values, log_prob, temperature), log_prob
+            return soft_value(q_values, log_prob, temperature), log_prob, action
 
-        next_value, _ = value(state.actor.params, state.critic_target, batch.next_obs, next_key)
+        next_value, *_ = value(state.actor.params, state.critic_target, batch.next_obs, next_key)
         target = td_target(batch.reward, batch.discount, next_value)
         state, metrics = self._fit_critics(state, batch, target, decay)
 
         def loss(actor: PyTree) -> tuple[jax.Array, jax.Array]:
-            values, log_prob = value(actor, state.critic.params, batch.obs, action_key)
-            return -values.mean(), -log_prob.mean()
+            values, log_prob, action = value(actor, state.critic.params, batch.obs, action_key)
+            return self._penalized(-values.mean(), action), -log_prob.mean()
 
         (actor_loss, entropy), gradients = replicas.value_and_grad(
             loss, state.actor.params, has_aux=True
@@ -108,7 +107,7 @@ class SAC(ActorCriticAgent[SACState]):
         state = state.replace(
             actor=self._step_actor(state, gradients, decay),
             log_temperature=self._tune(state, entropy, decay),
-            critic_target=polyak(state.critic_target, state.critic.params, self.tau),
+            critic_target=self._followed(state, state.critic_target, state.critic.params),
         )
         own = {"actor_loss": actor_loss, "entropy": entropy, "temperature": temperature}
         return state, metrics | own

@@ -13,7 +13,6 @@ from jaxrl.core.types import Batch, Key, Metrics
 from jaxrl.core.values import NON_NEGATIVE, SIZE
 from jaxrl.ops import replicas
 from jaxrl.ops.noise import gaussian
-from jaxrl.ops.returns import td_target
 
 
 def smooth_action(action: jax.Array, noise: jax.Array, noise_clip: float) -> jax.Array:
@@ -45,12 +44,12 @@ class TD3(DeterministicAgent):
         noise = gaussian(next_action, replicas.own(key), self.target_noise)
         next_action = smooth_action(next_action, noise, self.target_noise_clip)
         next_values = self._q_values(state.spec, state.critic_target, batch.next_obs, next_action)
-        target = td_target(batch.reward, batch.discount, next_values.min(axis=0))
+        target = self._target(state, batch, next_values.min(axis=0))
 
         state, metrics = self._fit_critics(state, batch, target, decay)
         state = jax.lax.cond(
             state.updates.low % self.policy_delay == 0,
-            lambda: self._improve_actor(state, batch.obs, decay),
+            lambda: self._improve_actor(state, batch.obs, decay, self.policy_delay),
             lambda: state,
         )
         return state, {**metrics, "actor_loss": state.actor_loss}

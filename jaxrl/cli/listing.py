@@ -20,14 +20,17 @@ _TOPICS = ("algorithms", "settings", "environments", "presets")
 @click.argument("topic", metavar="[TOPIC|ALGO|PREFIX|ID]", required=False)
 def listing(topic: str | None) -> None:
     """Show algorithms, settings, environments and presets: all, one topic, or one by name."""
-    from jaxrl.agents.registry import ALGORITHMS
+    from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, algorithm_name, make_agent
     from jaxrl.envs.registry import BUILT_INS, FAMILIES, env_ids
 
-    if topic is not None and topic.lower() in ALGORITHMS:
-        _settings([topic.lower()])
-        _presets(algorithm=topic.lower())
+    if topic is not None and topic.lower().partition("+")[0] in ALGORITHMS:
+        algorithm = algorithm_name(make_agent(topic))
+        _settings([algorithm])
+        _presets(algorithm=algorithm)
+    elif topic is not None and topic.lower().removeprefix("+") in ADD_ONS:
+        _add_on_settings(topic.lower().removeprefix("+"))
     elif topic is None or topic in _TOPICS:
-        every_setting = functools.partial(_settings, list(ALGORITHMS))
+        every_setting = functools.partial(_settings, list(ALGORITHMS), list(ADD_ONS))
         sections: list[Callable[[], None]] = [_algorithms, every_setting, _environments, _presets]
         for name, section in zip(_TOPICS, sections, strict=True):
             if topic in (None, name):
@@ -42,19 +45,30 @@ def listing(topic: str | None) -> None:
 
 
 def _algorithms() -> None:
-    from jaxrl.agents.registry import ALGORITHMS
+    from jaxrl.agents.registry import ADD_ONS, ALGORITHMS
 
-    about = {name: inspect.getdoc(agent) or "" for name, agent in ALGORITHMS.items()}
+    parts = ALGORITHMS | {f"+{name}": add_on for name, add_on in ADD_ONS.items()}
+    about = {name: inspect.getdoc(part) or "" for name, part in parts.items()}
     _section("Algorithms", [(name, text.partition("\n")[0]) for name, text in about.items()])
 
 
-def _settings(algorithms: list[str]) -> None:
-    from jaxrl.agents.registry import ALGORITHMS
+def _settings(algorithms: list[str], add_ons: Iterable[str] = ()) -> None:
+    from jaxrl.agents.registry import make_agent
     from jaxrl.runs.config import RunSettings
 
     _section("Settings of any run, with defaults", _describe(RunSettings()))
     for name in algorithms:
-        _section(f"Settings of {name}, with defaults", _describe(ALGORITHMS[name]()))
+        _section(f"Settings of {name}, with defaults", _describe(make_agent(name)))
+    for name in add_ons:
+        _add_on_settings(name)
+
+
+def _add_on_settings(name: str) -> None:
+    from jaxrl.agents.registry import make_agent
+
+    without = _describe(make_agent("td3"))
+    own = [row for row in _describe(make_agent(f"td3+{name}")) if row not in without]
+    _section(f"Settings of +{name}, with defaults", own)
 
 
 def _environments() -> None:

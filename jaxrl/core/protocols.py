@@ -15,6 +15,11 @@ class Environment(Protocol):
     For `jaxrl render`, add `render(state, params)`, which gets NumPy arrays and returns a
     `[height, width, 3]` uint8 image; and `dt`, the seconds per step, for the true speed.
 
+    One that observes an `achieved_goal` and a `desired_goal` may add, each for a single step:
+    `compute_reward(achieved, desired, params)`, for `+her`; `compute_terminated` with the same
+    arguments, if a goal ends the episode; and `set_goal(state, goal, params)`, which returns as
+    `reset` does, for `+goals` and `+goalgan`.
+
     Attributes:
         spec: The spaces and the time limit.
         params: A pytree of numbers that `reset` and `step` get back as traced values.

@@ -16,6 +16,8 @@ SUCCESS = "is_success"
 ACTION_MASK, PRIVILEGED = "action_mask", "privileged_state"
 # Where an observation that is no `Dict` goes when a mask joins it.
 OBSERVATION = "observation"
+# Keys of a goal environment's observation.
+ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
 
 
 class TimeStep(NamedTuple):
@@ -50,6 +52,7 @@ class Transition(NamedTuple):
         extras: What `act` returned beside the action.
         running_return: The episode's rewards so far, each discounted by its age. Only
             `normalize_reward` needs it.
+        success: The step's `is_success`. Only a goal source needs it.
     """
 
     obs: PyTree
@@ -61,6 +64,7 @@ class Transition(NamedTuple):
     valid: jax.Array
     extras: PyTree = ()
     running_return: jax.Array | None = None
+    success: jax.Array | None = None
 
 
 class Batch(NamedTuple):

@@ -24,12 +24,18 @@ def time_limit(env: Environment) -> int:
     return env.spec.max_episode_steps
 
 
-def checked_reset(env: Environment, key: Key, params: PyTree) -> tuple[PyTree, PyTree]:
-    """`env.reset`, with arrays for all leaves."""
-    result = env.reset(key, params)
-    if not (isinstance(result, tuple) and len(result) == 2):
-        raise InputError(f"{type(env).__name__}.reset must return (state, obs)")
-    return _as_arrays(result[0]), _checked_obs(env, "reset", result[1])
+def checked_reset(
+    env: Any, key: Key, params: PyTree, goal: jax.Array | None = None
+) -> tuple[PyTree, PyTree]:
+    """`env.reset`, and `env.set_goal` if there is one to set, with arrays for all leaves."""
+
+    def check(method: str, result: Any) -> tuple[PyTree, PyTree]:
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise InputError(f"{type(env).__name__}.{method} must return (state, obs)")
+        return _as_arrays(result[0]), _checked_obs(env, method, result[1])
+
+    start = check("reset", env.reset(key, params))
+    return start if goal is None else check("set_goal", env.set_goal(start[0], goal, params))
 
 
 def checked_step(

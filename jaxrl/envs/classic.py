@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import Settings, traced
 from jaxrl.core.spaces import Box, Discrete
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, Key, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE
+from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.canvas import BODY, GOAL, INK, Canvas
 from jaxrl.ops.random import fused
 
@@ -24,7 +24,7 @@ class PendulumParams(Settings):
     length: float = traced(1.0, "Of the rod, in m.", POSITIVE)
 
 
-class Pendulum(Environment):
+class Pendulum(BuiltIn):
     """Swing a rod up with a weak motor. The state is (angle from upright, angular velocity)."""
 
     MAX_SPEED, MAX_TORQUE = 8.0, 2.0
@@ -74,7 +74,7 @@ class CartPoleParams(Settings):
     force: float = traced(10.0, "Of a push, in N.", POSITIVE)
 
 
-class CartPole(Environment):
+class CartPole(BuiltIn):
     """Balance a pole (Barto et al. 1983). The state is (x, its rate, angle, its rate)."""
 
     MAX_X, MAX_ANGLE = 2.4, math.radians(12)
@@ -124,7 +124,7 @@ class MountainCarParams(Settings):
     goal_velocity: float = traced(0.0, "The least velocity that counts at the goal.")
 
 
-class MountainCarContinuous(Environment):
+class MountainCarContinuous(BuiltIn):
     """Rock a weak car up a hill (Moore 1990). The state is (position, velocity)."""
 
     LEFT, RIGHT, GOAL, MAX_SPEED = -1.2, 0.6, 0.45, 0.07

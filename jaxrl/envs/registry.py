@@ -7,21 +7,27 @@ from jaxrl.core.errors import InputError, refuse_unknown, unknown_name
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import SIZE, read_value
-from jaxrl.envs import brax, gymnax, playground
+from jaxrl.envs import brax, brax_goals, gymnax, playground
+from jaxrl.envs.bit_flip import BitFlip
+from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.checked import time_limit
 from jaxrl.envs.classic import CartPole, MountainCarContinuous, Pendulum
 from jaxrl.envs.host import atari, gym
 from jaxrl.envs.host.base import HostEnv, blaming_the_environment
+from jaxrl.envs.points import PointReach, PointUMaze
 from jaxrl.envs.wrappers import ActionRepeat, TimeLimit, Wrapper
 
 AnyEnv = Environment | HostEnv
 # Whatever `make_env` takes.
 EnvLike = Any
 
-BUILT_INS: dict[str, type[Environment]] = {
+BUILT_INS: dict[str, type[BuiltIn]] = {
+    "BitFlip-v0": BitFlip,
     "CartPole-v1": CartPole,
     "MountainCarContinuous-v0": MountainCarContinuous,
     "Pendulum-v1": Pendulum,
+    "PointReach-v0": PointReach,
+    "PointUMaze-v0": PointUMaze,
 }
 # In order of wrapping: the limit counts the environment's own steps.
 _WRAPPERS = {"max_episode_steps": TimeLimit, "action_repeat": ActionRepeat}
@@ -36,17 +42,13 @@ class Family(NamedTuple):
     is_compiled: bool = True
 
 
-def _make_built_in(name: str, settings: dict[str, Any]) -> Environment:
-    env = BUILT_INS[name]()
-    env.params = env.params.replace(**settings)
-    return env
-
-
 FAMILIES = {
     "": Family(
-        lambda: list(BUILT_INS), lambda name: BUILT_INS[name].params.names(), _make_built_in
+        lambda: list(BUILT_INS),
+        lambda name: BUILT_INS[name].params.names(),
+        lambda name, settings: BUILT_INS[name](**settings),
     ),
-    "brax": Family(brax.names, brax.settings, brax.make),
+    "brax": Family(brax_goals.names, brax_goals.settings, brax_goals.make),
     "playground": Family(playground.names, playground.settings, playground.make),
     "gymnax": Family(gymnax.names, gymnax.settings, gymnax.make),
     "gym": Family(gym.names, gym.settings, gym.make, is_compiled=False),
@@ -112,7 +114,10 @@ def _find(env_id: str) -> tuple[Family, str]:
         raise unknown_name("prefix", f"{prefix}:", (f"{each}:" for each in FAMILIES if each))
     family = FAMILIES[prefix]
     # A module that the ID names registers its environments only once it is imported.
-    if not (prefix == "gym" and ":" in name) and name not in family.names():
+    if (
+        not (prefix == "gym" and (":" in name or gym.is_registered(name)))
+        and name not in family.names()
+    ):
         bare = [*BUILT_INS, *gym.names(), *env_ids("brax")]
         raise unknown_name("environment", env_id, env_ids(prefix) if ":" in env_id else bare)
     return family, name

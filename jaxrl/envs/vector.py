@@ -42,9 +42,10 @@ class VectorEnv:
 
         return jax.tree.map(repeat, self.env.params if params is None else params)
 
-    def reset(self, key: Key, params: PyTree) -> Episodes:
-        """Starts an episode in every copy."""
-        state, obs = jax.vmap(functools.partial(checked_reset, self.env))(self._keys(key), params)
+    def reset(self, key: Key, params: PyTree, goals: jax.Array | None = None) -> Episodes:
+        """Starts an episode in every copy, with `[env, ...]` goals in place of its own."""
+        reset = jax.vmap(functools.partial(checked_reset, self.env))
+        state, obs = reset(self._keys(key), params, goals)
         length = jnp.zeros(self.num_envs, jnp.int32)
         return Episodes(state, obs, length, jnp.zeros(self.num_envs, jnp.float32))
 
@@ -60,12 +61,17 @@ class VectorEnv:
         return Episodes(state, outcome.obs, length, episodes.total_reward + outcome.reward), outcome
 
     def reset_where(
-        self, ended: jax.Array, episodes: Episodes, key: Key, params: PyTree
+        self,
+        ended: jax.Array,
+        episodes: Episodes,
+        key: Key,
+        params: PyTree,
+        goals: jax.Array | None = None,
     ) -> Episodes:
         """Starts afresh in the copies that have `ended`, and costs nothing when none has."""
         restarted: Episodes = jax.lax.cond(
             any_in_any_seed(ended),
-            lambda: select(ended, self.reset(key, params), episodes),
+            lambda: select(ended, self.reset(key, params, goals), episodes),
             lambda: episodes,
         )
         return restarted

@@ -1,6 +1,7 @@
 """Environments that change another."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,10 @@ class Wrapper(Environment):
         self, state: PyTree, action: jax.Array, key: Key, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         return self.env.step(state, action, key, params)
+
+    def set_goal(self, state: PyTree, goal: jax.Array, params: PyTree) -> Any:
+        inner: Any = self.env
+        return inner.set_goal(state, goal, params)
 
 
 def unwrapped(env: Environment) -> Environment:

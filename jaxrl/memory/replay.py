@@ -13,6 +13,9 @@ from jaxrl.core.types import Batch, Key, Transition
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import take
 
+# Indices into the storage: `[n_step, batch]` times, and `[1, batch]` environments.
+Window = tuple[jax.Array, jax.Array]
+
 
 class Cursor(struct.PyTreeNode, Lockstep):
     """The next row to write, and how many rows hold data."""
@@ -61,7 +64,7 @@ class Replay:
             head=(state.cursor.head + count) % length,
             filled=jnp.minimum(state.cursor.filled + count, length),
         )
-        return ReplayState(storage, cursor)
+        return state.replace(storage=storage, cursor=cursor)
 
     def cut_episodes(self, state: ReplayState) -> ReplayState:
         """Truncates the newest rows, so that no window runs on from them."""
@@ -78,28 +81,45 @@ class Replay:
 
     def sample(self, state: ReplayState, key: Key, gamma: ArrayLike) -> Batch:
         """Draws valid transitions uniformly, with replacement, and folds `n_step` rewards."""
-        storage, (time, env) = state.storage, self._draw_indices(state, key)
+        window = self._draw_window(state, key)
+        rewards, terminated = state.storage.reward[window], state.storage.terminated[window]
+        return self._fold(state, window, rewards, terminated, gamma)
+
+    def _draw_window(self, state: ReplayState, key: Key) -> Window:
+        time, env = self._draw_indices(state, key)
         offsets = jnp.arange(self.n_step, dtype=jnp.int32)[:, None]
-        window = (time[None] + offsets) % len(storage.valid), env[None]
-        last = self._last_offset(state, window)
-        rewards = jnp.where(offsets <= last[None], storage.reward[window], 0.0)
+        return (time[None] + offsets) % len(state.storage.valid), env[None]
+
+    def _fold(
+        self,
+        state: ReplayState,
+        window: Window,
+        rewards: jax.Array,
+        terminated: jax.Array,
+        gamma: ArrayLike,
+    ) -> Batch:
+        """Makes one row of each window, given its `[n_step, batch]` rewards and terminations."""
+        storage, time, env = state.storage, window[0][0], window[1][0]
+        last = self._last_offset(state, window, terminated)
+        counts = jnp.arange(self.n_step, dtype=jnp.int32)[:, None] <= last[None]
+        rewards = jnp.where(counts, rewards, 0.0)
         end = (time + last) % len(storage.valid), env
         powers = jnp.power(gamma, jnp.arange(self.n_step + 1, dtype=jnp.float32))
         return Batch(
             obs=take(storage.obs, (time, env)),
             action=storage.action[time, env],
             reward=(powers[:-1, None] * rewards).sum(axis=0),
-            discount=jnp.where(storage.terminated[end], 0.0, powers[last + 1]),
+            discount=jnp.where((terminated & counts).any(axis=0), 0.0, powers[last + 1]),
             next_obs=take(storage.next_obs, end),
         )
 
-    def _last_offset(self, state: ReplayState, window: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def _last_offset(self, state: ReplayState, window: Window, terminated: jax.Array) -> jax.Array:
         """Cuts `[n_step, batch]` windows at an episode's end, a hole, or the newest row."""
         storage, (time, env) = state.storage, window
         if self.n_step == 1:
             return jnp.zeros(time.shape[1], jnp.int32)
         following = (time + 1) % len(storage.valid)
-        is_last = storage.terminated[window] | storage.truncated[window]
+        is_last = terminated | storage.terminated[window] | storage.truncated[window]
         is_last |= ~storage.valid[following, env] | (following == state.cursor.head)
         return is_last.at[-1].set(True).argmax(axis=0)
 
@@ -119,4 +139,4 @@ def contents(state: ReplayState) -> Transition:
 
 
 def _stored_part(transitions: Transition) -> Transition:
-    return transitions._replace(extras=(), running_return=None)
+    return transitions._replace(extras=(), running_return=None, success=None)

@@ -43,6 +43,17 @@ def dense_layers(
     return Dense(outputs, output_gain)(x).T
 
 
+class MLP(nn.Module):
+    """`dense_layers` with ReLUs, on any number of `[batch, n]` inputs."""
+
+    hidden: tuple[int, ...]
+    outputs: int
+
+    @nn.compact
+    def __call__(self, *inputs: jax.Array) -> jax.Array:
+        return dense_layers(inputs, self.hidden, self.outputs, "relu", None)
+
+
 def kernel_and_bias(
     layer: nn.Module, shape: tuple[int, ...], gain: float | None
 ) -> tuple[jax.Array, jax.Array]:

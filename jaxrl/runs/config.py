@@ -1,6 +1,7 @@
 """Resolves what the user asked for into an agent, an environment and a run's settings."""
 
 import dataclasses
+import itertools
 import tomllib
 from collections.abc import Callable
 from importlib import resources
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxrl.agents.base import Agent
-from jaxrl.agents.registry import ALGORITHMS, algorithm_name
+from jaxrl.agents.registry import algorithm_name, is_known, make_agent
 from jaxrl.core.errors import InputError, refuse_unknown
 from jaxrl.core.settings import Settings, static
 from jaxrl.core.values import (
@@ -99,7 +100,7 @@ class Config:
 
 def describe(algorithm: str, env_id: str | None) -> str:
     """Such as "TD3 on Pendulum-v1"."""
-    agent = ALGORITHMS[algorithm].__name__ if algorithm in ALGORITHMS else algorithm
+    agent = type(make_agent(algorithm)).__name__ if is_known(algorithm) else algorithm
     return f"{agent} on {env_id or 'a custom environment'}"
 
 
@@ -116,10 +117,9 @@ def resolve(
     env_id, settings = env if isinstance(env, str) else None, dict(settings)
     wants_preset = read_value("preset", settings.pop("preset", True), bool)
     if isinstance(algorithm, str):
-        refuse_unknown("algorithm", [algorithm.lower()], ALGORITHMS)
-        agent = ALGORITHMS[algorithm.lower()]()
+        agent = make_agent(algorithm)
         if wants_preset:
-            settings = preset(algorithm.lower(), env_id) | settings
+            settings = preset(algorithm_name(agent), env_id) | settings
     elif isinstance(algorithm, Agent):
         agent = algorithm
     else:
@@ -165,10 +165,16 @@ def all_presets() -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def preset(algorithm: str, env_id: str | None) -> dict[str, Any]:
-    """The tuned settings for a task, or else those for its family, such as `brax:*`.
+    """The tuned settings for a task, or else those for its family, such as `brax:*`, or for `*`.
 
-    Gymnasium's twin of a built-in task has that task's.
+    Gymnasium's twin of a built-in task has that task's. Where there are none, an algorithm with
+    add-ons has those of the most of its parts that have any.
     """
-    presets, task = all_presets().get(algorithm, {}), full_id(env_id) if env_id else ""
-    names = task, task.removeprefix("gym:"), f"{task.partition(':')[0]}:*"
-    return dict(next((presets[name] for name in names if name in presets), {}))
+    (base, *add_ons), task = algorithm.split("+"), full_id(env_id) if env_id else ""
+    presets = all_presets()
+    for name in task, task.removeprefix("gym:"), f"{task.partition(':')[0]}:*", "*":
+        for count in range(len(add_ons), -1, -1):
+            for chosen in itertools.combinations(add_ons, count):
+                if name in (tasks := presets.get("+".join((base, *chosen)), {})):
+                    return dict(tasks[name])
+    return {}

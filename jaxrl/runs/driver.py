@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from jaxrl.agents.base import AgentState
 from jaxrl.core.errors import EnvError, RunError
 from jaxrl.ops.trees import replace_rows
 from jaxrl.runs.config import RunSettings
@@ -39,6 +40,7 @@ class Driver:
         names: Sequence[str],
         loggers: Sequence[Logger],
         show: Callable[[Standing], None],
+        on_evaluation: Callable[[AgentState, int], None],
         saver: Saver | None,
         signals: StopSignals,
     ) -> None:
@@ -46,6 +48,7 @@ class Driver:
         self._programs, self._settings = programs, settings
         self._snapshot, self._standing = snapshot, snapshot.standing
         self._loggers, self._show, self._saver, self._signals = loggers, show, saver, signals
+        self._on_evaluation = on_evaluation
         self._watch, self._pace = DivergenceWatch(programs, settings.seeds, names, snapshot), Pace()
         steps, every = settings.steps, settings.eval_every
         usual = plan.default_eval_every(loop, steps, settings.eval_episodes)
@@ -161,6 +164,8 @@ class Driver:
         snapshot.best = replace_rows(is_best, agents, snapshot.best)
         standing.best_eval_return = np.where(is_best, returns, best).tolist()
         standing.best_steps = np.where(is_best, self._watch.ages(), standing.best_steps).tolist()
+        with hosts.failing_together():
+            self._on_evaluation(agents, standing.steps)
 
     @contextlib.contextmanager
     def _saving_on_failure(self) -> Iterator[None]:

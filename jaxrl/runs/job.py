@@ -93,6 +93,7 @@ class TrainingJob:
                     names=self._wave.names,
                     loggers=[display, self._wave.log],
                     show=display.show,
+                    on_evaluation=self.outputs[0].draw_goals,
                     saver=self._open_saver(stack),
                     signals=signals,
                 )

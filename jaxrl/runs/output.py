@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from jaxrl.agents.add_ons.goal_sources import GoalSource
 from jaxrl.agents.base import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.envs.registry import AnyEnv
@@ -16,6 +18,7 @@ from jaxrl.runs.run import Run
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage.files import replacing, write_json
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.views.goal_map import GoalMap, can_be_mapped
 from jaxrl.training import hosts
 
 Callback = Callable[[dict[str, Any]], object]
@@ -71,6 +74,21 @@ class RunOutput:
         if self.callback and hosts.is_leader():
             for row in rows:
                 self.callback(dict(row))
+
+    def draw_goals(self, agents: AgentState, steps: int) -> None:
+        """Outside a sweep, writes the picture of a run whose goals in a plane are chosen for it."""
+        is_wanted = isinstance(self.config.agent, GoalSource) and self.name is None
+        if not (is_wanted and self.folder and hosts.is_leader() and can_be_mapped(self.env)):
+            return
+        figure = self._goal_map(agents, steps)
+        with self.folder.writing("the picture of the goals"):
+            self.folder.goals.mkdir(exist_ok=True)
+            with replacing(self.folder.goals / f"{steps}.png") as file:
+                figure.savefig(file, format="png")
+
+    @functools.cached_property
+    def _goal_map(self) -> GoalMap:
+        return GoalMap(self.config, self.env)
 
     def finish(self, agents: AgentState, best: AgentState, standing: Standing) -> Run:
         """Writes the summary, and outside a sweep the picture."""

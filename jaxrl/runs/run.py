@@ -28,9 +28,11 @@ from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import encode_config
 from jaxrl.runs.views.curves import draw
 from jaxrl.runs.views.experiments import History
+from jaxrl.runs.views.goal_map import GoalMap
 from jaxrl.runs.views.page import run_page
 from jaxrl.runs.views.recording import Recording, record
 from jaxrl.training.evaluation import evaluate_seeds, evaluation_key
+from jaxrl.training.goal_rates import rate_seeds
 from jaxrl.training.members import Members
 from jaxrl.training.outcomes import Outcomes
 
@@ -120,6 +122,18 @@ class Run:
         outcomes = self._play(episodes, sample, env, eval_seed)
         how = {"seeds": self.seeds, "episodes": outcomes.returns.shape[1], "sample": sample}
         return scores.report(outcomes) | how | {"best": self._is_best}
+
+    def success_rates(
+        self, goals: Any, episodes: int = 1, *, sample: bool = False, eval_seed: int = 0
+    ) -> np.ndarray:
+        """The `[seed, goal]` success rates for `[goal, size]` goals, from `episodes` each."""
+        rate = rate_seeds(self.agent, self._choose_env(None), goals, episodes, sample=sample)
+        return rate(self.agent_state, self.seeds, read_value("eval_seed", eval_seed, int, SEED))
+
+    def plot_goals(self, path: str | Path | None = None) -> "Figure":
+        """Draws where in the plane the first seeds succeed, and a curriculum's current goals."""
+        draw_map = GoalMap(self._config, self._choose_env(None))
+        return draw_map(self.agent_state, None if self._is_best else self.summary["steps"], path)
 
     def plot(
         self,

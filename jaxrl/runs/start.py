@@ -41,8 +41,8 @@ def train(
     `jax.distributed.initialize`, all processes must make the same call.
 
     Args:
-        algorithm: "ddpg", "dqn", "ppo", "sac" or "td3", which start from the task's preset, or an
-            agent, which is taken as it is.
+        algorithm: "ddpg", "dqn", "ppo", "sac" or "td3", perhaps with add-ons as in "td3+her",
+            which start from the task's preset; or an agent, which is taken as it is.
         env: An ID such as "Pendulum-v1" or "brax:hopper", or anything else that `make_env` takes.
         config: A TOML, YAML or JSON file of settings, which may also name the two above.
         out: A folder for the run. Without one, nothing is written.

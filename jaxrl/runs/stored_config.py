@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.agents.base import Agent
-from jaxrl.agents.registry import ALGORITHMS, algorithm_name
+from jaxrl.agents.registry import algorithm_name, is_known, make_agent
 from jaxrl.core.errors import InputError
 from jaxrl.core.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 from jaxrl.core.spec import EnvSpec
@@ -37,9 +37,9 @@ def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
     settings.pop("preset", None)
     for_agent, for_env, for_run = split_settings(settings)
     objects = [name for name, value in for_agent.items() if isinstance(value, dict)]
-    if algorithm not in ALGORITHMS and agent is None:
+    if not is_known(algorithm) and agent is None:
         raise InputError(f"the run used {algorithm}; open it in Python, with one as agent=")
-    base = ALGORITHMS[algorithm]() if agent is None else agent
+    base = make_agent(algorithm) if agent is None else agent
     if algorithm_name(base) != algorithm:
         raise InputError(f"the run used {algorithm}, but the agent given is {algorithm_name(base)}")
     if missing := [name for name in objects if getattr(base, name, None) is None]:

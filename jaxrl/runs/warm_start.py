@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.agents.registry import algorithm_name, make_agent
 from jaxrl.core.errors import InputError
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.types import Transition
@@ -25,11 +25,11 @@ from jaxrl.training.programs import Programs
 def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that `init_from` implies: those of its networks, and acting with them."""
     source = read_value("init_from", settings.get("init_from"), str | None)
-    agent_class = ALGORITHMS.get(algorithm.lower())
-    if source is None or agent_class is None:
+    if source is None:
         return {}
-    stored = _stored_config(RunFolder(source), algorithm.lower())
-    inherited = {name: stored[name] for name in agent_class.network_settings if name in stored}
+    agent = make_agent(algorithm)
+    stored = _stored_config(RunFolder(source), algorithm_name(agent))
+    inherited = {name: stored[name] for name in agent.network_settings if name in stored}
     return inherited | ({"random_warmup": False} if "random_warmup" in stored else {})
 
 

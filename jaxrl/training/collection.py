@@ -7,14 +7,19 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
+from jaxrl.agents.add_ons.goal_sources import GoalSource
 from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.counters import Clock
+from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
-from jaxrl.core.types import SUCCESS, Key, PyTree, Transition
+from jaxrl.core.types import SUCCESS, Key, PyTree, TimeStep, Transition
 from jaxrl.envs.vector import Episodes, VectorEnv
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import finite_rows, select, zero_unless
 from jaxrl.training.tally import Count, Least, Mean, Most, Tally
+
+# Beyond the places of all environments, whose keys derive from the same one.
+_GOAL_STREAM = 2**31 - 1
 
 
 class CollectorState(struct.PyTreeNode):
@@ -43,14 +48,16 @@ class Collector:
     def _envs(self) -> VectorEnv:
         return VectorEnv(self._env, replicas.share("num_envs", self._num_envs))
 
-    def init(self, agent: Agent[Any], key: Key, env_params: PyTree = None) -> CollectorState:
+    def init(
+        self, agent: Agent[Any], agent_state: AgentState, key: Key, env_params: PyTree = None
+    ) -> CollectorState:
         """Starts the first episodes, by default with the environment's own parameters."""
         envs = self._envs
         params = envs.repeated(env_params)
         return CollectorState(
             steps=Clock.at(0),
             params=params,
-            episodes=envs.reset(key, params),
+            episodes=envs.reset(key, params, self._goals(agent, agent_state, replicas.own(key))),
             carry=agent.init_carry(envs.num_envs, envs.env.spec),
             running_return=jnp.zeros(envs.num_envs, jnp.float32),
         )
@@ -88,11 +95,13 @@ class Collector:
                 valid=valid,
                 extras=extras,
                 running_return=running_return,
+                success=_success(outcome) if isinstance(agent, GoalSource) else None,
             )
             ended = transition.terminated | transition.truncated | ~valid
+            goals = self._goals(agent, agent_state, reset_key)
             state = state.replace(
                 steps=state.steps.add(self._num_envs),
-                episodes=envs.reset_where(ended, episodes, reset_key, state.params),
+                episodes=envs.reset_where(ended, episodes, reset_key, state.params, goals),
                 carry=select(ended, fresh_carry, carry),
                 running_return=jnp.where(ended, 0.0, running_return),
             )
@@ -106,6 +115,19 @@ class Collector:
         for name, (values, counts) in info_metrics(info, transitions.valid, finished).items():
             tally[name] = Mean.of(values, counts)
         return state, transitions, tally
+
+    def _goals(self, agent: Agent[Any], agent_state: AgentState, key: Key) -> jax.Array | None:
+        """One for each copy, where the environment's own are not wanted."""
+        if not isinstance(agent, GoalSource):
+            return None
+        key = jax.random.fold_in(key, _GOAL_STREAM)
+        return agent.draw_goals(agent_state, key, self._envs.num_envs)
+
+
+def _success(outcome: TimeStep) -> jax.Array:
+    if SUCCESS not in outcome.info:
+        raise InputError(f"to be given goals, an environment must report {SUCCESS} in its info")
+    return jnp.greater(outcome.info[SUCCESS], 0)
 
 
 def step_keys(key: Key, time: ArrayLike) -> Key:

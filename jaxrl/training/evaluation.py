@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.agents.base import Agent, AgentState
 from jaxrl.core.errors import InputError
@@ -52,7 +53,7 @@ def evaluate(
     built = make_env(env)
     check_compatible(state.spec, built.spec, "the agent's networks")
     if not isinstance(built, HostEnv):
-        return jnp.asarray(_play(agent, state, built, key, episodes, sample).returns)
+        return jnp.asarray(play(agent, state, built, key, episodes, sample).returns)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, key))):
         raise InputError("Python steps this environment, so evaluate it outside jit and vmap")
     return jnp.asarray(play_on_host([(agent, state, key)], built, episodes, sample).returns[0])
@@ -82,15 +83,15 @@ def evaluate_seeds(
 
     def evaluate_one(member: Members, state: AgentState) -> Outcomes:
         key = evaluation_key(member.seed, eval_seed)
-        return _play(member.agent, state, env, key, episodes, sample, member.env_params)
+        return play(member.agent, state, env, key, episodes, sample, member.env_params)
 
     outcomes: Outcomes = over_seeds(evaluate_one, members, states)
     return outcomes
 
 
-def evaluation_key(seed: int | jax.Array, eval_seed: int) -> Key:
+def evaluation_key(seed: int | jax.Array, eval_seed: int | jax.Array) -> Key:
     """The key of a seed's evaluations."""
-    return jax.random.fold_in(jax.random.key(seed), _EVALUATION_STREAM + eval_seed)
+    return jax.random.fold_in(jax.random.key(seed), np.uint32(_EVALUATION_STREAM) + eval_seed)
 
 
 def record_episode(
@@ -107,7 +108,7 @@ def record_episode(
     return states, now.episodes.total_reward.item()
 
 
-def _play(
+def play(
     agent: Agent[Any],
     state: AgentState,
     env: Environment,
@@ -115,8 +116,9 @@ def _play(
     episodes: int,
     sample: bool,
     env_params: PyTree = None,
+    goals: jax.Array | None = None,
 ) -> Outcomes:
-    """Replicas divide the episodes among them, and each gets all the outcomes."""
+    """Plays side by side. Replicas divide the episodes, and each gets all the outcomes."""
     episodes = read_value("episodes", episodes, int, SIZE)
     envs, key = VectorEnv(env, -(-episodes // replicas.count())), replicas.own(key)
     # Also asked for its output shapes; `jit` keeps that from tracing it twice.
@@ -127,7 +129,10 @@ def _play(
         following, so_far = step(agent, state, now)
         return following, select(now.playing, so_far, outcomes)
 
-    start = _start(agent, envs, key, env_params)
+    if goals is not None:
+        rows = jnp.arange(envs.num_envs) + replicas.index() * envs.num_envs
+        goals = goals[jnp.minimum(rows, episodes - 1)]
+    start = _start(agent, envs, key, env_params, goals)
     nothing = jax.tree.map(jnp.zeros_like, step.eval_shape(agent, state, start)[1])
     own = jax.lax.while_loop(
         lambda carried: any_in_any_seed(carried[0].playing), advance, (start, nothing)
@@ -136,10 +141,16 @@ def _play(
     return outcomes
 
 
-def _start(agent: Agent[Any], envs: VectorEnv, key: Key, env_params: PyTree = None) -> _Play:
+def _start(
+    agent: Agent[Any],
+    envs: VectorEnv,
+    key: Key,
+    env_params: PyTree = None,
+    goals: jax.Array | None = None,
+) -> _Play:
     params = envs.repeated(env_params)
     return _Play(
-        episodes=envs.reset(jax.random.split(key)[0], params),
+        episodes=envs.reset(jax.random.split(key)[0], params, goals),
         carry=agent.init_carry(envs.num_envs, envs.env.spec),
         time=jnp.zeros((), jnp.int32),
         playing=jnp.ones(envs.num_envs, bool),

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.agents.base import AgentState
+from jaxrl.core.goals import Question, Verdict
 from jaxrl.core.spaces import zeros
 from jaxrl.core.types import PyTree
 from jaxrl.envs.host.episodes import Figures
 from jaxrl.ops.packing import Packing
 from jaxrl.training.host_collection import Draft, HostCollector
 from jaxrl.training.layout import Layout
-from jaxrl.training.loop import Loop, RunState
+from jaxrl.training.loop import Block, Loop, RunState
 from jaxrl.training.members import Members
 from jaxrl.training.programs import inspect, split
 from jaxrl.training.seeds import over_seeds
@@ -26,6 +27,7 @@ Packed = list[jax.Array]
 class HostCalls:
     """After `begin`, each chunk is `enter`, `act` per step, `learn` per iteration, and `leave`.
 
+    With HER, `ask` comes before `learn`, which then takes the environment's verdicts.
     Within a chunk, the members, the states and the tally travel packed; the drafts always do. All
     members share one batch of environments, in which each has `num_envs` copies in a row.
     """
@@ -59,10 +61,15 @@ class HostCalls:
         )
         figures = jax.ShapeDtypeStruct((len(Figures._fields), steps, count), np.float32)
         answers = layout.along(1), layout.along(2)
-        return {
-            "learn": layout.jit(self.learn, (apart, apart, *answers), apart, donate=0).trace(
-                run, drafts, next_obs, figures
-            ),
+        lie, given = (apart, apart, *answers), (run, drafts, next_obs, figures)
+        calls, judged = {}, None
+        if loop.relabeller:
+            calls["ask"] = layout.jit(self.ask, lie, apart, donate=0).trace(*given)
+            _, blocks, questions = calls["ask"].out_info
+            flags = questions.is_asked
+            judged = blocks, Verdict(jax.ShapeDtypeStruct(flags.shape, np.float32), flags)
+        return calls | {
+            "learn": layout.jit(self.learn, (*lie, apart), apart, donate=0).trace(*given, judged),
             "act": layout.jit(self.act, (apart,) * 4, apart, donate=1).trace(
                 run, drafts, obs, jax.ShapeDtypeStruct((count,), bool)
             ),
@@ -108,22 +115,50 @@ class HostCalls:
         after, actions = over_seeds(act, members, states, self._drafts.unpack(drafts), *seen)
         return self._drafts.pack(after), jax.lax.collapse(actions, 0, 2)
 
-    def learn(self, run: Packed, drafts: Packed, next_obs: PyTree, figures: jax.Array) -> Packed:
+    def ask(
+        self, run: Packed, drafts: Packed, next_obs: PyTree, figures: jax.Array
+    ) -> tuple[Packed, Block, Question]:
+        """Stores an iteration, and returns the questions of all its updates."""
+        members, states, tally = self._run.unpack(run)
+
+        def ask(member: Members, state: RunState, *rest: Any) -> Any:
+            _, transitions, _ = self._collector.finish(member.agent, state.collector, *rest)
+            state, block = self._loop.store(state, transitions)
+            return state, block, self._loop.questions(member.agent, state, block)
+
+        answers = self._answers(drafts, next_obs, figures)
+        states, blocks, questions = over_seeds(ask, members, states, *answers)
+        return self._run.pack((members, states, tally)), blocks, questions
+
+    def learn(
+        self,
+        run: Packed,
+        drafts: Packed,
+        next_obs: PyTree,
+        figures: jax.Array,
+        judged: tuple[Block, Verdict] | None,
+    ) -> Packed:
         """Ends an iteration, given its `[time, copy]` next observations and its packed figures."""
         members, *carried = self._run.unpack(run)
 
-        def learn(member: Members, state: RunState, tally: Tally, *rest: Any) -> Any:
+        def learn(member: Members, state: RunState, tally: Tally, judged: Any, *rest: Any) -> Any:
             collected = self._collector.finish(member.agent, state.collector, *rest)
-            return self._loop.learn(member.agent, state, tally, collected)
+            if judged is None:
+                return self._loop.learn(member.agent, state, tally, collected)
+            block, verdicts = judged
+            return self._loop.improve(member.agent, state, block, tally, collected, verdicts)
 
-        answers = self._by_seed(next_obs, axis=1), self._by_seed(figures, axis=2)
-        after = over_seeds(learn, members, *carried, self._drafts.unpack(drafts), *answers)
-        return self._run.pack((members, *after))
+        answers = self._answers(drafts, next_obs, figures)
+        return self._run.pack((members, *over_seeds(learn, members, *carried, judged, *answers)))
 
     def leave(self, run: Packed, before: AgentState) -> tuple[RunState, Any]:
         """The states, and the arrays of the chunk's report."""
         _, states, tally = self._run.unpack(run)
         return states, over_seeds(functools.partial(inspect, self._loop), before, states, tally)
+
+    def _answers(self, drafts: Packed, next_obs: PyTree, figures: jax.Array) -> tuple[Any, ...]:
+        """What the collector's `finish` takes, by seed."""
+        return self._drafts.unpack(drafts), self._by_seed(next_obs, 1), self._by_seed(figures, 2)
 
     def _by_seed(self, batch: PyTree, axis: int) -> PyTree:
         """Splits the axis of all copies, and brings the seeds to the front."""

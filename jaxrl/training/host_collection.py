@@ -58,7 +58,9 @@ class HostCollector:
         """Those of this replica."""
         return replicas.share("num_envs", self._all_envs)
 
-    def init(self, agent: Agent[Any], key: Key, env_params: None = None) -> HostCollectorState:
+    def init(
+        self, agent: Agent[Any], agent_state: AgentState, key: Key, env_params: None = None
+    ) -> HostCollectorState:
         """Before the first step."""
         return HostCollectorState(Clock.at(0), jnp.zeros(self.num_envs, jnp.float32))
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrl.agents.base import AgentState
 from jaxrl.core.errors import InputError
+from jaxrl.core.goals import Question, Verdict
 from jaxrl.core.types import PyTree
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.episodes import HostEpisodes, draw_seeds
@@ -70,7 +71,10 @@ class HostPrograms(Programs):
     def chunk(
         self, states: RunState, tally: Tally, iterations: int, droppable: Droppable
     ) -> tuple[RunState, Report]:
-        """An iteration in which an environment fails, or a signal comes, is dropped whole."""
+        """An iteration in which an environment fails, or a signal comes, is dropped whole.
+
+        Only where `compute_reward` fails does the replay keep its transitions.
+        """
         on_device = self.layout.put({name: tally[name] for name in self.empty_tally})
         packed = self._compiled["enter"](self._members, *split(states), on_device)
         info, done, failure = InfoLog(self._slots, len(self.members)), 0, None
@@ -78,13 +82,20 @@ class HostPrograms(Programs):
             try:
                 with droppable():
                     answers = self._gather(packed, info)
+                judged = None
+                if self.loop.relabeller:
+                    packed, blocks, questions = self._compiled["ask"](
+                        packed, self._drafts, *answers
+                    )
+                    judged = blocks, self._judge(questions)
             except BaseException as error:
                 # The other processes are in the middle of this iteration, so nothing is whole.
                 if hosts.are_several():
                     raise
                 failure = error
                 break
-            packed, done = self._compiled["learn"](packed, self._drafts, *answers), done + 1
+            packed = self._compiled["learn"](packed, self._drafts, *answers, judged)
+            done += 1
         states, found = self._compiled["leave"](packed, states.agent)
         result = self._report(found, done, failure)
         of_info = info.added_to({name: tally[name] for name in tally.keys() - on_device.keys()})
@@ -99,6 +110,12 @@ class HostPrograms(Programs):
             episodes=self._eval_episodes,
             on_all_hosts=True,
         )
+
+    def _judge(self, questions: Question) -> Verdict:
+        assert self._env.goal_rules
+        own = jax.tree.map(self.layout.fetch_own, questions)
+        verdicts: Verdict = self.layout.put_own(self._env.goal_rules.judge(own), axis=0)
+        return verdicts
 
     def _gather(self, packed: list[jax.Array], info: InfoLog) -> tuple[PyTree, Any]:
         """The `[time, env]` next observations and the `[figure, time, env]` figures."""

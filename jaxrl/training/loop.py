@@ -7,9 +7,14 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
+from jaxrl.agents.add_ons.goal_sources import GoalSource
+from jaxrl.agents.add_ons.her import HER
 from jaxrl.agents.base import Agent, OffPolicyAgent
+from jaxrl.core.counters import Lockstep
+from jaxrl.core.goals import Question, Verdict
 from jaxrl.core.protocols import Memory
 from jaxrl.core.types import Key, Metrics, PyTree, Transition
+from jaxrl.envs.goal_rules import check_takes_goals
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv
 from jaxrl.memory.replay import Replay
@@ -17,8 +22,10 @@ from jaxrl.memory.rollout import Rollout
 from jaxrl.ops import replicas
 from jaxrl.ops.random import fused, standard
 from jaxrl.ops.returns import running_returns
+from jaxrl.ops.trees import take
 from jaxrl.training.collection import Collected, Collector
 from jaxrl.training.host_collection import HostCollector
+from jaxrl.training.relabelling import Relabeller
 from jaxrl.training.tally import Count, Tally, UpdateMean, add, pooled, read
 
 
@@ -38,6 +45,12 @@ class RunState(struct.PyTreeNode):
     key: Key
 
 
+class Block(struct.PyTreeNode, Lockstep):
+    """How many updates an iteration makes: none in the warm-up."""
+
+    updates: jax.Array
+
+
 class Loop:
     """Joins an environment, a memory and a cadence around an agent.
 
@@ -49,6 +62,8 @@ class Loop:
     def __init__(self, agent: Agent[Any], env: AnyEnv, num_envs: int) -> None:
         agent.check_sizes(num_envs)
         self.env, self.num_envs = env, num_envs
+        if isinstance(agent, GoalSource):
+            check_takes_goals(env, f"+{agent.parts[1][-1].name}")
         self.collector = (
             HostCollector(env.spec, num_envs)
             if isinstance(env, HostEnv)
@@ -56,9 +71,11 @@ class Loop:
         )
         self.steps_per_iteration = num_envs * agent.update_every
         self.has_replay = isinstance(agent, OffPolicyAgent)
+        self.relabeller = Relabeller(agent, env) if isinstance(agent, HER) else None
         self.memory: Memory
         if isinstance(agent, OffPolicyAgent):
-            self.memory = Replay(agent.replay_size, agent.batch_size, agent.n_step)
+            replay = Replay(agent.replay_size, agent.batch_size, agent.n_step)
+            self.memory = self.relabeller.memory if self.relabeller else replay
             self.warmup_steps, self.updates = agent.warmup_steps, agent.updates_per_step
         else:
             self.memory, self.warmup_steps, self.updates = Rollout(), 0, 1
@@ -70,7 +87,7 @@ class Loop:
         agent_key, env_key, run_key = jax.random.split(fused(key), 3)
         run_key = standard(run_key)
         agent_state = agent.init(agent_key, self.env.spec)
-        collector: PyTree = self.collector.init(agent, env_key, env_params)
+        collector: PyTree = self.collector.init(agent, agent_state, env_key, env_params)
         _, example, _ = self.collector.shapes(agent, agent_state, collector, replicas.own(env_key))
         return RunState(agent_state, self.memory.init(example), collector, run_key)
 
@@ -104,19 +121,44 @@ class Loop:
         self, agent: Agent[Any], state: RunState, tally: Tally, collected: Collected
     ) -> tuple[RunState, Tally]:
         """Ends the iteration that began in `state`: stores, updates, and takes statistics."""
-        collector, transitions, of_episodes = collected
-        key, step = self.keys(state)[1], state.collector.steps.as_float()
-        updates = jnp.where(self.idle_iterations(state) > 0, 0, self.updates)
-        memory = self.memory.add(state.memory, transitions)
+        return self.improve(agent, *self.store(state, collected[1]), tally, collected)
+
+    def store(self, state: RunState, transitions: Transition) -> tuple[RunState, Block]:
+        """The first half of `learn`."""
+        block = Block(jnp.where(self.idle_iterations(state) > 0, 0, self.updates))
+        return state.replace(memory=self.memory.add(state.memory, transitions)), block
+
+    def questions(self, agent: Agent[Any], state: RunState, block: Block) -> Question:
+        """What a host environment must judge between the halves, along a first axis `[update]`."""
+        relabeller, key = self.relabeller, self.keys(state)[1]
+        assert relabeller
+
+        def ask(index: jax.Array) -> Question:
+            question = relabeller.question(agent, state.memory, _update_keys(key, index)[0])
+            return question._replace(is_asked=question.is_asked & (index < block.updates))
+
+        return jax.vmap(ask)(jnp.arange(self.updates))
+
+    def improve(
+        self,
+        agent: Agent[Any],
+        state: RunState,
+        block: Block,
+        tally: Tally,
+        collected: Collected,
+        verdicts: Verdict | None = None,
+    ) -> tuple[RunState, Tally]:
+        """The second half of `learn`. `verdicts` answer the `questions`."""
+        (collector, transitions, of_episodes), key = collected, self.keys(state)[1]
 
         def update(index: jax.Array, carried: Any) -> Any:
             agent_state, tally = carried
-            update_key = jax.random.fold_in(key, index)
-            agent_state, learned = self._update(agent, agent_state, memory, update_key, step)
+            now, keys = state.replace(agent=agent_state), _update_keys(key, index)
+            agent_state, learned = self._update(agent, now, keys, take(verdicts, index))
             return agent_state, add(tally, learned)
 
-        agent_state, tally = jax.lax.fori_loop(0, updates, update, (state.agent, tally))
-        state = RunState(agent.observe(agent_state, transitions), memory, collector, state.key)
+        agent_state, tally = jax.lax.fori_loop(0, block.updates, update, (state.agent, tally))
+        state = state.replace(agent=agent.observe(agent_state, transitions), collector=collector)
         return state, add(tally, pooled(of_episodes))
 
     def absorb(self, agent: Agent[Any], state: RunState, transitions: Transition) -> RunState:
@@ -129,9 +171,11 @@ class Loop:
 
     def empty_tally(self, agent: Agent[Any], state: RunState) -> Tally:
         """A tally of every metric that this loop reports, with nothing in it."""
-        key, step = replicas.own(fused(state.key)), state.collector.steps.as_float()
+        key = replicas.own(fused(state.key))
         *_, collected = self.collector.shapes(agent, state.agent, state.collector, key)
-        _, learned = self._update.eval_shape(agent, state.agent, state.memory, key, step)
+        _, learned = self._update.eval_shape(
+            agent, state, _update_keys(key, 0), self.relabeller and self.relabeller.blank()
+        )
         empty: Tally = jax.tree.map(jnp.zeros_like, collected | learned)
         return empty
 
@@ -145,10 +189,18 @@ class Loop:
         return jnp.maximum(short, 0) // self.steps_per_iteration
 
     def _sample_and_update(
-        self, agent: Agent[Any], agent_state: PyTree, memory: PyTree, key: Key, step: jax.Array
+        self, agent: Agent[Any], state: RunState, keys: Key, verdict: Verdict | None
     ) -> tuple[PyTree, Tally]:
-        sample_key, update_key = jax.random.split(key)
-        batch = self.memory.sample(memory, sample_key, agent.gamma)
-        agent_state, metrics = agent.update(agent_state, batch, update_key, step=step)
+        if self.relabeller:
+            batch = self.relabeller.sample(agent, state.memory, state.collector, keys[0], verdict)
+        else:
+            batch = self.memory.sample(state.memory, keys[0], agent.gamma)
+        step = state.collector.steps.as_float()
+        agent_state, metrics = agent.update(state.agent, batch, keys[1], step=step)
         means = {name: UpdateMean.of(value, True) for name, value in metrics.items()}
         return agent_state, {**means, "updates": Count.of(True)}
+
+
+def _update_keys(key: Key, index: ArrayLike) -> Key:
+    """Those of one of an iteration's updates: for sampling, and for the agent."""
+    return jax.random.split(jax.random.fold_in(key, index))

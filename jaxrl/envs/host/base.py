@@ -4,7 +4,7 @@ import abc
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium.utils import EzPickle
@@ -12,6 +12,9 @@ from gymnasium.utils import EzPickle
 from jaxrl.core.errors import EnvError, InputError
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
+
+if TYPE_CHECKING:
+    from jaxrl.envs.host.goal_rules import GoalRules
 
 
 class HostStep(NamedTuple):
@@ -65,12 +68,14 @@ class HostEnv(abc.ABC):
         size: The number of copies, where the user's object or function fixes it.
         is_borrowed: Whether the copies are the user's own object, which exists only once.
         dt: The seconds that an action lasts in a video.
+        goal_rules: How it judges a step by a goal, if it can.
     """
 
     spec: EnvSpec
     size: int | None = None
     is_borrowed = False
     dt: float | None = None
+    goal_rules: "GoalRules | None" = None
 
     @abc.abstractmethod
     def start(self, count: int, *, to_render: bool) -> HostVector:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxrl.core.types import PyTree
+from jaxrl.core.types import SUCCESS, PyTree
 from jaxrl.envs.host.base import HostStep, HostVector, blaming_the_environment
 
 
@@ -57,6 +57,9 @@ class HostEpisodes:
             self.ended = (is_over | ~_is_finite(step)) & step.is_step
             any_ended = restarts and self.ended.any()
             self.obs = self._vector.restart(self.ended, step) if any_ended else step.obs
+        # As gymnasium-robotics' mazes call it.
+        if "success" in step.info:
+            step.info.setdefault(SUCCESS, step.info["success"])
         total_reward, length = self._total_reward + step.score, self._length + step.is_step
         terminated = step.terminated if step.lost_life is None else step.terminated | step.lost_life
         self.is_fresh = self.ended | terminated | ~step.is_step

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import importlib
 import inspect
+import io
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from jaxrl.envs.host.base import HostEnv, blaming_the_environment
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.singles import SingleEnvs
 from jaxrl.envs.host.vectors import VectorEnvs
+
+_ROBOTICS = ("Fetch", "PointMaze_", "AntMaze_", "HandReach", "HandManipulate", "Adroit", "Franka")
 
 
 def is_gymnasium(env: Any) -> bool:
@@ -38,6 +42,18 @@ def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> 
 def names() -> list[str]:
     """Those that are registered now."""
     return sorted(gymnasium.registry)
+
+
+def is_registered(name: str) -> bool:
+    """Imports gymnasium-robotics for a name that looks like one of its own."""
+    if name not in gymnasium.registry and name.startswith(_ROBOTICS):
+        # It announces changes to tasks that are not the one asked for.
+        with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            try:
+                importlib.import_module("gymnasium_robotics")
+            except ModuleNotFoundError as error:
+                raise missing_extra(name, "robotics") from error
+    return name in gymnasium.registry
 
 
 def settings(name: str) -> list[str]:
@@ -84,7 +100,7 @@ def _find(name: str) -> Registration:
     module, _, env_id = name.rpartition(":")
     if module:
         _import(module)
-    if env_id not in gymnasium.registry:
+    if not is_registered(env_id):
         raise unknown_name("Gymnasium environment", env_id, names())
     return gymnasium.registry[env_id]
 

@@ -11,3 +11,6 @@ class HostOptions(Settings):
     action_repeat: int = static(1, "Steps that each action is held for.", SIZE)
     workers: int = static(0, "Processes that share the copies; 0 is the run's own.", NON_NEGATIVE)
     action_mask: bool = static(True, "Uses the mask in `info` or from `action_masks()`, if any.")
+    success_terminates: bool | None = static(
+        None, "Whether reaching the goal ends an episode. Default: ask `compute_terminated`."
+    )

@@ -15,6 +15,7 @@ from jaxrl.core.types import ACTION_MASK, PyTree
 from jaxrl.envs.host import arrays
 from jaxrl.envs.host.base import HostEnv, HostStep, HostVector, blaming_the_environment, copying
 from jaxrl.envs.host.copies import Copies, GymEnv, build, wrap
+from jaxrl.envs.host.goal_rules import rules_of
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.rendering import prepare_rendering
 from jaxrl.envs.host.workers import Workers, pickled
@@ -45,6 +46,7 @@ class SingleEnvs(HostEnv):
         if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
             raise InputError("the environment's reset must return (obs, info), as Gymnasium's do")
         arrays.check_first_obs(self.spec, start[0])
+        self.goal_rules = rules_of(first, options)
 
         wants_mask = options.action_mask and arrays.can_take_mask(self.spec)
         self._asks_mask = wants_mask and first.has_wrapper_attr("action_masks")

@@ -12,9 +12,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import ACTION_MASK, PyTree
+from jaxrl.core.types import ACTION_MASK, DESIRED_GOAL, PyTree
 from jaxrl.envs.host import arrays
 from jaxrl.envs.host.base import HostEnv, HostStep, HostVector, blaming_the_environment, copying
+from jaxrl.envs.host.goal_rules import rules_of
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.singles import time_limit
 from jaxrl.ops.trees import take
@@ -44,6 +45,8 @@ class VectorEnvs(HostEnv):
             _, info = first.reset(seed=0)
         if not isinstance(info, dict):
             raise InputError("a vector environment's info must be a dict; leave out DictInfoToList")
+        if self.spec.has_part(DESIRED_GOAL):
+            self.goal_rules = rules_of(_one_copy(first), options)
         wants_mask = options.action_mask and arrays.can_take_mask(self.spec)
         self._adds_mask = wants_mask and ACTION_MASK in info
         if self._adds_mask:
@@ -159,6 +162,15 @@ def _has_mask_method(envs: GymVector) -> bool:
     if not isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
         return False
     return any(envs.call("has_wrapper_attr", "action_masks"))
+
+
+def _one_copy(envs: GymVector) -> Any:
+    """A single environment in this process, to be asked and not stepped; or else the batch."""
+    inner = envs.unwrapped
+    if isinstance(inner, AsyncVectorEnv):
+        with blaming_the_environment(), inner.env_fns[0]() as single:
+            return single
+    return inner.envs[0] if isinstance(inner, SyncVectorEnv) else inner
 
 
 def _time_limit(envs: GymVector) -> int | None:

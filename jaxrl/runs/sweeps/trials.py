@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxrl.agents.base import Agent
-from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.agents.registry import make_agent
 from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
 from jaxrl.ops.trees import named_leaves
 from jaxrl.runs.config import ENV_PREFIX, Config, RunSettings, resolve
@@ -44,8 +44,8 @@ class Group:
 
 def setting_kinds(algorithm: str | Agent[Any]) -> dict[str, Any]:
     """The annotations of the settings by name, without those that only some environments have."""
-    agent = ALGORITHMS.get(algorithm.lower()) if isinstance(algorithm, str) else type(algorithm)
-    of_agent = typing.get_type_hints(agent) if agent else {}
+    agent = make_agent(algorithm) if isinstance(algorithm, str) else algorithm
+    of_agent = typing.get_type_hints(type(agent))
     return typing.get_type_hints(RunSettings) | of_agent | dict.fromkeys(_WHOLE_OF_ANY_ENV, int)
 
 

@@ -1,0 +1,1 @@
+"""Parts that join any agent for which they make sense."""

@@ -1,0 +1,230 @@
+"""A curriculum of goals that the agent reaches sometimes, but not yet always."""
+
+from typing import Any, ClassVar
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxrl.agents.add_ons.base import AnyAgent, join, with_part
+from jaxrl.agents.add_ons.curriculum import (
+    Archive,
+    Curriculum,
+    Round,
+    bounds,
+    to_unit,
+    with_outcomes,
+    with_visited_goals,
+)
+from jaxrl.agents.add_ons.goal_sources import GoalSource
+from jaxrl.agents.base import AgentState
+from jaxrl.agents.learner import Learner
+from jaxrl.core.errors import InputError
+from jaxrl.core.goals import bounded_goal_space
+from jaxrl.core.settings import static, traced
+from jaxrl.core.spaces import Box
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Key, Metrics, PyTree, Transition
+from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE
+from jaxrl.networks.mlp import MLP
+from jaxrl.ops import replicas
+from jaxrl.ops.random import fused
+from jaxrl.ops.trees import merge_leading_axes, select
+
+_ARCHIVE_SIZE = 1024
+# Far from the indices that `split` uses, and beside curiosity's.
+_STREAM = 2**31 - 2
+# One episode gives a rate of 0 or 1, whatever the goal.
+_FEWEST_TRIES = 2
+
+
+def discriminator_loss(real: jax.Array, fake: jax.Array, is_good: jax.Array) -> jax.Array:
+    """Least squares, from `[batch]` scores: good goals go to 1, others and generated ones to -1."""
+    chex.assert_equal_shape([real, fake, is_good])
+    return jnp.mean((real - jnp.where(is_good, 1, -1)) ** 2) + jnp.mean((fake + 1) ** 2)
+
+
+def generator_loss(fake: jax.Array) -> jax.Array:
+    """Takes the `[batch]` scores of generated goals to 0."""
+    chex.assert_rank(fake, 1)
+    return jnp.mean(fake**2)
+
+
+class GoalGAN(GoalSource):
+    """A goal curriculum (Florensa et al. 2018, arXiv:1705.06366).
+
+    Episodes draw from a round's goals. When it ends, a least-squares GAN learns to generate those
+    whose success rate was neither low nor high. The first round's goals are the places that the
+    untrained agent visits, and all count as good.
+    """
+
+    name: ClassVar[str] = "goalgan"
+    own_network_settings: ClassVar[tuple[str, ...]] = (
+        "new_goals", "old_goals", "gan_noise_size", "gan_generator_hidden",
+        "gan_discriminator_hidden",
+    )  # fmt: skip
+
+    goals_every: int = static(300_000, "Steps per round.", SIZE)
+    new_goals: int = static(200, "A round's goals from the generator.", SIZE)
+    old_goals: int = static(100, "A round's goals from the archive.", NON_NEGATIVE)
+    goal_min_success: float = traced(0.1, "A good goal's success rate is above this.", FRACTION)
+    goal_max_success: float = traced(0.7, "And below this.", FRACTION)
+    goal_spacing: float = traced(0.5, "Least distance between archived goals.", NON_NEGATIVE)
+    goal_noise: float = traced(0.0, "Sigma of the noise on generated goals.", NON_NEGATIVE)
+    gan_steps: int = static(200, "Steps of both networks per round.", SIZE)
+    gan_batch_size: int = static(64, "Real goals per step, and as many generated.", SIZE)
+    gan_learning_rate: float = traced(5e-4, "Step size for both networks.", POSITIVE)
+    gan_noise_size: int = static(4, "Inputs of the generator.", SIZE)
+    gan_generator_hidden: tuple[int, ...] = static((128, 128), "Its hidden widths.", SIZE)
+    gan_discriminator_hidden: tuple[int, ...] = static((256, 256), "The other's.", SIZE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        low, high = self.goal_min_success, self.goal_max_success
+        if isinstance(low, float) and isinstance(high, float) and low >= high:
+            raise InputError(f"goal_min_success {low} must be below goal_max_success {high}")
+
+    def init(self, key: Key, spec: EnvSpec) -> Any:
+        space, count = bounded_goal_space(spec, "+goalgan"), self.new_goals + self.old_goals
+        keys = jax.random.split(jax.random.fold_in(key, _STREAM), 4)
+        optimizer = self._optimizer(self.gan_learning_rate)
+        generator = self._generator(space).init(keys[0], jnp.zeros((1, self.gan_noise_size)))
+        discriminator = self._discriminator.init(keys[1], jnp.zeros((1, space.size)))
+        curriculum = Curriculum(
+            generator=Learner.create(generator, optimizer),
+            discriminator=Learner.create(discriminator, optimizer),
+            archive=Archive(jnp.zeros((_ARCHIVE_SIZE, space.size)), jnp.zeros((), jnp.int32)),
+            goals=self._propose(space, generator, keys[2], count),
+            tries=jnp.zeros(count, jnp.int32),
+            successes=jnp.zeros(count, jnp.int32),
+            good_share=jnp.zeros((), jnp.float32),
+            round=Round(*jnp.zeros(2, jnp.int32)),
+            key_data=jax.random.bits(keys[3], (2,), jnp.uint32),
+        )
+        return with_part(super().init(key, spec), GoalGAN.name, curriculum)
+
+    def current_goals(self, state: AgentState) -> jax.Array:
+        """The round's `[goal, *goal_shape]` goals: the generator's, then the archive's."""
+        space = bounded_goal_space(state.spec, "+goalgan")
+        goals: jax.Array = state.add_ons[GoalGAN.name].goals
+        return goals.reshape(-1, *space.shape).astype(space.dtype)
+
+    def draw_goals(self, state: AgentState, key: Key, count: int) -> jax.Array:
+        goals = self.current_goals(state)
+        return goals[jax.random.randint(key, (count,), 0, len(goals))]
+
+    def update(
+        self, state: Any, batch: PyTree, key: Key, *, step: ArrayLike | None = None
+    ) -> tuple[Any, Metrics]:
+        state, metrics = super().update(state, batch, key, step=step)
+        own = state.add_ons[GoalGAN.name]
+        return state, metrics | {"good_goals": own.good_share, "archived_goals": own.archive.count}
+
+    def observe(self, state: Any, transitions: Transition) -> Any:
+        """Counts the episodes' outcomes, and begins a new round when it is time."""
+        state = super().observe(state, transitions)
+        # Such as those from a file, which say nothing of the round's goals.
+        if transitions.success is None:
+            return state
+        own, rows = state.add_ons[GoalGAN.name], merge_leading_axes(transitions)
+        space, steps = (
+            bounded_goal_space(state.spec, "+goalgan"),
+            len(rows.valid) * replicas.count(),
+        )
+        key = fused(jax.random.wrap_key_data(own.key_data, impl="threefry2x32"))
+        key = jax.random.fold_in(jax.random.fold_in(key, own.round.number), own.round.steps)
+        own = own.replace(round=own.round.replace(steps=own.round.steps + steps))
+        own = jax.lax.cond(
+            own.round.number == 0,
+            lambda: with_visited_goals(own, space, transitions, key, steps / own.round.steps),
+            lambda: with_outcomes(own, self.current_goals(state), rows),
+        )
+        is_over = own.round.steps >= self.goals_every
+        own = jax.lax.cond(is_over, lambda: self._next_round(own, space, key), lambda: own)
+        return with_part(state, GoalGAN.name, own)
+
+    def _next_round(self, own: Curriculum, space: Box, key: Key) -> Curriculum:
+        fit_key, new_key, old_key = jax.random.split(jax.random.fold_in(key, _STREAM), 3)
+        rate, is_first = own.successes / jnp.maximum(own.tries, 1), own.round.number == 0
+        is_judged = is_first | (own.tries >= _FEWEST_TRIES)
+        is_reached = is_judged & (rate > self.goal_min_success)
+        is_good = is_first | (is_reached & (rate < self.goal_max_success))
+        networks = own.generator, own.discriminator
+        fitted = self._fit(networks, to_unit(space, own.goals), is_good, is_judged, space, fit_key)
+        # With no good goal, the generator would only be driven away from all that it knows.
+        generator, discriminator = select(is_good.any(), fitted, networks)
+        archive = own.archive.extended(own.goals, is_reached, self.goal_spacing)
+        new = self._propose(space, generator.params, new_key, len(own.goals))
+        old = archive.draw(old_key, otherwise=new[self.new_goals :])
+        return own.replace(
+            generator=generator,
+            discriminator=discriminator,
+            archive=archive,
+            goals=jnp.concatenate([new[: self.new_goals], old]),
+            tries=jnp.zeros_like(own.tries),
+            successes=jnp.zeros_like(own.successes),
+            good_share=is_good.sum() / jnp.maximum(is_judged.sum(), 1),
+            round=Round(own.round.number + 1, own.round.steps % self.goals_every),
+        )
+
+    def _fit(
+        self,
+        networks: tuple[Learner, Learner],
+        goals: jax.Array,
+        is_good: jax.Array,
+        is_judged: jax.Array,
+        space: Box,
+        key: Key,
+    ) -> tuple[Learner, Learner]:
+        """All replicas have the same goals, labels and key, so they exchange nothing."""
+        optimizer, size = self._optimizer(self.gan_learning_rate), self.gan_batch_size
+
+        def score(discriminator: PyTree, goals: jax.Array) -> jax.Array:
+            return jnp.asarray(self._discriminator.apply(discriminator, goals))[:, 0]
+
+        def step(networks: tuple[Learner, Learner], key: Key) -> tuple[Any, None]:
+            (generator, discriminator), (row_key, noise_key) = networks, jax.random.split(key)
+            rows = jax.random.choice(row_key, len(goals), (size,), p=is_judged.astype(jnp.float32))
+            fake = self._generate(space, generator.params, noise_key, size)
+            gradients = jax.grad(
+                lambda x: discriminator_loss(score(x, goals[rows]), score(x, fake), is_good[rows])
+            )(discriminator.params)
+            discriminator = discriminator.descend(gradients, optimizer)
+            gradients = jax.grad(
+                lambda x: generator_loss(
+                    score(discriminator.params, self._generate(space, x, noise_key, size))
+                )
+            )(generator.params)
+            return (generator.descend(gradients, optimizer), discriminator), None
+
+        fitted: tuple[Learner, Learner]
+        fitted, _ = jax.lax.scan(step, networks, jax.random.split(key, self.gan_steps))
+        return fitted
+
+    def _generator(self, space: Box) -> MLP:
+        return MLP(self.gan_generator_hidden, space.size)
+
+    @property
+    def _discriminator(self) -> MLP:
+        return MLP(self.gan_discriminator_hidden, 1)
+
+    def _generate(self, space: Box, generator: PyTree, key: Key, count: int) -> jax.Array:
+        """In the networks' units, in which the space is [-1, 1]."""
+        noise = jax.random.normal(key, (count, self.gan_noise_size))
+        return jnp.asarray(self._generator(space).apply(generator, noise))
+
+    def _propose(self, space: Box, generator: PyTree, key: Key, count: int) -> jax.Array:
+        generator_key, noise_key = jax.random.split(key)
+        low, high = bounds(space)
+        goals = (
+            low + (self._generate(space, generator, generator_key, count) + 1) * (high - low) / 2
+        )
+        return jnp.clip(
+            goals + self.goal_noise * jax.random.normal(noise_key, goals.shape), low, high
+        )
+
+
+def with_goalgan(agent: AnyAgent, **settings: Any) -> AnyAgent:
+    """Adds the goal curriculum to any agent. `settings` are the add-on's, or the agent's."""
+    return join(agent, GoalGAN, settings)

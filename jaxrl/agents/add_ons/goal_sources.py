@@ -1,0 +1,57 @@
+"""Add-ons that choose the goals of training episodes."""
+
+import abc
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.agents.add_ons.base import AddOn, AnyAgent, join
+from jaxrl.agents.base import AgentState
+from jaxrl.core.errors import InputError
+from jaxrl.core.goals import bounded_goal_space, read_goals
+from jaxrl.core.settings import static
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Key
+
+
+class GoalSource(AddOn):
+    """Is asked for a goal at each reset, and gets each episode's `success` in `observe`."""
+
+    rank: ClassVar[int] = 2
+
+    @abc.abstractmethod
+    def draw_goals(self, state: AgentState, key: Key, count: int) -> jax.Array:
+        """`[count, *goal_shape]` goals for new episodes."""
+
+
+class Goals(GoalSource):
+    """Training goals drawn uniformly, from a list or from the whole space."""
+
+    name: ClassVar[str] = "goals"
+
+    goals: tuple[tuple[float, ...], ...] | None = static(
+        None, "The goals to train on, a row each. Default: any within the space's bounds."
+    )
+
+    def init(self, key: Key, spec: EnvSpec) -> Any:
+        state = super().init(key, spec)
+        jax.eval_shape(lambda: self.draw_goals(state, key, 1))
+        return state
+
+    def draw_goals(self, state: AgentState, key: Key, count: int) -> jax.Array:
+        if self.goals is not None:
+            goals = jnp.asarray(read_goals(self.goals, state.spec, "+goals"))
+            return goals[jax.random.randint(key, (count,), 0, len(goals))]
+        space = bounded_goal_space(state.spec, "+goals without a list of goals")
+        shape = (count, *space.shape)
+        low, high = (np.broadcast_to(bound, shape) for bound in (space.low, space.high))
+        return jax.random.uniform(key, shape, space.dtype, low, high)
+
+
+def with_goals(agent: AnyAgent, goals: Any = None, **settings: Any) -> AnyAgent:
+    """Trains on the `[goal, size]` goals given, or else on uniform ones, not the environment's."""
+    if isinstance(goals, jax.core.Tracer):
+        raise InputError("goals are a static setting, so they must be known outside jit and vmap")
+    return join(agent, Goals, {"goals": goals, **settings})

@@ -1,0 +1,90 @@
+"""The agent's side of hindsight experience replay. The relabelling is the memory's."""
+
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import ArrayLike
+
+from jaxrl.agents.add_ons.base import AddOn, AnyAgent, join, with_part
+from jaxrl.agents.base import Agent, OffPolicyAgent
+from jaxrl.core.errors import InputError
+from jaxrl.core.goals import goal_space
+from jaxrl.core.settings import static, traced
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Batch, Key, Metrics
+from jaxrl.core.values import NON_NEGATIVE
+from jaxrl.ops import replicas
+
+_SMALLEST_DISCOUNT_GAP = 1e-9
+
+
+class RewardRange(struct.PyTreeNode):
+    """The least and the greatest among 0 and the rewards that were learned from."""
+
+    low: jax.Array
+    high: jax.Array
+
+    def widened(self, rewards: jax.Array) -> "RewardRange":
+        """Takes in the `[batch]` rewards of all replicas."""
+        depth, height = replicas.most((-rewards.min(), rewards.max()))
+        return RewardRange(jnp.minimum(self.low, -depth), jnp.maximum(self.high, height))
+
+    def clip(self, values: jax.Array, gamma: ArrayLike) -> jax.Array:
+        """To what such rewards can add up to: [-1 / (1 - gamma), 0] for rewards of -1 and 0."""
+        horizon = 1 / jnp.maximum(1 - gamma, _SMALLEST_DISCOUNT_GAP)
+        return jnp.clip(values, self.low * horizon, self.high * horizon)
+
+
+class HER(AddOn, OffPolicyAgent[Any]):
+    """Hindsight experience replay (Andrychowicz et al. 2017, arXiv:1707.01495)."""
+
+    name: ClassVar[str] = "her"
+    rank: ClassVar[int] = 0
+    changes: ClassVar[dict[str, Any]] = {"normalize_obs": True}
+    usual_action_penalty: ClassVar[float | None] = 0.1
+
+    her_strategy: Literal["future", "final", "episode"] = static(
+        "future", "Where in its episode a step's new goal was achieved."
+    )
+    her_ratio: float = traced(8.0, "Relabelled rows for each row as it was stored.", NON_NEGATIVE)
+    her_clip_target: bool = static(True, "Clips the critic's target to the possible returns.")
+
+    @classmethod
+    def check_agent(cls, agent: Agent[Any]) -> None:
+        if not isinstance(agent, OffPolicyAgent):
+            raise InputError(
+                f"+her relabels a replay, and {type(agent).__name__} has none; "
+                "use ddpg, td3, sac or dqn"
+            )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.normalize_reward:
+            raise InputError("+her changes the rewards, so it cannot take normalize_reward")
+
+    def init(self, key: Key, spec: EnvSpec) -> Any:
+        goal_space(spec, "+her")
+        state = super().init(key, spec)
+        return with_part(state, HER.name, RewardRange(*jnp.zeros(2, jnp.float32)))
+
+    def update(
+        self, state: Any, batch: Batch, key: Key, *, step: ArrayLike | None = None
+    ) -> tuple[Any, Metrics]:
+        state = with_part(state, HER.name, state.add_ons[HER.name].widened(batch.reward))
+        return super().update(state, batch, key, step=step)
+
+    def _target(self, state: Any, batch: Batch, next_value: jax.Array) -> jax.Array:
+        target = super()._target(state, batch, next_value)
+        rewards: RewardRange = state.add_ons[HER.name]
+        return rewards.clip(target, self.gamma) if self.her_clip_target else target
+
+
+def with_her(agent: AnyAgent, **settings: Any) -> AnyAgent:
+    """Adds hindsight experience replay to DDPG, TD3, SAC or DQN, and turns on `normalize_obs`.
+
+    `train` and `make_train` then relabel the goals of what they sample. `settings` are the
+    add-on's, such as `her_strategy`, or the agent's.
+    """
+    return join(agent, HER, settings)

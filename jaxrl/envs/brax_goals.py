@@ -1,0 +1,121 @@
+"""Goal versions of Brax's reacher and ant, and the family `brax:` with them in it."""
+
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core.protocols import Environment
+from jaxrl.core.settings import Settings, traced
+from jaxrl.core.spaces import Box
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Key
+from jaxrl.core.values import POSITIVE
+from jaxrl.envs import brax
+from jaxrl.envs.goal_task import GoalState, GoalTask, goal_observations
+
+
+class ReacherParams(Settings):
+    """What counts as there."""
+
+    tolerance: float = traced(0.02, "Distance within which the goal is reached, in m.", POSITIVE)
+
+
+class AntParams(ReacherParams):
+    """The same, for a larger body."""
+
+    tolerance: float = 0.5
+
+
+class _BraxTask(GoalTask):
+    """Goals lie in a disc around the origin, uniformly."""
+
+    body: ClassVar[str]
+    radius: ClassVar[float]
+    max_episode_steps: ClassVar[int]
+    ends_at_goal: ClassVar[bool] = False
+    has_costly_steps = True
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        own = {name: value for name, value in given.items() if name in self.params.names()}
+        self.params = self.params.replace(**own)
+        self._body = brax.make(self.body, {key: x for key, x in given.items() if key not in own})
+        seen, _ = jax.eval_shape(lambda: self.look(self._body.reset(jax.random.key(0), None)[0]))
+        goals = Box(-self.radius, self.radius, (2,))
+        spaces = goal_observations(Box(-math.inf, math.inf, seen.shape), goals)
+        self.spec = EnvSpec(spaces, self._body.spec.action_space, self.max_episode_steps)
+
+    def start(self, key: Key, params: Any) -> GoalState:
+        world_key, goal_key = jax.random.split(key)
+        area, turn = jax.random.uniform(goal_key, (2,))
+        direction = jnp.stack([jnp.cos(2 * math.pi * turn), jnp.sin(2 * math.pi * turn)])
+        world, _ = self._body.reset(world_key, None)
+        return GoalState(world, self.radius * jnp.sqrt(area) * direction)
+
+    def advance(self, world: Any, action: jax.Array, params: Any) -> tuple[Any, Any]:
+        world, outcome = self._body.step(world, action, jax.random.key(0), None)
+        return world, outcome.terminated
+
+    def viewer(self, states: list[GoalState], steps_per_state: int) -> str:
+        """Brax's interactive HTML page for an episode."""
+        return self._body.viewer([self._shown(state) for state in states], steps_per_state)
+
+    def _shown(self, state: GoalState) -> Any:
+        return state.world
+
+
+class GoalReacher(_BraxTask):
+    """Put the arm's tip on the goal, and keep it there."""
+
+    body: ClassVar[str] = "reacher"
+    radius: ClassVar[float] = 0.2
+    max_episode_steps: ClassVar[int] = 50
+    reward_elsewhere: ClassVar[float] = -1.0
+    params = ReacherParams()
+
+    def look(self, world: Any) -> tuple[jax.Array, jax.Array]:
+        # Brax's own observation gives its target away, which a relabelled goal would contradict.
+        angles, speeds = world.obs[:4], world.pipeline_state.qd[:2]
+        tip = world.pipeline_state.x.pos[2, :2] + world.obs[8:10]
+        return jnp.concatenate([angles, speeds]), tip
+
+    def _shown(self, state: GoalState) -> Any:
+        """With Brax's target where the goal is."""
+        physics = state.world.pipeline_state
+        places = jnp.asarray(physics.x.pos).at[2, :2].set(state.goal)
+        return state.world.replace(pipeline_state=physics.replace(x=physics.x.replace(pos=places)))
+
+
+class GoalAnt(_BraxTask):
+    """Walk to the goal, and stay there."""
+
+    body: ClassVar[str] = "ant"
+    radius: ClassVar[float] = 5.0
+    max_episode_steps: ClassVar[int] = 500
+    # With -1, falling over would be the best thing to do.
+    reward_elsewhere: ClassVar[float] = 0.0
+    params = AntParams()
+
+    def look(self, world: Any) -> tuple[jax.Array, jax.Array]:
+        return world.obs, world.pipeline_state.x.pos[0, :2]
+
+
+_TASKS: dict[str, type[_BraxTask]] = {"goal_ant": GoalAnt, "goal_reacher": GoalReacher}
+
+
+def names() -> list[str]:
+    """Ours, and those in Brax's registry."""
+    return sorted([*_TASKS, *brax.names()])
+
+
+def settings(name: str) -> list[str]:
+    """A goal task's own come first."""
+    if name not in _TASKS:
+        return brax.settings(name)
+    return [*_TASKS[name].params.names(), *brax.settings(_TASKS[name].body)]
+
+
+def make(name: str, given: dict[str, Any]) -> Environment:
+    """Builds either kind from settings that may still be text."""
+    return _TASKS[name](given) if name in _TASKS else brax.make(name, given)

@@ -1,0 +1,119 @@
+"""Asks a Gymnasium goal environment what steps would have given for other goals."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxrl.core.errors import EnvError, InputError
+from jaxrl.core.goals import Question, Verdict
+from jaxrl.core.spaces import ArraySpace
+from jaxrl.envs.host.base import blaming_the_environment
+from jaxrl.envs.host.options import HostOptions
+
+Method = Callable[[Any, Any, Any], Any]
+# A prime, so that a method which sums over the wrong axis is unlikely to give the right shape.
+_TRIAL_ROWS = 61
+
+
+class _Rule:
+    """A method of one step, called with many at once if it shows that it can take them."""
+
+    def __init__(self, method: Method, dtype: Any) -> None:
+        self._method, self._dtype = method, dtype
+        self._takes_batches: bool | None = None
+
+    def __call__(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        if len(achieved) < _TRIAL_ROWS:
+            return self._singly(achieved, desired)
+        if self._takes_batches is None:
+            self._takes_batches = self._agrees(achieved[:_TRIAL_ROWS], desired[:_TRIAL_ROWS])
+        return (self._together if self._takes_batches else self._singly)(achieved, desired)
+
+    def _agrees(self, achieved: np.ndarray, desired: np.ndarray) -> bool:
+        singly = self._singly(achieved, desired)
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return np.allclose(self._together(achieved, desired), singly)
+        return False
+
+    def _singly(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        answers = [self._method(*pair, {}) for pair in zip(achieved, desired, strict=True)]
+        return np.asarray(answers, self._dtype).reshape(len(achieved))
+
+    def _together(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        answers = self._method(achieved, desired, np.full(len(achieved), {}))
+        return np.asarray(answers, self._dtype).reshape(len(achieved))
+
+
+class GoalRules:
+    """The methods get an empty `info`: the replay keeps none."""
+
+    def __init__(self, reward: Method, terminated: Method | None, options: HostOptions) -> None:
+        self._reward = _Rule(reward, np.float32)
+        self._terminated = None if terminated is None else _Rule(terminated, bool)
+        self._success_terminates = options.success_terminates
+        self.action_repeat = options.action_repeat
+
+    def try_out(self, space: ArraySpace) -> None:
+        """Refuses methods that fail on a plain goal, before any time is spent."""
+        goal = np.clip(np.zeros(space.shape, space.dtype), space.low, space.high)[None]
+        try:
+            self.judge(Question(goal, goal, goal, np.zeros(1, bool), np.ones(1, bool)))
+        except EnvError as error:
+            raise InputError(
+                "compute_reward and compute_terminated must give a number from two goals and an "
+                f"empty info, but {error}"
+            ) from error
+
+    def judge(self, question: Question) -> Verdict:
+        """A termination that a step's own goal does not explain, such as a fall, stays."""
+        asked = question.is_asked
+        achieved, desired, original, terminated, _ = (part[asked] for part in question)
+        verdict = Verdict(np.zeros(asked.shape, np.float32), np.zeros(asked.shape, bool))
+        with blaming_the_environment():
+            rewards = self._reward(achieved, desired)
+            self._warn_of_stale_flags(achieved[terminated], original[terminated])
+            terminated[terminated] = ~self._ends(achieved[terminated], original[terminated])
+            terminated |= self._ends(achieved, desired)
+        if not np.isfinite(rewards).all():
+            raise EnvError(
+                "the environment failed: compute_reward gave a number that is not finite"
+            )
+        verdict.reward[asked], verdict.terminated[asked] = rewards, terminated
+        return verdict
+
+    def _ends(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        if self._success_terminates:
+            return self._is_success(achieved, desired)
+        if self._terminated is None or self._success_terminates is False:
+            return np.zeros(len(achieved), bool)
+        return self._terminated(achieved, desired)
+
+    def _is_success(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        """Where a sparse reward is that of the goal itself."""
+        return self._reward(achieved, desired) >= self._reward(desired, desired)
+
+    def _warn_of_stale_flags(self, achieved: np.ndarray, original: np.ndarray) -> None:
+        is_unknown = self._terminated is None and self._success_terminates is None
+        if is_unknown and self._is_success(achieved, original).any():
+            self._success_terminates = False
+            warnings.warn(
+                "episodes terminate at their goal, but the environment has no compute_terminated, "
+                "so relabelled steps keep their old flags; set env.success_terminates=true",
+                stacklevel=2,
+            )
+
+
+def rules_of(env: Any, options: HostOptions) -> GoalRules | None:
+    """From the outermost of its wrappers that has each method. They outlive its `close`."""
+
+    def find(name: str) -> Method | None:
+        layer = env
+        while not hasattr(layer, name) and hasattr(layer, "env"):
+            layer = layer.env
+        return getattr(layer, name, None)
+
+    reward = find("compute_reward")
+    return None if reward is None else GoalRules(reward, find("compute_terminated"), options)

@@ -1,0 +1,110 @@
+"""A point that must reach a goal in a square: p <- p + 0.1 a."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core.settings import Settings, static, traced
+from jaxrl.core.spaces import Box
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Key
+from jaxrl.core.values import POSITIVE
+from jaxrl.envs.built_in import BuiltIn
+from jaxrl.envs.canvas import BODY, GOAL, INK, Canvas
+from jaxrl.envs.goal_task import GoalState, GoalTask, goal_observations
+from jaxrl.ops.random import fused
+
+_STEP = 0.1
+# The middle line of a U around the origin, open at the top.
+_WALL = np.array([(-2, 3), (-2, -2), (2, -2), (2, 3)], np.float32)
+# More than a step, so that none passes through; within the tolerance, so that no goal is lost.
+_WALL_HALF_WIDTH = 0.25
+
+
+def _spec(half_side: float, max_episode_steps: int) -> EnvSpec:
+    square = Box(-half_side, half_side, (2,))
+    return EnvSpec(goal_observations(square, square), Box(-1, 1, (2,)), max_episode_steps)
+
+
+class _Point(BuiltIn, GoalTask):
+    half_side: ClassVar[float]
+    dt = 0.05
+
+    def advance(self, world: jax.Array, action: jax.Array, params: Any) -> tuple[jax.Array, bool]:
+        moved = world + _STEP * jnp.clip(action, -1, 1)
+        return jnp.clip(moved, -self.half_side, self.half_side), False
+
+    def look(self, world: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return world, world
+
+    def render(self, state: GoalState, params: Any) -> np.ndarray:
+        edge = 1.05 * self.half_side
+        canvas = Canvas(left=-edge, right=edge, bottom=-edge, top=edge, width=320)
+        canvas.disc(tuple(state.goal), params.tolerance, GOAL)
+        if getattr(params, "wall", False):
+            canvas.line(list(map(tuple, _WALL)), 2 * _WALL_HALF_WIDTH, INK)
+        canvas.disc(tuple(state.world), 0.03 * self.half_side, BODY)
+        return canvas.pixels()
+
+    def _anywhere(self, key: Key, *count: int) -> jax.Array:
+        side = self.half_side
+        return jax.random.uniform(fused(key), (*count, 2), jnp.float32, -side, side)
+
+
+class PointReachParams(Settings):
+    """What counts as there."""
+
+    tolerance: float = traced(0.05, "Distance within which the goal is reached.", POSITIVE)
+
+
+class PointReach(_Point):
+    """Get from anywhere to anywhere, and stay there."""
+
+    half_side: ClassVar[float] = 1.0
+    reward_elsewhere: ClassVar[float] = -1.0
+    ends_at_goal: ClassVar[bool] = False
+    spec = _spec(half_side, 50)
+    params = PointReachParams()
+
+    def start(self, key: Key, params: PointReachParams) -> GoalState:
+        return GoalState(*self._anywhere(key, 2))
+
+
+class PointUMazeParams(PointReachParams):
+    """That, and the maze."""
+
+    tolerance: float = 0.5
+    wall: bool = static(True, "Whether the U is there.")
+
+
+class PointUMaze(_Point):
+    """Get from the origin, inside a U, to anywhere (after Florensa et al. 2018)."""
+
+    half_side: ClassVar[float] = 5.0
+    reward_elsewhere: ClassVar[float] = 0.0
+    ends_at_goal: ClassVar[bool] = True
+    spec = _spec(half_side, 500)
+    params = PointUMazeParams()
+
+    def start(self, key: Key, params: PointUMazeParams) -> GoalState:
+        return GoalState(jnp.zeros(2, jnp.float32), self._anywhere(key))
+
+    def advance(
+        self, world: jax.Array, action: jax.Array, params: PointUMazeParams
+    ) -> tuple[jax.Array, bool]:
+        wanted, _ = super().advance(world, action, params)
+        if not params.wall:
+            return wanted, False
+        # An axis at a time, so that the point slides along the wall.
+        for axis in range(2):
+            moved = world.at[axis].set(wanted[axis])
+            world = jnp.where(_is_in_wall(moved), world, moved)
+        return world, False
+
+
+def _is_in_wall(point: jax.Array) -> jax.Array:
+    low = np.minimum(_WALL[:-1], _WALL[1:]) - _WALL_HALF_WIDTH
+    high = np.maximum(_WALL[:-1], _WALL[1:]) + _WALL_HALF_WIDTH
+    return ((point[None] > low) & (point[None] < high)).all(axis=1).any()
