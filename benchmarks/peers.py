@@ -19,6 +19,7 @@ REQUIREMENTS = {
         "gymnasium[mujoco]==1.3.0",
         "mujoco==3.11.0",
         "ale-py==0.12.1",
+        "gymnasium-robotics==1.4.2",
         "opencv-python-headless",
     ],
     # Neither Rejax nor Brax's trainers run on JAX 0.10.

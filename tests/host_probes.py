@@ -114,3 +114,38 @@ class DoorsByMethod(Doors):
 
     def _info(self):
         return {}
+
+
+class Line(gymnasium.Env):
+    """Walks from 0 towards the goal 3 whatever the action, or with `falls` only as far as 2."""
+
+    observation_space = spaces.Dict(
+        dict.fromkeys(["observation", "achieved_goal", "desired_goal"], spaces.Box(0, 9, (1,)))
+    )
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, falls=False):
+        self.falls, self.calls = falls, []
+
+    def reset(self, seed=None, options=None):
+        self.place = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.place += 1
+        ends = self.place == (2 if self.falls else 3)
+        return self._observe(), (self.place == 3) - 1.0, ends, False, {"success": self.place == 3}
+
+    def compute_reward(self, achieved, desired, info):
+        self.calls.append(len(achieved))
+        return (achieved == desired).all(axis=-1) - 1.0
+
+    def _observe(self):
+        place = np.float32([self.place])
+        return {"observation": place, "achieved_goal": place, "desired_goal": np.float32([3])}
+
+
+class LineThatSaysItEnds(Line):
+    def compute_terminated(self, achieved, desired, info):
+        """One bool for a whole batch, as in gymnasium-robotics' mazes."""
+        return bool(np.linalg.norm(achieved - desired) < 0.5)

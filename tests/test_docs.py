@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
 from jaxrl.runs.start import configure
 
 ROOT = Path(__file__).parents[1]
-WITH_EXAMPLES = ("usage", "runs", "sweeps", "devices", "environments", "gymnasium")
+WITH_EXAMPLES = ("usage", "runs", "sweeps", "devices", "environments", "gymnasium", "goals")
 
 
 @pytest.mark.slow
@@ -31,10 +31,9 @@ def test_the_config_example_is_read(tmp_path):
     assert (config.title, config.run.steps) == ("PPO on brax:hopper", 2_000_000)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, *(f"td3+{name}" for name in ADD_ONS)])
 def test_every_setting_is_documented(algorithm):
-    page = "".join(
-        (ROOT / f"docs/algorithms/{x}.md").read_text("utf-8") for x in ("README", algorithm)
-    )
-    for field in dataclasses.fields(ALGORITHMS[algorithm]):
+    names = ["README", *re.sub("goal.*", "curriculum", algorithm).split("+")]
+    page = "".join((ROOT / f"docs/algorithms/{x}.md").read_text("utf-8") for x in names)
+    for field in dataclasses.fields(make_agent(algorithm)):
         assert re.search(rf"\| `{field.name}` .* {re.escape(field.metadata['description'])}", page)

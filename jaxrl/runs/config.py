@@ -1,17 +1,18 @@
 """Resolves what the user asked for into an agent, an environment and a run's settings."""
 
 import dataclasses
+import inspect
 import itertools
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import resources
 from typing import Any
 
 import jax
 
 from jaxrl.agents.base import Agent
-from jaxrl.agents.registry import algorithm_name, is_known, make_agent
-from jaxrl.core.errors import InputError, refuse_unknown
+from jaxrl.agents.registry import ADD_ONS, algorithm_name, is_known, make_agent
+from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.settings import Settings, static
 from jaxrl.core.values import (
     NON_NEGATIVE,
@@ -125,8 +126,7 @@ def resolve(
     else:
         raise InputError(f"pass a name such as 'td3' or an agent such as TD3(), not {algorithm!r}")
 
-    known = [*agent.names(), *RunSettings.names(), "algorithm", "env", "preset"]
-    refuse_unknown(f"{type(agent).__name__} setting", split_settings(settings)[0], known)
+    _refuse_unknown_settings(agent, split_settings(settings)[0], "algorithm", "env", "preset")
     agent, run, for_env = resolve_changes(agent, RunSettings(), settings)
     built = build(env, **for_env)
     if isinstance(built, HostEnv) and built.size and "num_envs" not in settings:
@@ -139,10 +139,19 @@ def resolve_changes(
 ) -> tuple[Agent[Any], RunSettings, dict[str, Any]]:
     """Applies flat settings to an agent and a run, and returns those for the environment."""
     for_agent, for_env, for_run = split_settings(settings)
-    refuse_unknown(f"{type(agent).__name__} setting", for_agent, [*agent.names(), *run.names()])
+    _refuse_unknown_settings(agent, for_agent)
     # So that 9.5 and "9.5" are stored alike.
     for_env = {name: read_literal(x) if isinstance(x, str) else x for name, x in for_env.items()}
     return agent.replace(**for_agent), run.replace(**for_run), for_env
+
+
+def _refuse_unknown_settings(agent: Agent[Any], names: Iterable[str], *also_known: str) -> None:
+    known = [*agent.names(), *RunSettings.names(), *also_known]
+    for name in (name for name in names if name not in known):
+        for add_on in ADD_ONS.values():
+            if name in inspect.get_annotations(add_on) and name in add_on.names():
+                raise InputError(f"{name} needs +{add_on.name} after the algorithm's name")
+        raise unknown_name(f"{type(agent).__name__} setting", name, known)
 
 
 def split_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], ...]:

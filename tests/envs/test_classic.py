@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 
 import jaxrl
-from jaxrl.envs.registry import BUILT_INS
 from tests.probes import KEY
+
+CLASSICS = ["CartPole-v1", "MountainCarContinuous-v0", "Pendulum-v1"]
 
 
 def choose_action(env_id, twin, episode):
@@ -16,7 +17,7 @@ def choose_action(env_id, twin, episode):
     return twin.action_space.sample()
 
 
-@pytest.mark.parametrize("env_id", BUILT_INS)
+@pytest.mark.parametrize("env_id", CLASSICS)
 def test_steps_match_gymnasium(env_id):
     env, twin = jaxrl.make_env(env_id), gymnasium.make(env_id)
     twin.action_space.seed(0)
@@ -37,7 +38,7 @@ def test_steps_match_gymnasium(env_id):
     assert (terminations > 0) == (env_id != "Pendulum-v1")
 
 
-@pytest.mark.parametrize("env_id", BUILT_INS)
+@pytest.mark.parametrize("env_id", CLASSICS)
 def test_spec_and_starts_match_gymnasium(env_id):
     env, twin = jaxrl.make_env(env_id), gymnasium.make(env_id)
     assert env.spec.max_episode_steps == twin.spec.max_episode_steps

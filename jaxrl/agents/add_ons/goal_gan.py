@@ -17,7 +17,7 @@ from jaxrl.agents.add_ons.curriculum import (
     with_outcomes,
     with_visited_goals,
 )
-from jaxrl.agents.add_ons.goal_sources import GoalSource
+from jaxrl.agents.add_ons.goal_sources import GoalSource, uniform_goals
 from jaxrl.agents.base import AgentState
 from jaxrl.agents.learner import Learner
 from jaxrl.core.errors import InputError
@@ -55,8 +55,8 @@ class GoalGAN(GoalSource):
     """A goal curriculum (Florensa et al. 2018, arXiv:1705.06366).
 
     Episodes draw from a round's goals. When it ends, a least-squares GAN learns to generate those
-    whose success rate was neither low nor high. The first round's goals are the places that the
-    untrained agent visits, and all count as good.
+    whose success rate was neither low nor high. The first round has uniform goals, and the GAN
+    learns the places that the agent visits in it.
     """
 
     name: ClassVar[str] = "goalgan"
@@ -111,8 +111,13 @@ class GoalGAN(GoalSource):
         return goals.reshape(-1, *space.shape).astype(space.dtype)
 
     def draw_goals(self, state: AgentState, key: Key, count: int) -> jax.Array:
-        goals = self.current_goals(state)
-        return goals[jax.random.randint(key, (count,), 0, len(goals))]
+        goals, space = self.current_goals(state), bounded_goal_space(state.spec, "+goalgan")
+        # Where a goal ends the episode, goals among the visited places would keep it at its start.
+        return jnp.where(
+            state.add_ons[GoalGAN.name].round.number == 0,
+            uniform_goals(space, key, count),
+            goals[jax.random.randint(key, (count,), 0, len(goals))],
+        )
 
     def update(
         self, state: Any, batch: PyTree, key: Key, *, step: ArrayLike | None = None

@@ -12,8 +12,16 @@ from jaxrl.agents.base import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.goals import bounded_goal_space, read_goals
 from jaxrl.core.settings import static
+from jaxrl.core.spaces import Box
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key
+
+
+def uniform_goals(space: Box, key: Key, count: int) -> jax.Array:
+    """`[count, *goal_shape]` goals within a space's bounds."""
+    shape = (count, *space.shape)
+    low, high = (np.broadcast_to(bound, shape) for bound in (space.low, space.high))
+    return jax.random.uniform(key, shape, space.dtype, low, high)
 
 
 class GoalSource(AddOn):
@@ -45,9 +53,7 @@ class Goals(GoalSource):
             goals = jnp.asarray(read_goals(self.goals, state.spec, "+goals"))
             return goals[jax.random.randint(key, (count,), 0, len(goals))]
         space = bounded_goal_space(state.spec, "+goals without a list of goals")
-        shape = (count, *space.shape)
-        low, high = (np.broadcast_to(bound, shape) for bound in (space.low, space.high))
-        return jax.random.uniform(key, shape, space.dtype, low, high)
+        return uniform_goals(space, key, count)
 
 
 def with_goals(agent: AnyAgent, goals: Any = None, **settings: Any) -> AnyAgent:

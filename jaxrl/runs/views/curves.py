@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _AXES = {"steps": "environment steps", "seconds": "wall-clock seconds, without compilation"}
 _QUANTITIES = {"eval_return": "evaluation return", "episode_return": "training return"}
+_SUCCESS_BESIDE = {"eval_return": "eval_success_rate", "episode_return": "success_rate"}
 _MAX_POINTS, _MAX_MARKERS, _MAX_LETTERS, _MAX_INNER_LEGEND = 500, 30, 60, 4
 # Without these, matplotlib reads a name with dollar signs as a formula.
 AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -34,9 +35,10 @@ class _Curve(NamedTuple):
 def draw(
     runs: Sequence[History], path: str | Path | None, *, metric: str | None, x: str
 ) -> "Figure":
-    """One experiment gets its training and evaluation returns, and several their evaluations."""
-    from matplotlib.ticker import EngFormatter
+    """One experiment gets its training and evaluation returns, and several their evaluations.
 
+    Where all runs report success, its rates get a second panel.
+    """
     from jaxrl.runs.views.figure import Figure
 
     x = read_value("x", x, Literal["steps", "seconds"])
@@ -48,25 +50,36 @@ def draw(
     title, quantity, curves = (_describe if len(experiments) == 1 else _compare)(
         experiments, metric
     )
-    has_seeds = any(len(experiment.seeds) > 1 for experiment in experiments)
+    has_success = metric is None and all("eval_success_rate" in run.metrics for run in runs)
 
-    figure = Figure(figsize=(7, 4), dpi=130, layout="constrained")
-    axes = figure.subplots()
-    lines = [_draw_curve(axes, curve, x) for curve in curves]
+    figure = Figure(figsize=(7, 4 + 2.5 * has_success), dpi=130, layout="constrained")
+    panels = figure.subplots(1 + has_success, sharex=True, squeeze=False)[:, 0]
+    lines = _draw_panel(panels[0], quantity, curves, x)
+    if has_success:
+        rates = [curve._replace(metric=_SUCCESS_BESIDE[curve.metric]) for curve in curves]
+        _draw_panel(panels[1], "success rate", rates, x)
+        panels[1].set_ylim(-0.03, 1.03)
     if len(curves) > 1:
         _add_legend(figure, lines, [curve.label for curve in curves])
-    axes.set_title(shortened(title), **AS_TYPED)
+    panels[0].set_title(shortened(title), **AS_TYPED)
+    panels[-1].set(xlabel=_AXES[x], xlim=(0, None))
+    if path is not None:
+        save(figure, read_path(path))
+    return figure
+
+
+def _draw_panel(axes: "Axes", quantity: str, curves: list[_Curve], x: str) -> list[Any]:
+    from matplotlib.ticker import EngFormatter
+
+    has_seeds = any(len(curve.experiment.seeds) > 1 for curve in curves)
     axes.set_ylabel(
         shortened(quantity) + "\n(interquartile mean, 95% interval)" * has_seeds, **AS_TYPED
     )
-    axes.set(xlabel=_AXES[x], xlim=(0, None))
     if x == "steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)
-    if path is not None:
-        save(figure, read_path(path))
-    return figure
+    return [_draw_curve(axes, curve, x) for curve in curves]
 
 
 def _describe(experiments: list[Experiment], metric: str | None) -> tuple[str, str, list[_Curve]]:
