@@ -6,16 +6,14 @@ is resumed or only reported, so the tasks can be split over processes and days.
 
 import argparse
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 
-import jaxrl
+from benchmarks.kept_runs import FIRST_SEED, train_or_resume
 from benchmarks.peers import hardware, run_worker
 
-FIRST_SEED, EPISODES = 100, 10
+EPISODES = 10
 # CleanRL reports the returns of training's last episodes; the other sources evaluate.
 LAST_TRAINING_STEPS = 50_000
 # task: (flags, the published mean and deviation, or none for a run beside SB3's)
@@ -32,12 +30,7 @@ def train(task, out):
     algorithm, name = task.split("/")
     folder = out / f"{algorithm}-{name}"
     flags = f"--env gym:{name}-v5 --seed {FIRST_SEED} --set eval_episodes={EPISODES}"
-    start = ["train", algorithm, *flags.split(), *TASKS[task][0].split(), "--out"]
-    arguments = ["resume"] if (folder / "config.json").exists() else start
-    if not (folder / "summary.json").exists():
-        command = [sys.executable, "-m", "jaxrl", *arguments, folder]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-    return jaxrl.load(folder)
+    return train_or_resume(folder, algorithm, *flags.split(), *TASKS[task][0].split())
 
 
 def last_training_returns(run):

@@ -17,10 +17,9 @@ import gymnasium
 import numpy as np
 
 import jaxrl
+from benchmarks.kept_runs import FIRST_SEED
 from benchmarks.peers import hardware
 
-# The presets were tuned on seeds below this one.
-FIRST_SEED = 100
 EPISODES = 100
 TASKS = [
     "td3/Pendulum-v1",
