@@ -61,7 +61,7 @@ def test_the_logs_and_pictures_follow_the_goals(whole):
 def test_a_stored_run_is_rated_and_drawn_by_goal(whole):
     run = jaxrl.load(whole.path)
     rates = run.success_rates([[0, 0], [1, 1]], episodes=200)
-    # Starts are uniform, and three steps of a raw policy move little: the discs' shares of the square.
+    # Starts are uniform, and a raw policy moves little: the discs' shares of the square.
     np.testing.assert_allclose(rates, [[0.5, 0.125]] * 2, atol=0.15)
     panel = run.plot_goals().axes[1]
     goals = np.concatenate([dots.get_offsets() for dots in panel.collections[:0:-1]])

@@ -1,4 +1,5 @@
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +7,7 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.agents.add_ons.icm import intrinsic_reward, inverse_loss
+from jaxrl.agents.add_ons.icm import Models, intrinsic_reward, inverse_loss
 from tests.probes import KEY, UNIT, actions_for, counter, fit, flat, gather, small
 
 
@@ -28,11 +29,11 @@ def test_the_inverse_loss_for_each_kind_of_action():
 
 
 def test_the_forward_loss_does_not_pull_on_the_features_that_it_predicts():
-    agent, spec, ones = curious("td3"), counter().spec, jnp.ones((2, 1))
-    params = agent.init(KEY, spec).add_ons["icm"].params
+    models, ones = Models(nn.Dense(3), UNIT, (16,)), jnp.ones((2, 1))
+    params = models.init(KEY, ones, ones, ones)
 
     def error(obs, next_obs):
-        return (agent._models(spec).apply({"params": params}, obs, ones, next_obs)[0] ** 2).sum()
+        return (models.apply(params, obs, ones, next_obs)[0] ** 2).sum()
 
     of_obs, of_next_obs = jax.grad(error, (0, 1))(ones, 2 * ones)
     assert of_obs.all()
