@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.envs.host.gym import is_registered
 from jaxrl.envs.registry import env_ids, env_settings
 from jaxrl.runs.config import preset, resolve
 from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
@@ -23,12 +24,12 @@ PRESETS = tomllib.loads(resources.files("jaxrl.runs").joinpath("presets.toml").r
 def test_every_preset_makes_a_loop(algorithm, env_id):
     # The task lends its name only; a real one would take seconds to build.
     assert preset(algorithm, env_id.replace("*", "any")) == PRESETS[algorithm][env_id]
-    prefix = env_id.rpartition(":")[0]
-    assert env_id.endswith("*") or env_id in env_ids(prefix)
+    prefix, _, name = env_id.rpartition(":")
+    assert name == "*" or env_id in env_ids(prefix) or (prefix == "gym" and is_registered(name))
     settings = PRESETS[algorithm][env_id]
     own = {name: value for name, value in settings.items() if not name.startswith("env.")}
     assert own == settings or set(settings) - set(own) <= {f"env.{x}" for x in env_settings(env_id)}
-    config, env = resolve(algorithm, "CartPole-v1", own | {"preset": False})
+    config, env = resolve(algorithm, "PointReach-v0", own | {"preset": False})
     assert Loop(config.agent, env, config.run.num_envs).warmup_steps < config.run.steps
     stored = encode_config(config)
     assert stored | own == stored

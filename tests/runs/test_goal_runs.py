@@ -95,8 +95,11 @@ def test_a_maze_of_gymnasium_robotics_trains_and_resumes(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("full_compiler")
-def test_hindsight_flips_bits_where_plain_dqn_cannot():
-    settings = {"env.bits": 14, "steps": 64_000, "hidden": [64], "eval_every": 0}
-    runs = [jaxrl.train(x, "BitFlip-v0", progress=False, **settings) for x in ("dqn+her", "dqn")]
-    with_her, without = (run.summary["eval_success_rate"][0] for run in runs)
+def test_hindsight_flips_bits_where_dqn_without_relabelling_cannot():
+    settings = {"env.bits": 16, "steps": 128_000, "hidden": [128], "learning_rate": 5e-3}
+    result = jaxrl.sweep(
+        "dqn+her", "BitFlip-v0", grid={"her_ratio": [4, 0]}, eval_every=0, progress=False,
+        num_seeds=1, batch_size=64, target_every=1000, eval_episodes=100, **settings,
+    )  # fmt: skip
+    with_her, without = (result.run(x).summary["eval_success_rate"][0] for x in (0, 1))
     assert with_her > 0.9 > 0.2 > without

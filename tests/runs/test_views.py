@@ -170,9 +170,10 @@ def test_an_own_environment_is_drawn_by_its_own_method():
 
 
 def test_list_shows_settings_with_help_environments_and_presets(capsys):
-    everything = command(capsys, "list")
-    for part in ("ddpg  DDPG (", "gae_lambda=0.95", "Discount factor.", "brax:ant", "ppo brax:*"):
+    everything = " ".join(command(capsys, "list").split())
+    for part in ("ddpg DDPG (", "gae_lambda=0.95", "Discount factor.", "brax:ant", "ppo brax:*"):
         assert part in everything
+    assert "+her Hindsight" in everything
     assert "gae_lambda" not in command(capsys, "list", "TD3")
     assert "env.pole_mass=0.1" in command(capsys, "list", "CartPole-v1")
     assert "did you mean presets" in command(capsys, "list", "preset", status=2)
