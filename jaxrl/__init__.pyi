@@ -1,3 +1,5 @@
+from . import control as control
+from . import export as export
 from .agents.add_ons.goal_gan import with_goalgan as with_goalgan
 from .agents.add_ons.goal_sources import with_goals as with_goals
 from .agents.add_ons.her import with_her as with_her

@@ -10,7 +10,7 @@ from jaxrl.runs.start import configure
 ROOT = Path(__file__).parents[1]
 WITH_EXAMPLES = (
     "usage", "runs", "sweeps", "devices", "environments", "gymnasium", "goals",
-    "multi_agent",
+    "multi_agent", "export", "control",
 )  # fmt: skip
 
 

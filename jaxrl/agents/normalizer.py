@@ -71,13 +71,15 @@ class Normalizer(struct.PyTreeNode):
         def standardize(moments: RunningMoments | None, part: jax.Array) -> jax.Array:
             if moments is None:
                 return part
-            std = (
-                jnp.maximum(moments.std, GOAL_TASK_LEAST_STD) if self._has_goals() else moments.std
-            )
-            mean, std = (jnp.broadcast_to(x, part.shape) for x in (moments.mean, std))
+            mean, std = (jnp.broadcast_to(x, part.shape) for x in self.mean_and_std(moments))
             return jnp.clip((part.astype(jnp.float32) - mean) / std, -OBS_CLIP, OBS_CLIP)
 
         return self._map(standardize, obs)
+
+    def mean_and_std(self, moments: RunningMoments) -> tuple[jax.Array, jax.Array]:
+        """What standardises the part of an observation that has these moments."""
+        std = jnp.maximum(moments.std, GOAL_TASK_LEAST_STD) if self._has_goals() else moments.std
+        return moments.mean, std
 
     def normalize_reward(self, reward: jax.Array) -> jax.Array:
         """Scales rewards of any shape."""

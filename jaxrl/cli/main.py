@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import click
 
+from jaxrl.cli.control import control, export
 from jaxrl.cli.launch import has_joined_hosts
 from jaxrl.cli.listing import listing
 from jaxrl.cli.stored import evaluate, plot, render, replay
@@ -30,7 +31,7 @@ def command(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-for subcommand in (train, sweep, resume, evaluate, plot, render, replay, listing):
+for subcommand in (train, sweep, resume, evaluate, plot, render, replay, control, export, listing):
     command.add_command(subcommand)
 
 

@@ -1,7 +1,7 @@
 """An environment's spaces and time limit, and the one mapping to and from the agents' actions."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import chex
 import jax
@@ -22,6 +22,8 @@ from jaxrl.core.spaces import (
 )
 from jaxrl.core.types import ACTION_MASK, PRIVILEGED, PyTree
 from jaxrl.core.values import SIZE, read_value
+
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
 # Some environments write "unbounded" as the largest float.
 _WIDEST_BOUND = 1e30
@@ -108,16 +110,17 @@ class EnvSpec:
             scaled = jnp.floor(low + (action + 1) * ((high - low + 1) / 2))
         return jnp.clip(scaled, low, high).astype(space.dtype)
 
-    def from_env_action(self, action: np.ndarray) -> np.ndarray:
-        """The inverse of `to_env_action`."""
-        space = self.action_space
+    def from_env_action(self, action: Array) -> Array:
+        """The inverse of `to_env_action`, in NumPy or JAX as the action is."""
+        space: ArraySpace = self.action_space
         shape = (*action.shape[: action.ndim - len(space.shape)], *self.action_shape)
         if isinstance(space, Choices):
-            return np.asarray(action - space.low, np.int32).reshape(shape)
+            index: Array = (action - space.low).astype(np.int32)
+            return index.reshape(shape)
         low, high = space.low.astype(float), space.high.astype(float)
         width = high - low + (space.dtype.kind != "f")
         unit = (action - (high + low) / 2) / np.where(width > 0, width / 2, 1)
-        return np.asarray(unit.clip(-1, 1), np.float32).reshape(shape)
+        return cast(Array, unit.clip(-1, 1).astype(np.float32).reshape(shape))
 
     def _check_mask(self) -> None:
         if not (isinstance(self.observation_space, Dict) and self.has_part(ACTION_MASK)):

@@ -1,6 +1,11 @@
-"""Names that users chose, made safe to show."""
+"""Text from users: their files made plain to read, and their names safe to show."""
 
+import json
+import re
 import unicodedata
+from pathlib import Path
+
+_PIECE = 2**16
 
 
 def printable(text: object) -> str:
@@ -15,3 +20,20 @@ def as_typed(value: object) -> str:
     """A setting's value as `--set` takes it."""
     items = value if isinstance(value, list | tuple) else [value]
     return ",".join(x if isinstance(x, str) else str(x).lower() for x in items)
+
+
+def read_text(path: Path, most_megabytes: int) -> str:
+    """A file as any editor saves it, with LF for its line ends. A `ValueError` says why not."""
+    data = bytearray()
+    with path.open("rb") as file:
+        # In pieces, since `read` allocates all that it is asked for.
+        while piece := file.read(_PIECE):
+            data += piece
+            if len(data) > most_megabytes * 10**6:
+                raise ValueError(f"it is larger than {most_megabytes} MB")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        raise ValueError("it is not UTF-8 text; save it as that") from None
+    # Text pasted from a web page has no-break spaces, which nobody can see.
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")

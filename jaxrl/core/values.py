@@ -86,6 +86,14 @@ def read_value(name: str, value: Any, kind: Any, within: Range = ANY_NUMBER) -> 
     return value
 
 
+def read_amplitudes(name: str, value: Any, size: int) -> np.ndarray:
+    """`[size]` floats of 0 or more, from as many or from one for all."""
+    given = read_value(name, value, tuple[float, ...], NON_NEGATIVE)
+    if len(given) not in (1, size):
+        raise InputError(f"{name} takes one number or {size}, not {len(given)}")
+    return np.broadcast_to(np.array(given, np.float32), size)
+
+
 def read_literal(text: str) -> Any:
     """What unquoted text means. The rest stays text, for its setting to read or refuse."""
     if text.lower() in _WORDS:

@@ -96,15 +96,7 @@ class CartPole(BuiltIn):
     def step(
         self, state: jax.Array, action: jax.Array, key: Key, params: CartPoleParams
     ) -> tuple[jax.Array, TimeStep]:
-        _, velocity, angle, spin = state
-        sin, cos = jnp.sin(angle), jnp.cos(angle)
-        mass = params.cart_mass + params.pole_mass
-        moment = params.pole_mass * params.half_length
-        push = (jnp.where(action == 1, params.force, -params.force) + moment * spin**2 * sin) / mass
-        lever = params.half_length * (4 / 3 - params.pole_mass * cos**2 / mass)
-        spin_rate = (params.gravity * sin - cos * push) / lever
-        acceleration = push - moment * spin_rate * cos / mass
-        state = state + self.dt * jnp.array([velocity, acceleration, spin, spin_rate], jnp.float32)
+        state = cart_pole_step(state, jnp.where(action == 1, params.force, -params.force), params)
         fallen = (jnp.abs(state[0]) > self.MAX_X) | (jnp.abs(state[2]) > self.MAX_ANGLE)
         return state, TimeStep(state, 1.0, fallen)
 
@@ -115,6 +107,19 @@ class CartPole(BuiltIn):
         canvas.line([(x - 0.15, 0), (x + 0.15, 0)], 0.26, INK)
         canvas.line([(x, 0), (x + length * math.sin(angle), length * math.cos(angle))], 0.08, BODY)
         return canvas.pixels()
+
+
+def cart_pole_step(state: jax.Array, force: jax.Array, params: CartPoleParams) -> jax.Array:
+    """An explicit Euler step under a force on the cart, in N."""
+    _, velocity, angle, spin = state
+    sin, cos = jnp.sin(angle), jnp.cos(angle)
+    mass = params.cart_mass + params.pole_mass
+    moment = params.pole_mass * params.half_length
+    push = (force + moment * spin**2 * sin) / mass
+    lever = params.half_length * (4 / 3 - params.pole_mass * cos**2 / mass)
+    spin_rate = (params.gravity * sin - cos * push) / lever
+    acceleration = push - moment * spin_rate * cos / mass
+    return state + CartPole.dt * jnp.array([velocity, acceleration, spin, spin_rate], jnp.float32)
 
 
 class MountainCarParams(Settings):

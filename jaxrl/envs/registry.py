@@ -16,6 +16,8 @@ from jaxrl.envs.host import atari, gym, pettingzoo
 from jaxrl.envs.host.base import HostEnv, blaming_the_environment
 from jaxrl.envs.matrix_games import Coordination, MatchingPennies, MatrixGame, PrisonersDilemma
 from jaxrl.envs.particles.tasks import SpeakerListener, Spread, Tag
+from jaxrl.envs.plants.built_in import PLANTS, make_plant
+from jaxrl.envs.plants.plant import Reward
 from jaxrl.envs.points import PointReach, PointUMaze
 from jaxrl.envs.wrappers import ActionRepeat, TimeLimit, Wrapper
 
@@ -56,6 +58,11 @@ FAMILIES = {
         lambda: list(BUILT_INS),
         lambda name: BUILT_INS[name].params.names(),
         lambda name, settings: BUILT_INS[name](**settings),
+    ),
+    "plant": Family(
+        lambda: list(PLANTS),
+        lambda name: Reward.names(),
+        lambda name, settings: make_plant(name).with_reward(**settings),
     ),
     "brax": Family(brax_goals.names, brax_goals.settings, brax_goals.make),
     "playground": Family(playground.names, playground.settings, playground.make),

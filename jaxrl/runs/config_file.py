@@ -10,10 +10,11 @@ from typing import Any
 import yaml
 
 from jaxrl.core.errors import InputError
+from jaxrl.core.text import read_text
 from jaxrl.core.values import read_literal, read_path
 from jaxrl.runs.stored_config import OBJECT
 
-_MAX_BYTES, _MAX_DEPTH, _MAX_VALUES = 1_000_000, 16, 10_000
+_MAX_DEPTH, _MAX_VALUES = 16, 10_000
 _TOO_DEEP = f"it is nested over {_MAX_DEPTH} levels deep"
 _TOO_MANY = f"it has over {_MAX_VALUES:,} values"
 # Within the table `env`, these name the environment itself.
@@ -34,7 +35,7 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
         ".json": _parse_json,
     }
     try:
-        text = _read_text(path)
+        text = read_text(path, most_megabytes=1)
         if path.suffix.lower() not in parsers:
             raise ValueError("its name must end in .toml, .yaml, .yml or .json")
         content = parsers[path.suffix.lower()](text) if text.strip() else None
@@ -51,19 +52,6 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
         raise InputError(f"cannot read the config {path}: {_TOO_DEEP}") from None
     except ValueError as error:
         raise InputError(f"cannot read the config {path}: {error}") from error
-
-
-def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
-        raise ValueError("it is larger than 1 MB")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        raise ValueError("it is not UTF-8 text; save it as that") from None
-    # Text pasted from a web page has no-break spaces, which nobody can see.
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _parse_json(text: str) -> Any:

@@ -126,6 +126,10 @@ class Run:
         """The noise-free policy of one of `seeds`, by default the first."""
         return Policy(self.agent, take(self.agent_state, self._index(seed)))
 
+    def make_env(self) -> Any:
+        """The environment that the run trained on, with its settings."""
+        return self._choose_env(None)
+
     def evaluate(
         self,
         episodes: int | None = None,

@@ -5,8 +5,11 @@ import subprocess
 import sys
 
 import jax.monitoring
+import numpy as np
+import onnxruntime
 import pytest
 
+import jaxrl
 from jaxrl.cli.main import main
 
 TINY = "train td3 --env Pendulum-v1 --steps 300 --set hidden=8 --set warmup-steps=100"
@@ -70,7 +73,7 @@ def test_bad_input_gets_one_line_before_anything_compiles(
     assert (printed.out, compilations, list(tmp_path.iterdir())) == ("", [], [])
 
 
-def test_a_run_reports_and_is_never_overwritten(tmp_path, capsys, compilations):
+def test_a_run_reports_exports_and_is_never_overwritten(tmp_path, capsys, compilations):
     arguments = [*TINY.split(), "--num-seeds", "2", "--out", str(tmp_path)]
     assert main(arguments) == 0
     printed, summary = capsys.readouterr(), json.loads((tmp_path / "summary.json").read_text())
@@ -78,6 +81,13 @@ def test_a_run_reports_and_is_never_overwritten(tmp_path, capsys, compilations):
     assert re.search(r"step 300/300  eval .* return .* steps/s  0:00:00 left\n", printed.err)
     assert "\x1b" not in printed.err
     assert [event["fun_name"] for event in compilations].count("jit(chunk)") == 1
+
+    assert main(["export", str(tmp_path), "--seed", "1"]) == 0
+    assert main(["export", str(tmp_path), "--format", "polar", "--seed", "1"]) == 0
+    expected = jaxrl.load(tmp_path).policy(1)(obs := np.float32([[0.6, 0.8, -2]]))
+    exported = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, {"obs": obs})[0]
+    read = jaxrl.export.read_controller(tmp_path / "policy.polar.txt")(obs)
+    np.testing.assert_allclose([exported, read], [expected] * 2, atol=1e-5)
 
     def contents():
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}

@@ -1,0 +1,68 @@
+"""The commands that lead to a controller's file: `control` and `export`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import jaxrl
+from jaxrl.cli.options import folder_argument, set_option, show, unused_path
+from jaxrl.core.errors import InputError
+
+
+@click.command()
+@click.argument("plant")
+@click.option("--out", metavar="DIR", help="A new or empty folder. Default: one in runs/.")
+@click.option("--seed", default="0", metavar="S", help="Of the trainings.")
+@click.option(
+    "--expert",
+    "experts",
+    multiple=True,
+    metavar="PATH",
+    help="A run's folder or a controller's text file. Repeatable. Default: two are trained.",
+)
+@click.option("--activations", metavar="NAMES", help="Of ReachNN's files, such as ReLU_tanh.")
+@set_option("mixing.algorithm=ddpg")
+def control(
+    plant: str,
+    out: str | Path | None,
+    seed: Any,
+    experts: tuple[str, ...],
+    activations: str | None,
+    settings: dict[str, Any],
+) -> None:
+    """Switch, mix and distil experts for vanderpol, poly3d, poly3d-reduced or cartpole."""
+    from jaxrl.control.recipe import split_parts
+
+    split_parts(settings)  # Before a name can meet one of the pipeline's own arguments.
+    if activations and not experts:
+        raise InputError("--activations describes the files of --expert, and none is given")
+    name = jaxrl.control.make_plant(plant).name
+    out = unused_path(f"runs/control-{name}") if out is None else out
+    given = [
+        jaxrl.load(x) if Path(x).is_dir() else jaxrl.export.read_controller(x, activations)
+        for x in experts
+    ]
+    result = jaxrl.control.run_pipeline(plant, given or None, out=out, seed=seed, **settings)
+    show(*repr(result).splitlines(), f"Table, portraits and students: {out}")
+
+
+@click.command()
+@folder_argument
+@click.option("--format", "format_", metavar="onnx|reachnn|polar", help="Default: onnx.")
+@click.option("--out", metavar="FILE", help="Default: policy.onnx or policy.FORMAT.txt in DIR.")
+@click.option("--seed", type=int, metavar="S", help="Default: the run's first.")
+@click.option("--best", is_flag=True, help="Take the best policy, not the last.")
+def export(folder: str, format_: str | None, out: str | None, seed: int | None, best: bool) -> None:
+    """Write a run's policy for a robot or a verifier."""
+    from jaxrl.export.writing import read_format, suffix
+
+    format_ = read_format(format_, Path(out or "policy.onnx"))
+    path = Path(folder, "policy" + suffix(format_)) if out is None else out
+    run = jaxrl.load(folder)
+    policy = (run.best() if best else run).policy(seed)
+    jaxrl.export.write_controller(policy, path, format=format_)
+    if format_ == "reachnn":
+        activations = jaxrl.export.as_dense(policy).activations
+        show(f"Activations, which the file leaves out: {activations[0]}_{activations[-1]}")
+    show(f"Policy: {path}")

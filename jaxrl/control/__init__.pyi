@@ -1,0 +1,16 @@
+from .assessment import Assessment as Assessment
+from .assessment import assess as assess
+from .combining import Mixing as Mixing
+from .combining import Switching as Switching
+from .controllers import linear as linear
+from .controllers import lqr as lqr
+from .controllers import polynomial as polynomial
+from .distillation import distill as distill
+from .falsification import falsify as falsify
+from .pipeline import run_pipeline as run_pipeline
+from .plants import Plant as Plant
+from .plants import Reward as Reward
+from .plants import make_plant as make_plant
+from .result import PipelineResult as PipelineResult
+from .simulation import Trajectories as Trajectories
+from .simulation import simulate as simulate

@@ -1,0 +1,118 @@
+"""How safe, how thrifty and how steep a controller is."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxrl.control.controllers import Controller, as_controller
+from jaxrl.control.simulation import Path, Trajectories, as_trajectories, draw_runs, run_once
+from jaxrl.core.errors import InputError
+from jaxrl.core.types import Key
+from jaxrl.core.values import SEED, SIZE, read_amplitudes, read_value
+from jaxrl.envs.plants.built_in import make_plant
+from jaxrl.envs.plants.plant import Plant
+from jaxrl.export.dense import DenseController
+from jaxrl.export.layers import as_dense
+from jaxrl.ops.trees import take
+
+CONDITIONS = ("clean", "noise", "attack")
+# Of the sensor error: small enough to leave the slope as it is, and well above float32's rounding.
+_PROBE = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Assessment:
+    """The dicts are by condition: "clean", "noise" and "attack".
+
+    Attributes:
+        safe_rate: The share of runs that stay safe for the whole horizon.
+        energy: The mean over those of the summed 1-norms of the inputs. NaN if there is none.
+        lipschitz: The bound of a dense controller, with its inputs to the plant scaled to
+            [-1, 1]. `None` for others.
+        trajectories: The runs.
+    """
+
+    safe_rate: dict[str, float]
+    energy: dict[str, float]
+    lipschitz: float | None
+    trajectories: dict[str, Trajectories] = dataclasses.field(repr=False)
+
+
+def assess(
+    plant: str | Plant,
+    controller: Any,
+    *,
+    runs: int = 500,
+    sensor_error: ArrayLike | None = None,
+    seed: int = 0,
+) -> Assessment:
+    """Runs a controller clean, under uniform sensor noise, and under a gradient-sign attack.
+
+    All in one compiled call. Only what the controller sees is perturbed.
+
+    Args:
+        plant: A `Plant` or a built-in's name.
+        controller: A run, a policy, or a function in JAX from a state to an input.
+        runs: Per condition.
+        sensor_error: The largest error of each state. Default: the plant's.
+        seed: Fixes the starts and the disturbances, for all controllers and conditions alike.
+    """
+    plant, runs = make_plant(plant), read_value("runs", runs, int, SIZE)
+    given = plant.sensor_error if sensor_error is None else sensor_error
+    error = read_amplitudes("sensor_error", given, plant.starts.size)
+    function = as_controller(plant, controller)
+
+    def run(condition: jax.Array, start: jax.Array, key: Key) -> Path:
+        def sensor(state: jax.Array, key: Key) -> jax.Array:
+            noise = error * jax.random.uniform(key, state.shape, jnp.float32, -1, 1)
+            attack = error * attack_direction(function, state, _PROBE * noise)
+            return state + jax.lax.select_n(condition, jnp.zeros_like(noise), noise, attack)
+
+        return run_once(plant, function, start, key, sensor)
+
+    @jax.jit
+    def run_all(key: Key) -> Any:
+        each = jax.vmap(jax.vmap(run, (None, 0, 0)), (0, None, None))
+        return each(jnp.arange(len(CONDITIONS)), *draw_runs(plant, key, runs))
+
+    paths = jax.device_get(run_all(jax.random.key(read_value("seed", seed, int, SEED))))
+    results = {name: as_trajectories(take(paths, index)) for index, name in enumerate(CONDITIONS)}
+    return Assessment(
+        safe_rate={name: float(each.is_safe.mean()) for name, each in results.items()},
+        energy={name: _energy(each) for name, each in results.items()},
+        lipschitz=_lipschitz(plant, controller),
+        trajectories=results,
+    )
+
+
+def attack_direction(controller: Controller, state: jax.Array, offset: jax.Array) -> jax.Array:
+    """The signs of the error that changes the input most (Goodfellow et al. 2015).
+
+    The change has no slope at the state itself, so it is taken at a small offset. Where it has
+    none there either, the offset's signs serve, or saturating would be a defence.
+    """
+    seen, pull_back = jax.vjp(controller, state + offset)
+    (slope,) = pull_back(seen - controller(state))
+    return jnp.sign(jnp.where(jnp.abs(slope) > 0, slope, offset))
+
+
+def _energy(runs: Trajectories) -> float:
+    totals = np.abs(runs.inputs[runs.is_safe]).sum(axis=(1, 2), dtype=float)
+    return float(totals.mean()) if len(totals) else math.nan
+
+
+def _lipschitz(plant: Plant, controller: Any) -> float | None:
+    try:
+        dense = as_dense(controller)
+    except InputError:
+        return None
+    half_range = (plant.inputs.high - plant.inputs.low).astype(float) / 2
+    if dense.activations[-1] != "Affine":
+        return dense.lipschitz() / float(half_range.min())
+    kernels = [*dense.kernels[:-1], dense.kernels[-1] / half_range]
+    return DenseController(kernels, dense.biases, dense.activations, 0, dense.scale).lipschitz()

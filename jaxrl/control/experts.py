@@ -1,0 +1,46 @@
+"""Trains the demonstration's experts, and stops them while they are still imperfect."""
+
+import warnings
+from collections.abc import Sequence
+
+import jax
+
+from jaxrl.control.controllers import Controller, as_controller, polynomial
+from jaxrl.control.stage import Snapshot, Stage
+from jaxrl.core.types import Key
+from jaxrl.runs.policy import Policy
+
+_TRIES = 8
+_POLYNOMIAL: dict[tuple[int, ...], float] = {
+    (1, 0, 0): 6.34, (0, 1, 0): -2.96, (0, 0, 1): -1.53, (2, 0, 0): 0.53, (3, 0, 0): -12.15,
+}  # fmt: skip
+
+
+def paper_experts(plant_name: str | None) -> list[Controller]:
+    """Those that the paper gives as a formula, and does not train."""
+    return [polynomial(_POLYNOMIAL)] if plant_name == "poly3d-reduced" else []
+
+
+def train_experts(stage: Stage, count: int, band: Sequence[float], key: Key) -> list[Policy]:
+    """Each is the first snapshot of its own training whose safe rate lies in the band."""
+    train = stage.trainer(stage.plant, lambda policy: as_controller(stage.plant, policy))
+
+    def miss(snapshot: Snapshot) -> float:
+        return max(band[0] - snapshot.safe_rate, snapshot.safe_rate - band[1], 0)
+
+    def find(key: Key) -> Policy:
+        nearest = None
+        for own_key in jax.random.split(key, _TRIES):
+            for snapshot in train(own_key):
+                if not miss(snapshot):
+                    return snapshot.policy
+                nearest = min(nearest or snapshot, snapshot, key=miss)
+        assert nearest
+        warnings.warn(
+            f"no expert was {band[0]:.0%} to {band[1]:.0%} safe in {_TRIES} trainings, so one that "
+            f"is {nearest.safe_rate:.0%} safe serves; change expert.steps or expert.safe_rate",
+            stacklevel=2,
+        )
+        return nearest.policy
+
+    return [*map(find, jax.random.split(key, count))]

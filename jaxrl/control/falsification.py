@@ -1,0 +1,63 @@
+"""Searches for starts from which a controller leaves the safe set."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.control.controllers import as_controller
+from jaxrl.control.simulation import draw_runs, run_once
+from jaxrl.core.types import Key
+from jaxrl.core.values import SEED, SIZE, read_value
+from jaxrl.envs.plants.built_in import make_plant
+from jaxrl.envs.plants.plant import Plant
+from jaxrl.ops.random import fused
+
+# The first and last round's deviation of a move, as a share of the starts' width.
+_MOVES = (0.25, 0.002)
+
+
+def falsify(
+    plant: str | Plant, controller: Any, *, climbers: int = 500, rounds: int = 30, seed: int = 0
+) -> np.ndarray:
+    """`[found, state]` starts from which the undisturbed plant leaves the safe set.
+
+    Each climber draws a start, and tries ever smaller random moves. It keeps those that bring its
+    run no farther from the border, until it crosses. Finding none proves nothing.
+
+    Args:
+        plant: A `Plant` or a built-in's name.
+        controller: A run, a policy, or a function in JAX from a state to an input.
+        climbers: The most starts that it can find.
+        rounds: The moves that each tries.
+        seed: Draws the starts and moves.
+
+    Returns:
+        Distinct starts, which `simulate(..., seed=None)` replays. Those deepest in the box of
+        starts come first, since a start on its border may leave under any controller.
+    """
+    plant = make_plant(plant)
+    function, low, high = as_controller(plant, controller), plant.starts.low, plant.starts.high
+    climbers = read_value("climbers", climbers, int, SIZE)
+    # The first round only judges the draws.
+    moves = np.r_[0, np.geomspace(*_MOVES, read_value("rounds", rounds, int, SIZE))]
+
+    def climb(start: jax.Array, key: Key) -> Any:
+        def try_move(best: Any, move: jax.Array) -> tuple[Any, None]:
+            start, margin = best
+            moved = jnp.clip(start + move, low, high)
+            new = run_once(plant, function, moved, None, None).margin
+            keeps = (margin >= 0) & (new <= margin) & (plant.margin(moved) >= 0)
+            return (jnp.where(keeps, moved, start), jnp.where(keeps, new, margin)), None
+
+        noise = jax.random.normal(fused(key), (len(moves), len(low)), jnp.float32)
+        return jax.lax.scan(
+            try_move, (start, jnp.inf), noise * np.outer(moves, high - low).astype(np.float32)
+        )[0]
+
+    search = jax.jit(lambda key: jax.vmap(climb)(*draw_runs(plant, key, climbers)))
+    starts, margins = jax.device_get(search(jax.random.key(read_value("seed", seed, int, SEED))))
+    found: np.ndarray = np.unique(starts[margins < 0], axis=0)
+    depth = np.minimum(found - low, high - found) / np.where(high > low, high - low, np.inf)
+    return found[np.argsort(-np.where(high > low, depth, 1).min(axis=1), kind="stable")]

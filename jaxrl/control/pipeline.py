@@ -1,0 +1,101 @@
+"""The whole way from experts to students (Wang et al. 2021, arXiv:2103.05046)."""
+
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl.control.assessment import assess
+from jaxrl.control.combining import Mixing, Switching
+from jaxrl.control.controllers import lqr
+from jaxrl.control.experts import paper_experts, train_experts
+from jaxrl.control.falsification import falsify
+from jaxrl.control.recipe import read_recipe
+from jaxrl.control.result import STUDENTS, PipelineResult, check_free
+from jaxrl.control.stage import safest
+from jaxrl.core.errors import InputError
+from jaxrl.core.values import SEED, read_path, read_value
+from jaxrl.envs.plants.built_in import make_plant
+from jaxrl.envs.plants.plant import Plant
+
+_EXPERTS = 2
+
+
+def run_pipeline(
+    plant: str | Plant,
+    experts: Sequence[Any] | None = None,
+    *,
+    out: str | Path | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    **settings: Any,
+) -> PipelineResult:
+    """Switches and mixes experts, distils the mixture into two students, and assesses them all.
+
+    Args:
+        plant: A `Plant`, or a built-in's name, which brings its tuned settings.
+        experts: Runs, policies, or functions in JAX from a state to an input. Default: two that
+            are trained, and stopped while they are imperfect.
+        out: A new or empty folder for the table, the portraits and the exported networks.
+        seed: Of the trainings. The table's starts are the same for all seeds.
+        progress: Whether to name each stage on standard error.
+        **settings: As `PART.NAME`, with the parts `expert`, `switching`, `mixing`, `student`
+            and `robust`, such as `**{"mixing.algorithm": "ddpg"}`.
+    """
+    built, seed = make_plant(plant), read_value("seed", seed, int, SEED)
+    tuned_for, began = built.name if isinstance(plant, str) else None, time.monotonic()
+    recipe = read_recipe(built, tuned_for, settings)
+    if experts is not None:
+        Switching(built, experts)  # It checks them.
+    if out is not None:
+        check_free(read_path(out))
+    expert_key, switching_key, mixing_key = jax.random.split(jax.random.key(seed), 3)
+
+    def announce(stage: str) -> None:
+        if progress:
+            print(f"{time.monotonic() - began:4.0f} s  {stage}", file=sys.stderr, flush=True)
+
+    if experts is None:
+        announce("training the experts")
+        given = paper_experts(tuned_for)
+        count, band = _EXPERTS - len(given), recipe.expert_safe_rate
+        experts = [*train_experts(recipe.expert, count, band, expert_key), *given]
+    controllers = {f"expert {number}": expert for number, expert in enumerate(experts, 1)}
+
+    announce("switching")
+    switching = Switching(recipe.switching.plant, experts)
+    switch = safest(
+        recipe.switching.trainer(switching, switching.controller)(switching_key), "switching"
+    )
+    controllers["switching"] = switching.controller(switch)
+    controllers["soft switching"] = switching.controller(switch, soft=True)
+
+    announce("mixing")
+    mixing = Mixing(recipe.mixing.plant, experts, max_weight=recipe.max_weight)
+    mixer = safest(recipe.mixing.trainer(mixing, mixing.controller)(mixing_key), "mixing")
+    teacher = controllers["mixing"] = mixing.controller(mixer)
+
+    announce("distilling")
+    controllers.update(zip(STUDENTS, recipe.students.train(teacher, seed), strict=True))
+
+    announce("assessing")
+    try:
+        controllers["LQR"], no_baseline = lqr(built), None
+    except InputError as error:
+        no_baseline = str(error)
+    result = PipelineResult(
+        plant=built,
+        seed=seed,
+        settings=recipe.settings,
+        controllers=controllers,
+        assessments={name: assess(built, each) for name, each in controllers.items()},
+        unsafe_starts={name: falsify(built, controllers[name]) for name in STUDENTS},
+        no_baseline=no_baseline,
+    )
+    if out is not None:
+        announce("saving")
+        result.save(out)
+    return result

@@ -1,0 +1,134 @@
+"""What the pipeline gives, and the folder that it leaves."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl.control.assessment import CONDITIONS, Assessment
+from jaxrl.control.portraits import draw_portraits
+from jaxrl.core.errors import InputError
+from jaxrl.core.values import read_path
+from jaxrl.envs.plants.plant import Plant
+from jaxrl.export.writing import suffix, write_controller
+from jaxrl.runs.storage.files import replacing, write_json
+from jaxrl.runs.views.figure import Figure, as_png
+
+STUDENTS = ("direct student", "robust student")
+_FORMAT_VERSION = 1
+_LISTED_STARTS = 10
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class PipelineResult:
+    """It prints as the table. The dicts are by its rows, such as "robust student".
+
+    Attributes:
+        plant: The plant.
+        seed: Of the trainings.
+        settings: As resolved, by their flat names.
+        controllers: The students and trained experts are policies, and the others functions.
+        assessments: Each controller's figures and runs.
+        unsafe_starts: What `falsify` found for each student, as `[found, state]`.
+        no_baseline: Why there is no LQR, if there is none.
+    """
+
+    plant: Plant
+    seed: int
+    settings: dict[str, Any]
+    controllers: dict[str, Any]
+    assessments: dict[str, Assessment]
+    unsafe_starts: dict[str, np.ndarray]
+    no_baseline: str | None
+
+    def __repr__(self) -> str:
+        conditions = "".join(f"{name:>8}" for name in CONDITIONS)
+        lines = [
+            f"{self.plant.name:<16}{'safe, %':>24}{'energy':>24}",
+            f"{'':16}{conditions}{conditions}{'Lipschitz':>11}",
+        ]
+        for name, each in self.assessments.items():
+            numbers = [*(100 * rate for rate in each.safe_rate.values()), *each.energy.values()]
+            lines.append(f"{name:<16}{''.join(map(_cell, numbers))}   {_cell(each.lipschitz)}")
+        lines += [f"There is no linear baseline: {self.no_baseline}."] * bool(self.no_baseline)
+        for name, starts in self.unsafe_starts.items():
+            example = f", such as {np.array2string(starts[0], precision=4)}" if len(starts) else ""
+            lines.append(f"The search found {len(starts)} unsafe start(s) for the {name}{example}.")
+        return "\n".join(lines)
+
+    def table(self) -> dict[str, Any]:
+        """The content of `table.json`."""
+        rows = {
+            name: {"safe_rate": each.safe_rate, "energy": each.energy, "lipschitz": each.lipschitz}
+            for name, each in self.assessments.items()
+        }
+        return {
+            "format_version": _FORMAT_VERSION,
+            "plant": self.plant.name,
+            "seed": self.seed,
+            "controllers": rows,
+            "unsafe_starts": {
+                x: y[:_LISTED_STARTS].tolist() for x, y in self.unsafe_starts.items()
+            },
+            "settings": {name: _plain(value) for name, value in self.settings.items()},
+        }
+
+    def plot(self) -> Figure:
+        """Each controller's phase portrait, with its safe and unsafe starts."""
+        runs = {name: each.trajectories["clean"] for name, each in self.assessments.items()}
+        return draw_portraits(self.plant, runs)
+
+    def save(self, folder: str | Path) -> None:
+        """Writes the table, the portraits and the networks into a new or empty folder."""
+        check_free(folder := read_path(folder))
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (name for name in self.controllers if name.startswith("expert")):
+            # Only those that are dense networks have such a file.
+            with contextlib.suppress(InputError):
+                self._export(name, folder, "polar")
+        formats = ["polar", "reachnn", *["onnx"] * bool(importlib.util.find_spec("onnx"))]
+        refusals = []
+        for name in STUDENTS:
+            for format_ in formats:
+                try:
+                    self._export(name, folder, format_)
+                except InputError as error:
+                    refusals.append(f"The {name} has no {format_} file: {error}.")
+        for name, content in {
+            "table.txt": "\n".join([repr(self), *refusals, ""]).encode(),
+            "portraits.png": as_png(self.plot()),
+        }.items():
+            with replacing(folder / name) as file:
+                file.write(content)
+        write_json(folder / "table.json", self.table())
+
+    def _export(self, name: str, folder: Path, format_: str) -> None:
+        path = folder / (name.replace(" ", "_") + suffix(format_))
+        write_controller(self.controllers[name], path, format=format_)
+
+
+def check_free(folder: Path) -> None:
+    """Refuses a place that holds anything, or that cannot be written."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is no empty folder; choose a new one")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"cannot write {folder}: {nearest} is no folder that you may write in")
+
+
+def _cell(number: float | None) -> str:
+    return f"{'-':>8}" if number is None or math.isnan(number) else f" {number:7.1f}"
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it. A module or an optimiser is only named."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    return value if isinstance(value, str | int | float | None) else type(value).__name__

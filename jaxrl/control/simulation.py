@@ -1,0 +1,100 @@
+"""Runs a plant in closed loop."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxrl.control.controllers import Controller, as_controller
+from jaxrl.core.errors import InputError
+from jaxrl.core.types import Key
+from jaxrl.core.values import SEED, read_value
+from jaxrl.envs.plants.built_in import make_plant
+from jaxrl.envs.plants.plant import Plant
+from jaxrl.ops.random import fused
+
+# What a controller sees of a state.
+Sensor = Callable[[jax.Array, Key], jax.Array]
+
+
+class Path(NamedTuple):
+    """One run: `[step + 1, state]` states, `[step, input]` inputs, and its least margin."""
+
+    states: jax.Array
+    inputs: jax.Array
+    margin: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Trajectories:
+    """Runs of a plant. One that has left the safe set stays where it did, without an input.
+
+    Attributes:
+        states: `[run, step + 1, state]`.
+        inputs: `[run, step, input]`, clipped.
+        is_safe: `[run]`, for the whole horizon.
+    """
+
+    states: np.ndarray
+    inputs: np.ndarray
+    is_safe: np.ndarray
+
+
+def run_once(
+    plant: Plant, controller: Controller, start: jax.Array, key: Key | None, sensor: Sensor | None
+) -> Path:
+    """Without a key, there is no disturbance and no sensor."""
+
+    def step(so_far: tuple[jax.Array, jax.Array], time: jax.Array) -> tuple[Any, Any]:
+        (state, margin), seen, plant_key = so_far, so_far[0], None
+        if key is not None:
+            plant_key, sensor_key = jax.random.split(jax.random.fold_in(fused(key), time))
+            seen = sensor(state, sensor_key) if sensor else state
+        input_, is_safe = plant.clip(controller(seen)), margin >= 0
+        state = jnp.where(is_safe, plant.advance(state, input_, plant_key), state)
+        margin = jnp.minimum(margin, plant.margin(state))
+        return (state, margin), (state, jnp.where(is_safe, input_, 0))
+
+    # A safe start's own margin is left out: it would draw a search to the border for nothing.
+    margin = jnp.where((own := plant.margin(start)) < 0, own, jnp.inf)
+    (_, margin), (states, inputs) = jax.lax.scan(step, (start, margin), jnp.arange(plant.horizon))
+    return Path(jnp.concatenate([start[None], states]), inputs, margin)
+
+
+def draw_runs(plant: Plant, key: Key, count: int) -> tuple[jax.Array, Key]:
+    """`[count, state]` starts, and a key for each run. A larger count begins with the same."""
+    keys = jax.vmap(lambda index: jax.random.split(jax.random.fold_in(key, index)))(
+        jnp.arange(count)
+    )
+    return jax.vmap(plant.draw_start)(keys[:, 0]), keys[:, 1]
+
+
+def simulate(
+    plant: str | Plant, controller: Any, starts: ArrayLike, *, seed: int | None = 0
+) -> Trajectories:
+    """Runs a controller from `[run, state]` starts.
+
+    Args:
+        plant: A `Plant` or a built-in's name.
+        controller: A run, a policy, or a function in JAX from a state to an input.
+        starts: One start counts as one run.
+        seed: Draws the disturbance. `None` leaves it out.
+    """
+    plant, starts = make_plant(plant), np.atleast_2d(np.asarray(starts, np.float32))
+    if starts.shape[1:] != plant.starts.shape:
+        raise InputError(f"starts must be [run, {plant.starts.size}], not {list(starts.shape)}")
+    seed = read_value("seed", seed, int | None, SEED)
+    keys = None if seed is None else jax.random.split(jax.random.key(seed), len(starts))
+    run = functools.partial(run_once, plant, as_controller(plant, controller), sensor=None)
+    return as_trajectories(jax.jit(jax.vmap(run))(starts, keys))
+
+
+def as_trajectories(paths: Path) -> Trajectories:
+    """From stacked paths."""
+    states, inputs, margin = map(np.array, paths)
+    return Trajectories(states, inputs, margin >= 0)

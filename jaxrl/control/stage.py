@@ -1,0 +1,94 @@
+"""One training of the pipeline, whose policy is judged on the plant as it goes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.agents.base import Agent, AgentState
+from jaxrl.control.controllers import Controller
+from jaxrl.control.simulation import draw_runs, run_once
+from jaxrl.core.errors import RunError
+from jaxrl.core.protocols import Environment
+from jaxrl.core.types import Key
+from jaxrl.envs.plants.plant import Plant
+from jaxrl.runs.policy import Policy
+from jaxrl.training.loop import Loop
+
+# Far from the seeds that users give `assess`, so that no choice is made on the table's starts.
+VALIDATION_SEED = 2**31 - 1
+# One start in a thousand is not worth an early policy, which may spend twice the energy.
+_AS_SAFE = 0.0009
+
+
+class Snapshot(NamedTuple):
+    """A policy on its way, with its figures on the validation starts."""
+
+    policy: Policy
+    safe_rate: float
+    energy: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """An agent that trains on a plant, or on a combination of experts for it.
+
+    Attributes:
+        agent: With its schedule set.
+        plant: As it is trained on, with this stage's reward and horizon.
+        judged_plant: With the whole horizon.
+        steps: Over all environments.
+        num_envs: Copies of the environment.
+        snapshots: How often the policy is judged.
+        validation_runs: On how many starts.
+    """
+
+    agent: Agent[Any]
+    plant: Plant
+    judged_plant: Plant
+    steps: int
+    num_envs: int
+    snapshots: int
+    validation_runs: int
+
+    def trainer(
+        self, env: Environment, as_controller: Callable[[Policy], Controller]
+    ) -> Callable[[Key], Iterator[Snapshot]]:
+        """A function that trains afresh from a key. All its calls share one compilation."""
+        loop = Loop(self.agent, env, self.num_envs)
+        iterations = math.ceil(self.steps / loop.steps_per_iteration)
+        start, chunk = jax.jit(loop.init), jax.jit(loop.chunk)
+
+        @jax.jit
+        def judge(state: AgentState, key: Key) -> tuple[jax.Array, jax.Array]:
+            runs = draw_runs(self.judged_plant, key, self.validation_runs)
+            controller = as_controller(Policy(self.agent, state))
+            paths = jax.vmap(
+                functools.partial(run_once, self.judged_plant, controller, sensor=None)
+            )(*runs)
+            is_safe, energy = paths.margin >= 0, jnp.abs(paths.inputs).sum(axis=(1, 2))
+            return is_safe.mean(), jnp.where(is_safe, energy, 0).sum() / is_safe.sum().clip(1)
+
+        def train(key: Key) -> Iterator[Snapshot]:
+            state, count = start(self.agent, key), min(self.snapshots, iterations)
+            for index in range(count):
+                due = iterations * (index + 1) // count - iterations * index // count
+                state, _ = chunk(self.agent, state, due)
+                figures = judge(state.agent, jax.random.key(VALIDATION_SEED))
+                yield Snapshot(Policy(self.agent, state.agent), *map(float, figures))
+
+        return train
+
+
+def safest(snapshots: Iterator[Snapshot], what: str) -> Policy:
+    """Among those that are about as safe as the safest, that with the least energy."""
+    judged = list(snapshots)
+    highest = max(each.safe_rate for each in judged)
+    if not highest:
+        raise RunError(f"{what} found no policy that is ever safe; check the plant and the experts")
+    equals = (each for each in judged if each.safe_rate > highest - _AS_SAFE)
+    return min(equals, key=lambda each: each.energy).policy

@@ -1,0 +1,142 @@
+"""An agent that imitates recorded actions."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrl.agents.base import Agent, AgentState, or_default
+from jaxrl.agents.learner import Learner
+from jaxrl.core.errors import InputError
+from jaxrl.core.settings import static, traced
+from jaxrl.core.spaces import Choices, Discrete, array_spaces, zeros
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Key, Metrics, PyTree
+from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE, read_amplitudes
+from jaxrl.networks.calls import call, init_network
+from jaxrl.networks.default import Network
+from jaxrl.networks.heads import CategoricalHead, MultiCategoricalHead
+from jaxrl.networks.inputs import inputs_of, without_privileged
+from jaxrl.ops.distributions import Categorical
+
+
+class Lesson(NamedTuple):
+    """`[batch, ...]` observations, and the teacher's actions in [-1, 1] or 0..n-1."""
+
+    obs: PyTree
+    action: jax.Array
+
+
+class StudentState(AgentState):
+    """The state of a student."""
+
+    actor: Learner
+
+
+class Student(Agent[StudentState]):
+    """Direct and robust distillation (Wang et al. 2021, arXiv:2103.05046).
+
+    A tanh output descends the squared error to continuous actions, and logits the cross-entropy
+    to discrete ones. In a share of the batches, s becomes s + perturbation * sign(dloss/ds) first.
+    """
+
+    learning_rate: float = 1e-3
+    batch_size: int = 100
+    hidden: tuple[int, ...] = (25,)
+
+    samples: int = static(150_000, "Observations to record from the teacher's runs.", SIZE)
+    epochs: int = static(100, "Passes over them.", SIZE)
+    weight_decay: float = traced(0.0, "L2 penalty on all parameters.", NON_NEGATIVE)
+    perturbed_share: float = traced(0.0, "Share of batches that are perturbed.", FRACTION)
+    perturbation: tuple[float, ...] = static(
+        (), "How far: one number, or one for each float of an observation.", NON_NEGATIVE
+    )
+
+    def init(self, key: Key, spec: EnvSpec) -> StudentState:
+        """Draws the network."""
+        obs = without_privileged(zeros(spec.observation_space, 2))
+        params = init_network("actor", self._actor(spec), key, obs, size=_outputs(spec))
+        actor = Learner.create(params, self._actor_optimizer())
+        return StudentState(spec=spec, normalizer=self._init_normalizer(spec), actor=actor)
+
+    def act(
+        self,
+        state: StudentState,
+        obs: PyTree,
+        carry: PyTree,
+        key: Key,
+        *,
+        step: ArrayLike | None = None,
+        explore: bool = True,
+    ) -> tuple[jax.Array, PyTree, PyTree]:
+        """It never explores."""
+        answer = self._answer(state, state.actor.params, obs)
+        return answer.noise_free() if isinstance(answer, Categorical) else answer, (), carry
+
+    def update(
+        self, state: StudentState, batch: Lesson, key: Key, *, step: ArrayLike | None = None
+    ) -> tuple[StudentState, Metrics]:
+        """One step on a batch, which is perturbed by chance."""
+        params, obs = state.actor.params, batch.obs
+        if self.perturbation:
+            is_perturbed = jax.random.uniform(key) < self.perturbed_share
+            obs = jax.lax.cond(is_perturbed, lambda: self.perturb(state, batch), lambda: obs)
+        loss, slopes = jax.value_and_grad(self.loss, 1)(state, params, obs, batch.action)
+        slopes = jax.tree.map(lambda slope, x: slope + self.weight_decay * x, slopes, params)
+        actor = state.actor.descend(slopes, self._actor_optimizer(self._decay(step)))
+        return state.replace(actor=actor), {"loss": loss}
+
+    def loss(
+        self, state: StudentState, params: PyTree, obs: PyTree, action: jax.Array
+    ) -> jax.Array:
+        """The mean over a batch."""
+        answer = self._answer(state, params, obs)
+        if isinstance(answer, Categorical):
+            return -answer.log_prob(action).mean()
+        return jnp.mean((answer - action) ** 2)
+
+    def perturb(self, state: StudentState, batch: Lesson) -> PyTree:
+        """The observations with each float moved the way that raises the loss."""
+        slopes = jax.grad(self.loss, 2, allow_int=True)(state, state.actor.params, *batch)
+        parts, structure = jax.tree.flatten(batch.obs)
+        moved = zip(parts, jax.tree.leaves(slopes), self.amplitudes(state.spec), strict=True)
+        return jax.tree.unflatten(
+            structure,
+            [
+                part if size is None else part + (size[None] * jnp.sign(slope)).astype(part.dtype)
+                for part, slope, size in moved
+            ],
+        )
+
+    def amplitudes(self, spec: EnvSpec) -> list[np.ndarray | None]:
+        """`perturbation` for each array of an observation, or `None` for one that is left alone."""
+        parts = array_spaces(spec.observation_space)
+        seen = {path for path, _ in inputs_of(spec, privileged=False)}
+        sizes = [x.size * (path in seen and x.dtype.kind == "f") for path, x in parts.items()]
+        if not any(sizes):
+            raise InputError("the observations hold no floats to perturb; leave perturbation out")
+        flat = read_amplitudes("perturbation", self.perturbation, sum(sizes))
+        pieces = zip(np.split(flat, np.cumsum(sizes)[:-1]), parts.values(), strict=True)
+        return [piece.reshape(part.shape) if piece.size else None for piece, part in pieces]
+
+    def _answer(self, state: StudentState, params: PyTree, obs: PyTree) -> jax.Array | Categorical:
+        space, obs = state.spec.action_space, state.see(obs)
+        outputs = call(self._actor(state.spec), params, without_privileged(obs))
+        if not isinstance(space, Choices):
+            return jnp.tanh(outputs)
+        is_single = isinstance(space, Discrete)
+        head = CategoricalHead(space.counts[0]) if is_single else MultiCategoricalHead(space.counts)
+        return head({}, outputs, state.spec.action_mask(obs))
+
+    def _actor(self, spec: EnvSpec) -> nn.Module:
+        inputs = inputs_of(spec, privileged=False)
+        default = Network(inputs, self._vision(), self.hidden, _outputs(spec), self.activation)
+        return or_default(self.actor, default)
+
+
+def _outputs(spec: EnvSpec) -> int:
+    space = spec.action_space
+    return sum(space.counts) if isinstance(space, Choices) else space.size

@@ -1,0 +1,67 @@
+"""The pipeline's two students, of which the robust one is kept as safe as the direct one."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxrl.control.assessment import assess
+from jaxrl.control.controllers import Controller
+from jaxrl.control.distillation import fit, watch
+from jaxrl.control.stage import VALIDATION_SEED
+from jaxrl.control.student import Student
+from jaxrl.envs.plants.plant import Plant
+from jaxrl.runs.policy import Policy
+
+
+@dataclasses.dataclass(frozen=True)
+class Students:
+    """Perturbations that a teacher's gains cannot bear make a student unsafe, so they are tried.
+
+    Attributes:
+        direct: The agent.
+        robust: The agent of the first try.
+        recorded_plant: With the horizon of the teacher's runs.
+        judged_plant: With the whole horizon.
+        tries: Each halves the weight decay and the perturbation of the one before.
+        validation_runs: On how many starts a try is judged.
+    """
+
+    direct: Student
+    robust: Student
+    recorded_plant: Plant
+    judged_plant: Plant
+    tries: int
+    validation_runs: int
+
+    def train(self, teacher: Controller, seed: int) -> tuple[Policy, Policy]:
+        """The direct one, and the first try that is as safe in all conditions, or the nearest."""
+        lesson = functools.cache(lambda count: watch(teacher, self.recorded_plant, count, seed))
+
+        def taught(student: Student) -> Policy:
+            return fit(student, self.recorded_plant.spec, lesson(student.samples), seed)
+
+        direct = taught(self.direct)
+        if self.tries == 1:
+            return direct, taught(self.robust)
+        wanted, tried = self._safe_rates(direct), []
+        for robust in map(taught, self._ever_milder()):
+            shortfall = np.maximum(wanted - self._safe_rates(robust), 0).sum()
+            tried.append((shortfall, robust))
+            if not shortfall:
+                break
+        return direct, min(tried, key=lambda each: each[0])[1]
+
+    def _ever_milder(self) -> Iterator[Student]:
+        for share in 0.5 ** np.arange(self.tries):
+            yield self.robust.replace(
+                weight_decay=share * self.robust.weight_decay,
+                perturbation=[share * each for each in self.robust.perturbation],
+            )
+
+    def _safe_rates(self, student: Policy) -> np.ndarray:
+        figures = assess(
+            self.judged_plant, student, runs=self.validation_runs, seed=VALIDATION_SEED
+        )
+        return np.array([*figures.safe_rate.values()])

@@ -1,0 +1,1 @@
+"""Dynamical systems that a controller must keep in a safe set."""

@@ -1,0 +1,79 @@
+"""Writes a policy in one of the formats."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl.core.errors import InputError, missing_extra, refuse_unknown
+from jaxrl.core.values import read_path
+from jaxrl.export.dense import DenseController
+from jaxrl.export.layers import as_dense
+from jaxrl.runs.storage.files import replacing
+
+_FORMATS = ("onnx", "reachnn", "polar")
+
+
+def write_controller(source: Any, path: str | Path, *, format: str | None = None) -> None:
+    """Writes the noise-free policy, from an observation to an action as the environment takes it.
+
+    Args:
+        source: A run, a `Policy` or a `DenseController`.
+        path: The file, which is replaced once the new one is whole.
+        format: "onnx", "reachnn" or "polar". It may be left out for a path that ends in `.onnx`.
+
+    Raises:
+        InputError: Names what the format cannot express exactly.
+    """
+    path = read_path(path)
+    format = read_format(format, path)
+    content = _as_onnx(source) if format == "onnx" else _as_text(as_dense(source), format)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(content)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def read_format(name: str | None, path: Path) -> str:
+    """The format's name in lower case, checked against the path."""
+    is_onnx = path.suffix.lower() == ".onnx"
+    if not path.name:
+        raise InputError(f"{path} is a folder; name a file")
+    if name is None and not is_onnx:
+        raise InputError(f"name the format of {path}: {', '.join(_FORMATS)}")
+    refuse_unknown("format", [name := str(name or "onnx").lower()], _FORMATS)
+    if is_onnx and name != "onnx":
+        raise InputError(f"{name} is a text format, so {path} needs another suffix")
+    return name
+
+
+def suffix(format_: str) -> str:
+    """What the names end in that jaxrl chooses itself."""
+    return ".onnx" if format_ == "onnx" else f".{format_}.txt"
+
+
+def _as_onnx(source: Any) -> bytes:
+    try:
+        from jaxrl.export.onnx.model import as_model
+    except ModuleNotFoundError as error:
+        if error.name != "onnx":
+            raise
+        raise missing_extra("ONNX export", "onnx") from error
+    content: bytes = as_model(source).SerializeToString()
+    return content
+
+
+def _as_text(controller: DenseController, format_: str) -> bytes:
+    inputs, *hidden, outputs = controller.shape
+    if format_ == "reachnn" and len(set(controller.activations[:-1])) > 1:
+        raise InputError(
+            "reachnn has one activation for all hidden layers, so it cannot express "
+            f"{', '.join(controller.activations)}; export it as polar"
+        )
+    layers = zip(controller.kernels, controller.biases, strict=True)
+    numbers = np.concatenate([np.vstack(layer).T.ravel() for layer in layers])
+    lines = [inputs, outputs, len(hidden), *hidden, *controller.activations * (format_ == "polar")]
+    lines += [f"{number:.17g}" for number in (*numbers, controller.offset, controller.scale)]
+    return "".join(f"{line}\n" for line in lines).encode()

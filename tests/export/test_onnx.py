@@ -1,0 +1,99 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import jaxrl
+from jaxrl import DDPG, DQN, PPO, SAC, TD3
+from jaxrl.core.errors import InputError
+from jaxrl.core.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from jaxrl.export import DenseController, write_controller
+from tests.export.policies import draw_observations, random_policy
+
+VECTOR, TORQUES = Box(-np.inf, np.inf, (3,)), Box([-2, 0], [2, 5])
+IMAGE = Box(0, 255, (12, 14, 3), np.uint8)
+SMALL = {"hidden": (8, 8)}
+
+
+class Unusual(nn.Module):
+    @nn.compact
+    def __call__(self, obs):
+        image = obs["image"] / 255.0
+        frames = nn.Conv(4, (3, 2), (2, 1))(jnp.stack([image, 1 - image[:, ::-1]], axis=1))
+        pooled = nn.max_pool(frames[:, 0], (2, 2), (2, 2)) + nn.avg_pool(
+            frames[:, 1], (2, 2), (2, 2)
+        )
+        tokens = nn.LayerNorm()(pooled.reshape(len(image), -1, 4))
+        tokens += nn.MultiHeadDotProductAttention(num_heads=2)(tokens)
+        joined = jnp.concatenate([tokens.mean(axis=1), nn.Embed(5, 3)(obs["kind"])], axis=1)
+        return nn.Dense(2)(nn.elu(nn.Dense(6)(nn.gelu(jnp.pad(joined, ((0, 0), (1, 0)))))))
+
+
+class Sorting(nn.Module):
+    @nn.compact
+    def __call__(self, obs):
+        return nn.Dense(2)(jnp.sort(obs))
+
+
+CASES = {
+    "td3 with a normaliser": (TD3(normalize_obs=True, **SMALL), VECTOR, TORQUES),
+    "ddpg whose noise remembers": (DDPG(noise="ou", **SMALL), Box(-1, 1, ()), Box(-1, 3, (2, 2))),
+    "sac": (SAC(**SMALL), Tuple([VECTOR, Discrete(3, start=1)]), TORQUES),
+    "ppo's clip": (PPO(normalize_obs=True, **SMALL), VECTOR, TORQUES),
+    "ppo's choices": (PPO(**SMALL), MultiBinary(4), MultiDiscrete([3, 2], start=[1, -1])),
+    "dqn": (DQN(hidden=(32,)), VECTOR, Discrete(5, start=2)),
+    "a cnn on frames": (TD3(**SMALL), Box(0, 255, (4, 36, 36), np.uint8), TORQUES),
+    "a mask": (
+        PPO(**SMALL),
+        Dict({"observation": VECTOR, "action_mask": MultiBinary(4)}),
+        Discrete(4),
+    ),
+    "a dict": (
+        TD3(normalize_obs=True, **SMALL),
+        Dict({"camera": IMAGE, "arm": Dict({"joints": VECTOR}), "privileged_state": VECTOR}),
+        TORQUES,
+    ),
+    "a user's module": (
+        DDPG(actor=Unusual(), **SMALL),
+        Dict({"image": IMAGE, "kind": Discrete(5)}),
+        TORQUES,
+    ),
+}
+
+
+def run_model(path, obs):
+    parts = jax.tree.leaves_with_path(obs)
+    named = {jax.tree_util.keystr(x, simple=True, separator=".") or "obs": y for x, y in parts}
+    named.pop("privileged_state", None)
+    return onnxruntime.InferenceSession(path).run(["action"], named)[0]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_onnxruntime_gives_the_policys_actions_for_any_batch(case, tmp_path):
+    policy = random_policy(*CASES[case])
+    obs = draw_observations(policy, 40)
+    write_controller(policy, path := tmp_path / "policy.onnx")
+    expected, got = policy(obs), run_model(path, obs)
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(got, expected, atol=1e-5, rtol=0)
+    single = run_model(path, jax.tree.map(lambda part: part[:1], obs))
+    np.testing.assert_allclose(single, expected[:1], atol=1e-5, rtol=0)
+    assert len(np.unique(expected)) > 1
+
+
+def test_a_dense_controller_becomes_the_few_operators_that_verifiers_read(tmp_path):
+    controller = DenseController([[[1, -1]], [[2], [3]]], [[0, 1], [-1]], "ReLU_Affine", 1, 2)
+    write_controller(controller, path := tmp_path / "controller.onnx")
+    assert run_model(path, np.float32([[2], [-1]])).tolist() == [[4], [8]]
+    operators = [node.op_type for node in onnx.load(path).graph.node]
+    assert operators == ["MatMul", "Add", "Relu", "MatMul", "Add", "Sub", "Mul"]
+
+
+def test_an_operation_without_a_translation_is_named_and_the_old_file_stays(tmp_path):
+    (path := tmp_path / "policy.onnx").write_text("old")
+    with pytest.raises(InputError, match="operation sort"):
+        write_controller(random_policy(jaxrl.DDPG(actor=Sorting()), VECTOR, TORQUES), path)
+    assert path.read_text() == "old"
