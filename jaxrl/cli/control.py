@@ -57,8 +57,10 @@ def export(folder: str, format_: str | None, out: str | None, seed: int | None, 
     """Write a run's policy for a robot or a verifier."""
     from jaxrl.export.writing import read_format, suffix
 
-    format_ = read_format(format_, Path(out or "policy.onnx"))
-    path = Path(folder, "policy" + suffix(format_)) if out is None else out
+    path = (
+        Path(folder, "policy" + suffix((format_ or "onnx").lower())) if out is None else Path(out)
+    )
+    format_ = read_format(format_, path)
     run = jaxrl.load(folder)
     policy = (run.best() if best else run).policy(seed)
     jaxrl.export.write_controller(policy, path, format=format_)
