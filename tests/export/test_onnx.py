@@ -6,11 +6,10 @@ import onnx
 import onnxruntime
 import pytest
 
-import jaxrl
 from jaxrl import DDPG, DQN, PPO, SAC, TD3
 from jaxrl.core.errors import InputError
 from jaxrl.core.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from jaxrl.export import DenseController, write_controller
+from jaxrl.export import DenseController, as_dense, write_controller
 from tests.export.policies import draw_observations, random_policy
 
 VECTOR, TORQUES = Box(-np.inf, np.inf, (3,)), Box([-2, 0], [2, 5])
@@ -36,6 +35,12 @@ class Sorting(nn.Module):
     @nn.compact
     def __call__(self, obs):
         return nn.Dense(2)(jnp.sort(obs))
+
+
+class Widening(nn.Module):
+    @nn.compact
+    def __call__(self, obs):
+        return nn.Dense(2)(nn.ConvTranspose(1, (2,), (2,))(obs[..., None])[..., 0])
 
 
 CASES = {
@@ -92,8 +97,17 @@ def test_a_dense_controller_becomes_the_few_operators_that_verifiers_read(tmp_pa
     assert operators == ["MatMul", "Add", "Relu", "MatMul", "Add", "Sub", "Mul"]
 
 
-def test_an_operation_without_a_translation_is_named_and_the_old_file_stays(tmp_path):
+def test_a_policy_as_dense_layers_needs_no_clip(tmp_path):
+    policy = random_policy(TD3(**SMALL), VECTOR, TORQUES)
+    write_controller(as_dense(policy), path := tmp_path / "policy.onnx")
+    obs = draw_observations(policy, 40)
+    np.testing.assert_allclose(run_model(path, obs), policy(obs), atol=1e-5, rtol=0)
+    assert not {"Min", "Max", "Clip"} & {node.op_type for node in onnx.load(path).graph.node}
+
+
+@pytest.mark.parametrize(("actor", "cause"), [(Sorting(), "sort"), (Widening(), "conv")])
+def test_an_operation_without_a_translation_is_named_and_the_old_file_stays(actor, cause, tmp_path):
     (path := tmp_path / "policy.onnx").write_text("old")
-    with pytest.raises(InputError, match="operation sort"):
-        write_controller(random_policy(jaxrl.DDPG(actor=Sorting()), VECTOR, TORQUES), path)
+    with pytest.raises(InputError, match=f"operation {cause}"):
+        write_controller(random_policy(DDPG(actor=actor), VECTOR, TORQUES), path)
     assert path.read_text() == "old"
