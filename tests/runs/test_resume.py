@@ -212,9 +212,22 @@ def test_a_checkpoint_that_cannot_be_written_ends_the_run_and_spares_the_last(wh
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert "Traceback" not in caplog.text
-    assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["220", "330"]
+    # orbax's other writes go on after one has failed, and may bring the partial folder back.
+    assert {path.name for path in copy.glob("checkpoints/*")} - {"400.partial"} == {"220", "330"}
     resume(copy)
+    assert not list(copy.glob("checkpoints/*.partial"))
     assert_same_run(copy, whole)
+
+
+def test_a_failed_checkpoint_gives_its_space_back(tmp_path, monkeypatch):
+    def write_some(path, *_, **__):
+        path.write_text("some")
+        raise OSError("no space")
+
+    monkeypatch.setattr("jaxrl.runs.storage.checkpoint.write_store", write_some)
+    with pytest.raises(OSError, match="no space"):
+        write(tmp_path / "400", {"weights": np.ones((1, 2))}, None)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
