@@ -1,6 +1,7 @@
 """What all agents have in common: the four functions, and the settings that share a name."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
 import chex
@@ -18,13 +19,25 @@ from jaxrl.core.settings import Settings, static, traced
 from jaxrl.core.spaces import Box
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree, Transition
-from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, POSITIVE_FRACTION, SIZE
-from jaxrl.networks.cnn import Vision, read_convolution
+from jaxrl.core.values import (
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    POSITIVE_FRACTION,
+    SIZE,
+    SIZE_OR_ZERO,
+    Range,
+    read_value,
+)
+from jaxrl.networks.cnn import Vision, read_layers
 from jaxrl.networks.default import Network
 from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation
 from jaxrl.ops.returns import td_target
 from jaxrl.ops.schedules import Decay, decay_factor
+
+# The replay counts the frames of a step's two stacks in a byte.
+MOST_STACKED_FRAMES = 128
 
 
 class AgentState(struct.PyTreeNode):
@@ -67,6 +80,14 @@ def or_default(value: Value | None, default: Value) -> Value:
     return default if value is None else value
 
 
+def _keyed_entries(by_key: Mapping[str, Any]) -> str:
+    """Writes `{"map": ["8/4/2", "16/3/1"]}` as the command line does."""
+    return ",".join(
+        f"{key}:{','.join(read_value('cnn', layers, tuple[str, ...]))}"
+        for key, layers in by_key.items()
+    )
+
+
 class Agent(Settings, Generic[State], abc.ABC):
     """A frozen pytree of settings with pure functions over a separate state.
 
@@ -75,8 +96,8 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     # The settings that give stored parameters their meaning.
     network_settings: ClassVar[tuple[str, ...]] = (
-        "hidden", "critic_hidden", "activation", "cnn", "cnn_features", "normalize_obs",
-        "normalize_reward",
+        "hidden", "critic_hidden", "activation", "cnn", "cnn_features", "cnn_activation",
+        "normalize_obs", "normalize_reward",
     )  # fmt: skip
     plays_several: ClassVar[bool] = False
 
@@ -93,11 +114,14 @@ class Agent(Settings, Generic[State], abc.ABC):
     critic_hidden: tuple[int, ...] | None = static(None, "Default: `hidden`.", SIZE)
     activation: Activation = static("relu", "Activation of the hidden layers.")
     cnn: tuple[str, ...] | None = static(
-        None, "Convolutions on images, such as `32/8/4,64/4/2`. Default: by the image's size."
+        None,
+        "Convolutions on images, as in `32/8/4,64/4/2`, or by key, as in `eye:16/4/2,map:8/3/1`. "
+        "Default: by the image's size.",
     )
     cnn_features: int | None = static(
-        None, "Width of the layer after them. Default: likewise.", SIZE
+        None, "Width of the layer after them; 0 for none. Default: likewise.", SIZE_OR_ZERO
     )
+    cnn_activation: Activation = static("relu", "Activation of those layers.")
     normalize_obs: bool = static(False, "Standardises observations, clipped to ±5.")
     normalize_reward: bool = static(False, "Scales rewards by the running return's deviation.")
     actor: nn.Module | None = static(None, "A Flax module in place of the default actor.")
@@ -112,6 +136,8 @@ class Agent(Settings, Generic[State], abc.ABC):
                 "optimizer must be a function of the learning rate: "
                 "pass optax.adam, not optax.adam(1e-3)"
             )
+        if isinstance(self.cnn, Mapping):
+            object.__setattr__(self, "cnn", _keyed_entries(self.cnn))
         super().__post_init__()
         self._vision()
 
@@ -165,7 +191,7 @@ class Agent(Settings, Generic[State], abc.ABC):
         """Learns from raw data. `learning_rate_decay` needs `step`, the steps taken so far."""
 
     def check_spec(self, spec: EnvSpec) -> None:
-        """Raises `InputError` if only one of it and the environment is for several agents."""
+        """Raises `InputError` if it is for another number of agents, or for other images."""
         name = type(self).__name__
         if spec.agents and not self.plays_several:
             raise InputError(
@@ -177,6 +203,7 @@ class Agent(Settings, Generic[State], abc.ABC):
                 f"{name} is multi-agent, but the environment has a single agent; use "
                 f"{'td3' if isinstance(spec.action_space, Box) else 'ppo'}"
             )
+        self._vision().check_keys(spec)
 
     def check_sizes(self, num_envs: int) -> None:
         """Raises `InputError` if the settings cannot work with this many environments."""
@@ -189,8 +216,8 @@ class Agent(Settings, Generic[State], abc.ABC):
         return or_default(self.critic_hidden, self.hidden)
 
     def _vision(self, *, orthogonal: bool = False) -> Vision:
-        layers = None if self.cnn is None else tuple(map(read_convolution, self.cnn))
-        return Vision(layers, self.cnn_features, orthogonal)
+        layers, by_key = (None, ()) if self.cnn is None else read_layers(self.cnn)
+        return Vision(layers, self.cnn_features, orthogonal, self.cnn_activation, by_key)
 
     def _decay(self, step: ArrayLike | None) -> ArrayLike:
         """The schedule's factor on the learning rates."""
@@ -217,6 +244,12 @@ class OffPolicyAgent(Agent[State]):
 
     tau: float = traced(0.005, "Share of the way that targets move.", POSITIVE_FRACTION)
     replay_size: int = static(1_000_000, "Transitions kept, over all environments.", POSITIVE)
+    stacked_frames: int | None = static(
+        None,
+        "Frames along the first axis of each uint8 image, which the replay then keeps once each; "
+        "0 keeps whole stacks. Default: the environment's.",
+        Range(0, MOST_STACKED_FRAMES, f"between 0 and {MOST_STACKED_FRAMES}"),
+    )
     n_step: int = static(1, "Rewards summed before the target bootstraps.", SIZE)
     warmup_steps: int = static(10_000, "Steps before the first update.", NON_NEGATIVE)
     updates_per_step: int = static(1, "Gradient updates after every `update_every` steps.", SIZE)

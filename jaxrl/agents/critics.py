@@ -1,6 +1,6 @@
 """Critics of continuous actions: all that DDPG, TD3 and SAC share."""
 
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 import chex
 import flax.linen as nn
@@ -16,7 +16,7 @@ from jaxrl.core.settings import static, traced
 from jaxrl.core.spaces import Box, Discrete, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
-from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE
+from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE, SIZE_OR_ZERO
 from jaxrl.networks.calls import call, init_network
 from jaxrl.networks.inputs import without_privileged
 from jaxrl.ops import replicas
@@ -45,6 +45,9 @@ class ActorCriticAgent(OffPolicyAgent[State]):
     # Numbers that the actor gives for each dimension of the action.
     outputs_per_action: ClassVar[int] = 1
     usual_action_penalty: ClassVar[float | None] = None
+    network_settings: ClassVar[tuple[str, ...]] = (
+        *OffPolicyAgent.network_settings, "critic_action_layers", "critic_unsigned_actions",
+    )  # fmt: skip
 
     random_warmup: bool = static(True, "Acts uniformly at random during the warm-up.")
     critic_weight_decay: float = traced(0.0, "L2 penalty on the critics.", NON_NEGATIVE)
@@ -54,6 +57,12 @@ class ActorCriticAgent(OffPolicyAgent[State]):
         None, "Weight of the mean squared action in the actor's loss.", NON_NEGATIVE
     )
     target_delay: int = static(1, "Updates of the actor per move of the targets.", SIZE)
+    critic_action_layers: Literal["first", "all"] = static(
+        "first", "The critic's dense layers that take the action."
+    )
+    critic_unsigned_actions: tuple[int, ...] = static(
+        (), "With `all`, the dimensions of which the last layer takes the magnitude.", SIZE_OR_ZERO
+    )
 
     def q_values(self, state: State, obs: PyTree, action: jax.Array) -> jax.Array:
         """Each critic's values, `[critic, batch]`, of raw observations and actions in [-1, 1]."""
@@ -95,7 +104,16 @@ class ActorCriticAgent(OffPolicyAgent[State]):
         return or_default(self.actor, self._network(spec, self.hidden, size, privileged=False))
 
     def _critic(self, spec: EnvSpec) -> nn.Module:
-        return or_default(self.critic, self._network(spec, self._critic_hidden, 1, privileged=True))
+        if max(self.critic_unsigned_actions, default=0) >= spec.action_space.size:
+            raise InputError(
+                f"critic_unsigned_actions counts from 0, and actions have {spec.action_space.size} "
+                f"dimension(s), so it cannot be {self.critic_unsigned_actions}"
+            )
+        default = self._network(spec, self._critic_hidden, 1, privileged=True).clone(
+            repeats_further=self.critic_action_layers == "all",
+            unsigned=self.critic_unsigned_actions,
+        )
+        return or_default(self.critic, default)
 
     def _actor_outputs(self, spec: EnvSpec, params: PyTree, obs: PyTree) -> jax.Array:
         return call(self._actor(spec), params, without_privileged(obs))

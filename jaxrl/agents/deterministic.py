@@ -6,9 +6,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl.agents.critics import ActorCriticAgent, ActorCriticState
-from jaxrl.agents.exploration import ActionNoise
+from jaxrl.agents.exploration import ActionNoise, CosineSchedule
+from jaxrl.core.settings import traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree
+from jaxrl.core.values import NON_NEGATIVE
 from jaxrl.ops import replicas
 
 
@@ -16,6 +18,11 @@ def actor_loss(q_values: jax.Array) -> jax.Array:
     """Minus the mean of `[batch]` values Q(s, mu(s)) (Silver et al. 2014)."""
     chex.assert_rank(q_values, 1)
     return -q_values.mean()
+
+
+def saturation(pre_tanh: jax.Array) -> jax.Array:
+    """mean(max(|z| - 1, 0)^2): nothing for actions within tanh(1) = 0.76."""
+    return jnp.mean(jax.nn.relu(jnp.abs(pre_tanh) - 1) ** 2)
 
 
 class DeterministicState(ActorCriticState):
@@ -26,12 +33,19 @@ class DeterministicState(ActorCriticState):
     actor_loss: jax.Array
 
 
-class DeterministicAgent(ActionNoise, ActorCriticAgent[DeterministicState]):
+class DeterministicAgent(ActionNoise, CosineSchedule, ActorCriticAgent[DeterministicState]):
     """A tanh actor that ascends a Q function, with target networks and additive exploration."""
+
+    saturation_penalty: float | None = traced(
+        None,
+        "Weight in the actor's loss of how far its outputs lie beyond ±1 before the tanh.",
+        NON_NEGATIVE,
+    )
 
     def init(self, key: Key, spec: EnvSpec) -> DeterministicState:
         """Draws the networks; the targets start as copies."""
         shared = self._init_networks(key, spec)
+        self._check_cosine(spec.action_space.size)
         return DeterministicState(
             **vars(shared),
             actor_target=jax.tree.map(jnp.copy, shared.actor.params),
@@ -52,11 +66,12 @@ class DeterministicAgent(ActionNoise, ActorCriticAgent[DeterministicState]):
         step: ArrayLike | None = None,
         explore: bool = True,
     ) -> tuple[jax.Array, PyTree, PyTree]:
-        """Acts with clip(mu(s) + factor * noise), or uniformly during the warm-up."""
+        """Acts with clip(mu(s) + cosine + factor * noise), or uniformly during the warm-up."""
         action = self._policy(state.spec, state.actor.params, state.see(obs))
         if not explore:
             return action, (), carry
         noise_key, warmup_key = jax.random.split(key)
+        action = self._with_cosine(action, step, self.warmup_steps)
         action, carry = self._with_noise(action, carry, noise_key, state.updates)
         return self._unless_random(action, warmup_key, step), (), carry
 
@@ -69,9 +84,11 @@ class DeterministicAgent(ActionNoise, ActorCriticAgent[DeterministicState]):
         """Ascends the first critic, then moves all targets."""
 
         def loss(actor: PyTree) -> jax.Array:
-            action = self._policy(state.spec, actor, obs)
+            pre_tanh = self._actor_outputs(state.spec, actor, obs)
+            action = jnp.tanh(pre_tanh)
             q_values = self._q_values(state.spec, state.critic.params[:1], obs, action)[0]
-            return self._penalized(actor_loss(q_values), action)
+            value, weight = self._penalized(actor_loss(q_values), action), self.saturation_penalty
+            return value if weight is None else value + weight * saturation(pre_tanh)
 
         value, gradients = replicas.value_and_grad(loss, state.actor.params)
         actor = self._step_actor(state, gradients, decay)

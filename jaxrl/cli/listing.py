@@ -101,7 +101,7 @@ def _environment(env_id: str) -> None:
 
 
 def _presets(algorithm: str | None = None, env_id: str | None = None, spec: Any = None) -> None:
-    from jaxrl.runs.config import all_presets, preset
+    from jaxrl.runs.presets import all_presets, preset
 
     chosen = {
         f"{name} {task}": settings

@@ -19,6 +19,8 @@ class Environment(Protocol):
     arguments, if a goal ends the episode; and `set_goal(state, goal, params)`, which returns as
     `reset` does, for `+goals` and `+goalgan`.
 
+    One whose images stack frames along their first axis may say how many, as `stacked_frames`.
+
     With a `MultiAgentSpec`, observations and actions are dicts by agent.
 
     Attributes:

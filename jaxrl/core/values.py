@@ -36,7 +36,7 @@ FRACTION = Range(0, 1, "between 0 and 1")
 POSITIVE_FRACTION = Range(0, 1, "above 0 and at most 1", includes_low=False)
 # XLA indexes and counts loops in 32 bits.
 SIZE = Range(1, 2**31 - 1, "between 1 and 2147483647")
-SEED = Range(0, 2**31 - 1, "between 0 and 2147483647")
+SIZE_OR_ZERO = SEED = Range(0, 2**31 - 1, "between 0 and 2147483647")
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)

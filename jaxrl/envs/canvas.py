@@ -35,6 +35,11 @@ class Canvas:
         """A filled circle."""
         self._pen.circle(self._place(centre), radius * self._scale, colour)
 
+    def rectangle(self, low: Point, high: Point, colour: str) -> None:
+        """A filled one, from its bottom left corner to its top right."""
+        (left, bottom), (right, top) = self._place(low), self._place(high)
+        self._pen.rectangle((left, top, right, bottom), colour)
+
     def pixels(self) -> np.ndarray:
         """The `[height, width, 3]` uint8 image."""
         return np.asarray(self._image.reduce(_OVERSAMPLING))

@@ -12,6 +12,7 @@ from jaxrl.envs.bit_flip import BitFlip
 from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.checked import time_limit
 from jaxrl.envs.classic import CartPole, MountainCarContinuous, Pendulum
+from jaxrl.envs.driving.task import Driving
 from jaxrl.envs.host import atari, gym, pettingzoo
 from jaxrl.envs.host.base import HostEnv, blaming_the_environment
 from jaxrl.envs.matrix_games import Coordination, MatchingPennies, MatrixGame, PrisonersDilemma
@@ -28,6 +29,7 @@ EnvLike = Any
 BUILT_INS: dict[str, type[BuiltIn]] = {
     "BitFlip-v0": BitFlip,
     "CartPole-v1": CartPole,
+    "Driving-v0": Driving,
     "MountainCarContinuous-v0": MountainCarContinuous,
     "Pendulum-v1": Pendulum,
     "PointReach-v0": PointReach,

@@ -40,7 +40,7 @@ class Hindsight(Replay):
     def init(self, example: Transition) -> HindsightState:
         plain = super().init(example)
         age = jnp.zeros(plain.storage.valid.shape, jnp.int32)
-        return HindsightState(plain.storage, plain.cursor, age)
+        return HindsightState(**vars(plain), age=age)
 
     def add(self, state: Any, transitions: Transition) -> HindsightState:
         length, count, head = len(state.age), len(transitions.valid), state.cursor.head
@@ -55,7 +55,8 @@ class Hindsight(Replay):
         age = state.age.at[rows[1:]].set(
             jnp.minimum(times - began, length), unique_indices=True, mode="promise_in_bounds"
         )
-        return HindsightState(after.storage, after.cursor, age)
+        with_ages: HindsightState = after.replace(age=age)
+        return with_ages
 
     def propose(self, state: HindsightState, key: Key, ratio: ArrayLike) -> Proposal:
         """Draws windows, and new goals for `ratio` of them per one that keeps its own."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -9,9 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.spaces import ArraySpace
-from jaxrl.networks.inputs import as_image, image_sides, scale_of
-from jaxrl.networks.mlp import HIDDEN_GAIN, Dense, kernel_and_bias
+from jaxrl.core.multi_agent import MultiAgentSpec
+from jaxrl.core.spaces import ArraySpace, Path
+from jaxrl.core.spec import EnvSpec
+from jaxrl.networks.inputs import as_image, dotted, image_sides, inputs_of, is_image, scale_of
+from jaxrl.networks.mlp import HIDDEN_GAIN, Activation, Dense, kernel_and_bias
 from jaxrl.ops.convolution import convolve
 
 
@@ -23,22 +26,54 @@ class Convolution(NamedTuple):
     stride: int
 
 
+Layers = tuple[Convolution, ...]
+
 _ATARI = (Convolution(32, 8, 4), Convolution(64, 4, 2), Convolution(32, 3, 1))
 _SMALLEST_ATARI_SIDE = 36
 
 
 @dataclasses.dataclass(frozen=True)
 class Vision:
-    """How images are encoded. `None` chooses by an image's size."""
+    """How images are encoded. `None` chooses by an image's size.
 
-    layers: tuple[Convolution, ...] | None = None
+    Attributes:
+        layers: Those of every image that `by_key` does not name.
+        features: The width of the dense layer after them; 0 for none.
+        orthogonal: Whether the weights start so.
+        activation: That of all these layers.
+        by_key: Layers for the parts of an observation with these dotted paths.
+    """
+
+    layers: Layers | None = None
     features: int | None = None
     orthogonal: bool = False
+    activation: Activation = "relu"
+    by_key: tuple[tuple[str, Layers], ...] = ()
 
-    def layout(self, space: ArraySpace) -> tuple[tuple[Convolution, ...], int]:
+    def of_part(self, path: Path) -> "Vision":
+        """With the layers of this part of the observation."""
+        layers = dict(self.by_key).get(dotted(path), self.layers)
+        return dataclasses.replace(self, layers=layers, by_key=())
+
+    def check_keys(self, spec: EnvSpec) -> None:
+        """Refuses layers for what is not an image, since they would go unused."""
+        specs = (
+            [spec.agent_spec(x) for x in spec.agents]
+            if isinstance(spec, MultiAgentSpec)
+            else [spec]
+        )
+        parts = (part for each in specs for part in inputs_of(each, privileged=True))
+        images = sorted({dotted(path) for path, space in parts if is_image(space)} - {""})
+        for key in (key for key, _ in self.by_key if key not in images):
+            raise InputError(
+                f"cnn has layers for {key!r}, but the observation's images by key are: "
+                f"{', '.join(images) or 'none'}"
+            )
+
+    def layout(self, space: ArraySpace) -> tuple[Layers, int]:
         """The convolutions and the width of the dense layer after them."""
         side = min(image_sides(space))
-        layers: tuple[Convolution, ...]
+        layers: Layers
         if side >= _SMALLEST_ATARI_SIDE:
             layers, features = _ATARI, 512
         elif side >= 16:
@@ -50,10 +85,26 @@ class Vision:
             if side < layer.kernel:
                 raise InputError(f"the images {space} are too small for the cnn's kernels")
             side = (side - layer.kernel) // layer.stride + 1
-        return self.layers or layers, self.features or features
+        return self.layers or layers, features if self.features is None else self.features
 
 
-def read_convolution(text: str) -> Convolution:
+def read_layers(entries: Sequence[str]) -> tuple[Layers | None, tuple[tuple[str, Layers], ...]]:
+    """A `Vision`'s `layers` and `by_key`. An entry such as "map:8/4/2" begins those of a key."""
+    groups: dict[str | None, Layers] = {}
+    key = None
+    for entry in entries:
+        named, colon, layer = entry.rpartition(":")
+        if colon:
+            key = named.strip()
+            if key in groups:
+                raise InputError(f"cnn names {key!r} twice; name it before its first layer only")
+        own = () if colon and not layer.strip() else (_read_convolution(layer),)
+        groups[key] = (*groups.get(key, ()), *own)
+    by_key = tuple((key, layers) for key, layers in groups.items() if key is not None)
+    return groups.get(None, None if entries else ()), by_key
+
+
+def _read_convolution(text: str) -> Convolution:
     """Reads "channels/kernel/stride"."""
     if not re.fullmatch(r"[1-9]\d{0,4}(/[1-9]\d{0,2}){2}", text.strip()):
         raise InputError(f"cnn takes layers as channels/kernel/stride, as in 32/8/4, not {text!r}")
@@ -61,7 +112,7 @@ def read_convolution(text: str) -> Convolution:
 
 
 class CNN(nn.Module):
-    """Convolutions and a dense layer, each with a ReLU: `[batch, *space.shape]` to features."""
+    """Convolutions and a dense layer, each activated: `[batch, *space.shape]` to features."""
 
     space: ArraySpace
     vision: Vision
@@ -73,9 +124,11 @@ class CNN(nn.Module):
         x, scale = as_image(self.space, images), scale_of(self.space, images)
         # Bytes go in as they are, which is a quarter of the memory to move.
         x = x if x.dtype == jnp.uint8 else x.astype(jnp.float32)
+        activate: Callable[[jax.Array], jax.Array] = getattr(jax.nn, self.vision.activation)
         for layer in layers:
-            x, scale = nn.relu(Conv(layer, gain)(x, scale)), 1.0
-        return nn.relu(Dense(features, gain)(x.reshape(len(x), -1).T)).T
+            x, scale = activate(Conv(layer, gain)(x, scale)), 1.0
+        flat = x.reshape(len(x), -1)
+        return activate(Dense(features, gain)(flat.T)).T if features else flat
 
 
 class Conv(nn.Module):

@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.core.types import PyTree
 from jaxrl.networks.cnn import CNN, Vision
@@ -11,8 +12,10 @@ from jaxrl.networks.mlp import Activation, dense_layers
 
 
 def images_among(inputs: Inputs, vision: Vision) -> Inputs:
-    """Those that go through a CNN: none, if it has no layers."""
-    return tuple(part for part in inputs if is_image(part[1]) and vision.layers != ())
+    """Those that go through a CNN: not those for which it has no layers."""
+    return tuple(
+        (path, x) for path, x in inputs if is_image(x) and vision.of_part(path).layers != ()
+    )
 
 
 class Encoder(nn.Module):
@@ -28,7 +31,7 @@ class Encoder(nn.Module):
     def __call__(self, obs: PyTree) -> jax.Array:
         images = images_among(self.inputs, self.vision)
         features = [
-            CNN(space, self.vision)(part_at(obs, path))
+            CNN(space, self.vision.of_part(path))(part_at(obs, path))
             if (path, space) in images
             else as_vector(space, part_at(obs, path))
             for path, space in self.inputs
@@ -37,7 +40,11 @@ class Encoder(nn.Module):
 
 
 class Network(nn.Module):
-    """An `Encoder`, then `dense_layers` on its features and any further `[batch, n]`."""
+    """An `Encoder`, then `dense_layers` on its features and any further `[batch, n]`.
+
+    With `repeats_further`, those enter every dense layer, and the last takes their `unsigned`
+    columns as magnitudes.
+    """
 
     inputs: Inputs
     vision: Vision
@@ -45,10 +52,16 @@ class Network(nn.Module):
     outputs: int
     activation: Activation
     output_gain: float | None = None
+    repeats_further: bool = False
+    unsigned: tuple[int, ...] = ()
 
     @nn.compact
     def __call__(self, obs: PyTree, *further: jax.Array) -> jax.Array:
         encoded = [Encoder(self.inputs, self.vision)(obs)] if self.inputs else []
-        return dense_layers(
-            [*encoded, *further], self.hidden, self.outputs, self.activation, self.output_gain
-        )
+        layout = self.hidden, self.outputs, self.activation, self.output_gain
+        if not self.repeats_further:
+            return dense_layers([*encoded, *further], *layout)
+        joined = jnp.concatenate(further, axis=1)
+        is_unsigned = np.isin(np.arange(joined.shape[1]), self.unsigned)
+        last = jnp.where(is_unsigned[None], jnp.abs(joined), joined)
+        return dense_layers(encoded, *layout, beside=[*[joined] * len(self.hidden), last])

@@ -37,6 +37,11 @@ def part_at(obs: PyTree, path: Path) -> jax.Array:
     return part
 
 
+def dotted(path: Path) -> str:
+    """What a setting calls the part there."""
+    return ".".join(map(str, path))
+
+
 def is_image(space: ArraySpace) -> bool:
     """A Box of three axes, or four for a stack of frames, or of two if it holds bytes."""
     has_axes = len(space.shape) in (3, 4) or (len(space.shape) == 2 and space.dtype == np.uint8)
@@ -46,6 +51,11 @@ def is_image(space: ArraySpace) -> bool:
 def image_sides(space: ArraySpace) -> tuple[int, ...]:
     """The height and width."""
     return tuple(space.shape[axis] for axis in _side_axes(space.shape))
+
+
+def is_planes_first(space: ArraySpace) -> bool:
+    """Says whether an image's first axis is one of frames or channels, and no side."""
+    return -len(space.shape) not in _side_axes(space.shape)
 
 
 def as_image(space: ArraySpace, batch: jax.Array) -> jax.Array:

@@ -24,6 +24,7 @@ def dense_layers(
     outputs: int,
     activation: Activation,
     output_gain: float | None,
+    beside: Sequence[jax.Array] = (),
 ) -> jax.Array:
     """Within a compact module: joins `[batch, n]` inputs, and maps them to `[batch, outputs]`.
 
@@ -35,12 +36,17 @@ def dense_layers(
         outputs: The width of the last layer, which is linear.
         activation: The name of the hidden layers' activation in `jax.nn`.
         output_gain: If given, weights start orthogonal, with this gain in the last layer.
+        beside: If given, a further `[batch, n]` input for each layer, the last included.
     """
+
+    def entering(layer: int, x: jax.Array) -> jax.Array:
+        return jnp.concatenate([x, beside[layer].T]) if beside else x
+
     x = jnp.concatenate([part.astype(jnp.float32).T for part in inputs])
     hidden_gain = None if output_gain is None else HIDDEN_GAIN
-    for width in hidden:
-        x = getattr(jax.nn, activation)(Dense(width, hidden_gain)(x))
-    return Dense(outputs, output_gain)(x).T
+    for layer, width in enumerate(hidden):
+        x = getattr(jax.nn, activation)(Dense(width, hidden_gain)(entering(layer, x)))
+    return Dense(outputs, output_gain)(entering(-1, x)).T
 
 
 class MLP(nn.Module):

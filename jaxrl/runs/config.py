@@ -2,10 +2,7 @@
 
 import dataclasses
 import inspect
-import itertools
-import tomllib
 from collections.abc import Callable, Iterable
-from importlib import resources
 from typing import Any
 
 import jax
@@ -24,11 +21,10 @@ from jaxrl.core.values import (
     read_value,
 )
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.registry import AnyEnv, EnvLike, full_id, make_env
+from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
+from jaxrl.runs.presets import ENV_PREFIX, chosen_preset
 from jaxrl.runs.scores import scored_agents
 from jaxrl.training.plan import with_schedule
-
-ENV_PREFIX = "env."
 
 
 class RunSettings(Settings):
@@ -120,13 +116,14 @@ def resolve(
     An agent object gets no preset, and neither does a run with the setting `preset=False`.
     """
     env_id, settings = env if isinstance(env, str) else None, dict(settings)
-    wants_preset = read_value("preset", settings.pop("preset", True), bool)
+    choice = settings.pop("preset", True)
     if isinstance(algorithm, str):
         agent = make_agent(algorithm)
-        if wants_preset:
-            settings = preset(algorithm_name(agent), env_id) | settings
+        settings = chosen_preset(choice, algorithm_name(agent), env_id, settings) | settings
     elif isinstance(algorithm, Agent):
         agent = algorithm
+        # Refuses a task's name, which would have no effect.
+        read_value("preset, for an agent object,", choice, bool)
     else:
         raise InputError(f"pass a name such as 'td3' or an agent such as TD3(), not {algorithm!r}")
 
@@ -170,25 +167,3 @@ def split_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], ...]:
         else:
             for_agent[name] = value
     return for_agent, for_env, for_run
-
-
-def all_presets() -> dict[str, dict[str, dict[str, Any]]]:
-    """The tuned settings by algorithm and task."""
-    text = resources.files(__package__).joinpath("presets.toml").read_text(encoding="utf-8")
-    return tomllib.loads(text)
-
-
-def preset(algorithm: str, env_id: str | None) -> dict[str, Any]:
-    """The tuned settings for a task, or else those for its family, such as `brax:*`, or for `*`.
-
-    Gymnasium's twin of a built-in task has that task's. Where there are none, an algorithm with
-    add-ons has those of the most of its parts that have any.
-    """
-    (base, *add_ons), task = algorithm.split("+"), full_id(env_id) if env_id else ""
-    presets = all_presets()
-    for name in task, task.removeprefix("gym:"), f"{task.partition(':')[0]}:*", "*":
-        for count in range(len(add_ons), -1, -1):
-            for chosen in itertools.combinations(add_ons, count):
-                if name in (tasks := presets.get("+".join((base, *chosen)), {})):
-                    return dict(tasks[name])
-    return {}

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxrl.core.errors import InputError
-from jaxrl.core.spaces import map_space
+from jaxrl.core.spaces import Space, map_space
 from jaxrl.core.types import Transition
+from jaxrl.memory.frames import Frames
 from jaxrl.memory.replay import Cursor, ReplayState, contents
 from jaxrl.ops.trees import replace_leaves
 from jaxrl.runs.storage import checkpoints
@@ -19,7 +22,7 @@ def export_replay(folder: RunFolder, seed_index: int, path: Path) -> int:
     if path.exists():
         raise InputError(f"{path} exists already; choose another name for the replay")
 
-    def read(checkpoint: Checkpoint) -> ReplayState:
+    def read(checkpoint: Checkpoint) -> Transition:
         if not checkpoint.has(f"{MEMORY}.storage"):
             raise InputError(
                 f"the run in {folder} has no replay: its agent uses none, "
@@ -27,14 +30,22 @@ def export_replay(folder: RunFolder, seed_index: int, path: Path) -> int:
             )
         arrays = checkpoint.read(name for name in checkpoint.shapes if name.startswith(MEMORY))
         own = {name.removeprefix(f"{MEMORY}."): x[seed_index] for name, x in arrays.items()}
-        stored: ReplayState = replace_leaves(layout, own)
-        return stored
+        return _held(spec.observation_space, own)
 
     spec = folder.read_spec()
     check_single_agent(spec)
-    leaf: Any = 0
-    obs = map_space(lambda _: leaf, spec.observation_space)
-    layout = ReplayState(Transition(obs, leaf, leaf, obs, leaf, leaf, leaf), Cursor(leaf, leaf))
-    held = contents(checkpoints.read_newest(folder, read))
+    held = checkpoints.read_newest(folder, read)
     path.parent.mkdir(parents=True, exist_ok=True)
     return write_replay_file(path, held, spec)
+
+
+def _held(space: Space, arrays: dict[str, Any]) -> Transition:
+    """The transitions in a replay's arrays, which are named by their dotted paths."""
+    leaf: Any = 0
+    obs, frames, kept = map_space(lambda _: leaf, space), None, None
+    if "frames.ages" in arrays:
+        frames = Frames(space, arrays["frames.ages"].shape[-1])
+        obs, kept = frames.without_stacks(obs), jax.eval_shape(lambda: frames.init(1, 1))
+    rows = Transition(obs, leaf, leaf, obs, leaf, leaf, leaf)
+    layout = ReplayState(rows, Cursor(leaf, leaf), frames=kept)
+    return contents(replace_leaves(layout, arrays), frames)

@@ -8,10 +8,11 @@ from typing import Any
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
 from jaxrl.envs.registry import EnvLike
-from jaxrl.runs.config import ENV_PREFIX, Config, resolve_changes
+from jaxrl.runs.config import Config, resolve_changes
 from jaxrl.runs.job import TrainingJob
 from jaxrl.runs.logs.rows import read_rows
 from jaxrl.runs.output import Callback, RunOutput
+from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.run import Run
 from jaxrl.runs.snapshot import Snapshot
 from jaxrl.runs.standing import Standing

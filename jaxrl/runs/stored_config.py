@@ -12,7 +12,8 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 from jaxrl.core.spec import EnvSpec
-from jaxrl.runs.config import ENV_PREFIX, Config, RunSettings, split_settings
+from jaxrl.runs.config import Config, RunSettings, split_settings
+from jaxrl.runs.presets import ENV_PREFIX
 
 # Stands where a setting was an object, such as a Flax module, that JSON cannot hold.
 OBJECT = "python_object"

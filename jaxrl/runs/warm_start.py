@@ -1,5 +1,6 @@
 """What a new run takes over at step 0: another run's networks, and a file of transitions."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,8 @@ def _read_networks(
 ) -> dict[str, np.ndarray]:
     """By path in the agent's state. The source's seeds are dealt out in turn to the `places`."""
     stored, own = _stored_config(source, config.algorithm), encode_config(config)
+    # A setting that is newer than the source has its default there.
+    stored = encode_config(dataclasses.replace(config, agent=type(config.agent)())) | stored
     for name in config.agent.network_settings:
         if stored.get(name) != own[name]:
             raise InputError(

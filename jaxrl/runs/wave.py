@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxrl.agents.base import AgentState
 from jaxrl.ops.trees import take
-from jaxrl.runs.config import ENV_PREFIX
 from jaxrl.runs.logs.rows import Row
 from jaxrl.runs.output import RunOutput
+from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.run import Run
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage import checkpoint, checkpoints

@@ -26,6 +26,7 @@ from jaxrl.ops.trees import take
 from jaxrl.training.collection import Collected, Collector
 from jaxrl.training.host_collection import HostCollector
 from jaxrl.training.relabelling import Relabeller
+from jaxrl.training.stacks import frames_of
 from jaxrl.training.tally import Count, Tally, UpdateMean, add, pooled, read
 
 
@@ -72,10 +73,11 @@ class Loop:
         )
         self.steps_per_iteration = num_envs * agent.update_every
         self.has_replay = isinstance(agent, OffPolicyAgent)
-        self.relabeller = Relabeller(agent, env) if isinstance(agent, HER) else None
+        self.frames = frames_of(agent, env)
+        self.relabeller = Relabeller(agent, env, self.frames) if isinstance(agent, HER) else None
         self.memory: Memory
         if isinstance(agent, OffPolicyAgent):
-            replay = Replay(agent.replay_size, agent.batch_size, agent.n_step)
+            replay = Replay(agent.replay_size, agent.batch_size, agent.n_step, frames=self.frames)
             self.memory = self.relabeller.memory if self.relabeller else replay
             self.warmup_steps, self.updates = agent.warmup_steps, agent.updates_per_step
         else:

@@ -12,6 +12,7 @@ from jaxrl.core.types import Batch, Key, PyTree
 from jaxrl.envs.goal_rules import check_judges_goals, judge
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv
+from jaxrl.memory.frames import Frames
 from jaxrl.memory.hindsight import Hindsight
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import take
@@ -20,11 +21,13 @@ from jaxrl.ops.trees import take
 class Relabeller:
     """A compiled environment judges within `sample`; a host one is asked beforehand."""
 
-    def __init__(self, agent: HER, env: AnyEnv) -> None:
+    def __init__(self, agent: HER, env: AnyEnv, frames: Frames | None = None) -> None:
         check_judges_goals(env, "+her")
         self._env = env
         sizes = agent.replay_size, agent.batch_size, agent.n_step
-        self.memory = Hindsight(*sizes, agent.her_strategy, env.spec.max_episode_steps)
+        self.memory = Hindsight(
+            *sizes, agent.her_strategy, env.spec.max_episode_steps, frames=frames
+        )
 
     def question(self, agent: Any, memory: PyTree, key: Key) -> Question:
         """What `sample` with the same key needs a verdict on."""

@@ -51,6 +51,7 @@ class Atari(HostEnv):
 
     def __init__(self, game: str, options: AtariOptions) -> None:
         self._game, self._options = game, options
+        self.stacked_frames = options.frame_stack
         self.dt = options.action_repeat / _FRAMES_PER_SECOND
         limit = -(-options.max_episode_steps // options.action_repeat)
         with contextlib.closing(self._build(1)) as envs:

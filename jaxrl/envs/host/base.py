@@ -69,6 +69,7 @@ class HostEnv(abc.ABC):
         is_borrowed: Whether the copies are the user's own object, which exists only once.
         dt: The seconds that an action lasts in a video.
         goal_rules: How it judges a step by a goal, if it can.
+        stacked_frames: How many frames its images stack, if it is known to move them on by one.
     """
 
     spec: EnvSpec
@@ -76,6 +77,7 @@ class HostEnv(abc.ABC):
     is_borrowed = False
     dt: float | None = None
     goal_rules: "GoalRules | None" = None
+    stacked_frames = 0
 
     @abc.abstractmethod
     def start(self, count: int, *, to_render: bool) -> HostVector:

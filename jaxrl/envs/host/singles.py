@@ -20,6 +20,13 @@ from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.rendering import prepare_rendering
 from jaxrl.envs.host.workers import Workers, pickled
 
+_PASSING_WRAPPERS = (
+    gymnasium.wrappers.OrderEnforcing,
+    gymnasium.wrappers.PassiveEnvChecker,
+    gymnasium.wrappers.RecordEpisodeStatistics,
+    gymnasium.wrappers.TimeLimit,
+)
+
 
 class SingleEnvs(HostEnv):
     """Copies from `make`, of which `first` is one; without `make`, `first` is the user's object."""
@@ -38,6 +45,8 @@ class SingleEnvs(HostEnv):
         limit = time_limit(wrap(first, options.max_episode_steps, 1))
         if frames_per_second := first.metadata.get("render_fps"):
             self.dt = options.action_repeat / frames_per_second
+        if options.action_repeat == 1:
+            self.stacked_frames = _stacked_frames(first)
         self._asks_mask = False
         self._inspect(first, limit and math.ceil(limit / options.action_repeat))
 
@@ -92,6 +101,17 @@ def time_limit(env: Any) -> int | None:
             limits.append(vars(env)["_max_episode_steps"])
         env = env.env
     return min(limits, default=None)
+
+
+def _stacked_frames(env: Any) -> int:
+    """Those of a `FrameStackObservation`, unless a wrapper that may change its stacks is around."""
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.FrameStackObservation):
+            return env.stack_size
+        if not isinstance(env, _PASSING_WRAPPERS):
+            break
+        env = env.env
+    return 0
 
 
 class Batch:

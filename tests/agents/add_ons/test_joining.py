@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.registry import algorithm_name, make_agent
-from jaxrl.runs.config import all_presets, preset
+from jaxrl.runs.presets import all_presets, preset
 from jaxrl.runs.start import configure
 
 

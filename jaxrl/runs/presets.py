@@ -1,0 +1,68 @@
+"""Finds the tuned settings for an algorithm and a task."""
+
+import itertools
+import tomllib
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from typing import Any
+
+from jaxrl.core.errors import InputError, unknown_name
+from jaxrl.core.values import read_value
+from jaxrl.envs.registry import full_id
+
+ENV_PREFIX = "env."
+
+
+def all_presets() -> dict[str, dict[str, dict[str, Any]]]:
+    """The tuned settings by algorithm and task."""
+    text = resources.files(__package__).joinpath("presets.toml").read_text(encoding="utf-8")
+    return tomllib.loads(text)
+
+
+def preset(algorithm: str, env_id: str | None, settings: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """The tuned settings for a task, or else those for its family, such as `brax:*`, or for `*`.
+
+    A variant, such as `Driving-v0,env.resolution=full`, comes first if the `settings` ask for it.
+    Gymnasium's twin of a built-in task has that task's. Where there are none, an algorithm with
+    add-ons has those of the most of its parts that have any.
+    """
+    task = full_id(env_id) if env_id else ""
+    own = [task, task.removeprefix("gym:")]
+    asked = [
+        f"{name}={value.strip().lower()}"
+        for name, value in settings.items()
+        if isinstance(value, str)
+    ]
+    variants = [f"{name},{setting}" for name in own for setting in asked]
+    by_task = list(_tables(algorithm))
+    for name in *variants, *own, f"{task.partition(':')[0]}:*", "*":
+        for tasks in (tasks for tasks in by_task if name in tasks):
+            return dict(tasks[name])
+    return {}
+
+
+def chosen_preset(
+    choice: Any, algorithm: str, env_id: str | None, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """By the setting `preset`: the task's own, none, or that of the task which it names.
+
+    Another task lends all but the settings of its environment.
+    """
+    try:
+        return preset(algorithm, env_id, settings) if read_value("preset", choice, bool) else {}
+    except InputError:
+        known = [name for tasks in _tables(algorithm) for name in tasks]
+        if choice not in known and f"gym:{choice}" not in known:
+            raise unknown_name(f"{algorithm} preset", choice, [*known, "true", "false"]) from None
+    task, _, variant = choice.partition(",")
+    found = preset(algorithm, task, dict([variant.partition("=")[::2]]))
+    is_own = env_id is not None and full_id(env_id) == full_id(task)
+    return {name: x for name, x in found.items() if is_own or not name.startswith(ENV_PREFIX)}
+
+
+def _tables(algorithm: str) -> Iterator[dict[str, dict[str, Any]]]:
+    """The presets by task of the algorithm, then of it with ever fewer add-ons."""
+    (base, *add_ons), presets = algorithm.split("+"), all_presets()
+    for count in range(len(add_ons), -1, -1):
+        for chosen in itertools.combinations(add_ons, count):
+            yield presets.get("+".join((base, *chosen)), {})

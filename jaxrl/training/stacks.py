@@ -1,0 +1,38 @@
+"""Decides whether a run's replay keeps frames in place of whole stacks."""
+
+from typing import Any
+
+from jaxrl.agents.base import MOST_STACKED_FRAMES, Agent, OffPolicyAgent
+from jaxrl.core.errors import InputError
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.registry import AnyEnv
+from jaxrl.envs.wrappers import steps_per_action, unwrapped
+from jaxrl.memory.frames import Frames
+
+
+def frames_of(agent: Agent[Any], env: AnyEnv) -> Frames | None:
+    """By the agent's `stacked_frames`, or else by the environment's."""
+    if not isinstance(agent, OffPolicyAgent) or agent.stacked_frames == 0:
+        return None
+    if env.spec.agents:
+        if agent.stacked_frames:
+            raise InputError(
+                "stacked_frames is for a single agent, and the environment has several"
+            )
+        return None
+    frames = Frames(env.spec.observation_space, agent.stacked_frames or _own_stack(env))
+    if 0 < frames.stack <= MOST_STACKED_FRAMES and frames.finds_stacks:
+        return frames
+    if agent.stacked_frames:
+        raise InputError(
+            f"stacked_frames={frames.stack} needs a uint8 image with the frames along its first "
+            f"axis, but the observations are {frames.space}"
+        )
+    return None
+
+
+def _own_stack(env: AnyEnv) -> int:
+    """0 where an action is repeated around the stack, which then moves by several frames."""
+    if isinstance(env, HostEnv):
+        return env.stacked_frames
+    return getattr(unwrapped(env), "stacked_frames", 0) if steps_per_action(env) == 1 else 0
