@@ -35,6 +35,21 @@ class Probe(jaxrl.Environment):
         return time + 1, jaxrl.TimeStep(obs, self.reward(time, action), ends)
 
 
+class Flicker(jaxrl.Environment):
+    """Stacks two frames of noise."""
+
+    spec = jaxrl.EnvSpec(jaxrl.Box(0, 255, (2, 5, 5), np.uint8), jaxrl.Discrete(2), 20)
+    stacked_frames = 2
+
+    def reset(self, key, params):
+        stack = jnp.tile(jax.random.bits(key, (5, 5), jnp.uint8), (2, 1, 1))
+        return stack, stack
+
+    def step(self, stack, action, key, params):
+        stack = jnp.stack([stack[1], jax.random.bits(key, (5, 5), jnp.uint8)])
+        return stack, jaxrl.TimeStep(stack, 0.0)
+
+
 def counter(ends_on=3, **settings):
     """Observes 0, 1, 2, 3, pays 1 a step, and ends on step 3."""
     return Probe(lambda time: time, lambda time, action: 1.0, ends_on, **settings)

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 
 from jaxrl.ops.replicas import varying_alike
 
-_IMAGES_AT_ONCE = 8
+_LEAST_IMAGES_AT_ONCE = 8
+# Small images go in larger groups, up to this many numbers in their patches.
+_PATCHES_AT_ONCE = 2**18
 _Pair = tuple[jax.Array, jax.Array]
 
 
@@ -36,10 +38,13 @@ def convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 def _by_patches(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """With blocks of stride x stride pixels moved into the channels, the stride is 1."""
     count, size = len(images), len(kernel)
-    reach, group = -(-size // stride), min(count, _IMAGES_AT_ONCE)
+    reach = -(-size // stride)
     rows, columns = ((side - size) // stride + reach for side in images.shape[1:3])
     kernel = _blocks(kernel[None], 1, reach, reach, stride).reshape(-1, kernel.shape[-1])
-    blocks = _blocks(images, -(-count // group) * group, rows, columns, stride)
+    patches = (rows - reach + 1) * (columns - reach + 1) * len(kernel)
+    passes = -(-count // max(_PATCHES_AT_ONCE // patches, _LEAST_IMAGES_AT_ONCE))
+    group = -(-count // passes)
+    blocks = _blocks(images, passes * group, rows, columns, stride)
     groups = blocks.reshape(-1, group, *blocks.shape[1:])
     result = _multiply_patches(*varying_alike(groups, kernel), reach)
     return jax.lax.collapse(result, 0, 2)[:count]

@@ -17,7 +17,7 @@ from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.envs.goal_rules import check_takes_goals
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv
-from jaxrl.memory.replay import Replay
+from jaxrl.memory.replay import Replay, rows_held
 from jaxrl.memory.rollout import Rollout
 from jaxrl.ops import replicas
 from jaxrl.ops.random import fused, standard
@@ -27,7 +27,7 @@ from jaxrl.training.collection import Collected, Collector
 from jaxrl.training.host_collection import HostCollector
 from jaxrl.training.relabelling import Relabeller
 from jaxrl.training.stacks import frames_of
-from jaxrl.training.tally import Count, Tally, UpdateMean, add, pooled, read
+from jaxrl.training.tally import Count, Least, Tally, UpdateMean, add, pooled, read
 
 
 class RunState(struct.PyTreeNode):
@@ -201,7 +201,12 @@ class Loop:
         step = state.collector.steps.as_float()
         agent_state, metrics = agent.update(state.agent, batch, keys[1], step=step)
         means = {name: UpdateMean.of(value, True) for name, value in metrics.items()}
-        return agent_state, {**means, "updates": Count.of(True)}
+        counts: Tally = {"updates": Count.of(True)}
+        if self.frames:
+            # Shows it when the images are not the stacks that they are taken for.
+            rows = -replicas.most(-rows_held(state.memory))
+            counts["replay_held"] = Least.of(rows * self.num_envs, True)
+        return agent_state, means | counts
 
 
 def _update_keys(key: Key, index: ArrayLike) -> Key:

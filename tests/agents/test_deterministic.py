@@ -9,9 +9,10 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.critics import critic_loss
-from jaxrl.agents.deterministic import actor_loss
+from jaxrl.agents.deterministic import actor_loss, saturation
 from jaxrl.agents.td3 import smooth_action
 from jaxrl.core.counters import Clock
+from jaxrl.runs.presets import preset
 from tests.probes import KEY, UNIT, counter, flat, gather, small
 
 SPEC = jaxrl.EnvSpec(UNIT, UNIT, 10)
@@ -54,6 +55,66 @@ def test_losses():
 def test_smoothing_clips_the_noise_and_then_the_action():
     smoothed = smooth_action(jnp.array([[0.0, 0.9, -0.2]]), jnp.array([[2.0, 0.3, -0.1]]), 0.5)
     np.testing.assert_allclose(smoothed, [[0.5, 1, -0.3]])
+
+
+def test_saturation_costs_nothing_within_one_and_pulls_the_actor_back():
+    assert saturation(jnp.array([[0.5, -1.0], [3.0, -2.0]])) == (4 + 1) / 4
+
+    def moved(penalty):
+        agent, state = linear(jaxrl.DDPG, saturation_penalty=penalty)
+        state = state.replace(actor=state.actor.replace(params={"w": jnp.float32(3)}))
+        return agent.update(state, BATCH, KEY)[0].actor.params["w"]
+
+    # z = 3, so the penalty's slope is 5 * 2 * (3 - 1).
+    assert moved(5.0) - moved(None) == pytest.approx(-0.1 * 20, rel=1e-5)
+
+
+def cosine_actions(steps, num_envs, **settings):
+    """`[step, env, 2]` actions of an actor at rest, under the driving schedule."""
+    schedule = {name: x for name, x in preset("td3", "Driving-v0").items() if "cosine" in name}
+    quiet = {"actor": Actor(), "noise_scale": 0, "random_warmup": False, "warmup_steps": 10_000}
+    agent = small("td3", **schedule | quiet | settings)
+    pair = jaxrl.Box(-1, 1, (2,))
+    state = jax.jit(lambda: agent.init(KEY, jaxrl.EnvSpec(pair, pair)))()
+
+    def act(step):
+        return agent.act(state, jnp.zeros((num_envs, 2)), (), KEY, step=step)[0]
+
+    return jax.jit(jax.vmap(act))(np.float32(steps))
+
+
+@pytest.mark.parametrize("end", [10_000, 30_000])
+def test_the_cosine_schedule_is_navtd3s(end):
+    t = np.array([0, 25, 51, 333, 9999, 10_000, 13_000, 19_500, 30_000])
+    m = np.maximum(0.1, 1 - t / 2e4)
+    pedal = np.maximum(0.4, m) * (0.4 + np.cos(0.98 * np.pi * t / 50) / 1.3)
+    steer = 1.2 * m * np.cos(0.49 * np.pi * t / 50)
+    settings = {} if end == 10_000 else {"cosine_steps": end, "cosine_decay_steps": 2e4}
+    expected = (np.stack([pedal, steer], 1) * (t < end)[:, None]).clip(-1, 1)
+    np.testing.assert_allclose(cosine_actions(t, 1, **settings)[:, 0], expected, atol=3e-3)
+
+
+def test_environments_count_their_own_steps_and_share_out_the_phases():
+    wave = {"cosine_amplitude": 1, "cosine_period": 8, "cosine_offset": 0, "cosine_floor": 1}
+    actions = cosine_actions([0, 8], 4, **wave)[..., 0]
+    np.testing.assert_allclose(actions, [[1, 0, -1, 0], [0, -1, 0, 1]], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"cosine_period": (5, 6)}, {"critic_unsigned_actions": (1,)}], ids=min
+)
+def test_settings_for_dimensions_that_actions_lack_are_refused(setting):
+    with pytest.raises(jaxrl.InputError, match=f"{min(setting)}.* 1 dimension"):
+        jax.eval_shape(lambda: small("td3", **setting).init(KEY, SPEC))
+
+
+def test_the_action_enters_every_layer_and_the_last_one_unsigned():
+    agent = small("td3", hidden=(1, 1), critic_action_layers="all", critic_unsigned_actions=1)
+    state = jax.eval_shape(lambda: agent.init(KEY, jaxrl.EnvSpec(UNIT, jaxrl.Box(-1, 1, (2,)))))
+    ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), state)
+    # Each layer adds 1 + 0.5 - 0.25 to the observation 2, and the last 1 + 0.5 + 0.25.
+    value = jax.jit(agent.q_values)(ones, jnp.array([[2.0]]), jnp.array([[0.5, -0.25]]))
+    assert value.tolist() == [[6.25]] * 2
 
 
 def test_one_ddpg_update():

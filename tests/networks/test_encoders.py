@@ -60,6 +60,39 @@ def test_both_channel_orders_give_one_network():
     )
 
 
+EYES = jaxrl.EnvSpec({"far": pixels(8, 8), "near": {"left": pixels(8, 8)}, "speed": UNIT}, UNIT)
+
+
+@pytest.mark.parametrize(
+    ("cnn", "expected"),
+    [
+        (
+            "2/4/4,near.left:3/5/1,4/3/1",
+            [(4, 4, 1, 2), (5, 5, 1, 3), (3, 3, 3, 4), (8 + 16 + 1, 1)],
+        ),
+        ({"far": ["2/4/4"], "near.left": []}, [(4, 4, 1, 2), (8 + 64 + 1, 1)]),
+        (["far: 2/4/4"], [(4, 4, 1, 2), (3, 3, 1, 16), (8 + 576 + 1, 1)]),
+    ],
+)
+def test_each_key_gets_its_own_convolutions(cnn, expected):
+    agent = jaxrl.TD3(cnn=cnn, cnn_features=0, hidden=())
+    params = jax.eval_shape(lambda: agent.init(KEY, EYES)).actor.params
+    assert sorted(x.shape for x in jax.tree.leaves(params) if x.ndim > 1) == sorted(expected)
+
+
+@pytest.mark.parametrize(
+    ("cnn", "message"),
+    [
+        ("speed:2/4/4", "'speed', but .* are: far, near.left"),
+        ("far:2/4/4,far:2/1/1", "'far' twice"),
+        ("far:2/4", "channels/kernel/stride"),
+    ],
+)
+def test_convolutions_that_would_go_unused_are_refused(cnn, message):
+    with pytest.raises(jaxrl.InputError, match=message):
+        jax.eval_shape(lambda: jaxrl.TD3(cnn=cnn).init(KEY, EYES))
+
+
 def test_ppos_cnn_is_the_papers_and_shared():
     spec = jaxrl.EnvSpec(pixels(4, 84, 84), jaxrl.Discrete(6))
     state = jax.eval_shape(lambda: jaxrl.PPO(hidden=()).init(KEY, spec))

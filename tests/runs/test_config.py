@@ -24,13 +24,15 @@ PRESETS = tomllib.loads(resources.files("jaxrl.runs").joinpath("presets.toml").r
 )
 def test_every_preset_makes_a_loop(algorithm, env_id):
     # The task lends its name only; a real one would take seconds to build.
-    assert preset(algorithm, env_id.replace("*", "any")) == PRESETS[algorithm][env_id]
+    settings, env_id = PRESETS[algorithm][env_id], env_id.partition(",")[0]
+    assert preset(algorithm, env_id.replace("*", "any"), settings) == settings
     prefix, _, name = env_id.rpartition(":")
     assert name == "*" or env_id in env_ids(prefix) or (prefix == "gym" and is_registered(name))
-    settings = PRESETS[algorithm][env_id]
     own = {name: value for name, value in settings.items() if not name.startswith("env.")}
     assert own == settings or set(settings) - set(own) <= {f"env.{x}" for x in env_settings(env_id)}
     task = task_for(algorithm) if algorithm in ("i3q", "maddpg") else "PointReach-v0"
+    if "stacked_frames" in own:
+        task, own = env_id, settings
     config, env = resolve(algorithm, task, own | {"preset": False})
     assert Loop(config.agent, env, config.run.num_envs).warmup_steps < config.run.steps
     stored = encode_config(config)
@@ -49,6 +51,17 @@ def test_settings_beat_the_preset_which_beats_the_defaults():
 def test_gymnasiums_tasks_find_their_presets_by_any_name():
     assert preset("ppo", "Hopper-v5") == PRESETS["ppo"]["gym:Hopper-v5"]
     assert preset("dqn", "gym:CartPole-v1") == PRESETS["dqn"]["CartPole-v1"]
+
+
+def test_a_preset_is_lent_by_name_without_its_environments_settings():
+    config, _ = resolve("ppo", "Pendulum-v1", {"preset": "brax:hopper"})
+    assert (config.run.steps, config.env_settings) == (PRESETS["ppo"]["brax:hopper"]["steps"], {})
+    config, _ = resolve("td3", "Driving-v0", {"preset": "Driving-v0,env.resolution=full"})
+    assert (config.agent.cnn_features, config.env_settings) == (0, {"resolution": "full"})
+    with pytest.raises(jaxrl.InputError, match="did you mean Driving-v0"):
+        resolve("td3", "Pendulum-v1", {"preset": "Driving"})
+    with pytest.raises(jaxrl.InputError, match="for an agent object"):
+        resolve(jaxrl.TD3(), "Pendulum-v1", {"preset": "Driving-v0"})
 
 
 def test_an_agent_object_gets_no_preset():

@@ -10,7 +10,7 @@ import jaxrl
 from jaxrl.agents.registry import ALGORITHMS, algorithm_name
 from jaxrl.training.loop import Loop
 from jaxrl.training.programs import CompiledPrograms
-from tests.probes import DISTINCT, KEY, placed, small, task_for
+from tests.probes import DISTINCT, KEY, Flicker, placed, small, task_for
 
 ROWS = 50_021
 
@@ -65,6 +65,15 @@ def test_the_chunk_never_copies_the_replay(algorithm, num_envs, update_every, nu
     compiled = as_users_compile(trace_chunk(agent, num_seeds, num_envs))
     assert buffer_sized_work(compiled) == []
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * ROWS
+
+
+@pytest.mark.usefixtures("full_compiler")
+def test_the_chunk_never_copies_the_frames():
+    agent = small("dqn", replay_size=2 * ROWS, cnn=())
+    loop = Loop(agent, Flicker(), 2)
+    traced = CompiledPrograms(*placed(agent, loop, 1), eval_episodes=2).traced["chunk"]
+    assert loop.frames
+    assert as_users_compile(traced).memory_analysis().temp_size_in_bytes < 4 * ROWS
 
 
 def test_the_search_for_copies_finds_one():

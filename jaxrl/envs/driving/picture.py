@@ -8,7 +8,7 @@ from jaxrl.envs.canvas import BODY, GOAL, INK, Canvas
 from jaxrl.envs.driving.world import CAR_RADIUS, FIELD, GOAL_RADIUS, Boxes, Car
 
 _HEIGHT, _GAP = 400, 4
-_CAMERA_SIZE = (192, 108)
+_CAMERA_SIZE = (198, 108)
 _TRAIL = "#e8a4ad"
 
 

@@ -18,7 +18,7 @@ from jaxrl.ops.random import fused
 from jaxrl.ops.trees import select
 
 # The cameras' height and width, and the map's side.
-_SIZES = {"small": (9, 16, 20), "full": (72, 128, 80)}
+_SIZES = {"small": (9, 18, 20), "full": (72, 128, 80)}
 _SIDE = Range(5, 1024, "between 5 and 1024")
 # At top speed the car moves less than its radius in one, so it passes through no corner.
 _SUBSTEPS = 5
@@ -34,7 +34,7 @@ class DrivingParams(Settings):
 
     resolution: Literal["small", "full"] = static("small", "The images' default sizes.")
     camera_height: int | None = static(None, "In pixels. Default: 9, or 72 if full.", _SIDE)
-    camera_width: int | None = static(None, "Default: 16, or 128.", _SIDE)
+    camera_width: int | None = static(None, "Default: 18, or 128.", _SIDE)
     map_size: int | None = static(None, "Default: 20, or 80.", _SIDE)
     obstacles: int = static(40, "Boxes in a layout.", Range(0, 1000, "between 0 and 1000"))
 
