@@ -51,6 +51,11 @@ CASES = {
     "ppo's choices": (PPO(**SMALL), MultiBinary(4), MultiDiscrete([3, 2], start=[1, -1])),
     "dqn": (DQN(hidden=(32,)), VECTOR, Discrete(5, start=2)),
     "a cnn on frames": (TD3(**SMALL), Box(0, 255, (4, 36, 36), np.uint8), TORQUES),
+    "cnns by key": (
+        TD3(cnn="depth:4/3/3,map:4/4/4", cnn_features=0, cnn_activation="leaky_relu", **SMALL),
+        Dict({"depth": Box(0, 255, (4, 3, 9, 18), np.uint8), "map": IMAGE, "speed": VECTOR}),
+        TORQUES,
+    ),
     "a mask": (
         PPO(**SMALL),
         Dict({"observation": VECTOR, "action_mask": MultiBinary(4)}),
