@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -21,6 +22,9 @@ os.environ["XLA_FLAGS"] = f"{QUICKLY} {os.environ.get('XLA_FLAGS', '')}"
 
 jax.config.update("jax_num_cpu_devices", 4)
 
+# Tracing makes millions of short-lived objects, each batch of which would set off a collection.
+gc.set_threshold(100_000, 20, 20)
+
 LIGHT = ("core", "memory", "ops")
 
 
@@ -35,6 +39,9 @@ def _compile_quickly_and_once(tmp_path_factory):
     for_all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     wanted = {
         "jax_disable_most_optimizations": True,
+        # Pytest's deep stack would be written into every operation.
+        "jax_traceback_in_locations_limit": 0,
+        "jax_include_full_tracebacks_in_locations": False,
         "jax_compilation_cache_dir": str(for_all_workers / "compiled"),
         "jax_persistent_cache_min_compile_time_secs": 0.05,
     }

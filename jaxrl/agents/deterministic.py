@@ -73,7 +73,9 @@ class DeterministicAgent(ActionNoise, CosineSchedule, ActorCriticAgent[Determini
         noise_key, warmup_key = jax.random.split(key)
         action = self._with_cosine(action, step, self.warmup_steps)
         action, carry = self._with_noise(action, carry, noise_key, state.updates)
-        return self._unless_random(action, warmup_key, step), (), carry
+        # The cosine takes the place of a random warm-up, which would hide it.
+        warmup_step = step if self.cosine_amplitude is None else None
+        return self._unless_random(action, warmup_key, warmup_step), (), carry
 
     def _policy(self, spec: EnvSpec, params: PyTree, obs: PyTree) -> jax.Array:
         return jnp.tanh(self._actor_outputs(spec, params, obs))

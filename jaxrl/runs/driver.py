@@ -21,6 +21,7 @@ from jaxrl.training import hosts, plan
 from jaxrl.training.outcomes import Outcomes
 from jaxrl.training.pace import Pace
 from jaxrl.training.programs import Programs
+from jaxrl.training.stacks import warn_if_frames_overflow
 
 
 class Driver:
@@ -56,6 +57,7 @@ class Driver:
         self._log_every = settings.log_every or plan.default_log_every(loop, steps)
         self._clock_zero = time.perf_counter() - self._standing.seconds
         self._saved = self._standing.steps, self._standing.logged_steps
+        self._has_warned = False
         self._run_chunk(0)
 
     def run(self) -> None:
@@ -145,6 +147,7 @@ class Driver:
             self._take_scores(outcomes)
             metrics = metrics | {name: np.array(row) for name, row in standing.scores.items()}
         self._read_clock()
+        self._has_warned = self._has_warned or warn_if_frames_overflow(metrics)
         rows = make_rows(self._settings.seeds, standing, metrics)
         standing.logged_steps = standing.steps
         standing.dropped_transitions += sum(row["dropped_transitions"] for row in rows)

@@ -27,6 +27,7 @@ from jaxrl.training.devices import still_available
 # Beside the agent's `network_settings` and the environment's. The stored arrays fix some others.
 _FIXED = (
     "seed", "num_seeds", "num_envs", "update_every", "init_from", "replay_from", "eval_agents",
+    "stacked_frames",
 )  # fmt: skip
 _START_ANEW = "start a new run with --init-from"
 

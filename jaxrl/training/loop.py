@@ -26,7 +26,7 @@ from jaxrl.ops.trees import take
 from jaxrl.training.collection import Collected, Collector
 from jaxrl.training.host_collection import HostCollector
 from jaxrl.training.relabelling import Relabeller
-from jaxrl.training.stacks import frames_of
+from jaxrl.training.stacks import REPLAY_KEPT, frames_of
 from jaxrl.training.tally import Count, Least, Tally, UpdateMean, add, pooled, read
 
 
@@ -203,9 +203,8 @@ class Loop:
         means = {name: UpdateMean.of(value, True) for name, value in metrics.items()}
         counts: Tally = {"updates": Count.of(True)}
         if self.frames:
-            # Shows it when the images are not the stacks that they are taken for.
-            rows = -replicas.most(-rows_held(state.memory))
-            counts["replay_held"] = Least.of(rows * self.num_envs, True)
+            kept = rows_held(state.memory) / state.memory.cursor.filled
+            counts[REPLAY_KEPT] = Least.of(replicas.mean(kept), True)
         return agent_state, means | counts
 
 

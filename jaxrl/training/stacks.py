@@ -1,6 +1,10 @@
 """Decides whether a run's replay keeps frames in place of whole stacks."""
 
+import warnings
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from jaxrl.agents.base import MOST_STACKED_FRAMES, Agent, OffPolicyAgent
 from jaxrl.core.errors import InputError
@@ -8,6 +12,10 @@ from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv
 from jaxrl.envs.wrappers import steps_per_action, unwrapped
 from jaxrl.memory.frames import Frames
+
+# The metric: the share of the replay's rows that still have their frames.
+REPLAY_KEPT = "replay_kept"
+_LEAST_KEPT = 2 / 3
 
 
 def frames_of(agent: Agent[Any], env: AnyEnv) -> Frames | None:
@@ -29,6 +37,19 @@ def frames_of(agent: Agent[Any], env: AnyEnv) -> Frames | None:
             f"axis, but the observations are {frames.space}"
         )
     return None
+
+
+def warn_if_frames_overflow(metrics: Mapping[str, Any]) -> bool:
+    """Says whether it has warned. The run goes on rightly, but with a far smaller replay."""
+    if not np.any(metrics.get(REPLAY_KEPT, 1.0) < _LEAST_KEPT):
+        return False
+    warnings.warn(
+        f"the replay keeps only {np.nanmin(metrics[REPLAY_KEPT]):.0%} of its transitions: the "
+        "images do not move on by one frame a step, or episodes are very short; start the run "
+        "with stacked_frames=0",
+        stacklevel=2,
+    )
+    return True
 
 
 def _own_stack(env: AnyEnv) -> int:

@@ -72,7 +72,7 @@ def test_saturation_costs_nothing_within_one_and_pulls_the_actor_back():
 def cosine_actions(steps, num_envs, **settings):
     """`[step, env, 2]` actions of an actor at rest, under the driving schedule."""
     schedule = {name: x for name, x in preset("td3", "Driving-v0").items() if "cosine" in name}
-    quiet = {"actor": Actor(), "noise_scale": 0, "random_warmup": False, "warmup_steps": 10_000}
+    quiet = {"actor": Actor(), "noise_scale": 0, "warmup_steps": 10_000}
     agent = small("td3", **schedule | quiet | settings)
     pair = jaxrl.Box(-1, 1, (2,))
     state = jax.jit(lambda: agent.init(KEY, jaxrl.EnvSpec(pair, pair)))()

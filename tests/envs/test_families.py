@@ -86,7 +86,7 @@ def test_atari_trains_is_cut_at_its_limit_and_is_filmed():
     agent = small("dqn", cnn=["4/8/8"], cnn_features=8, replay_size=64, batch_size=4)
     run = train(agent, "atari:pong", steps=80, num_envs=2, **{"env.max_episode_steps": 120})
     assert 0 < np.nanmax(run.metrics["episode_length"]) <= 30
-    assert run.metrics["replay_held"][0, -1] == 64
+    assert run.metrics["replay_kept"][0, -1] == 1
     assert run.render().content.startswith(b"GIF")
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 import jaxrl
 from jaxrl.runs.config import resolve
 from jaxrl.training.loop import Loop
-from tests.probes import KEY, is_finite, small
+from tests.probes import KEY, Flicker, is_finite, small
 from tests.runs.tools import (
     StopHereError,
     assert_same_run,
@@ -70,6 +70,15 @@ def test_a_seed_repeats_bit_for_bit_and_its_frames_are_resumed_exported_and_draw
     assert (film.size, film.n_frames > 1) == ((1010, 400), True)
 
 
+def test_images_that_are_no_stacks_get_a_warning_on_several_devices_too():
+    agent = small("dqn", stacked_frames=2, cnn=(), replay_size=128)
+    with pytest.warns(UserWarning, match="keeps only .* stacked_frames=0") as caught:
+        run = train(agent, Flicker(), steps=256, num_envs=2, devices=2, **{"env.action_repeat": 2})
+    assert len(caught) == 1
+    # The ring has 72 frames for 64 rows, which bring two each, and three at a start.
+    assert run.metrics["replay_kept"][0, -1] == pytest.approx(72 / 2.1 / 64, abs=0.04)
+
+
 def test_the_preset_trains_on_the_manuals_gymnasium_twin():
     page = (Path(__file__).parents[2] / "docs/driving.md").read_text("utf-8")
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
@@ -78,5 +87,5 @@ def test_the_preset_trains_on_the_manuals_gymnasium_twin():
     state = run.policy().state
     assert state.spec.observation_space == jaxrl.make_env("Driving-v0").spec.observation_space
     assert run.agent.cnn == resolve("td3", "Driving-v0", {})[0].agent.cnn
-    assert (np.sum(run.metrics["updates"]), run.metrics["replay_held"][0, -1]) == (30, 320)
+    assert (np.sum(run.metrics["updates"]), run.metrics["replay_kept"][0, -1]) == (30, 1)
     assert is_finite(state)

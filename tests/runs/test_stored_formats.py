@@ -18,7 +18,7 @@ from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
 from jaxrl.runs.storage.checkpoint import as_arrays, sealed
 from jaxrl.runs.storage.folder import FORMAT_VERSION
 from jaxrl.training.loop import Loop
-from tests.probes import KEY, small, task_for
+from tests.probes import KEY, Flicker, small, task_for
 from tests.runs.tools import resume, train
 
 STORED = Path(__file__).parent / "stored"
@@ -49,12 +49,26 @@ def layout(algorithm):
     agent = make_agent(algorithm)
     loop = Loop(agent, jaxrl.make_env(EVERY_KIND[algorithm]), num_envs=2)
     arrays = jax.eval_shape(lambda: as_arrays(loop.init(agent, KEY)))
+    return listed(arrays)
+
+
+def listed(arrays):
     return "".join(f"{name} {x.dtype}{list(x.shape)}\n" for name, x in sorted(arrays.items()))
 
 
 @pytest.mark.parametrize("algorithm", EVERY_KIND)
 def test_the_state_is_laid_out_as_the_current_version_stores_it(algorithm):
     assert layout(algorithm) == (LAYOUTS / f"{algorithm}.txt").read_text()
+
+
+def frames_layout():
+    agent = small("dqn", hidden=4, cnn="2/5/1")
+    arrays = jax.eval_shape(lambda: as_arrays(Loop(agent, Flicker(), 2).init(agent, KEY)))
+    return listed(arrays)
+
+
+def test_frames_and_convolutions_are_laid_out_as_the_current_version_stores_them():
+    assert frames_layout() == (LAYOUTS / "frames.txt").read_text()
 
 
 def store(algorithm, path):
@@ -85,3 +99,4 @@ if __name__ == "__main__":
     LAYOUTS.mkdir(exist_ok=True)
     for name in EVERY_KIND:
         (LAYOUTS / f"{name}.txt").write_text(layout(name))
+    (LAYOUTS / "frames.txt").write_text(frames_layout())

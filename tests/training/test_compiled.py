@@ -67,11 +67,12 @@ def test_the_chunk_never_copies_the_replay(algorithm, num_envs, update_every, nu
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * ROWS
 
 
+@pytest.mark.parametrize("num_seeds", [1, 3])
 @pytest.mark.usefixtures("full_compiler")
-def test_the_chunk_never_copies_the_frames():
+def test_the_chunk_never_copies_the_frames(num_seeds):
     agent = small("dqn", replay_size=2 * ROWS, cnn=())
     loop = Loop(agent, Flicker(), 2)
-    traced = CompiledPrograms(*placed(agent, loop, 1), eval_episodes=2).traced["chunk"]
+    traced = CompiledPrograms(*placed(agent, loop, num_seeds), eval_episodes=2).traced["chunk"]
     assert loop.frames
     assert as_users_compile(traced).memory_analysis().temp_size_in_bytes < 4 * ROWS
 

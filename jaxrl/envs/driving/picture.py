@@ -9,7 +9,7 @@ from jaxrl.envs.driving.world import CAR_RADIUS, FIELD, GOAL_RADIUS, Boxes, Car
 
 _HEIGHT, _GAP = 400, 4
 _CAMERA_SIZE = (198, 108)
-_TRAIL = "#e8a4ad"
+_TRAIL, _PANEL = "#e8a4ad", "#9cc3e6"
 
 
 def from_above(car: Car, goal: Any, boxes: Boxes, trail: Any) -> np.ndarray:
@@ -30,7 +30,7 @@ def as_seen(depth: Any, plan: Any) -> np.ndarray:
     from PIL import Image
 
     (width, height), (front, left, right) = _CAMERA_SIZE, np.asarray(depth)
-    panel = Image.new("RGB", (3 * width + 4 * _GAP, _HEIGHT), INK)
+    panel = Image.new("RGB", (3 * width + 4 * _GAP, _HEIGHT), _PANEL)
 
     def paste(image: np.ndarray, size: tuple[int, int], corner: tuple[int, int]) -> None:
         panel.paste(Image.fromarray(image).resize(size, Image.Resampling.NEAREST), corner)
