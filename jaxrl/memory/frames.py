@@ -31,7 +31,7 @@ class FramesState(struct.PyTreeNode):
         newest: Per row of the replay, the number of its newest frame.
         ages: Per row, `[2, stack]`: by how much the frames of `obs` and `next_obs` are older.
         last: The newest `next_obs`. Reading it from the ring would make XLA copy the ring.
-        last_ages: Those of its frames.
+        last_ages: Those of its frames, kept apart from `ages` for the same reason.
         count: The number of the newest frame.
         whole_rows: How many of the newest rows still have all their frames.
     """

@@ -2,7 +2,7 @@
 
 import itertools
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
@@ -34,10 +34,10 @@ def preset(algorithm: str, env_id: str | None, settings: Mapping[str, Any] = {})
         if isinstance(value, str)
     ]
     variants = [f"{name},{setting}" for name in own for setting in asked]
-    by_task = list(_tables(algorithm))
+    by_task = _by_task(algorithm)
     for name in *variants, *own, f"{task.partition(':')[0]}:*", "*":
-        for tasks in (tasks for tasks in by_task if name in tasks):
-            return dict(tasks[name])
+        if name in by_task:
+            return by_task[name]
     return {}
 
 
@@ -49,20 +49,24 @@ def chosen_preset(
     Another task lends all but the settings of its environment.
     """
     try:
-        return preset(algorithm, env_id, settings) if read_value("preset", choice, bool) else {}
+        wants_own = read_value("preset", choice, bool)
     except InputError:
-        known = [name for tasks in _tables(algorithm) for name in tasks]
-        if choice not in known and f"gym:{choice}" not in known:
-            raise unknown_name(f"{algorithm} preset", choice, [*known, "true", "false"]) from None
-    task, _, variant = choice.partition(",")
-    found = preset(algorithm, task, dict([variant.partition("=")[::2]]))
-    is_own = env_id is not None and full_id(env_id) == full_id(task)
+        pass
+    else:
+        return preset(algorithm, env_id, settings) if wants_own else {}
+    by_task, choice = _by_task(algorithm), str(choice)
+    found = by_task.get(full_id(choice), by_task.get(choice))
+    if found is None:
+        raise unknown_name(f"{algorithm} preset", choice, [*by_task, "true", "false"])
+    is_own = env_id is not None and full_id(env_id) == full_id(choice.partition(",")[0])
     return {name: x for name, x in found.items() if is_own or not name.startswith(ENV_PREFIX)}
 
 
-def _tables(algorithm: str) -> Iterator[dict[str, dict[str, Any]]]:
-    """The presets by task of the algorithm, then of it with ever fewer add-ons."""
+def _by_task(algorithm: str) -> dict[str, dict[str, Any]]:
+    """For each task, the preset of the algorithm with the most of its add-ons that has one."""
+    found: dict[str, dict[str, Any]] = {}
     (base, *add_ons), presets = algorithm.split("+"), all_presets()
     for count in range(len(add_ons), -1, -1):
         for chosen in itertools.combinations(add_ons, count):
-            yield presets.get("+".join((base, *chosen)), {})
+            found = presets.get("+".join((base, *chosen)), {}) | found
+    return found

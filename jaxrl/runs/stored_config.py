@@ -26,7 +26,7 @@ def encode_config(config: Config) -> dict[str, Any]:
     """One flat mapping, with the names that `--set` takes."""
     env_settings = {ENV_PREFIX + name: value for name, value in config.env_settings.items()}
     settings = config.run.as_dict() | config.agent.as_dict() | env_settings
-    encoded = {name: _encode_value(value) for name, value in settings.items()}
+    encoded = {name: encode_value(value) for name, value in settings.items()}
     # The preset is applied already; a rerun must not pick up another.
     task = {"algorithm": config.algorithm, "env": config.env_id, "preset": False}
     return task | encoded
@@ -50,7 +50,7 @@ def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
             "open it in Python, with an agent that has them as agent="
         )
     for name in objects:
-        if (given := _encode_value(getattr(base, name))) != for_agent[name]:
+        if (given := encode_value(getattr(base, name))) != for_agent[name]:
             warnings.warn(f"the run's {name} was {for_agent[name]}, not {given}", stacklevel=2)
     plain = {name: value for name, value in for_agent.items() if name not in objects}
     if any(isinstance(value, dict) for value in for_env.values()):
@@ -140,11 +140,12 @@ def _decode_space(stored: dict[str, Any]) -> Space:
     return _SPACES[stored["kind"]](**arguments)
 
 
-def _encode_value(value: Any) -> Any:
+def encode_value(value: Any) -> Any:
+    """One setting, as a stored config has it."""
     if isinstance(value, tuple | list):
-        return [_encode_value(item) for item in value]
+        return [encode_value(item) for item in value]
     if hasattr(value, "tolist"):
-        return _encode_value(value.tolist())
+        return encode_value(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if value is None or isinstance(value, bool | int | float | str):

@@ -18,7 +18,7 @@ from jaxrl.runs.storage.checkpoint import AGENT, Checkpoint
 from jaxrl.runs.storage.files import read_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.storage.replay_file import read_replay_file
-from jaxrl.runs.stored_config import encode_config
+from jaxrl.runs.stored_config import encode_config, encode_value
 from jaxrl.training.loop import RunState
 from jaxrl.training.programs import Programs
 
@@ -80,7 +80,8 @@ def _read_networks(
     """By path in the agent's state. The source's seeds are dealt out in turn to the `places`."""
     stored, own = _stored_config(source, config.algorithm), encode_config(config)
     # A setting that is newer than the source has its default there.
-    stored = encode_config(dataclasses.replace(config, agent=type(config.agent)())) | stored
+    defaults = {field.name: field.default for field in dataclasses.fields(config.agent)}
+    stored = {name: encode_value(default) for name, default in defaults.items()} | stored
     for name in config.agent.network_settings:
         if stored.get(name) != own[name]:
             raise InputError(
