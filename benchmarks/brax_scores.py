@@ -6,7 +6,7 @@ import statistics
 from benchmarks.peers import hardware, run_worker
 from benchmarks.scores import FIRST_SEED
 
-SETUPS = ["reacher/notebook-ppo", "hopper/notebook-sac", "hopper/small-ppo"]
+SETUPS = ["reacher/notebook-ppo"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

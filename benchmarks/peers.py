@@ -31,14 +31,29 @@ REQUIREMENTS = {
         "mujoco==3.11.0",
         "mujoco-mjx==3.11.0",
         "six",
+        # For jaxrl's row on this JAX.
+        "filelock",
+        "lazy-loader",
     ],
 }
-ENVIRONMENT_OF = {"sb3": "sb3", "sbx": "sb3", "rejax": "jax-peers", "brax": "jax-peers"}
+ON_PEERS_JAX = "jaxrl, on Rejax's JAX"
+ENVIRONMENT_OF = {
+    "sb3": "sb3",
+    "sbx": "sb3",
+    "rejax": "jax-peers",
+    "brax": "jax-peers",
+    ON_PEERS_JAX: "jax-peers",
+}
+PACKAGES = {
+    "jaxrl": ["jaxrl", "jax", "flax", "optax", "brax", "gymnax"],
+    "sb3": ["stable-baselines3", "sbx-rl", "torch", "jax"],
+    "rejax": ["rejax", "brax", "gymnax", "jax"],
+}
 
 
 def python_for(library):
     """The interpreter that has the library, installed on first use."""
-    if library == "jaxrl":
+    if library not in ENVIRONMENT_OF:
         return sys.executable
     name = ENVIRONMENT_OF[library]
     folder, wanted = HERE / ".peers" / name, "\n".join(REQUIREMENTS[name])
@@ -51,11 +66,20 @@ def python_for(library):
     return python
 
 
-def run_worker(library, script, *arguments):
+def with_cache_in(folder):
+    """The environment variables of a process that has no other cache, and finds this jaxrl."""
+    inherited = {name: x for name, x in os.environ.items() if "CACHE" not in name}
+    return inherited | {"XDG_CACHE_HOME": str(folder), "PYTHONPATH": str(HERE.parent)}
+
+
+def run_worker(library, script, *arguments, cache=None):
     """Runs a script of `workers/` in a fresh process, and returns the JSON of its last line."""
     command = [python_for(library), HERE / "workers" / script, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as scratch:
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
+        variables = with_cache_in(cache or scratch)
+        done = subprocess.run(
+            command, cwd=scratch, env=variables, capture_output=True, text=True, check=False
+        )
     if done.returncode:
         raise RuntimeError(f"{script} failed for {library}:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])
@@ -69,3 +93,12 @@ def hardware():
     return (
         f"{model}, {os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}"
     )
+
+
+def print_machine():
+    """The hardware, and the versions in each environment that is installed."""
+    print(f"Hardware: {hardware()}")
+    for library, names in PACKAGES.items():
+        if library == "jaxrl" or (HERE / ".peers" / ENVIRONMENT_OF[library]).exists():
+            versions = run_worker(library, "versions.py", *names)["versions"]
+            print(", ".join(f"{name} {number}" for name, number in versions.items()))

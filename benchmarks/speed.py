@@ -4,52 +4,68 @@ import argparse
 import json
 import statistics
 import sys
-from collections import defaultdict
 
-from benchmarks.peers import hardware, python_for, run_worker
-from benchmarks.works import WORKS
+from benchmarks.peers import print_machine, python_for, run_worker
+from benchmarks.works import VARIANTS, WORKS, td3_flops
+
+LIMIT = "matmul limit"
 
 
-def measure(works, repeats):
-    jobs = [(work, library) for work in works for library in WORKS[work][1]]
-    for _, library in jobs:
+def run(work, library, repeat):
+    settings, steps = WORKS[work]
+    if library == LIMIT:
+        return {"speed": run_worker("jaxrl", "matmul_limit.py")["flops"] / td3_flops(settings)}
+    script = {"sbx": "sb3"}.get(library, library.partition(",")[0])
+    job = settings | VARIANTS.get(library, {}) | {"library": library, "steps": steps[library]}
+    return run_worker(library, f"{script}_speed.py", json.dumps(job | {"seed": repeat}))
+
+
+def measure(works, repeats=3):
+    results = {work: {library: [] for library in WORKS[work][1]} for work in works}
+    for library in {library for runs in results.values() for library in runs}:
         python_for(library)
-    results = defaultdict(list)
+    for work in results.keys() & {"A", "B"}:
+        results[work][LIMIT] = []
     for repeat in range(repeats):
-        for work, library in jobs:
-            settings, steps = WORKS[work]
-            script = "sb3_speed.py" if library == "sbx" else f"{library}_speed.py"
-            job = settings | {"library": library, "steps": steps[library], "seed": repeat}
-            result = run_worker(library, script, json.dumps(job))
-            print(f"{work}, {library}: {result['speed']:,.0f} steps/s", file=sys.stderr)
-            results[work, library].append(result)
+        for work, by_library in results.items():
+            for library, runs in by_library.items():
+                runs.append(run(work, library, repeat))
+                print(f"{work}, {library}: {runs[-1]['speed']:,.0f} steps/s", file=sys.stderr)
     return results
 
 
-def report(results):
-    def median(job, figure):
-        return statistics.median(result[figure] for result in results[job])
+def median(runs, figure="speed"):
+    return statistics.median(result.get(figure, 0.0) for result in runs)
 
-    print("| Work | Library | Steps/s | Range | Compile s | jaxrl is faster by |")
+
+def is_peer(library):
+    return library != LIMIT and not library.startswith("jaxrl")
+
+
+def report(results):
+    print("| Work | Library | Steps/s | Range | Compile s | Against the fastest peer |")
     print("|---|---|--:|--:|--:|--:|")
-    for job, runs in results.items():
-        (work, library), speeds = job, [run["speed"] for run in runs]
-        ratio = median((work, "jaxrl"), "speed") / median(job, "speed")
-        print(
-            f"| {work} | {library} | {median(job, 'speed'):,.0f} "
-            f"| {min(speeds):,.0f} to {max(speeds):,.0f} | {median(job, 'compile_seconds'):.1f} "
-            f"| {'' if library == 'jaxrl' else f'{ratio:.2f}×'} |"
-        )
+    for work, by_library in results.items():
+        peer = max((median(runs) for x, runs in by_library.items() if is_peer(x)), default=0)
+        for library, runs in by_library.items():
+            speeds, compiling = (
+                [result["speed"] for result in runs],
+                median(runs, "compile_seconds"),
+            )
+            print(
+                f"| {work} | {library} | {median(runs):,.0f} "
+                f"| {min(speeds):,.0f} to {max(speeds):,.0f} "
+                f"| {f'{compiling:.1f}' if compiling else ''} "
+                f"| {f'{median(runs) / peer:.2f}×' if peer and not is_peer(library) else ''} |"
+            )
     print()
-    small = ("A, replay 1e4", "jaxrl")
-    for large in (("A", "jaxrl"), ("A, replay 1e6 full", "jaxrl")):
-        if small in results and large in results:
-            share = median(large, "speed") / median(small, "speed")
-            print(f"jaxrl: '{large[0]}' runs at {share:.0%} of the speed of '{small[0]}'.")
-    print(f"Hardware: {hardware()}")
-    for library, run in {library: runs[0] for (_, library), runs in results.items()}.items():
-        versions = ", ".join(f"{name} {number}" for name, number in run["versions"].items())
-        print(f"{library} on {run['device']}: {versions}")
+    for work, by_library in results.items():
+        ours = by_library["jaxrl"]
+        if LIMIT in by_library:
+            print(f"{work} runs at {median(ours) / median(by_library[LIMIT]):.0%} of its {LIMIT}.")
+        if "rejax" in by_library:
+            share = median(ours, "compile_seconds") / median(by_library["rejax"], "compile_seconds")
+            print(f"{work} compiles in {share:.0%} of Rejax's time.")
 
 
 if __name__ == "__main__":
@@ -58,3 +74,4 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     report(measure(arguments.works, arguments.repeats))
+    print_machine()

@@ -1,5 +1,7 @@
 """The pieces of work that every library runs alike."""
 
+from benchmarks.peers import ON_PEERS_JAX
+
 TD3 = {
     "algorithm": "td3",
     "env": "Pendulum-v1",
@@ -23,14 +25,20 @@ ON_HOST = {"env": "gym:HalfCheetah-v5", "num_envs": 1}
 # Both libraries get the paper's network and the standard preprocessing.
 ATARI = {"env": "atari:pong", "num_envs": 8, "batch_size": 256, "hidden": []}
 
+ON_TWO_DEVICES = "jaxrl, --devices 2"
+VARIANTS = {ON_TWO_DEVICES: {"devices": 2}}
+
 # name: (settings, each library's timed steps per seed). Steps differ so that each is timed for some
 # seconds. Rejax cannot set TD3's widths; Brax's trainers have neither TD3 nor discrete actions.
 WORKS = {
     "A": (TD3, {"jaxrl": 15_000, "sb3": 1000, "sbx": 3000, "rejax": 600}),
     "A, replay 1e4": (TD3 | {"replay_size": 10_000}, {"jaxrl": 15_000, "rejax": 6000}),
-    "A, replay 1e6 full": (TD3 | {"warmup_steps": 1_000_000}, {"jaxrl": 15_000}),
     "B": (TD3 | {"hidden": [256, 256]}, {"jaxrl": 2500, "sb3": 600, "sbx": 1200}),
-    "C": (PPO, {"jaxrl": 1_228_800, "sb3": 61_440, "sbx": 61_440, "rejax": 409_600}),
+    "C": (
+        PPO,
+        dict.fromkeys(("jaxrl", ON_TWO_DEVICES, ON_PEERS_JAX), 1_228_800)
+        | {"sb3": 30_720, "sbx": 30_720, "rejax": 409_600},
+    ),
     "A, 8 seeds": (TD3 | SEEDS | {"replay_size": 10_000}, {"jaxrl": 5000, "rejax": 2500}),
     "A, 8 seeds, replay 1e5": (
         TD3 | SEEDS | {"replay_size": 100_000},
@@ -48,3 +56,15 @@ WORKS = {
     ),
     "G": (PPO | ATARI, {"jaxrl": 6144, "sb3": 3072}),
 }
+
+
+def td3_flops(settings):
+    """Those of the products in a step on Pendulum, where the actor learns on every second."""
+    first, second = settings["hidden"]
+    deeper = first * second + second
+    actor, critic = 3 * first + deeper, 4 * first + deeper
+    targets = actor + 2 * critic
+    # Forward, the weights' gradients, and the inputs' gradients but the first layer's.
+    critics = 2 * (2 * critic + deeper)
+    policy = 2 * actor + deeper + 2 * critic
+    return 2 * settings["batch_size"] * (targets + critics + policy / 2)

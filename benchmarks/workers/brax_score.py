@@ -12,13 +12,6 @@ from importlib.metadata import version
 from brax import envs
 from brax.training import acting
 from brax.training.agents.ppo import train as ppo
-from brax.training.agents.sac import train as sac
-
-# Rollouts of 4,096 steps: the notebook's are sized for an accelerator, and give two cores only a
-# handful of policy iterations in five minutes.
-small_ppo = functools.partial(
-    ppo.train, num_envs=128, batch_size=16, num_minibatches=8, unroll_length=32, learning_rate=1e-3
-)
 
 # name: (environment, trainer, steps between looks at the clock)
 SETUPS = {
@@ -38,26 +31,6 @@ SETUPS = {
             batch_size=256,
         ),
         1_638_400,
-    ),
-    "hopper/notebook-sac": (
-        "hopper",
-        functools.partial(
-            sac.train,
-            reward_scaling=30,
-            discounting=0.997,
-            learning_rate=6e-4,
-            num_envs=128,
-            batch_size=512,
-            grad_updates_per_step=64,
-            max_replay_size=1_048_576,
-            min_replay_size=8192,
-        ),
-        1024,
-    ),
-    "hopper/small-ppo": (
-        "hopper",
-        functools.partial(small_ppo, num_updates_per_batch=4, discounting=0.99, entropy_cost=1e-3),
-        40_960,
     ),
 }
 LOOKS = 1000

@@ -32,7 +32,8 @@ from jaxrl.core.values import (
 from jaxrl.networks.cnn import Vision, read_layers
 from jaxrl.networks.default import Network
 from jaxrl.networks.inputs import inputs_of
-from jaxrl.networks.mlp import Activation
+from jaxrl.networks.mlp import Activation, Style
+from jaxrl.ops.precision import Precision
 from jaxrl.ops.returns import td_target
 from jaxrl.ops.schedules import Decay, decay_factor
 
@@ -97,7 +98,7 @@ class Agent(Settings, Generic[State], abc.ABC):
     # The settings that give stored parameters their meaning.
     network_settings: ClassVar[tuple[str, ...]] = (
         "hidden", "critic_hidden", "activation", "cnn", "cnn_features", "cnn_activation",
-        "normalize_obs", "normalize_reward",
+        "layer_norm", "critic_layer_norm", "normalize_obs", "normalize_reward",
     )  # fmt: skip
     plays_several: ClassVar[bool] = False
 
@@ -113,6 +114,9 @@ class Agent(Settings, Generic[State], abc.ABC):
     hidden: tuple[int, ...] = static((256, 256), "Widths of the hidden layers.", SIZE)
     critic_hidden: tuple[int, ...] | None = static(None, "Default: `hidden`.", SIZE)
     activation: Activation = static("relu", "Activation of the hidden layers.")
+    layer_norm: bool = static(False, "Normalises the hidden layers before their activation.")
+    critic_layer_norm: bool | None = static(None, "Default: `layer_norm`.")
+    matmul_precision: Precision = static(None, "Of the default networks' products. Default: JAX's.")
     cnn: tuple[str, ...] | None = static(
         None,
         "Convolutions on images, as in `32/8/4,64/4/2`, or by key, as in `eye:16/4/2,map:8/3/1`. "
@@ -215,9 +219,24 @@ class Agent(Settings, Generic[State], abc.ABC):
     def _critic_hidden(self) -> tuple[int, ...]:
         return or_default(self.critic_hidden, self.hidden)
 
+    @property
+    def _style(self) -> Style:
+        return Style(self.activation, self.layer_norm, self.matmul_precision)
+
+    @property
+    def _critic_style(self) -> Style:
+        return self._style._replace(layer_norm=or_default(self.critic_layer_norm, self.layer_norm))
+
     def _vision(self, *, orthogonal: bool = False) -> Vision:
         layers, by_key = (None, ()) if self.cnn is None else read_layers(self.cnn)
-        return Vision(layers, self.cnn_features, orthogonal, self.cnn_activation, by_key)
+        return Vision(
+            layers,
+            self.cnn_features,
+            orthogonal,
+            self.cnn_activation,
+            by_key,
+            self.matmul_precision,
+        )
 
     def _decay(self, step: ArrayLike | None) -> ArrayLike:
         """The schedule's factor on the learning rates."""
@@ -262,11 +281,13 @@ class OffPolicyAgent(Agent[State]):
                 "transitions that arrive at once (num_envs x update_every); raise it"
             )
 
-    def _network(
-        self, spec: EnvSpec, hidden: tuple[int, ...], outputs: int, *, privileged: bool
-    ) -> Network:
+    def _default_actor(self, spec: EnvSpec, outputs: int) -> Network:
+        inputs = inputs_of(spec, privileged=False)
+        return Network(inputs, self._vision(), self.hidden, outputs, self._style)
+
+    def _default_critic(self, spec: EnvSpec, outputs: int, *, privileged: bool) -> Network:
         inputs = inputs_of(spec, privileged=privileged)
-        return Network(inputs, self._vision(), hidden, outputs, self.activation)
+        return Network(inputs, self._vision(), self._critic_hidden, outputs, self._critic_style)
 
     def _prepare(self, state: State, batch: Batch) -> Batch:
         """Normalises a batch, and checks its shapes: a stray axis would broadcast silently."""

@@ -2,7 +2,6 @@
 
 from typing import ClassVar, Literal, TypeVar
 
-import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -16,17 +15,14 @@ from jaxrl.core.settings import static, traced
 from jaxrl.core.spaces import Box, Discrete, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
-from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE, SIZE_OR_ZERO
+from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE, SIZE_OR_ZERO, Range
 from jaxrl.networks.calls import call, init_network
 from jaxrl.networks.inputs import without_privileged
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import polyak, select
+from jaxrl.ops.value_codes import Atoms, Backup, Scalar
 
-
-def critic_loss(q_values: jax.Array, target: jax.Array) -> jax.Array:
-    """Mean squared error of `[critic, batch]` values to `[batch]` targets, summed over critics."""
-    chex.assert_shape(q_values, (None, *target.shape))
-    return ((q_values - target[None]) ** 2).mean(axis=1).sum()
+_ATOMS = Range(2, SIZE.high, "2 or more")
 
 
 class ActorCriticState(OffPolicyState):
@@ -47,6 +43,7 @@ class ActorCriticAgent(OffPolicyAgent[State]):
     usual_action_penalty: ClassVar[float | None] = None
     network_settings: ClassVar[tuple[str, ...]] = (
         *OffPolicyAgent.network_settings, "critic_action_layers", "critic_unsigned_actions",
+        "critic_atoms", "value_min", "value_max",
     )  # fmt: skip
 
     random_warmup: bool = static(True, "Acts uniformly at random during the warm-up.")
@@ -63,6 +60,21 @@ class ActorCriticAgent(OffPolicyAgent[State]):
     critic_unsigned_actions: tuple[int, ...] = static(
         (), "With `all`, the dimensions of which the last layer takes the magnitude.", SIZE_OR_ZERO
     )
+    critic_atoms: int | None = static(
+        None, "Makes the critics distributional, over so many returns.", _ATOMS
+    )
+    value_min: float | None = traced(None, "The least of those returns.")
+    value_max: float | None = traced(None, "The greatest.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        low, high = self.value_min, self.value_max
+        if self.critic_atoms and (low is None or high is None):
+            raise InputError(
+                "critic_atoms needs value_min and value_max, the range of the discounted returns"
+            )
+        if isinstance(low, float) and isinstance(high, float) and low >= high:
+            raise InputError(f"value_min={low} must lie below value_max={high}")
 
     def q_values(self, state: State, obs: PyTree, action: jax.Array) -> jax.Array:
         """Each critic's values, `[critic, batch]`, of raw observations and actions in [-1, 1]."""
@@ -86,7 +98,7 @@ class ActorCriticAgent(OffPolicyAgent[State]):
             "actor", self._actor(spec), actor_key, without_privileged(obs), size=size
         )
         critics = tuple(
-            init_network("critic", self._critic(spec), key, obs, action, size=1)
+            init_network("critic", self._critic(spec), key, obs, action, size=self._code.size)
             for key in critic_keys
         )
         return ActorCriticState(
@@ -101,7 +113,7 @@ class ActorCriticAgent(OffPolicyAgent[State]):
 
     def _actor(self, spec: EnvSpec) -> nn.Module:
         size = self.outputs_per_action * spec.action_space.size
-        return or_default(self.actor, self._network(spec, self.hidden, size, privileged=False))
+        return or_default(self.actor, self._default_actor(spec, size))
 
     def _critic(self, spec: EnvSpec) -> nn.Module:
         if max(self.critic_unsigned_actions, default=0) >= spec.action_space.size:
@@ -109,7 +121,7 @@ class ActorCriticAgent(OffPolicyAgent[State]):
                 f"critic_unsigned_actions counts from 0, and actions have {spec.action_space.size} "
                 f"dimension(s), so it cannot be {self.critic_unsigned_actions}"
             )
-        default = self._network(spec, self._critic_hidden, 1, privileged=True).clone(
+        default = self._default_critic(spec, self._code.size, privileged=True).clone(
             repeats_further=self.critic_action_layers == "all",
             unsigned=self.critic_unsigned_actions,
         )
@@ -121,9 +133,18 @@ class ActorCriticAgent(OffPolicyAgent[State]):
     def _q_values(
         self, spec: EnvSpec, critics: PyTree, obs: PyTree, action: jax.Array
     ) -> jax.Array:
-        return jnp.stack(
-            [call(self._critic(spec), params, obs, action)[:, 0] for params in critics]
-        )
+        return self._code.values(self._critic_outputs(spec, critics, obs, action))
+
+    def _critic_outputs(
+        self, spec: EnvSpec, critics: PyTree, obs: PyTree, action: jax.Array
+    ) -> jax.Array:
+        return jnp.stack([call(self._critic(spec), params, obs, action) for params in critics])
+
+    @property
+    def _code(self) -> Scalar | Atoms:
+        if self.critic_atoms is None or self.value_min is None or self.value_max is None:
+            return Scalar()
+        return Atoms(self.critic_atoms, self.value_min, self.value_max)
 
     def _unless_random(self, action: jax.Array, key: Key, step: ArrayLike | None) -> jax.Array:
         """Uniform actions take the place of all in the warm-up, and of `random_actions`' share."""
@@ -147,11 +168,16 @@ class ActorCriticAgent(OffPolicyAgent[State]):
         return jax.lax.cond(is_due, lambda: polyak(target, online, self.tau), lambda: target)
 
     def _fit_critics(
-        self, state: State, batch: Batch, target: jax.Array, decay: ArrayLike
+        self, state: State, batch: Batch, next_action: jax.Array, backup: Backup, decay: ArrayLike
     ) -> tuple[State, Metrics]:
+        """One step towards the `backup` of what the target critics make of `next_action`."""
+        spec, code = state.spec, self._code
+        following = self._critic_outputs(spec, state.critic_target, batch.next_obs, next_action)
+        target = code.target(following, backup)
+
         def loss(critics: PyTree) -> tuple[jax.Array, jax.Array]:
-            q_values = self._q_values(state.spec, critics, batch.obs, batch.action)
-            return critic_loss(q_values, target), q_values.mean()
+            outputs = self._critic_outputs(spec, critics, batch.obs, batch.action)
+            return code.loss(outputs, target), code.values(outputs).mean()
 
         params = state.critic.params
         (value, q_value), gradients = replicas.value_and_grad(loss, params, has_aux=True)

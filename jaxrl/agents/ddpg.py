@@ -1,5 +1,6 @@
 """Deep deterministic policy gradient."""
 
+import functools
 from typing import ClassVar
 
 from jax.typing import ArrayLike
@@ -30,9 +31,8 @@ class DDPG(DeterministicAgent):
         """One step of the critic, the actor and the targets."""
         batch, decay = self._prepare(state, batch), self._decay(step)
         next_action = self._policy(state.spec, state.actor_target, batch.next_obs)
-        next_value = self._q_values(state.spec, state.critic_target, batch.next_obs, next_action)[0]
-        target = self._target(state, batch, next_value)
+        backup = functools.partial(self._target, state, batch)
 
-        state, metrics = self._fit_critics(state, batch, target, decay)
+        state, metrics = self._fit_critics(state, batch, next_action, backup, decay)
         state = self._improve_actor(state, batch.obs, decay)
         return state, {**metrics, "actor_loss": state.actor_loss}

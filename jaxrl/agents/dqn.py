@@ -169,7 +169,7 @@ class DQN(OffPolicyAgent[DQNState]):
 
     def _critic(self, spec: EnvSpec) -> nn.Module:
         assert isinstance(spec.action_space, Discrete)
-        default = self._network(spec, self._critic_hidden, spec.action_space.n, privileged=False)
+        default = self._default_critic(spec, spec.action_space.n, privileged=False)
         return or_default(self.critic, default)
 
     def _q_values(self, spec: EnvSpec, params: PyTree, obs: PyTree) -> jax.Array:

@@ -6,7 +6,6 @@ from typing import ClassVar, Literal, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent, AgentState, or_default
@@ -21,7 +20,7 @@ from jaxrl.networks.actor_and_critic import ActorAndCritic
 from jaxrl.networks.default import Encoder, Network, images_among
 from jaxrl.networks.heads import BetaHead, CategoricalHead, GaussianHead, Head, MultiCategoricalHead
 from jaxrl.networks.inputs import inputs_of
-from jaxrl.networks.mlp import Activation
+from jaxrl.networks.mlp import Activation, Style
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.random import shuffled_indices
@@ -60,6 +59,7 @@ class _Rows(NamedTuple):
     sample: jax.Array
     log_prob: jax.Array
     value: jax.Array
+    target: jax.Array
     advantage: jax.Array
     valid: jax.Array
 
@@ -136,17 +136,20 @@ class PPO(Agent[PPOState]):
             self.epochs * self._count_minibatches(size * replicas.count()),
             replicas.share("batch_size", self.batch_size),
         )
+        # For all minibatches at once, since replicas must exchange their moments.
+        advantages = jax.vmap(standardize)(rows.advantage[minibatches], rows.valid[minibatches])
 
-        def descend(state: PPOState, indices: jax.Array) -> tuple[PPOState, Metrics]:
-            params = state.actor.params, state.critic.params
-            loss = functools.partial(self._loss, spec=state.spec, rows=take(rows, indices))
+        def descend(state: PPOState, minibatch: tuple[jax.Array, ...]) -> tuple[PPOState, Metrics]:
+            params, (indices, advantage) = (state.actor.params, state.critic.params), minibatch
+            own = take(rows, indices)._replace(advantage=advantage)
+            loss = functools.partial(self._loss, spec=state.spec, rows=own)
             (_, metrics), gradients = replicas.value_and_grad(loss, params, has_aux=True)
             actor_gradients, critic_gradients = clip_gradients(gradients, self.max_grad_norm)
             actor = state.actor.descend(actor_gradients, self._actor_optimizer(decay))
             critic = state.critic.descend(critic_gradients, self._critic_optimizer(decay))
             return state.replace(actor=actor, critic=critic), metrics
 
-        state, metrics = jax.lax.scan(descend, state, minibatches)
+        state, metrics = jax.lax.scan(descend, state, (minibatches, advantages))
         return state, jax.tree.map(jnp.mean, metrics)
 
     def values(self, state: PPOState, obs: PyTree) -> jax.Array:
@@ -163,15 +166,17 @@ class PPO(Agent[PPOState]):
         def values(obs: PyTree) -> jax.Array:
             return self._values(state, merge_leading_axes(obs)).reshape(-1, rollout.valid.shape[1])
 
+        # A next observation is the following step's, unless the rollout or an episode is cut there.
+        is_cut = (rollout.truncated | ~jnp.roll(rollout.valid, -1, axis=0)).at[-1].set(False)
+        is_cut &= rollout.valid & ~rollout.terminated
+        length, envs = is_cut.shape
+        times = jnp.stack([jnp.full(envs, length - 1), is_cut.argmax(axis=0)])
         value = values(rollout.obs)
-        if self._networks(state.spec).encoder is None:
-            return value, values(rollout.next_obs)
-        # Images are costly, and unless an episode was cut, nearly all have been valued just now.
-        is_new = ~rollout.terminated[:-1] & (rollout.truncated[:-1] | ~rollout.valid[1:])
+        last, at_cut = values(take(rollout.next_obs, (times, jnp.arange(envs)[None])))
         return value, jax.lax.cond(
-            any_in_any_seed(is_new & rollout.valid[:-1]),
+            any_in_any_seed(is_cut.sum(axis=0) > 1),
             lambda: values(rollout.next_obs),
-            lambda: jnp.concatenate([value[1:], values(take(rollout.next_obs, np.s_[-1:]))]),
+            lambda: jnp.where(is_cut, at_cut[None], jnp.concatenate([value[1:], last[None]])),
         )
 
     def _estimate_advantages(self, state: PPOState, rollout: Transition) -> _Rows:
@@ -192,7 +197,7 @@ class PPO(Agent[PPOState]):
         )
         sample, log_prob = rollout.extras["sample"], rollout.extras["log_prob"]
         rows: _Rows = merge_leading_axes(
-            _Rows(rollout.obs, sample, log_prob, value, advantage, rollout.valid)
+            _Rows(rollout.obs, sample, log_prob, value, value + advantage, advantage, rollout.valid)
         )
         return rows
 
@@ -204,11 +209,10 @@ class PPO(Agent[PPOState]):
         sample = select(rows.valid, rows.sample, jax.lax.stop_gradient(policy.noise_free()))
         log_ratio = jnp.where(rows.valid, policy.log_prob(sample) - rows.log_prob, 0.0)
         ratio = jnp.exp(log_ratio)
-        advantage = standardize(rows.advantage, rows.valid)
-        value, target = networks.value(critic, seen), rows.value + rows.advantage
+        value = networks.value(critic, seen)
         per_row = {
-            "actor_loss": surrogate_loss(ratio, advantage, self.clip_range),
-            "critic_loss": value_loss(value, rows.value, target, self.value_clip_range),
+            "actor_loss": surrogate_loss(ratio, rows.advantage, self.clip_range),
+            "critic_loss": value_loss(value, rows.value, rows.target, self.value_clip_range),
             "entropy": policy.entropy(),
             "kl": ratio - 1 - log_ratio,
             "clip_fraction": (jnp.abs(ratio - 1) > self.clip_range).astype(jnp.float32),
@@ -232,16 +236,20 @@ class PPO(Agent[PPOState]):
         shares = self.share_cnn and self.actor is None and self.critic is None
         shared = images_among(inputs_of(spec, privileged=False), vision) if shares else ()
 
-        def default(hidden: tuple[int, ...], size: int, gain: float, privileged: bool) -> Network:
+        def default(
+            hidden: tuple[int, ...], style: Style, size: int, gain: float, *, privileged: bool
+        ) -> Network:
             own = (part for part in inputs_of(spec, privileged=privileged) if part not in shared)
-            return Network(tuple(own), vision, hidden, size, self.activation, gain)
+            return Network(tuple(own), vision, hidden, size, style, gain)
 
+        actor = default(self.hidden, self._style, head.inputs, 0.01, privileged=False)
+        critic = default(self._critic_hidden, self._critic_style, 1, 1.0, privileged=True)
         return ActorAndCritic(
             spec,
             encoder=Encoder(shared, vision) if shared else None,
-            actor=or_default(self.actor, default(self.hidden, head.inputs, 0.01, False)),
+            actor=or_default(self.actor, actor),
             head=head,
-            critic=or_default(self.critic, default(self._critic_hidden, 1, 1.0, True)),
+            critic=or_default(self.critic, critic),
         )
 
     def _head(self, spec: EnvSpec) -> Head:

@@ -88,17 +88,19 @@ class SAC(ActorCriticAgent[SACState]):
         tuned = jnp.exp(state.log_temperature.params)
         temperature = tuned if self.tune_temperature else jnp.asarray(self.temperature, tuned.dtype)
 
-        def value(actor: PyTree, critics: PyTree, obs: PyTree, key: Key) -> tuple[jax.Array, ...]:
-            action, log_prob = self._policy(spec, actor, obs).draw(key)
-            q_values = self._q_values(spec, critics, obs, action)
-            return soft_value(q_values, log_prob, temperature), log_prob, action
+        next_policy = self._policy(spec, state.actor.params, batch.next_obs)
+        next_action, next_log_prob = next_policy.draw(next_key)
 
-        next_value, *_ = value(state.actor.params, state.critic_target, batch.next_obs, next_key)
-        target = td_target(batch.reward, batch.discount, next_value)
-        state, metrics = self._fit_critics(state, batch, target, decay)
+        def backup(q_value: jax.Array) -> jax.Array:
+            next_value = soft_value(q_value[None], next_log_prob, temperature)
+            return td_target(batch.reward, batch.discount, next_value)
+
+        state, metrics = self._fit_critics(state, batch, next_action, backup, decay)
 
         def loss(actor: PyTree) -> tuple[jax.Array, jax.Array]:
-            values, log_prob, action = value(actor, state.critic.params, batch.obs, action_key)
+            action, log_prob = self._policy(spec, actor, batch.obs).draw(action_key)
+            q_values = self._q_values(spec, state.critic.params, batch.obs, action)
+            values = soft_value(q_values, log_prob, temperature)
             return self._penalized(-values.mean(), action), -log_prob.mean()
 
         (actor_loss, entropy), gradients = replicas.value_and_grad(

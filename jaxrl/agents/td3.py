@@ -1,5 +1,6 @@
 """Twin delayed DDPG."""
 
+import functools
 from typing import ClassVar
 
 import chex
@@ -43,10 +44,9 @@ class TD3(DeterministicAgent):
         next_action = self._policy(state.spec, state.actor_target, batch.next_obs)
         noise = gaussian(next_action, replicas.own(key), self.target_noise)
         next_action = smooth_action(next_action, noise, self.target_noise_clip)
-        next_values = self._q_values(state.spec, state.critic_target, batch.next_obs, next_action)
-        target = self._target(state, batch, next_values.min(axis=0))
+        backup = functools.partial(self._target, state, batch)
 
-        state, metrics = self._fit_critics(state, batch, target, decay)
+        state, metrics = self._fit_critics(state, batch, next_action, backup, decay)
         state = jax.lax.cond(
             state.updates.low % self.policy_delay == 0,
             lambda: self._improve_actor(state, batch.obs, decay, self.policy_delay),

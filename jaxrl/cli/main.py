@@ -13,6 +13,7 @@ import click
 from jaxrl.cli.control import control, export
 from jaxrl.cli.launch import has_joined_hosts
 from jaxrl.cli.listing import listing
+from jaxrl.cli.startup import speed_up_process
 from jaxrl.cli.stored import evaluate, plot, render, replay
 from jaxrl.cli.train import resume, sweep, train
 from jaxrl.core.errors import EnvError, InputError, RunError
@@ -60,6 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def run() -> NoReturn:
     """`main` as a process."""
+    speed_up_process()
     try:
         status = main()
     except Exception:

@@ -133,7 +133,7 @@ class Student(Agent[StudentState]):
 
     def _actor(self, spec: EnvSpec) -> nn.Module:
         inputs = inputs_of(spec, privileged=False)
-        default = Network(inputs, self._vision(), self.hidden, _outputs(spec), self.activation)
+        default = Network(inputs, self._vision(), self.hidden, _outputs(spec), self._style)
         return or_default(self.actor, default)
 
 

@@ -24,7 +24,10 @@ def single_policy(source: Any) -> Policy:
         raise InputError(f"this takes a single agent's policy, not that of {', '.join(agents)}")
     if _remembers(policy):
         raise InputError("the policy remembers the episode, so it is no function of an observation")
-    return policy
+    if policy.agent.matmul_precision is None:
+        return policy
+    # The formats have float32 only, as the parameters do.
+    return Policy(policy.agent.replace(matmul_precision=None), policy.state)
 
 
 def seen_space(spec: EnvSpec) -> Space:

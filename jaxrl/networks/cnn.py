@@ -16,6 +16,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.networks.inputs import as_image, dotted, image_sides, inputs_of, is_image, scale_of
 from jaxrl.networks.mlp import HIDDEN_GAIN, Activation, Dense, kernel_and_bias
 from jaxrl.ops.convolution import convolve
+from jaxrl.ops.precision import Precision
 
 
 class Convolution(NamedTuple):
@@ -42,6 +43,7 @@ class Vision:
         orthogonal: Whether the weights start so.
         activation: That of all these layers.
         by_key: Layers for the parts of an observation with these dotted paths.
+        precision: That of the products.
     """
 
     layers: Layers | None = None
@@ -49,6 +51,7 @@ class Vision:
     orthogonal: bool = False
     activation: Activation = "relu"
     by_key: tuple[tuple[str, Layers], ...] = ()
+    precision: Precision = None
 
     def of_part(self, path: Path) -> "Vision":
         """With the layers of this part of the observation."""
@@ -125,10 +128,11 @@ class CNN(nn.Module):
         # Bytes go in as they are, which is a quarter of the memory to move.
         x = x if x.dtype == jnp.uint8 else x.astype(jnp.float32)
         activate: Callable[[jax.Array], jax.Array] = getattr(jax.nn, self.vision.activation)
+        precision = self.vision.precision
         for layer in layers:
-            x, scale = activate(Conv(layer, gain)(x, scale)), 1.0
+            x, scale = activate(Conv(layer, gain, precision)(x, scale)), 1.0
         flat = x.reshape(len(x), -1)
-        return activate(Dense(features, gain)(flat.T)).T if features else flat
+        return activate(Dense(features, gain, precision)(flat.T)).T if features else flat
 
 
 class Conv(nn.Module):
@@ -136,9 +140,10 @@ class Conv(nn.Module):
 
     layer: Convolution
     gain: float | None
+    precision: Precision
 
     @nn.compact
     def __call__(self, x: jax.Array, scale: float) -> jax.Array:
         channels, size, stride = self.layer
         kernel, bias = kernel_and_bias(self, (size, size, x.shape[-1], channels), self.gain)
-        return convolve(x, scale * kernel, stride) + bias[None, None, None]
+        return convolve(x, scale * kernel, stride, self.precision) + bias[None, None, None]

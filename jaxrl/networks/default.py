@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl.core.types import PyTree
 from jaxrl.networks.cnn import CNN, Vision
 from jaxrl.networks.inputs import Inputs, as_vector, is_image, part_at
-from jaxrl.networks.mlp import Activation, dense_layers
+from jaxrl.networks.mlp import Style, dense_layers
 
 
 def images_among(inputs: Inputs, vision: Vision) -> Inputs:
@@ -50,7 +50,7 @@ class Network(nn.Module):
     vision: Vision
     hidden: tuple[int, ...]
     outputs: int
-    activation: Activation
+    style: Style
     output_gain: float | None = None
     repeats_further: bool = False
     unsigned: tuple[int, ...] = ()
@@ -58,7 +58,7 @@ class Network(nn.Module):
     @nn.compact
     def __call__(self, obs: PyTree, *further: jax.Array) -> jax.Array:
         encoded = [Encoder(self.inputs, self.vision)(obs)] if self.inputs else []
-        layout = self.hidden, self.outputs, self.activation, self.output_gain
+        layout = self.hidden, self.outputs, self.style, self.output_gain
         if not self.repeats_further:
             return dense_layers([*encoded, *further], *layout)
         joined = jnp.concatenate(further, axis=1)

@@ -7,7 +7,7 @@ from jaxrl.core.types import PyTree
 from jaxrl.networks.cnn import Vision
 from jaxrl.networks.default import Encoder
 from jaxrl.networks.inputs import Inputs
-from jaxrl.networks.mlp import Activation, dense_layers
+from jaxrl.networks.mlp import Style, dense_layers
 from jaxrl.ops.trees import merge_leading_axes
 
 
@@ -18,7 +18,7 @@ class JointNetwork(nn.Module):
     vision: Vision
     hidden: tuple[int, ...]
     outputs: int
-    activation: Activation
+    style: Style
 
     @nn.compact
     def __call__(self, obs: tuple[PyTree, ...], *further: jax.Array) -> jax.Array:
@@ -27,4 +27,4 @@ class JointNetwork(nn.Module):
             Encoder(inputs, self.vision)(merge_leading_axes(group)).reshape(rows, -1)
             for inputs, group in zip(self.inputs, obs, strict=True)
         ]
-        return dense_layers([*encoded, *further], self.hidden, self.outputs, self.activation, None)
+        return dense_layers([*encoded, *further], self.hidden, self.outputs, self.style, None)

@@ -4,25 +4,41 @@ Inside them, activations are `[feature, batch]`. XLA's quick CPU kernel takes a 
 contracts the last axis of the left operand, and in this layout the gradient of the weights does.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxrl.ops.precision import Precision, product
 from jaxrl.ops.replicas import varying_alike
 
 Activation = Literal["relu", "tanh", "leaky_relu", "swish", "elu"]
 HIDDEN_GAIN = math.sqrt(2)
 
 
+class Style(NamedTuple):
+    """What all layers of a network have in common.
+
+    Attributes:
+        activation: The name of the hidden layers' activation in `jax.nn`.
+        layer_norm: Whether they are normalised before it (Ba et al. 2016, arXiv:1607.06450).
+        precision: That of the products.
+    """
+
+    activation: Activation = "relu"
+    layer_norm: bool = False
+    precision: Precision = None
+
+
 def dense_layers(
     inputs: Sequence[jax.Array],
     hidden: tuple[int, ...],
     outputs: int,
-    activation: Activation,
+    style: Style,
     output_gain: float | None,
     beside: Sequence[jax.Array] = (),
 ) -> jax.Array:
@@ -34,7 +50,7 @@ def dense_layers(
         inputs: The features.
         hidden: The hidden layers' widths.
         outputs: The width of the last layer, which is linear.
-        activation: The name of the hidden layers' activation in `jax.nn`.
+        style: That of the layers.
         output_gain: If given, weights start orthogonal, with this gain in the last layer.
         beside: If given, a further `[batch, n]` input for each layer, the last included.
     """
@@ -42,11 +58,15 @@ def dense_layers(
     def entering(layer: int, x: jax.Array) -> jax.Array:
         return jnp.concatenate([x, beside[layer].T]) if beside else x
 
-    x = jnp.concatenate([part.astype(jnp.float32).T for part in inputs])
+    # Folded into the first layer's products, this transpose would cost them the quick kernel.
+    x = jax.lax.optimization_barrier(jnp.concatenate([x.astype(jnp.float32).T for x in inputs]))
     hidden_gain = None if output_gain is None else HIDDEN_GAIN
     for layer, width in enumerate(hidden):
-        x = getattr(jax.nn, activation)(Dense(width, hidden_gain)(entering(layer, x)))
-    return Dense(outputs, output_gain)(entering(-1, x)).T
+        x = Dense(width, hidden_gain, style.precision)(entering(layer, x))
+        if style.layer_norm:
+            x = nn.LayerNorm(reduction_axes=0, feature_axes=0)(x)
+        x = getattr(jax.nn, style.activation)(x)
+    return Dense(outputs, output_gain, style.precision)(entering(-1, x)).T
 
 
 class MLP(nn.Module):
@@ -57,7 +77,7 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, *inputs: jax.Array) -> jax.Array:
-        return dense_layers(inputs, self.hidden, self.outputs, "relu", None)
+        return dense_layers(inputs, self.hidden, self.outputs, Style(), None)
 
 
 def kernel_and_bias(
@@ -82,28 +102,32 @@ class Dense(nn.Module):
 
     width: int
     gain: float | None
+    precision: Precision = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel, bias = kernel_and_bias(self, (len(x), self.width), self.gain)
-        return _product(*varying_alike(kernel, x)) + bias[:, None]
+        return _product(self.precision, *varying_alike(kernel, x)) + bias[:, None]
 
 
 # Left to autodiff, one of a layer's three products always misses the quick kernel. The price of
 # spelling them out is that forward-mode differentiation does not pass through this network.
-@jax.custom_vjp
-def _product(kernel: jax.Array, x: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(precision: Precision, kernel: jax.Array, x: jax.Array) -> jax.Array:
     """kernel.T @ x. The barrier keeps XLA from folding the transpose back into the product."""
-    transposed: jax.Array = jax.lax.optimization_barrier(kernel.T)
-    return transposed @ x
+    return product("oi,ib->ob", jax.lax.optimization_barrier(kernel.T), x, precision)
 
 
-def _product_gradients(inputs: tuple[jax.Array, ...], slope: jax.Array) -> tuple[jax.Array, ...]:
+def _product_gradients(
+    precision: Precision, inputs: tuple[jax.Array, ...], slope: jax.Array
+) -> tuple[jax.Array, ...]:
     kernel, x = inputs
-    return jnp.einsum("ib,ob->io", x, slope), kernel @ slope
+    return product("ib,ob->io", x, slope, precision), product("io,ob->ib", kernel, slope, precision)
 
 
-_product.defvjp(lambda kernel, x: (_product(kernel, x), (kernel, x)), _product_gradients)
+_product.defvjp(
+    lambda precision, *inputs: (_product(precision, *inputs), inputs), _product_gradients
+)
 
 
 def _symmetric_uniform(bound: float) -> Callable[..., jax.Array]:

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.networks.mlp import Activation, dense_layers
+from jaxrl.networks.mlp import Style, dense_layers
 
 
 class OpponentModel(nn.Module):
@@ -15,7 +15,7 @@ class OpponentModel(nn.Module):
     lstm_size: int
     hidden: tuple[int, ...]
     moves: int
-    activation: Activation
+    style: Style
 
     @nn.compact
     def __call__(self, history: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -27,7 +27,7 @@ class OpponentModel(nn.Module):
         memory: Any = lstm(history, initial_carry=(blank, blank))
         logits = nn.Dense(history.shape[2], name="prediction")(memory[:, -1])
         belief = jax.lax.stop_gradient(logits)
-        return dense_layers([belief], self.hidden, self.moves, self.activation, None), logits
+        return dense_layers([belief], self.hidden, self.moves, self.style, None), logits
 
 
 class ActionValues(nn.Module):

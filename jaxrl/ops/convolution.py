@@ -10,6 +10,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jaxrl.ops.precision import Precision, rounded
 from jaxrl.ops.replicas import varying_alike
 
 _LEAST_IMAGES_AT_ONCE = 8
@@ -18,17 +19,23 @@ _PATCHES_AT_ONCE = 2**18
 _Pair = tuple[jax.Array, jax.Array]
 
 
-def convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """Slides a `[size, size, in, out]` kernel over `[batch, height, width, in]` floats or bytes."""
+def convolve(
+    images: jax.Array, kernel: jax.Array, stride: int, precision: Precision = None
+) -> jax.Array:
+    """Slides a `[size, size, in, out]` kernel over `[batch, height, width, in]` floats or bytes.
+
+    A CPU has nothing to gain from a lower `precision`, and keeps to float32.
+    """
 
     def by_xla(images: jax.Array, kernel: jax.Array) -> jax.Array:
         return jax.lax.conv_general_dilated(
-            images.astype(kernel.dtype),
-            kernel,
+            rounded(images.astype(kernel.dtype), precision),
+            rounded(kernel, precision),
             (stride, stride),
             "VALID",
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        )
+            precision=precision,
+        ).astype(kernel.dtype)
 
     on_cpu = functools.partial(_by_patches, stride=stride)
     result: jax.Array = jax.lax.platform_dependent(images, kernel, cpu=on_cpu, default=by_xla)

@@ -43,15 +43,26 @@ def _counters(shape: tuple[int, ...]) -> jax.Array:
     return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
 
 
+def _computed_once(*parts: jax.Array, axis: int) -> jax.Array:
+    """Joins the parts. XLA would copy Threefry's rounds into every kernel that depends on them.
+
+    It does not copy a concatenation, and the barrier keeps that from being simplified away.
+    """
+    joined: jax.Array = lax.optimization_barrier(jnp.concatenate(parts, axis))
+    return joined
+
+
 def _fold_in(key: jax.Array, data: ArrayLike) -> jax.Array:
-    return jnp.stack(_threefry(key, jnp.asarray(data, jnp.uint32)), axis=-1)
+    left, right = _threefry(key, jnp.asarray(data, jnp.uint32))
+    return _computed_once(left[..., None], right[..., None], axis=-1)
 
 
 def _bits(key: jax.Array, width: int, counters: jax.Array) -> jax.Array:
     left, right = _threefry(key, counters)
     if width == 64:
         return jnp.bitwise_or(left.astype(jnp.uint64) << 32, right.astype(jnp.uint64))
-    return jnp.asarray(left ^ right, f"uint{width}")
+    bits = _computed_once((left ^ right).ravel(), key[:1], axis=0)[:-1]
+    return jnp.asarray(bits.reshape(counters.shape), f"uint{width}")
 
 
 _FUSED = jax.extend.random.define_prng_impl(

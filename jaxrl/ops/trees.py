@@ -74,6 +74,12 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
     return named
 
 
+def named_floats(tree: PyTree) -> dict[str, Any]:
+    """The `named_leaves` that can be infinite or NaN."""
+    leaves = named_leaves(tree).items()
+    return {name: leaf for name, leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)}
+
+
 def replace_leaves(tree: PyTree, named: Mapping[str, Any]) -> PyTree:
     """`tree` with those of its leaves that are `named` put in their place."""
     leaves = [named.get(name, leaf) for name, leaf in named_leaves(tree).items()]

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl.agents.base import AgentState
 from jaxrl.core.counters import Lockstep
-from jaxrl.ops.trees import replace_rows
+from jaxrl.ops.trees import named_floats, replace_rows
 from jaxrl.runs.snapshot import Snapshot
 from jaxrl.training.programs import Programs, Report
 from jaxrl.training.tally import UpdateMean
@@ -49,8 +49,7 @@ class DivergenceWatch:
 
     def inspect(self, report: Report) -> None:
         """Deals with what a chunk did."""
-        is_finite = np.all(list(report.is_finite.values()), axis=0)
-        for index in np.flatnonzero(~is_finite & ~self.stopped):
+        for index in np.flatnonzero(~report.is_finite & ~self.stopped):
             self._stop(report, int(index))
         if (stopped := self.stopped).any():
             states, layout = self._snapshot.states, self._layout
@@ -73,7 +72,11 @@ class DivergenceWatch:
     def _first_sign(self, report: Report, index: int) -> tuple[int, str]:
         """The step at which a metric of the updates broke, or else the chunk's last; and what."""
         steps, updates = self._snapshot.standing.steps, int(report.metrics["updates"][index])
-        broken = [name for name, finite in report.is_finite.items() if not finite[index]]
+        states = self._layout.fetch((self._snapshot.logged, self._snapshot.states.agent))
+        good, now = map(named_floats, states)
+        broken = [
+            x for x in now if (np.isfinite(good[x][index]) > np.isfinite(now[x][index])).any()
+        ]
         main_parts = [found[0] for name in broken if (found := _MAIN_PART.match(name))]
         parts = ", ".join(dict.fromkeys(main_parts or broken))
         lasted = {

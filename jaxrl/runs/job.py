@@ -8,6 +8,7 @@ import time
 import jax
 
 from jaxrl.agents.base import or_default
+from jaxrl.agents.registry import is_known
 from jaxrl.core.errors import EnvError
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.runs.config import Config
@@ -19,6 +20,7 @@ from jaxrl.runs.snapshot import Snapshot, saved_part
 from jaxrl.runs.standing import this_machine
 from jaxrl.runs.storage.checkpoints import Saver
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.stored_config import encode_config, has_objects
 from jaxrl.runs.warm_start import WarmStart
 from jaxrl.runs.wave import Wave
 from jaxrl.training import hosts, plan
@@ -26,6 +28,7 @@ from jaxrl.training.footprint import SavedPart, check_fits
 from jaxrl.training.host_programs import HostPrograms
 from jaxrl.training.layout import Layout
 from jaxrl.training.loop import Loop
+from jaxrl.training.program_cache import Entry
 from jaxrl.training.programs import CompiledPrograms, Programs
 
 
@@ -54,7 +57,7 @@ class TrainingJob:
         self._shows_progress, began = progress and hosts.is_leader(), time.perf_counter()
         if programs:
             programs.take_on(wave.members)
-        self.programs = programs or _trace_programs(
+        self.programs = programs or _prepare_programs(
             wave, layout, what_is_saved(wave.config, folder)
         )
         self.loop = self.programs.loop
@@ -167,11 +170,23 @@ def what_is_saved(config: Config, folder: RunFolder | None) -> SavedPart:
     return functools.partial(saved_part, with_memory=config.run.checkpoint_replay)
 
 
-def _trace_programs(wave: Wave, layout: Layout, saved: SavedPart) -> Programs:
+def _cache_entry(wave: Wave, layout: Layout) -> Entry | None:
+    """Only for a run that names and numbers describe in full."""
+    config, run = wave.config, wave.config.run
+    is_described = is_known(config.algorithm) and not has_objects([*encode_config(config).values()])
+    if not (is_described and config.env_id) or isinstance(wave.env, HostEnv):
+        return None
+    env = config.env_id, sorted(config.env_settings.items())
+    return Entry.of(wave.members, layout, config.algorithm, env, run.num_envs, run.eval_episodes)
+
+
+def _prepare_programs(wave: Wave, layout: Layout, saved: SavedPart) -> Programs:
     agent, settings = wave.config.agent, wave.config.run
     loop = Loop(agent, wave.env, settings.num_envs)
-    check_fits(agent, loop, layout, saved)
+    cache = _cache_entry(wave, layout)
+    prepared = cache.prepared if cache else None
+    check_fits(agent, loop, layout, saved, prepared.shapes if prepared else None)
     arguments = wave.members, loop, layout, settings.eval_episodes
     if isinstance(loop.env, HostEnv):
         return HostPrograms(*arguments, evaluates_early=bool(settings.eval_every))
-    return CompiledPrograms(*arguments)
+    return CompiledPrograms(*arguments, cache)

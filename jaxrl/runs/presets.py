@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+import jax
+
 from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.values import read_value
 from jaxrl.envs.registry import full_id
 
 ENV_PREFIX = "env."
+ACCELERATOR = "accelerator"
 
 
 def all_presets() -> dict[str, dict[str, dict[str, Any]]]:
@@ -23,6 +26,7 @@ def preset(algorithm: str, env_id: str | None, settings: Mapping[str, Any] = {})
     """The tuned settings for a task, or else those for its family, such as `brax:*`, or for `*`.
 
     A variant, such as `Driving-v0,env.resolution=full`, comes first if the `settings` ask for it.
+    On a GPU or TPU, so does `brax:ant,accelerator` before `brax:ant`, and likewise for a family.
     Gymnasium's twin of a built-in task has that task's. Where there are none, an algorithm with
     add-ons has those of the most of its parts that have any.
     """
@@ -36,6 +40,8 @@ def preset(algorithm: str, env_id: str | None, settings: Mapping[str, Any] = {})
     variants = [f"{name},{setting}" for name in own for setting in asked]
     by_task = _by_task(algorithm)
     for name in *variants, *own, f"{task.partition(':')[0]}:*", "*":
+        if f"{name},{ACCELERATOR}" in by_task and jax.default_backend() != "cpu":
+            return by_task[f"{name},{ACCELERATOR}"]
         if name in by_task:
             return by_task[name]
     return {}

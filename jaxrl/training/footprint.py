@@ -41,9 +41,17 @@ def check_fits(
     loop: Loop,
     layout: Layout | None = None,
     saved_part: SavedPart = lambda state: None,
+    known_shapes: RunState | None = None,
 ) -> None:
-    """Refuses a run whose state, or its checkpoint, exceeds the memory of the layout's devices."""
-    state, num_seeds = _state_shapes(agent, loop), layout.slots if layout else 1
+    """Refuses a run whose state, or its checkpoint, exceeds the memory of the layout's devices.
+
+    `known_shapes`, which start with the axis `[seed]`, spare it the tracing.
+    """
+    num_seeds = layout.slots if layout else 1
+    if known_shapes is None:
+        state = _state_shapes(agent, loop)
+    else:
+        state = jax.tree.map(lambda leaf: leaf.update(shape=leaf.shape[1:]), known_shapes)
     if _bytes(state.memory) < _bytes(state) / 2:
         part, cure = "the run", "lower hidden, num_envs or num_seeds"
     elif isinstance(agent, OffPolicyAgent):

@@ -65,7 +65,8 @@ class HostPrograms(Programs):
         seeds = [draw_seeds([x, steps], self.loop.num_envs) for x in self.members.seed.tolist()]
         own = np.array(seeds)[self._slots.clip(max=len(seeds) - 1), self._places].tolist()
         self._episodes = HostEpisodes(stack.enter_context(self._env.open(len(own))), own)
-        states, self._drafts = self._compiled["begin"](self._members, *split(states))
+        begun: tuple[RunState, PyTree] = self._compiled["begin"](self._members, *split(states))
+        states, self._drafts = begun
         return states
 
     def chunk(

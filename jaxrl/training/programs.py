@@ -13,14 +13,16 @@ import numpy as np
 
 from jaxrl.agents.base import AgentState
 from jaxrl.core.errors import RunError
-from jaxrl.core.types import Transition
+from jaxrl.core.types import PyTree, Transition
 from jaxrl.ops import replicas
-from jaxrl.ops.trees import host_zeros, named_leaves, take
+from jaxrl.ops.trees import host_zeros, named_floats, take
+from jaxrl.training.compilation import Compilations
 from jaxrl.training.evaluation import evaluate_seeds
 from jaxrl.training.layout import WHOLE, Layout
 from jaxrl.training.loop import Loop, RunState
 from jaxrl.training.members import Members
 from jaxrl.training.outcomes import Outcomes
+from jaxrl.training.program_cache import Entry, Prepared, unseen
 from jaxrl.training.seeds import over_seeds
 from jaxrl.training.tally import Tally, read
 
@@ -36,7 +38,7 @@ class Report(NamedTuple):
     Attributes:
         tally: All that has happened since the tally was last emptied.
         metrics: Its values.
-        is_finite: By path, whether each array of the agent's state has stayed so.
+        is_finite: Whether the agent's state has stayed so.
         idle_iterations: How many more will pass without an update.
         iterations: How many the chunk has run.
         failure: What ended it early. The states are whole all the same.
@@ -44,7 +46,7 @@ class Report(NamedTuple):
 
     tally: Tally
     metrics: dict[str, np.ndarray]
-    is_finite: dict[str, np.ndarray]
+    is_finite: np.ndarray
     idle_iterations: np.ndarray
     iterations: int
     failure: BaseException | None
@@ -62,25 +64,22 @@ class Programs(abc.ABC):
         empty_tally: The tally to start each logged row with.
     """
 
-    def __init__(self, members: Members, loop: Loop, layout: Layout) -> None:
-        def start(members: Members) -> Any:
-            return over_seeds(
-                lambda one: loop.init(one.agent, jax.random.key(one.seed), one.env_params), members
-            )
-
-        self.loop, self.layout = loop, layout
+    def __init__(
+        self, members: Members, loop: Loop, layout: Layout, cache: Entry | None = None
+    ) -> None:
+        self.loop, self.layout, prepared = loop, layout, cache.prepared if cache else None
+        self._to_fill = None if prepared else cache
         self.take_on(members)
-        self.shapes: RunState = jax.eval_shape(start, members)
+        self.shapes: RunState = (
+            prepared.shapes if prepared else jax.eval_shape(self._start, members)
+        )
         self.lies, self._padded = layout.of_states(self.shapes), layout.padded(self.shapes)
-        traced_start = layout.jit(start, (layout.by_member,), self.lies).trace(self._members)
-        tally = layout.jit(
-            functools.partial(over_seeds, lambda one, state: loop.empty_tally(one.agent, state)),
-            (layout.by_member, self.lies),
-            layout.by_member,
-        ).eval_shape(self._members, self._padded)
-        self.empty_tally: Tally = take(host_zeros(tally), slice(layout.members))
-        self.traced = self._trace() | {"start": traced_start}
-        self._compiled: dict[str, jax.stages.Compiled] = {}
+        self.empty_tally: Tally = prepared.empty_tally if prepared else self._trace_tally()
+        self.traced: dict[str, Any] = {}
+        self._compiled = Compilations(prepared.compiled if prepared else {})
+        if not prepared:
+            start = self._jit(self._start, (layout.by_member,), self.lies).trace(self._members)
+            self.traced = self._trace() | {"start": start}
 
     def take_on(self, members: Members) -> None:
         """Lets the same programs serve other members, as many and with the same structure."""
@@ -88,16 +87,13 @@ class Programs(abc.ABC):
 
     def compile(self, *, with_start: bool, meanwhile: Callable[[], None]) -> None:
         """Compiles what it has not yet, side by side; XLA frees the interpreter `meanwhile`."""
-        pool = ThreadPoolExecutor()
-        jobs = {
-            name: pool.submit(traced.lower().compile)
-            for name, traced in self.traced.items()
-            if name not in self._compiled and (with_start or name != "start")
-        }
-        # Not `with`, which would keep Ctrl-C waiting for the compiler.
-        pool.shutdown(wait=False)
-        meanwhile()
-        self._compiled |= {name: job.result() for name, job in jobs.items()}
+        entry, self._to_fill = self._to_fill, None
+        wanted = {x: self.traced[x] for x in self.traced if with_start or entry or x != "start"}
+        self._compiled.add(wanted, meanwhile)
+        if entry:
+            self._compiled.when_done(
+                lambda done: entry.write(Prepared(self.shapes, self.empty_tally, done))
+            )
 
     def start(self) -> RunState:
         """The states before the first step."""
@@ -136,6 +132,29 @@ class Programs(abc.ABC):
     def _trace(self) -> dict[str, Any]:
         """The other programs by name."""
 
+    def _jit(
+        self, function: Callable[..., Any], takes: PyTree, gives: PyTree, donate: Any = ()
+    ) -> Any:
+        return self.layout.jit(
+            unseen(function) if self._to_fill else function, takes, gives, donate
+        )
+
+    def _start(self, members: Members) -> Any:
+        def start(one: Members) -> RunState:
+            return self.loop.init(one.agent, jax.random.key(one.seed), one.env_params)
+
+        return over_seeds(start, members)
+
+    def _trace_tally(self) -> Tally:
+        loop, layout = self.loop, self.layout
+        shapes = layout.jit(
+            functools.partial(over_seeds, lambda one, state: loop.empty_tally(one.agent, state)),
+            (layout.by_member, self.lies),
+            layout.by_member,
+        ).eval_shape(self._members, self._padded)
+        tally: Tally = take(host_zeros(shapes), slice(layout.members))
+        return tally
+
     def _report(self, found: Any, iterations: int, failure: BaseException | None = None) -> Report:
         """Fetches what `inspect` has found."""
         tally, metrics, is_finite, idle_iterations, has_drifted = self.layout.fetch(found)
@@ -150,9 +169,16 @@ class Programs(abc.ABC):
 class CompiledPrograms(Programs):
     """For a pure-JAX environment: a chunk is one program, and so is an evaluation."""
 
-    def __init__(self, members: Members, loop: Loop, layout: Layout, eval_episodes: int) -> None:
+    def __init__(
+        self,
+        members: Members,
+        loop: Loop,
+        layout: Layout,
+        eval_episodes: int,
+        cache: Entry | None = None,
+    ) -> None:
         self._eval_episodes = eval_episodes
-        super().__init__(members, loop, layout)
+        super().__init__(members, loop, layout, cache)
 
     def _trace(self) -> dict[str, Any]:
         loop, layout, own = self.loop, self.layout, self.layout.by_member
@@ -171,10 +197,10 @@ class CompiledPrograms(Programs):
         return {
             # The length is traced, so one program serves every chunk. Donation lets XLA write
             # into the replay in place.
-            "chunk": layout.jit(chunk, takes, (self.lies, own), donate=1).trace(
+            "chunk": self._jit(chunk, takes, (self.lies, own), donate=1).trace(
                 self._members, *split(self._padded), layout.padded(self.empty_tally), np.int32(0)
             ),
-            "evaluate": layout.jit(score, (own, own), own).trace(self._members, self._padded.agent),
+            "evaluate": self._jit(score, (own, own), own).trace(self._members, self._padded.agent),
         }
 
     def chunk(
@@ -213,11 +239,11 @@ def _has_drifted(agent: AgentState) -> jax.Array | None:
     return jnp.any(jnp.ptp(sizes, axis=0) > _DRIFT * sizes.max(axis=0))
 
 
-def _stayed_finite(before: AgentState, after: AgentState) -> dict[str, jax.Array]:
+def _stayed_finite(before: AgentState, after: AgentState) -> jax.Array:
     """Optimisers count: an infinite moment freezes Adam's parameters. Some start at infinity."""
-    old = named_leaves(before)
-    return {
-        name: (jnp.isfinite(leaf) | ~jnp.isfinite(old[name])).all()
-        for name, leaf in named_leaves(after).items()
-        if jnp.issubdtype(leaf.dtype, jnp.floating)
-    }
+    # Array by array, this would be a third of all the kernels to compile.
+    old, new = (
+        jnp.concatenate([leaf.ravel() for leaf in named_floats(state).values()])
+        for state in (before, after)
+    )
+    return (jnp.isfinite(new) | ~jnp.isfinite(old)).all()

@@ -15,6 +15,10 @@ def over_seeds(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
 
     Every leaf of the arguments and of the result starts with the axis `[seed]`.
     """
+    if all(len(leaf) == 1 for leaf in jax.tree.leaves(stacked)):
+        # Batching traces every loop several times over, which takes seconds with a simulator.
+        alone = function(*jax.tree.map(lambda leaf: jax.lax.squeeze(leaf, [0]), stacked))
+        return jax.tree.map(lambda leaf: jax.lax.expand_dims(leaf, [0]), alone)
 
     def is_shared(node: Any) -> bool:
         return isinstance(node, Lockstep)

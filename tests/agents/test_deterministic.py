@@ -8,10 +8,10 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.agents.critics import critic_loss
 from jaxrl.agents.deterministic import actor_loss, saturation
 from jaxrl.agents.td3 import smooth_action
 from jaxrl.core.counters import Clock
+from jaxrl.ops.value_codes import critic_loss
 from jaxrl.runs.presets import preset
 from tests.probes import KEY, UNIT, counter, flat, gather, small
 

@@ -121,6 +121,15 @@ def test_a_terminal_gets_a_bar_and_the_run_a_folder_of_its_own(tmp_path):
     assert len(list(tmp_path.glob("runs/td3-Pendulum-v1-*/summary.json"))) == 1
 
 
+def test_the_command_keeps_its_programs_in_the_users_cache(tmp_path):
+    variables = {name: x for name, x in os.environ.items() if "CACHE" not in name}
+    variables["XDG_CACHE_HOME"] = str(tmp_path)
+    done = python("-m", "jaxrl", *TINY.split(), cwd=tmp_path, env=variables)
+    assert done.returncode == 0, done.stderr
+    assert len(list(tmp_path.glob("jaxrl/jit_chunk*"))) == 1
+    assert len(list(tmp_path.glob("jaxrl/programs/*"))) == 1
+
+
 def test_help_and_import_load_no_heavy_package():
     code = (
         "import sys, jaxrl.cli.main as cli; cli.main(['train', '--help']);"

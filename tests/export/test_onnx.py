@@ -46,6 +46,7 @@ class Widening(nn.Module):
 CASES = {
     "td3 with a normaliser": (TD3(normalize_obs=True, **SMALL), VECTOR, TORQUES),
     "ddpg whose noise remembers": (DDPG(noise="ou", **SMALL), Box(-1, 1, ()), Box(-1, 3, (2, 2))),
+    "layer norm": (TD3(layer_norm=True, **SMALL), VECTOR, TORQUES),
     "sac": (SAC(**SMALL), Tuple([VECTOR, Discrete(3, start=1)]), TORQUES),
     "ppo's clip": (PPO(normalize_obs=True, **SMALL), VECTOR, TORQUES),
     "ppo's choices": (PPO(**SMALL), MultiBinary(4), MultiDiscrete([3, 2], start=[1, -1])),

@@ -7,6 +7,7 @@ import numpy as np
 import jaxrl
 from jaxrl.networks.cnn import Vision
 from jaxrl.networks.default import Network
+from jaxrl.networks.mlp import Style
 from tests.probes import KEY
 
 
@@ -25,7 +26,7 @@ class Plain(nn.Module):
 
 def test_outputs_and_gradients_are_those_of_flaxs_dense_layers():
     inputs = jax.random.normal(KEY, (5, 2, 3)), jax.random.normal(jax.random.key(1), (5, 2))
-    ours = network((2, 3), (5, 5), 3, "tanh")
+    ours = network((2, 3), (5, 5), 3, Style("tanh"))
     variables = ours.init(KEY, *inputs)
 
     def differentiate(module):
@@ -35,8 +36,18 @@ def test_outputs_and_gradients_are_those_of_flaxs_dense_layers():
     chex.assert_trees_all_close(differentiate(ours), differentiate(Plain()), atol=1e-5)
 
 
+def test_layer_norm_is_over_each_rows_features_before_the_activation():
+    obs, ours = jax.random.normal(KEY, (5, 3)), network((3,), (4,), 2, Style("tanh", True))
+    variables = jax.tree.map(lambda leaf: leaf + 0.3, ours.init(KEY, obs))
+    first, norm, last = (variables["params"][x] for x in ("Dense_0", "LayerNorm_0", "Dense_1"))
+    x = obs @ first["kernel"] + first["bias"]
+    x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) * norm["scale"] + norm["bias"]
+    expected = jnp.tanh(x) @ last["kernel"] + last["bias"]
+    np.testing.assert_allclose(ours.apply(variables, obs), expected, atol=1e-4)
+
+
 def test_orthogonal_weights_have_their_gains():
-    params = network((8,), (8,), 2, "relu", 0.01).init(KEY, jnp.zeros((1, 8)))["params"]
+    params = network((8,), (8,), 2, Style(), 0.01).init(KEY, jnp.zeros((1, 8)))["params"]
     for layer, gain in (("Dense_0", np.sqrt(2)), ("Dense_1", 0.01)):
         np.testing.assert_allclose(np.linalg.svdvals(params[layer]["kernel"]), gain, rtol=1e-4)
         assert not params[layer]["bias"].any()

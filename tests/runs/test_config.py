@@ -2,6 +2,7 @@ import json
 import tomllib
 from importlib import resources
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -22,7 +23,10 @@ PRESETS = tomllib.loads(resources.files("jaxrl.runs").joinpath("presets.toml").r
 @pytest.mark.parametrize(
     ("algorithm", "env_id"), [(name, env) for name, tasks in PRESETS.items() for env in tasks]
 )
-def test_every_preset_makes_a_loop(algorithm, env_id):
+def test_every_preset_makes_a_loop(algorithm, env_id, monkeypatch):
+    if env_id.endswith(",accelerator"):
+        assert preset(algorithm, env_id.partition(",")[0]) != PRESETS[algorithm][env_id]
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     # The task lends its name only; a real one would take seconds to build.
     settings, env_id = PRESETS[algorithm][env_id], env_id.partition(",")[0]
     assert preset(algorithm, env_id.replace("*", "any"), settings) == settings

@@ -21,7 +21,7 @@ from jaxrl.core.types import DESIRED_GOAL, Batch, Key, Metrics, PyTree, Transiti
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE, SIZE
 from jaxrl.networks.default import Network
 from jaxrl.networks.inputs import as_vector, inputs_of
-from jaxrl.networks.mlp import MLP
+from jaxrl.networks.mlp import MLP, Style
 from jaxrl.ops import replicas
 from jaxrl.ops.random import shuffled_indices
 from jaxrl.ops.statistics import masked_losses, masked_mean
@@ -128,7 +128,7 @@ class ICM(AddOn):
     def _models(self, spec: EnvSpec) -> Models:
         # A goal is drawn by chance and no action changes it, so there is nothing to be curious of.
         inputs = tuple(x for x in inputs_of(spec, privileged=False) if x[0][:1] != (DESIRED_GOAL,))
-        encoder = Network(inputs, self._vision(), self.icm_hidden, self.icm_features, "relu")
+        encoder = Network(inputs, self._vision(), self.icm_hidden, self.icm_features, Style())
         space = spec.action_space
         actions = (
             MultiDiscrete(space.counts) if isinstance(space, Choices) else Box(-1, 1, (space.size,))

@@ -207,7 +207,7 @@ class I3Q(MultiAgent[I3QState]):
         if self._kinds(spec)[name] == "stateless":
             return ActionValues(_moves(spec, name))
         return OpponentModel(
-            self.lstm_size, self._critic_hidden, _moves(spec, name), self.activation
+            self.lstm_size, self._critic_hidden, _moves(spec, name), self._critic_style
         )
 
     def _kinds(self, spec: MultiAgentSpec) -> dict[str, Player]:

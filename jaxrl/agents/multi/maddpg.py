@@ -235,12 +235,12 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
             return tuple(inputs_of(group.spec, privileged=privileged) for group in groups)
 
         joint, outputs, vision = self.joint_observations, team.actions.outputs, self._vision()
-        actor: Any = self._network(team.spec, self.hidden, outputs, privileged=False)
+        actor: Any = self._default_actor(team.spec, outputs)
         if joint:
             seen = inputs(all_agents=True, privileged=False)
-            actor = JointNetwork(seen, vision, self.hidden, outputs, self.activation)
+            actor = JointNetwork(seen, vision, self.hidden, outputs, self._style)
         seen = inputs(all_agents=team.is_central or joint, privileged=True)
-        critic: Any = JointNetwork(seen, vision, self._critic_hidden, 1, self.activation)
+        critic: Any = JointNetwork(seen, vision, self._critic_hidden, 1, self._critic_style)
         return TeamNetworks(
             team, or_default(self.actor, actor), or_default(self.critic, critic), joint
         )

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import importlib
 import itertools
 import shutil
 import sys
@@ -86,6 +87,8 @@ class Saver:
             # A thread's exchanges would mix with those of training.
             self._write(checkpoint.as_arrays(tree), standing, began)
             return
+        # Two threads that import the same packages may each see them half done.
+        importlib.import_module("orbax.checkpoint")
         arrays = checkpoint.to_host(tree, len(standing.best_steps))
         self._job = self._pool.submit(self._write, arrays, copy.deepcopy(standing), began)
 

@@ -1,0 +1,36 @@
+"""Shortens the command's way to its first step, by settings for a whole process.
+
+They go through environment variables, so that the user's own win, and JAX stays unimported.
+"""
+
+import contextlib
+import gc
+import os
+from pathlib import Path
+
+_CACHE = "JAX_COMPILATION_CACHE_DIR"
+_FOR_JAX = {
+    # Building a simulator compiles hundreds of small programs, which JAX would not keep.
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    # Python's stack would be written into every operation.
+    "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",
+    "JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS": "false",
+}
+
+
+def speed_up_process() -> None:
+    """Call it before JAX is imported."""
+    # Importing and tracing make millions of objects, each few hundred of which set off a search.
+    gc.set_threshold(100_000, 20, 20)
+    for name, value in _FOR_JAX.items():
+        os.environ.setdefault(name, value)
+    if _CACHE not in os.environ:
+        # Without a home to write in, every run compiles.
+        with contextlib.suppress(OSError, RuntimeError):
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxrl")
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                os.environ[_CACHE] = str(folder)
+    # JAX can also keep its cache in a bucket.
+    if (cache := os.environ.get(_CACHE)) and "://" not in cache:
+        os.environ.setdefault("JAXRL_PROGRAM_CACHE", str(Path(cache, "programs")))

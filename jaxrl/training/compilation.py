@@ -1,0 +1,60 @@
+"""Compiles a run's programs in threads, in the order in which it needs them."""
+
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import jax
+
+from jaxrl.training import hosts
+
+# It runs once, so optimising it takes longer than it saves.
+_ONCE = "start"
+# Training begins without it. With a simulator, it takes nearly as long to compile as the chunk.
+_LATER = "evaluate"
+
+
+class Compilations:
+    """Programs by name. Asking for one waits until it is compiled."""
+
+    def __init__(self, ready: Mapping[str, Callable[..., Any]]) -> None:
+        self._ready = ready
+        self._jobs: dict[str, Future[jax.stages.Compiled]] = {}
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return self._ready.get(name) or self._jobs[name].result()
+
+    def add(self, traced: Mapping[str, Any], meanwhile: Callable[[], None]) -> None:
+        """Compiles those that it lacks, and returns once training can begin."""
+        names = sorted(traced.keys() - self._jobs.keys(), key=lambda x: (x == _LATER, x == _ONCE))
+        if not names:
+            return
+        pool, first = ThreadPoolExecutor(), list[Future[jax.stages.Compiled]]()
+        for name in names:
+            lowered, is_later = traced[name].lower(), name == _LATER and not hosts.are_several()
+            after = tuple(first) if is_later else ()
+            self._jobs[name] = pool.submit(_compile, lowered, _options(name), after)
+            first += [] if is_later else [self._jobs[name]]
+        # Not `with`, which would keep Ctrl-C waiting for the compiler.
+        pool.shutdown(wait=False)
+        meanwhile()
+        for job in first:
+            job.result()
+
+    def when_done(self, use: Callable[[dict[str, Any]], None]) -> None:
+        """Hands the programs on from a thread, once all are compiled."""
+        pool = ThreadPoolExecutor(1, "cache")
+        pool.submit(lambda: use({name: self[name] for name in self._jobs}))
+        pool.shutdown(wait=False)
+
+
+def _options(name: str) -> dict[str, Any] | None:
+    is_plain = name == _ONCE and jax.default_backend() == "cpu"
+    return {"xla_backend_optimization_level": 0} if is_plain else None
+
+
+def _compile(
+    lowered: jax.stages.Lowered, options: dict[str, Any] | None, after: Collection[Future[Any]]
+) -> jax.stages.Compiled:
+    wait(after)
+    return lowered.compile(options)
