@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent, AgentState, or_default
@@ -167,15 +168,16 @@ class PPO(Agent[PPOState]):
             return self._values(state, merge_leading_axes(obs)).reshape(-1, rollout.valid.shape[1])
 
         # A next observation is the following step's, unless the rollout or an episode is cut there.
-        is_cut = (rollout.truncated | ~jnp.roll(rollout.valid, -1, axis=0)).at[-1].set(False)
+        is_cut = (~jnp.roll(rollout.valid, -1, axis=0) | rollout.truncated).at[-1].set(False)
         is_cut &= rollout.valid & ~rollout.terminated
         length, envs = is_cut.shape
         times = jnp.stack([jnp.full(envs, length - 1), is_cut.argmax(axis=0)])
         value = values(rollout.obs)
-        last, at_cut = values(take(rollout.next_obs, (times, jnp.arange(envs)[None])))
+        next_obs = jax.tree.map(jnp.asarray, rollout.next_obs)
+        last, at_cut = values(take(next_obs, (times, np.arange(envs)[None])))
         return value, jax.lax.cond(
             any_in_any_seed(is_cut.sum(axis=0) > 1),
-            lambda: values(rollout.next_obs),
+            lambda: values(next_obs),
             lambda: jnp.where(is_cut, at_cut[None], jnp.concatenate([value[1:], last[None]])),
         )
 

@@ -1,5 +1,6 @@
 """Compiles a run's programs in threads, in the order in which it needs them."""
 
+import os
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -12,6 +13,7 @@ from jaxrl.training import hosts
 _ONCE = "start"
 # Training begins without it. With a simulator, it takes nearly as long to compile as the chunk.
 _LATER = "evaluate"
+_LEVEL = "xla_backend_optimization_level"
 
 
 class Compilations:
@@ -49,8 +51,12 @@ class Compilations:
 
 
 def _options(name: str) -> dict[str, Any] | None:
-    is_plain = name == _ONCE and jax.default_backend() == "cpu"
-    return {"xla_backend_optimization_level": 0} if is_plain else None
+    """On a CPU, LLVM's higher levels take a sixth of the compilation, and gain 2% in speed."""
+    is_set = _LEVEL in os.environ.get("XLA_FLAGS", "")
+    if is_set or jax.default_backend() != "cpu":
+        return None
+    is_plain = name == _ONCE or jax.config.values["jax_disable_most_optimizations"]
+    return {_LEVEL: 0 if is_plain else 1}
 
 
 def _compile(

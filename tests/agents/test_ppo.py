@@ -79,6 +79,24 @@ def test_one_update_across_a_truncation():
     assert state.actor.params["head"]["log_std"][0] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("cuts", [[], [(0, 0)], [(1, 0), (3, 1), (4, 1)], [(0, 1), (2, 1), (1, 0)]])
+def test_every_step_bootstraps_from_its_own_next_observation(cuts):
+    # With one minibatch and lambda 0, the critic's loss is the mean squared TD error.
+    agent = small("ppo", gae_lambda=0, gamma=0.5, epochs=1, batch_size=10, normalize_obs=False)
+    state = agent.init(KEY, jaxrl.EnvSpec(UNIT, UNIT, 9))
+    seen, truncated = np.random.default_rng(0).normal(size=(6, 2, 1)), np.zeros((5, 2), bool)
+    obs, next_obs, zero = seen[:-1], seen[1:].copy(), jnp.zeros((5, 2))
+    for cut in cuts:
+        truncated[cut], next_obs[cut] = True, 3 + sum(cut)
+    extras = {"sample": zero[..., None], "log_prob": zero}
+    flags = {"terminated": zero > 0, "truncated": truncated, "valid": zero == 0}
+    rollout = jaxrl.Transition(obs, zero[..., None], zero, next_obs, **flags, extras=extras)
+    _, metrics = jax.jit(agent.update)(state, rollout, KEY)
+    value, next_value = (agent.values(state, x.reshape(10, 1)) for x in (obs, next_obs))
+    expected = float(np.mean((0.5 * next_value - value) ** 2))
+    assert metrics["critic_loss"] == pytest.approx(expected, rel=1e-4)
+
+
 def test_lambda_weighs_later_errors():
     _, metrics = update_by_hand(three_steps(), gae_lambda=0.5)
     assert metrics["critic_loss"] == pytest.approx((5.5**2 + 10**2 + 100**2) / 3)
