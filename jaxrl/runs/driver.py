@@ -72,7 +72,7 @@ class Driver:
                 self._between_chunks()
         if standing.evaluated_steps != standing.steps:
             with self._saving_on_failure():
-                self._take_scores(self._programs.evaluate(self._snapshot.states.agent))
+                self._take_scores(self._evaluate())
         self.save()
         if self._saver:
             self._saver.wait()
@@ -143,7 +143,7 @@ class Driver:
         standing, metrics = self._standing, self._metrics
         if standing.steps >= self._next_evaluation():
             with self._signals.at_once():
-                outcomes = self._programs.evaluate(self._snapshot.states.agent)
+                outcomes = self._evaluate()
             self._take_scores(outcomes)
             metrics = metrics | {name: np.array(row) for name, row in standing.scores.items()}
         self._read_clock()
@@ -156,6 +156,14 @@ class Driver:
         with hosts.failing_together():
             for logger in self._loggers:
                 logger(rows)
+
+    def _evaluate(self) -> Outcomes:
+        began = time.perf_counter()
+        self._programs.finish_compiling()
+        waited = time.perf_counter() - began
+        self._standing.compile_seconds += waited
+        self._clock_zero += waited
+        return self._programs.evaluate(self._snapshot.states.agent)
 
     def _take_scores(self, outcomes: Outcomes) -> None:
         snapshot, standing = self._snapshot, self._standing

@@ -43,6 +43,10 @@ class Compilations:
         for job in first:
             job.result()
 
+    def finish(self) -> None:
+        """Waits for those that training began without."""
+        wait(self._jobs.values())
+
     def when_done(self, use: Callable[[dict[str, Any]], None]) -> None:
         """Hands the programs on from a thread, once all are compiled."""
         pool = ThreadPoolExecutor(1, "cache")

@@ -86,7 +86,7 @@ def evaluate_seeds(
         key = evaluation_key(member.seed, eval_seed)
         return play(member.agent, state, env, key, episodes, sample, member.env_params)
 
-    outcomes: Outcomes = over_seeds(evaluate_one, members, states)
+    outcomes: Outcomes = over_seeds(evaluate_one, members, states, may_copy=True)
     return outcomes
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
+import psutil
 from jax.experimental import serialize_executable
 
 from jaxrl.core.machine import processor
@@ -87,9 +88,13 @@ class Entry:
     def write(self, prepared: Prepared) -> None:
         """Replaces it at a stroke, and drops the entries that have gone unused the longest."""
         with contextlib.suppress(Exception):
+            stamps, started = _module_stamps(), 1e9 * psutil.Process().create_time()
+            # What was loaded may be older than a file that has been edited since.
+            if any(stamp and stamp[0] > started for stamp in stamps.values()):
+                return
             programs = {name: _dump(program) for name, program in prepared.compiled.items()}
             pickled = pickle.dumps((prepared.shapes, prepared.empty_tally, programs))
-            content, folder = pickle.dumps((_module_stamps(), pickled)), self.path.parent
+            content, folder = pickle.dumps((stamps, pickled)), self.path.parent
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder, suffix=_SUFFIX, delete=False) as file:
                 file.write(hashlib.sha256(content).digest() + content)

@@ -74,11 +74,13 @@ class Programs(abc.ABC):
             prepared.shapes if prepared else jax.eval_shape(self._start, members)
         )
         self.lies, self._padded = layout.of_states(self.shapes), layout.padded(self.shapes)
-        self.empty_tally: Tally = prepared.empty_tally if prepared else self._trace_tally()
-        self.traced: dict[str, Any] = {}
         self._compiled = Compilations(prepared.compiled if prepared else {})
-        if not prepared:
+        self.traced: dict[str, Any] = {}
+        if prepared:
+            self.empty_tally: Tally = prepared.empty_tally
+        else:
             start = self._jit(self._start, (layout.by_member,), self.lies).trace(self._members)
+            self.empty_tally = self._trace_tally()
             self.traced = self._trace() | {"start": start}
 
     def take_on(self, members: Members) -> None:
@@ -94,6 +96,10 @@ class Programs(abc.ABC):
             self._compiled.when_done(
                 lambda done: entry.write(Prepared(self.shapes, self.empty_tally, done))
             )
+
+    def finish_compiling(self) -> None:
+        """Waits for the evaluation, which `compile` does not."""
+        self._compiled.finish()
 
     def start(self) -> RunState:
         """The states before the first step."""
@@ -143,15 +149,16 @@ class Programs(abc.ABC):
         def start(one: Members) -> RunState:
             return self.loop.init(one.agent, jax.random.key(one.seed), one.env_params)
 
-        return over_seeds(start, members)
+        return over_seeds(start, members, may_copy=True)
 
     def _trace_tally(self) -> Tally:
         loop, layout = self.loop, self.layout
-        shapes = layout.jit(
-            functools.partial(over_seeds, lambda one, state: loop.empty_tally(one.agent, state)),
-            (layout.by_member, self.lies),
-            layout.by_member,
-        ).eval_shape(self._members, self._padded)
+
+        def empty(one: Members, state: RunState) -> Tally:
+            return loop.empty_tally(one.agent, state)
+
+        for_all, own = functools.partial(over_seeds, empty, may_copy=True), layout.by_member
+        shapes = layout.jit(for_all, (own, self.lies), own).eval_shape(self._members, self._padded)
         tally: Tally = take(host_zeros(shapes), slice(layout.members))
         return tally
 
@@ -190,7 +197,8 @@ class CompiledPrograms(Programs):
                 after, tally = loop.advance(member.agent, state, tally, iterations)
                 return after, inspect(loop, state.agent, after, tally)
 
-            return over_seeds(advance, members, rest.replace(agent=agents), tally)
+            states = rest.replace(agent=agents)
+            return over_seeds(advance, members, states, tally, may_copy=not loop.has_replay)
 
         score = functools.partial(evaluate_seeds, env=loop.env, episodes=self._eval_episodes)
         takes = own, *split(self.lies), own, WHOLE

@@ -10,12 +10,13 @@ from jaxrl.core.types import PyTree
 from jaxrl.ops.trees import take
 
 
-def over_seeds(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
+def over_seeds(function: Callable[..., PyTree], *stacked: PyTree, may_copy: bool = False) -> PyTree:
     """`vmap(function)(*stacked)`, except that `Lockstep` parts stay unbatched inside.
 
-    Every leaf of the arguments and of the result starts with the axis `[seed]`.
+    Every leaf of the arguments and of the result starts with the axis `[seed]`. With `may_copy`, a
+    single seed goes without that axis: it is quicker to trace, but XLA may copy a donated array.
     """
-    if all(len(leaf) == 1 for leaf in jax.tree.leaves(stacked)):
+    if may_copy and all(len(leaf) == 1 for leaf in jax.tree.leaves(stacked)):
         # Batching traces every loop several times over, which takes seconds with a simulator.
         alone = function(*jax.tree.map(lambda leaf: jax.lax.squeeze(leaf, [0]), stacked))
         return jax.tree.map(lambda leaf: jax.lax.expand_dims(leaf, [0]), alone)

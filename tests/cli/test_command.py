@@ -12,7 +12,7 @@ import pytest
 import jaxrl
 from jaxrl.cli.main import main
 
-TINY = "train td3 --env Pendulum-v1 --steps 300 --set hidden=8 --set warmup-steps=100"
+TINY = "train td3 --env Pendulum-v1 --steps 300 --num-envs 1 --set hidden=8 --set warmup-steps=100"
 
 
 def python(*arguments, **options):

@@ -1,4 +1,5 @@
 import importlib
+import os
 import sys
 import threading
 
@@ -18,6 +19,10 @@ RUN = SMALL | {"steps": 128, "num_envs": 2, "warmup_steps": 16, "replay_size": 2
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXRL_PROGRAM_CACHE", str(tmp_path / "programs"))
+    # Other tests have loaded modules that they had just written.
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path.parent)):
+            monkeypatch.delitem(sys.modules, name)
     return tmp_path / "programs"
 
 
@@ -50,8 +55,9 @@ def test_a_second_run_traces_nothing_and_is_the_same_run(tmp_path):
 
 def test_a_damaged_entry_or_a_changed_module_is_compiled_afresh(folder, tmp_path, monkeypatch):
     (tmp_path / "loaded.py").write_text("")
+    os.utime(tmp_path / "loaded.py", (0, 0))
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(sys.modules, "loaded", importlib.import_module("loaded"))
+    importlib.import_module("loaded")
     run = jaxrl.train, "ddpg", "Pendulum-v1"
     assert is_traced(*run, **RUN)
     (entry,) = folder.iterdir()
@@ -59,7 +65,10 @@ def test_a_damaged_entry_or_a_changed_module_is_compiled_afresh(folder, tmp_path
     assert is_traced(*run, **RUN)
     assert not is_traced(*run, **RUN)
     (tmp_path / "loaded.py").write_text("changed = True")
+    before = entry.read_bytes()
     assert is_traced(*run, **RUN)
+    # This process still runs the older code.
+    assert entry.read_bytes() == before
 
 
 @pytest.mark.parametrize(
