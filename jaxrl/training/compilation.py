@@ -9,6 +9,8 @@ import jax
 
 from jaxrl.training import hosts
 
+# Gets each program, with its name, before anything can run it.
+Keep = Callable[[str, jax.stages.Compiled], None] | None
 # It runs once, so optimising it takes longer than it saves.
 _ONCE = "start"
 # Training begins without it. With a simulator, it takes nearly as long to compile as the chunk.
@@ -26,7 +28,7 @@ class Compilations:
     def __getitem__(self, name: str) -> Callable[..., Any]:
         return self._ready.get(name) or self._jobs[name].result()
 
-    def add(self, traced: Mapping[str, Any], meanwhile: Callable[[], None]) -> None:
+    def add(self, traced: Mapping[str, Any], meanwhile: Callable[[], None], keep: Keep) -> None:
         """Compiles those that it lacks, and returns once training can begin."""
         names = sorted(traced.keys() - self._jobs.keys(), key=lambda x: (x == _LATER, x == _ONCE))
         if not names:
@@ -35,7 +37,7 @@ class Compilations:
         for name in names:
             lowered, is_later = traced[name].lower(), name == _LATER and not hosts.are_several()
             after = tuple(first) if is_later else ()
-            self._jobs[name] = pool.submit(_compile, lowered, _options(name), after)
+            self._jobs[name] = pool.submit(_compile, name, lowered, after, keep)
             first += [] if is_later else [self._jobs[name]]
         # Not `with`, which would keep Ctrl-C waiting for the compiler.
         pool.shutdown(wait=False)
@@ -47,10 +49,11 @@ class Compilations:
         """Waits for those that training began without."""
         wait(self._jobs.values())
 
-    def when_done(self, use: Callable[[dict[str, Any]], None]) -> None:
-        """Hands the programs on from a thread, once all are compiled."""
+    def when_done(self, then: Callable[[], None]) -> None:
+        """Calls it from a thread, once all are compiled."""
         pool = ThreadPoolExecutor(1, "cache")
-        pool.submit(lambda: use({name: self[name] for name in self._jobs}))
+        pool.submit(self.finish)
+        pool.submit(then)
         pool.shutdown(wait=False)
 
 
@@ -64,7 +67,10 @@ def _options(name: str) -> dict[str, Any] | None:
 
 
 def _compile(
-    lowered: jax.stages.Lowered, options: dict[str, Any] | None, after: Collection[Future[Any]]
+    name: str, lowered: jax.stages.Lowered, after: Collection[Future[Any]], keep: Keep
 ) -> jax.stages.Compiled:
     wait(after)
-    return lowered.compile(options)
+    program = lowered.compile(_options(name))
+    if keep:
+        keep(name, program)
+    return program

@@ -13,7 +13,8 @@ import pickle
 import secrets
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -46,6 +47,7 @@ class Entry:
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self.path, self._devices = path, layout.devices
+        self._dumps: dict[str, tuple[bytes, int, Any]] = {}
 
     @classmethod
     def of(cls, arguments: PyTree, layout: Layout, *rest: object) -> Self | None:
@@ -79,21 +81,29 @@ class Entry:
             if any(_stamp(file) != stamp for file, stamp in stamps.items()):
                 return None
             shapes, empty_tally, programs = pickle.loads(pickled)
-            compiled = {name: self._load(*program) for name, program in programs.items()}
+            with ThreadPoolExecutor() as pool:
+                jobs = {name: pool.submit(self._load, *dump) for name, dump in programs.items()}
+            compiled = {name: job.result() for name, job in jobs.items()}
             with contextlib.suppress(OSError):
                 self.path.touch()
             return Prepared(shapes, empty_tally, compiled)
         return None
 
-    def write(self, prepared: Prepared) -> None:
+    def keep(self, name: str, program: jax.stages.Compiled) -> None:
+        """Call it before the program runs: on a CPU, one that has sorted cannot be serialised."""
+        with contextlib.suppress(Exception):
+            serialized, takes, gives = serialize_executable.serialize(program)
+            self._dumps[name] = serialized, takes.num_leaves, gives
+
+    def write(self, shapes: PyTree, empty_tally: PyTree, names: Iterable[str]) -> None:
         """Replaces it at a stroke, and drops the entries that have gone unused the longest."""
         with contextlib.suppress(Exception):
             stamps, started = _module_stamps(), 1e9 * psutil.Process().create_time()
             # What was loaded may be older than a file that has been edited since.
             if any(stamp and stamp[0] > started for stamp in stamps.values()):
                 return
-            programs = {name: _dump(program) for name, program in prepared.compiled.items()}
-            pickled = pickle.dumps((prepared.shapes, prepared.empty_tally, programs))
+            programs = {name: self._dumps.pop(name) for name in names}
+            pickled = pickle.dumps((shapes, empty_tally, programs))
             content, folder = pickle.dumps((stamps, pickled)), self.path.parent
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder, suffix=_SUFFIX, delete=False) as file:
@@ -105,6 +115,8 @@ class Entry:
 
     def _load(self, serialized: bytes, count: int, gives: Any) -> Any:
         """It takes leaves, since the class of an agent with add-ons cannot be pickled."""
+        if b"lapack_" in serialized:
+            _link_lapack()
         takes = jax.tree.structure(((0,) * count, {}))
         program = serialize_executable.deserialize_and_load(
             serialized, takes, gives, self._devices[0].client, self._devices
@@ -125,9 +137,9 @@ def unseen(function: Callable[..., Any]) -> Callable[..., Any]:
     return renamed
 
 
-def _dump(program: jax.stages.Compiled) -> tuple[bytes, int, Any]:
-    serialized, takes, gives = serialize_executable.serialize(program)
-    return serialized, takes.num_leaves, gives
+def _link_lapack() -> None:
+    """JAX does so as it lowers a decomposition. Without that, a program that has one crashes."""
+    jax.jit(jax.lax.linalg.qr).lower(jax.ShapeDtypeStruct((2, 2), "float32"))
 
 
 def _module_stamps() -> dict[str, tuple[int, int] | None]:

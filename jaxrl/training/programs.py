@@ -22,7 +22,7 @@ from jaxrl.training.layout import WHOLE, Layout
 from jaxrl.training.loop import Loop, RunState
 from jaxrl.training.members import Members
 from jaxrl.training.outcomes import Outcomes
-from jaxrl.training.program_cache import Entry, Prepared, unseen
+from jaxrl.training.program_cache import Entry, unseen
 from jaxrl.training.seeds import over_seeds
 from jaxrl.training.tally import Tally, read
 
@@ -91,11 +91,9 @@ class Programs(abc.ABC):
         """Compiles what it has not yet, side by side; XLA frees the interpreter `meanwhile`."""
         entry, self._to_fill = self._to_fill, None
         wanted = {x: self.traced[x] for x in self.traced if with_start or entry or x != "start"}
-        self._compiled.add(wanted, meanwhile)
+        self._compiled.add(wanted, meanwhile, entry.keep if entry else None)
         if entry:
-            self._compiled.when_done(
-                lambda done: entry.write(Prepared(self.shapes, self.empty_tally, done))
-            )
+            self._compiled.when_done(lambda: entry.write(self.shapes, self.empty_tally, wanted))
 
     def finish_compiling(self) -> None:
         """Waits for the evaluation, which `compile` does not."""

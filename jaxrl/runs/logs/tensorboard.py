@@ -21,7 +21,9 @@ class TensorBoardLog:
         self._clock_zero = time.time() - (earlier[-1]["seconds"] if earlier else 0)
         for file in path.glob("seed_*/events.out.tfevents.*.jaxrl"):
             file.unlink()
-        self(earlier)
+        # Its import need not hold up the first step.
+        if earlier:
+            self(earlier)
 
     def __call__(self, rows: Sequence[Row]) -> None:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
