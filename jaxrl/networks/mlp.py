@@ -92,7 +92,7 @@ def kernel_and_bias(
     if gain is None:
         kernel_init = bias_init = _symmetric_uniform(1 / math.sqrt(math.prod(shape[:-1])))
     else:
-        kernel_init, bias_init = nn.initializers.orthogonal(gain), nn.initializers.zeros
+        kernel_init, bias_init = _orthogonal(gain), nn.initializers.zeros
     kernel = layer.param("kernel", kernel_init, shape, jnp.float32)
     return kernel, layer.param("bias", bias_init, shape[-1:], jnp.float32)
 
@@ -128,6 +128,17 @@ def _product_gradients(
 _product.defvjp(
     lambda precision, *inputs: (_product(precision, *inputs), inputs), _product_gradients
 )
+
+
+def _orthogonal(gain: float) -> Callable[..., jax.Array]:
+    """Seed by seed: on a CPU, batched QR decompositions can wait for each other's threads."""
+
+    def draw(key: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
+        one = functools.partial(nn.initializers.orthogonal(gain), shape=shape, dtype=dtype)
+        kernel: jax.Array = jax.custom_batching.sequential_vmap(lambda key: one(key))(key)
+        return kernel
+
+    return draw
 
 
 def _symmetric_uniform(bound: float) -> Callable[..., jax.Array]:

@@ -7,7 +7,7 @@ import numpy as np
 import jaxrl
 from jaxrl.networks.cnn import Vision
 from jaxrl.networks.default import Network
-from jaxrl.networks.mlp import Style
+from jaxrl.networks.mlp import Dense, Style
 from tests.probes import KEY
 
 
@@ -51,3 +51,14 @@ def test_orthogonal_weights_have_their_gains():
     for layer, gain in (("Dense_0", np.sqrt(2)), ("Dense_1", 0.01)):
         np.testing.assert_allclose(np.linalg.svdvals(params[layer]["kernel"]), gain, rtol=1e-4)
         assert not params[layer]["bias"].any()
+
+
+def test_seeds_get_orthogonal_weights_without_a_batched_decomposition():
+    """Several of those at once can hang on a CPU."""
+    init = jax.vmap(lambda key: Dense(6, 2.0).init(key, jnp.ones((8, 1)))["params"]["kernel"])
+    keys = jax.random.split(KEY, 3)
+    calls = [x for x in jax.jit(init).lower(keys).as_text().splitlines() if "@lapack_" in x]
+    assert calls
+    assert not any("tensor<3x" in call for call in calls)
+    for kernel in init(keys):
+        np.testing.assert_allclose(kernel.T @ kernel, 4 * np.eye(6), atol=1e-5)
