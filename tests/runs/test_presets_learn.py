@@ -42,6 +42,6 @@ def test_the_preset_solves_its_task(algorithm, env_id, bar):
 
 def test_ppo_balances_braxs_pendulum():
     run = jaxrl.train("ppo", "brax:inverted_pendulum", num_seeds=3, progress=False)
-    # About one seed in six falls short; a motionless cart scores near 150.
+    # A rare seed falls short; a motionless cart scores near 150.
     assert max(run.summary["eval_return"]) >= 950
-    assert np.median(run.summary["eval_return"]) >= 400
+    assert np.median(run.summary["eval_return"]) >= 700
