@@ -14,7 +14,7 @@ class Race(NamedTuple):
     eval_every: int
     # name: (library, settings)
     peers: dict
-    # On a long task, only the peer that does best in a short trial runs.
+    # On a long task, only the peer that does best on the first seed runs the others.
     is_long: bool = False
 
 

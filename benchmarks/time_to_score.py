@@ -43,17 +43,18 @@ def measure_race(race):
     ours = median_seconds(runs["jaxrl"])
     if math.isinf(ours):
         ours = max(result["curve"][-1][0] for result in runs["jaxrl"])
-    peers, trials = list(race.peers), {}
+    peers, limit = list(race.peers), PATIENCE * ours
+    # The first seed is the trial. A shorter one would end while the peers are still compiling.
+    trials = {name: run(race, name, SEEDS[0], limit) for name in peers}
     if race.is_long:
-        trials = {name: run(race, name, SEEDS[0], ours) for name in peers}
         peers = [min(peers, key=lambda x: (trials[x]["seconds"], -best_score(trials[x])))]
     for name in peers:
-        runs[name] = []
-        for seed in SEEDS:
+        runs[name] = [trials.pop(name)]
+        for seed in SEEDS[1:]:
             # Two failures of three settle the median.
             if sum(math.isinf(result["seconds"]) for result in runs[name]) < 2:
-                runs[name].append(run(race, name, seed, PATIENCE * ours))
-    return {"runs": runs, "trials": trials, "limit": PATIENCE * ours}
+                runs[name].append(run(race, name, seed, limit))
+    return {"runs": runs, "trials": trials, "limit": limit}
 
 
 def measure(races=RACES):
@@ -89,7 +90,7 @@ def report(results):
             print(f"| {task} ({RACES[task].score:,}) | {name} | {median} | {seeds} | {ratio} |")
     for task, race in results.items():
         if trials := [f"{name}: {describe(trial)}" for name, trial in race["trials"].items()]:
-            print(f"\nTrials of {race['limit'] / PATIENCE:.0f} s on {task}. {'; '.join(trials)}.")
+            print(f"\nLeft out of {task} after one seed. {'; '.join(trials)}.")
 
 
 if __name__ == "__main__":
