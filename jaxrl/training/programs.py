@@ -247,9 +247,9 @@ def _has_drifted(agent: AgentState) -> jax.Array | None:
 
 def _stayed_finite(before: AgentState, after: AgentState) -> jax.Array:
     """Optimisers count: an infinite moment freezes Adam's parameters. Some start at infinity."""
-    # Array by array, this would be a third of all the kernels to compile.
+    # Array by array, this would be a third of all the kernels to compile. A match has no arrays.
     old, new = (
-        jnp.concatenate([leaf.ravel() for leaf in named_floats(state).values()])
+        jnp.concatenate([jnp.zeros(0), *(leaf.ravel() for leaf in named_floats(state).values())])
         for state in (before, after)
     )
     return (jnp.isfinite(new) | ~jnp.isfinite(old)).all()
