@@ -53,16 +53,6 @@ def _compile_quickly_and_once(tmp_path_factory):
         yield
 
 
-@pytest.fixture(autouse=True)
-def _keep_whole_programs(request):
-    """As the command does. That cache would not see what a test patches, or counts."""
-    folder = Path(jax.config.jax_compilation_cache_dir, "programs")
-    is_patched = "monkeypatch" in request.fixturenames
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAXRL_PROGRAM_CACHE", "" if is_patched else str(folder))
-        yield
-
-
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_programs():
     """Each takes memory maps, of which Linux allows 65,530. Until then, they save time."""

@@ -13,7 +13,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACHIEVED_GOAL, ACTION_MASK, DESIRED_GOAL, Batch, PyTree, Transition
 from jaxrl.networks.inputs import is_image
 from jaxrl.ops.statistics import RunningMoments
-from jaxrl.ops.trees import merge_leading_axes
+from jaxrl.ops.trees import merge_leading_axes, select
 
 OBS_CLIP = 5.0
 REWARD_CLIP = 10.0
@@ -89,8 +89,23 @@ class Normalizer(struct.PyTreeNode):
 
     def normalize(self, data: Experience) -> Experience:
         """Normalises the observations and rewards of a batch or a rollout."""
-        obs, next_obs = self.normalize_obs(data.obs), self.normalize_obs(data.next_obs)
-        return data._replace(obs=obs, next_obs=next_obs, reward=self.normalize_reward(data.reward))
+        return data._replace(
+            obs=self.normalize_obs(data.obs),
+            next_obs=self.normalize_obs(data.next_obs),
+            reward=self.scaled_for(data).normalize_reward(data.reward),
+        )
+
+    def scaled_for(self, data: Batch | Transition) -> Self:
+        """With a rollout's own returns taken in, as long as those before it give no scale.
+
+        A rollout is observed only after its update. So the first, and the first to find a sparse
+        reward, would meet a standard deviation that has nothing to do with their rewards.
+        """
+        if self.returns is None or isinstance(data, Batch) or data.running_return is None:
+            return self
+        updated = self.returns.update(*merge_leading_axes((data.running_return, data.valid)))
+        has_scale = (self.returns.count.as_float() > 0) & (self.returns.variance > 0)
+        return self.replace(returns=select(has_scale, self.returns, updated))
 
     def _has_goals(self) -> bool:
         parts = self.obs if isinstance(self.obs, dict) else {}

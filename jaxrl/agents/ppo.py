@@ -26,7 +26,7 @@ from jaxrl.networks.mlp import Activation, Style
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.random import shuffled_indices
-from jaxrl.ops.returns import generalized_advantages, td_target
+from jaxrl.ops.returns import generalized_advantages, running_returns, td_target
 from jaxrl.ops.statistics import masked_losses, standardize
 from jaxrl.ops.trees import merge_leading_axes, select, take
 
@@ -190,14 +190,16 @@ class PPO(Agent[PPOState]):
         chex.assert_shape(
             [rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], axes
         )
+        ended = rollout.terminated | rollout.truncated | ~rollout.valid
+        if self.normalize_reward and rollout.running_return is None:
+            returns = running_returns(rollout.reward, ended, self.gamma)
+            rollout = rollout._replace(running_return=returns)
         rollout = state.normalizer.normalize(rollout)
         value, next_value = self._rollout_values(state, rollout)
         discount = jnp.where(rollout.terminated, 0.0, self.gamma)
         td_errors = td_target(rollout.reward, discount, next_value) - value
         advantage = generalized_advantages(
-            jnp.where(rollout.valid, td_errors, 0.0),
-            rollout.terminated | rollout.truncated | ~rollout.valid,
-            self.gamma * self.gae_lambda,
+            jnp.where(rollout.valid, td_errors, 0.0), ended, self.gamma * self.gae_lambda
         )
         sample, log_prob = rollout.extras["sample"], rollout.extras["log_prob"]
         rows: _Rows = merge_leading_axes(

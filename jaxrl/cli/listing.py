@@ -101,10 +101,10 @@ def _environment(env_id: str) -> None:
 
 
 def _presets(algorithm: str | None = None, env_id: str | None = None, spec: Any = None) -> None:
-    from jaxrl.runs.presets import all_presets, preset
+    from jaxrl.runs.presets import all_presets, physics, preset
 
     chosen = {
-        f"{name} {task}": settings
+        f"{name} {task}": physics(task.partition(",")[0]) | settings
         for name, tasks in all_presets().items()
         for task, settings in ({env_id: preset(name, env_id)} if env_id else tasks).items()
         if settings and algorithm in (None, name) and (spec is None or _can_play(name, spec))

@@ -49,7 +49,8 @@ def evaluate(folder: str, episodes: Any, as_json: bool, **options: Any) -> None:
         return
     actions = "exploring" if score["explore"] else "noise-free"
     which = "best" if score["best"] else "last"
-    show(f"Return of the {which} policy, {actions}, over {score['episodes']} episodes:")
+    physics = f" on the {score['backend']} back end" if "backend" in score else ""
+    show(f"Return of the {which} policy, {actions}, over {score['episodes']} episodes{physics}:")
     columns = ("seeds", "eval_return", "eval_return_min", "eval_return_max")
     for seed, mean, low, high in zip(*(score[name] for name in columns), strict=True):
         show(f"  seed {seed}: {mean:.1f} ({low:.1f} to {high:.1f})")
@@ -58,6 +59,8 @@ def evaluate(folder: str, episodes: Any, as_json: bool, **options: Any) -> None:
         show(f"  {agent}: {statistics.fmean(score[f'eval_return/{agent}']):.1f}")
     if "success_rate" in score:
         show(f"  success rate: {score['success_rate']:.2f}")
+    if dropped := sum(score.get("eval_dropped_episodes", ())):
+        show(f"Left out {dropped:,} episode(s) that gave infinity or NaN.")
 
 
 @click.command()
@@ -106,7 +109,9 @@ def _open(
     **how: Any,
 ) -> tuple["jaxrl.Run", dict[str, Any]]:
     """The run, and the arguments for playing it."""
-    from jaxrl.runs.config import split_settings
+    from jaxrl.envs.registry import full_id, remake_env
+    from jaxrl.runs.config import read_env_settings, split_settings
+    from jaxrl.runs.stored_config import without_objects
 
     for_agent, for_env, for_run = split_settings(settings)
     if others := [*for_agent, *for_run]:
@@ -122,8 +127,11 @@ def _open(
     run = load(folder)
     if against is not None and agents is not None:
         run = run.against(load(against), agents)
-    if env not in (None, own_id := run.config["env"]):
-        how["env"] = jaxrl.make_env(env, **for_env)
+    for_env = read_env_settings(for_env)
+    own_id = run.config["env"]
+    if env is not None and (own_id is None or full_id(env) != full_id(own_id)):
+        how["env"] = remake_env(env, for_env, inherited=split_settings(run.config)[1])
     elif for_env and own_id:
-        how["env"] = jaxrl.make_env(own_id, **split_settings(run.config)[1] | for_env)
+        stored = without_objects(split_settings(run.config)[1], run.agent, given=for_env)
+        how["env"] = jaxrl.make_env(own_id, **stored | for_env)
     return run, how

@@ -2,7 +2,6 @@
 
 import math
 import os
-import platform
 from pathlib import Path
 
 import psutil
@@ -16,14 +15,6 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     quota, _, period = _container_limit("cpu.max").partition(" ")
     return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
-
-
-def processor() -> str:
-    """Its kind, and under Linux the instructions that it has."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else [f"flags {platform.node()}"]
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return f"{platform.machine()} {features}"
 
 
 def free_memory() -> int:

@@ -13,16 +13,28 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
 from jaxrl.core.values import SIZE, read_value
 
+_LARGEST_EXACT = 2**63 - 1024
+
 
 class ArraySpace:
-    """A space whose values are one array each, between `low` and `high`."""
+    """A space whose values are one array each, between `low` and `high`.
+
+    Attributes:
+        exceeds_dtype: Whether it was declared with integers beyond those that JAX works in.
+    """
 
     def __init__(
         self, low: ArrayLike, high: ArrayLike, shape: Sequence[int] | None, dtype: DTypeLike
     ) -> None:
-        self.dtype = np.dtype(jax.dtypes.canonicalize_dtype(np.dtype(dtype)))
+        declared: Any = np.dtype(dtype)
+        self.dtype = np.dtype(jax.dtypes.canonicalize_dtype(declared))
         kind = type(self).__name__
         try:
+            beyond = _beyond(self.dtype, low, high)
+            self.exceeds_dtype = bool(beyond.size)
+            # The ends of the declared dtype stand for no bound; others are of values that occur.
+            if beyond.size and (np.abs(beyond) < np.iinfo(declared).max).any():
+                self.dtype = np.dtype(np.float32)
             if shape is None:
                 shape = np.broadcast_shapes(np.shape(low), np.shape(high))
             self.low = np.broadcast_to(_saturate(low, self.dtype), shape)
@@ -63,6 +75,16 @@ class Box(ArraySpace):
 
 class Choices(ArraySpace):
     """A space of whole numbers that name alternatives, and so have no order."""
+
+    def __init__(
+        self, low: ArrayLike, high: ArrayLike, shape: Sequence[int], dtype: DTypeLike
+    ) -> None:
+        super().__init__(low, high, shape, dtype)
+        if self.exceeds_dtype:
+            raise InputError(
+                f"a {type(self).__name__} from {np.min(low)} to {np.max(high)} does not fit in "
+                "32 bits; number its choices from 0"
+            )
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -204,10 +226,19 @@ def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(np.atleast_1d(shape).tolist())
 
 
+def _beyond(dtype: np.dtype[Any], *bounds: ArrayLike) -> np.ndarray:
+    """Those of the bounds that an integer dtype cannot hold."""
+    values = np.concatenate([np.array(bound, float).ravel() for bound in bounds])
+    if dtype.kind not in "iu":
+        return values[:0]
+    return values[(values < np.iinfo(dtype).min) | (values > np.iinfo(dtype).max)]
+
+
 def _saturate(bound: ArrayLike, dtype: np.dtype[Any]) -> np.ndarray:
     """Bounds of 64 bits, and infinite ones of integers, may not fit the dtype that JAX works in."""
     values = np.array(bound, float)
     if dtype.kind in "iu":
-        values = values.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+        # As a float, the largest integer of 64 bits rounds up, out of its dtype.
+        values = values.clip(np.iinfo(dtype).min, min(np.iinfo(dtype).max, _LARGEST_EXACT))
     with np.errstate(over="ignore"):
         return np.asarray(values).astype(dtype)

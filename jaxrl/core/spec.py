@@ -175,6 +175,11 @@ def _checked_actions(space: Space) -> ArraySpace:
             f"no agent acts in a {type(space).__name__}; join its parts into one Box or "
             "MultiDiscrete"
         )
+    if space.exceeds_dtype:
+        raise InputError(
+            "a Box of integer actions must have bounds within 32 bits; give it the range that "
+            "matters, or make it a Box of floats"
+        )
     if not (space.size and np.abs([space.low, space.high], dtype=float).max() < _WIDEST_BOUND):
         raise InputError(
             f"a Box of actions must be bounded, not {space}; give it the range that matters, and "

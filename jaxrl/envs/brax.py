@@ -4,11 +4,9 @@ import inspect
 import warnings
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
-
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
+from jaxrl.envs.patches import patch_brax
 from jaxrl.envs.physics import PhysicsEnv
 from jaxrl.envs.quiet import quiet_mujoco
 
@@ -25,8 +23,9 @@ class BraxEnv(PhysicsEnv):
                 "the Brax environment has Brax's training wrappers, which hide episode ends; "
                 "build it with brax.envs.get_environment, not create"
             )
-        _prepare_brax()
         self.brax_env = env
+        is_pipeline = isinstance(env.unwrapped, _prepare_brax().PipelineEnv)
+        self.backend: str | None = env.backend if is_pipeline else None
         super().__init__(env, _EPISODE_STEPS)
 
     def viewer(self, states: list[Any], steps_per_state: int) -> str:
@@ -46,23 +45,12 @@ def viewer_page(system: Any, poses: list[Any], seconds_per_pose: float) -> str:
     return page
 
 
-class _NumpyWithOldClip:
-    """`jax.numpy` for Brax's fluid model, which still passes the `a_min` that JAX 0.10 removed."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(jnp, name)
-
-    def clip(self, array: jax.Array, *bounds: Any, **named: Any) -> jax.Array:
-        return jnp.clip(array, *bounds, **{key.removeprefix("a_"): named[key] for key in named})
-
-
 def _prepare_brax() -> Any:
     """Imports `brax.envs` quietly, and mends what would get in a user's way."""
     with quiet_mujoco():
         import brax.envs
-        import brax.fluid
 
-    brax.fluid.jp = _NumpyWithOldClip()
+        patch_brax()
     return brax.envs
 
 
@@ -79,6 +67,13 @@ def names() -> list[str]:
 def settings(name: str) -> list[str]:
     """The arguments of the environment's class."""
     return list(_kinds(_classes()[name]))
+
+
+def has_spring(name: str) -> bool:
+    """Says whether it is one of Brax's own tasks with that back end. A user's may need another."""
+    env_class = _classes().get(name, object)
+    is_physical = issubclass(env_class, _prepare_brax().PipelineEnv)
+    return is_physical and env_class.__module__.startswith("brax.") and name != "swimmer"
 
 
 def _kinds(env_class: type) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from typing import Any
 
 from jaxrl.core.protocols import Environment
 from jaxrl.envs import brax
-from jaxrl.envs.brax_goals import GOAL_TASKS
+from jaxrl.envs.brax_goals import GOAL_TASKS, BraxTask
+from jaxrl.envs.wrappers import unwrapped
 
 
 def names() -> list[str]:
@@ -22,3 +23,14 @@ def settings(name: str) -> list[str]:
 def make(name: str, given: dict[str, Any]) -> Environment:
     """Builds either kind from settings that may still be text."""
     return GOAL_TASKS[name](given) if name in GOAL_TASKS else brax.make(name, given)
+
+
+def has_spring(name: str) -> bool:
+    """Says whether the task is known to run on the spring back end."""
+    return brax.has_spring(GOAL_TASKS[name].body if name in GOAL_TASKS else name)
+
+
+def backend_of(env: Any) -> str | None:
+    """The back end of any environment that runs on Brax's physics."""
+    inner = unwrapped(env)
+    return inner.backend if isinstance(inner, brax.BraxEnv | BraxTask) else None

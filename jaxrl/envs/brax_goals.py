@@ -27,7 +27,7 @@ class AntParams(ReacherParams):
     tolerance: float = 0.5
 
 
-class _BraxTask(GoalTask):
+class BraxTask(GoalTask):
     """Goals lie in a disc around the origin, uniformly."""
 
     body: ClassVar[str]
@@ -40,6 +40,7 @@ class _BraxTask(GoalTask):
         own = {name: value for name, value in given.items() if name in self.params.names()}
         self.params = self.params.replace(**own)
         self._body = brax.make(self.body, {key: x for key, x in given.items() if key not in own})
+        self.backend = self._body.backend
         seen, _ = jax.eval_shape(lambda: self.look(self._body.reset(jax.random.key(0), None)[0]))
         goals = Box(-self.radius, self.radius, (2,))
         spaces = goal_observations(Box(-math.inf, math.inf, seen.shape), goals)
@@ -64,7 +65,7 @@ class _BraxTask(GoalTask):
         return state.world
 
 
-class GoalReacher(_BraxTask):
+class GoalReacher(BraxTask):
     """Put the arm's tip on the goal, and keep it there."""
 
     body: ClassVar[str] = "reacher"
@@ -86,7 +87,7 @@ class GoalReacher(_BraxTask):
         return state.world.replace(pipeline_state=physics.replace(x=physics.x.replace(pos=places)))
 
 
-class GoalAnt(_BraxTask):
+class GoalAnt(BraxTask):
     """Walk to the goal, and stay there."""
 
     body: ClassVar[str] = "ant"
@@ -100,4 +101,4 @@ class GoalAnt(_BraxTask):
         return world.obs, world.pipeline_state.x.pos[0, :2]
 
 
-GOAL_TASKS: dict[str, type[_BraxTask]] = {"goal_ant": GoalAnt, "goal_reacher": GoalReacher}
+GOAL_TASKS: dict[str, type[BraxTask]] = {"goal_ant": GoalAnt, "goal_reacher": GoalReacher}

@@ -4,16 +4,20 @@ The checks run while JAX traces, so they cost nothing per step.
 """
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
+from jaxrl.core.observations import MISFIT, largest_flagged
 from jaxrl.core.protocols import Environment
-from jaxrl.core.spaces import ArraySpace, Dict, map_space
-from jaxrl.core.types import Key, PyTree, TimeStep
+from jaxrl.core.spaces import ArraySpace, Dict, Space, map_space
+from jaxrl.core.types import SUCCESS, Key, PyTree, TimeStep
+from jaxrl.ops.precision import at_full_precision
 from jaxrl.ops.trees import type_change
 
 
@@ -36,8 +40,10 @@ def checked_reset(
             raise InputError(f"{type(env).__name__}.{method} must return (state, obs)")
         return _as_arrays(result[0]), _checked_obs(env, method, result[1])
 
-    start = check("reset", env.reset(key, params))
-    return start if goal is None else check("set_goal", env.set_goal(start[0], goal, params))
+    start = check("reset", at_full_precision(env.reset)(key, params))
+    if goal is None:
+        return start
+    return check("set_goal", at_full_precision(env.set_goal)(start[0], goal, params))
 
 
 def checked_step(
@@ -45,7 +51,7 @@ def checked_step(
 ) -> tuple[PyTree, TimeStep]:
     """`env.step`, with a float32 reward, boolean flags, and a state like the one before."""
     name = f"{type(env).__name__}.step"
-    result = env.step(state, action, key, params)
+    result = at_full_precision(env.step)(state, action, key, params)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
         raise InputError(f"{name} must return (state, jaxrl.TimeStep(obs, reward, terminated))")
     next_state, outcome = _as_arrays(result[0]), result[1]
@@ -65,13 +71,31 @@ def checked_step(
         _check_agents(f"{name} must give {field}", agents, value)
         return {agent: scalar(f"{agent}'s {field}", value[agent], dtype) for agent in agents}
 
+    obs = _checked_obs(env, "step", outcome.obs)
+    info = _scalars(name, outcome.info)
+    if changed := changed_by_cast(env, outcome.obs):
+        info[MISFIT] = largest_flagged(changed, axes=0)
     return next_state, TimeStep(
-        obs=_checked_obs(env, "step", outcome.obs),
+        obs=obs,
         reward=of_each("reward", outcome.reward, jnp.float32),
         terminated=of_each("terminated", outcome.terminated, bool),
         truncated=scalar("truncated", outcome.truncated, bool),
-        info=_scalars(name, outcome.info),
+        info=info,
     )
+
+
+def changed_by_cast(env: Environment, obs: PyTree) -> list[tuple[jax.Array, jax.Array]]:
+    """Each part of an observation that its integer dtype might change, with flags where it does."""
+    found = []
+
+    def compare(space: ArraySpace, part: Any) -> None:
+        given = jnp.asarray(part)
+        if space.dtype.kind != "f" and not np.can_cast(given.dtype, space.dtype):
+            cast = given.astype(space.dtype)
+            found.append((given, cast.astype(jnp.float32) != given.astype(jnp.float32)))
+
+    map_space(compare, _observed_space(env), obs)
+    return found
 
 
 def _scalars(source: str, info: Any) -> dict[str, jax.Array]:
@@ -82,23 +106,35 @@ def _scalars(source: str, info: Any) -> dict[str, jax.Array]:
     for key, value in info.items():
         if isinstance(value, Mapping):
             scalars |= {f"{key}/{name}": item for name, item in _scalars(source, value).items()}
-        elif jnp.isscalar(value) and not isinstance(value, str):
-            scalars[str(key)] = jnp.asarray(value, jnp.float32)
+        elif _is_numeric(value) and (key == SUCCESS or np.size(value) == 1):
+            scalars[str(key)] = jnp.asarray(value, jnp.float32).mean()
     return scalars
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.number, jnp.bool_))
+    return isinstance(value, Real)
+
+
+def _observed_space(env: Environment) -> Space:
+    if isinstance(env.spec, MultiAgentSpec):
+        return Dict(env.spec.observation_spaces)
+    return env.spec.observation_space
 
 
 def _checked_obs(env: Environment, method: str, obs: Any) -> PyTree:
     name = f"{type(env).__name__}.{method}"
 
     def check(space: ArraySpace, part: Any) -> jax.Array:
-        if isinstance(part, dict) or jnp.asarray(part).shape != space.shape:
+        is_number = not isinstance(part, dict) and jnp.asarray(part).size == space.size == 1
+        if not is_number and (isinstance(part, dict) or jnp.asarray(part).shape != space.shape):
             raise InputError(f"{name} observes {_described(part)}, but its spec says {space.shape}")
-        return jnp.asarray(part).astype(space.dtype)
+        return jnp.asarray(part).astype(space.dtype).reshape(space.shape)
 
-    if not isinstance(env.spec, MultiAgentSpec):
-        return map_space(check, env.spec.observation_space, obs)
-    _check_agents(f"{name} must give observations", env.spec.agents, obs)
-    return map_space(check, Dict(env.spec.observation_spaces), obs)
+    if env.spec.agents:
+        _check_agents(f"{name} must give observations", env.spec.agents, obs)
+    return map_space(check, _observed_space(env), obs)
 
 
 def _check_agents(demand: str, agents: tuple[str, ...], value: Any) -> None:

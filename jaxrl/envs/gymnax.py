@@ -41,12 +41,22 @@ class GymnaxEnv(Environment):
         return jax.tree.map(_like, state, stepped), self._shaped(obs)
 
     def step(self, state: Any, action: jax.Array, key: Key, params: PyTree) -> tuple[Any, TimeStep]:
-        obs, after, reward, terminated, info = self.gymnax_env.step_env(
-            key, state, action, self._params.replace(**params)
-        )
+        env = self.gymnax_env
+        params = self._params.replace(**params)
+        obs, after, reward, done, info = env.step_env(key, state, action, params)
+        terminated = _as_flag(done)
+        truncated = jnp.zeros((), bool)
+        # gymnax's own tasks keep the time limit out of `done`, and truncate for nothing else.
+        if not type(env).__module__.startswith("gymnax.") and hasattr(state, "time"):
+            # What would not happen at an episode's start happens for the time limit.
+            is_late = _as_flag(after.time >= getattr(params, _LIMIT))
+            _, early, _, done_early, _ = env.step_env(key, _rewound(state), action, params)
+            terminated &= ~is_late | _as_flag(done_early)
+            truncated = _as_flag(env.is_truncated(after, params))
+            truncated &= ~is_late | _as_flag(env.is_truncated(early, params))
+            truncated |= _as_flag(done) & ~terminated
         info = {name: value for name, value in info.items() if name != "discount"}
-        reward, terminated = jnp.reshape(reward, ()), jnp.reshape(terminated, ())
-        outcome = TimeStep(self._shaped(obs), reward, terminated, info=info)
+        outcome = TimeStep(self._shaped(obs), jnp.reshape(reward, ()), terminated, truncated, info)
         return jax.tree.map(_like, after, state), outcome
 
     def render(self, state: Any, params: PyTree) -> np.ndarray:
@@ -93,6 +103,14 @@ def _defaults(name: str) -> dict[str, Any]:
         for key, value in (arguments | fields).items()
         if isinstance(value, bool | int | float) and key != _LIMIT
     }
+
+
+def _as_flag(value: Any) -> jax.Array:
+    return jnp.asarray(value, bool).reshape(())
+
+
+def _rewound(state: Any) -> Any:
+    return state.replace(time=jnp.zeros_like(state.time))
 
 
 def _like(value: Any, model: Any) -> jax.Array:

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 
 from jaxrl.core.errors import InputError, missing_extra
-from jaxrl.core.types import Key, PyTree
+from jaxrl.core.types import Key
 from jaxrl.core.values import read_value
 from jaxrl.envs.brax import viewer_page
+from jaxrl.envs.patches import patch_playground
 from jaxrl.envs.physics import PhysicsEnv
 from jaxrl.envs.quiet import quiet_mujoco
 
@@ -24,19 +25,20 @@ class PlaygroundEnv(PhysicsEnv):
     """
 
     def __init__(self, env: Any) -> None:
-        if env is not env.unwrapped and "wrapper" in type(env).__module__:
+        _playground()
+        if _has_training_wrapper(env):
             raise InputError(
                 "the Playground environment has its training wrappers, which hide episode ends; "
                 "pass what registry.load returns"
             )
         self.playground_env = env
-        config = vars(env.unwrapped)["_config"]
+        config = vars(env.unwrapped).get("_config", {})
         self.action_repeat: int = config.get(_REPEAT, 1)
         super().__init__(env, config.get(_LIMIT))
 
-    def reset(self, key: Key, params: None) -> tuple[Any, PyTree]:
+    def _own_key(self, key: Key) -> Key:
         # Playground keeps the key in its state, and a checkpoint takes plain arrays best.
-        return super().reset(jax.random.key_data(key), params)
+        return jax.random.key_data(key)
 
     def viewer(self, states: list[Any], steps_per_state: int) -> str:
         """An episode in Brax's HTML viewer, which unlike MuJoCo's renderer needs no OpenGL."""
@@ -55,8 +57,10 @@ class PlaygroundEnv(PhysicsEnv):
 
 
 def names() -> list[str]:
-    """Those in Playground's registry."""
-    return sorted(_registry().ALL_ENVS)
+    """Those of Playground's suites. The list of its registry lacks what users have registered."""
+    playground = _playground()
+    suites = playground.dm_control_suite, playground.locomotion, playground.manipulation
+    return sorted(name for suite in suites for name in suite.ALL_ENVS)
 
 
 def settings(name: str) -> list[str]:
@@ -69,9 +73,11 @@ def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
     defaults = _defaults(name)
     overrides = {key: _read(key, value, defaults[key]) for key, value in given.items()}
     # Playground's own default, Warp, needs an NVIDIA card, and state that is not batched by rows.
-    overrides |= {"impl": "jax"}
+    registry = _playground().registry
+    if "impl" in registry.get_default_config(name):
+        overrides["impl"] = "jax"
     try:
-        return PlaygroundEnv(_registry().load(name, config_overrides=overrides))
+        return PlaygroundEnv(registry.load(name, config_overrides=overrides))
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"playground:{name} cannot be built with {given}: {error}") from error
 
@@ -84,7 +90,7 @@ def _defaults(name: str) -> dict[str, Any]:
             entries |= flatten(value, f"{prefix}{key}.") if is_nested else {prefix + key: value}
         return entries
 
-    entries = flatten(_registry().get_default_config(name).to_dict(), "")
+    entries = flatten(_playground().registry.get_default_config(name).to_dict(), "")
     ours = (_LIMIT, _REPEAT, "impl", "vision")
     return {key: value for key, value in entries.items() if not key.startswith(ours)}
 
@@ -96,9 +102,21 @@ def _read(name: str, value: Any, default: Any) -> Any:
     return value if default is None else read_value(name, value, type(default))
 
 
-def _registry() -> Any:
+def _has_training_wrapper(env: Any) -> bool:
+    wrapper = _playground().wrapper
+    training = wrapper.BraxAutoResetWrapper, wrapper.BraxDomainRandomizationVmapWrapper
+    while env is not env.unwrapped:
+        if isinstance(env, training) or type(env).__module__ == "brax.envs.wrappers.training":
+            return True
+        env = env.env
+    return False
+
+
+def _playground() -> Any:
     try:
         with quiet_mujoco():
-            return importlib.import_module("mujoco_playground").registry
+            playground = importlib.import_module("mujoco_playground")
     except ImportError as error:
         raise missing_extra("MuJoCo Playground", "playground") from error
+    patch_playground()
+    return playground

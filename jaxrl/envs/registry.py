@@ -1,6 +1,6 @@
 """Environments by ID, or from the objects of other libraries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from jaxrl.core.errors import InputError, refuse_unknown, unknown_name
@@ -14,13 +14,15 @@ from jaxrl.envs.checked import time_limit
 from jaxrl.envs.classic import CartPole, MountainCarContinuous, Pendulum
 from jaxrl.envs.driving.task import Driving
 from jaxrl.envs.host import atari, gym, pettingzoo
-from jaxrl.envs.host.base import HostEnv, blaming_the_environment
+from jaxrl.envs.host.base import HostEnv, keeping_global_generators
+from jaxrl.envs.host.factories import first_copy
+from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.matrix_games import Coordination, MatchingPennies, MatrixGame, PrisonersDilemma
 from jaxrl.envs.particles.tasks import SpeakerListener, Spread, Tag
 from jaxrl.envs.plants.built_in import PLANTS, make_plant
 from jaxrl.envs.plants.plant import Reward
 from jaxrl.envs.points import PointReach, PointUMaze
-from jaxrl.envs.wrappers import ActionRepeat, TimeLimit, Wrapper
+from jaxrl.envs.wrappers import ActionRepeat, TimeLimit, Wrapper, steps_per_action
 
 AnyEnv = Environment | HostEnv
 # Whatever `make_env` takes.
@@ -44,6 +46,8 @@ BUILT_INS: dict[str, type[BuiltIn]] = {
 }
 # In order of wrapping: the limit counts the environment's own steps.
 _WRAPPERS = {"max_episode_steps": TimeLimit, "action_repeat": ActionRepeat}
+# Those that jaxrl applies itself, whoever builds the environment.
+COMMON_SETTINGS = tuple(HostOptions.names())
 
 
 class Family(NamedTuple):
@@ -89,22 +93,28 @@ def make_env(env: EnvLike, /, **settings: Any) -> Any:
         An `Environment` if it is pure JAX, and otherwise an object with a `spec` that `train` and
         `evaluate` take.
     """
-    if isinstance(env, str):
-        return _from_id(env, settings)
+    return remake_env(env, settings, inherited={})
+
+
+def remake_env(env: EnvLike, settings: dict[str, Any], inherited: dict[str, Any]) -> Any:
+    """`make_env`, with those of a run's `COMMON_SETTINGS` that `env` takes and still lacks."""
+    inherited = _among(COMMON_SETTINGS, inherited)
     if isinstance(env, HostEnv):
         if settings:
             raise InputError(f"give {min(settings)} to the make_env that built this environment")
-        return env
-    make = env if _is_factory(env) else None
-    if make is not None:
-        with blaming_the_environment():
-            env = make()
-    if gym.is_gymnasium(env):
-        return gym.adapt(env, make, settings)
-    if pettingzoo.is_pettingzoo(env) and not isinstance(getattr(env, "spec", None), EnvSpec):
-        return pettingzoo.adapt(env, make, settings)
-    refuse_unknown("setting for an environment object", settings, _WRAPPERS)
-    return _wrapped(_from_object(env), settings)
+        if not inherited or inherited.keys() <= env.recipe[1].keys():
+            return env
+        env, settings = env.recipe
+    # Building and trying out an environment may seed them.
+    with keeping_global_generators():
+        if isinstance(env, str):
+            settings = _among(env_settings(env), inherited) | settings if inherited else settings
+            built = _from_id(env, settings)
+        else:
+            built, settings = _from_code(env, settings, inherited)
+    if isinstance(built, HostEnv):
+        built.recipe = env, settings
+    return built
 
 
 def full_id(env_id: str) -> str:
@@ -152,6 +162,51 @@ def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
     env = family.make(name, {key: x for key, x in settings.items() if key not in _WRAPPERS})
     assert not isinstance(env, HostEnv)
     return _wrapped(env, settings)
+
+
+def _from_code(
+    env: Any, settings: dict[str, Any], inherited: dict[str, Any]
+) -> tuple[AnyEnv, dict[str, Any]]:
+    """From an object or a function, and with the settings that it was built with."""
+    make = None
+    if _is_factory(env):
+        function = env
+        env, is_users_own = first_copy(function, _is_host)
+        make = None if is_users_own else function
+    if make is None:
+        inherited = {name: value for name, value in inherited.items() if name != "workers"}
+    if gym.is_gymnasium(env):
+        settings = inherited | settings
+        return gym.adapt(env, make, settings), settings
+    if _is_host(env):
+        settings = _among(pettingzoo.OPTIONS, inherited) | settings
+        return pettingzoo.adapt(env, make, settings), settings
+    refuse_unknown("setting for an environment object", settings, _WRAPPERS)
+    compiled = _from_object(env)
+    settings = _missing_wrappers(compiled, inherited) | settings
+    return _wrapped(compiled, settings), settings
+
+
+def _is_host(env: Any) -> bool:
+    is_ours = isinstance(getattr(env, "spec", None), EnvSpec)
+    return gym.is_gymnasium(env) or (pettingzoo.is_pettingzoo(env) and not is_ours)
+
+
+def _among(names: Collection[str], settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name in names}
+
+
+def _missing_wrappers(env: Environment, inherited: dict[str, Any]) -> dict[str, Any]:
+    """The `inherited` settings whose wrappers an earlier `make_env` has not put on."""
+    missing = _among(_WRAPPERS, inherited)
+    repeat = steps_per_action(env)
+    while isinstance(env, Wrapper):
+        missing = {name: x for name, x in missing.items() if not isinstance(env, _WRAPPERS[name])}
+        env = env.env
+    if "max_episode_steps" in missing:
+        limit = read_value("max_episode_steps", missing["max_episode_steps"], int, SIZE)
+        missing["max_episode_steps"] = -(-limit // repeat)
+    return missing
 
 
 def _wrapped(env: Environment, settings: dict[str, Any]) -> Environment:

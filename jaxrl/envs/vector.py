@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.core.multi_agent import ACTING, GONE, GROUPS, STATUS, MultiAgentSpec
+from jaxrl.core.observations import MISFIT, largest_flagged, unknown_choices
 from jaxrl.core.protocols import Environment
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.envs.checked import checked_reset, checked_step, time_limit
 from jaxrl.ops import lapack, replicas
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.random import standard
-from jaxrl.ops.trees import select, zero_unless
+from jaxrl.ops.trees import finite_rows, select, zero_unless
 
 
 class Episodes(struct.PyTreeNode):
@@ -65,6 +67,7 @@ class CompiledVector:
         )
         if isinstance(self.env.spec, MultiAgentSpec):
             outcome = _for_learners(self.env.spec, outcome, episodes.obs[STATUS] == ACTING)
+        outcome = _with_misfit(self.env.spec, episodes.obs, outcome)
         length = episodes.length + 1
         outcome = outcome._replace(truncated=outcome.truncated | (length >= time_limit(self.env)))
         return Episodes(state, outcome.obs, length, episodes.total_reward + outcome.reward), outcome
@@ -89,6 +92,25 @@ class CompiledVector:
         """By a copy's place among those of all replicas, so that the devices change no episode."""
         places = jnp.arange(self.num_envs) + replicas.index() * self.num_envs
         return standard(jax.vmap(jax.random.fold_in, (None, 0))(key, places))
+
+
+def is_sound(obs: PyTree, action: PyTree, outcome: TimeStep) -> jax.Array:
+    """`[env]` flags of the steps whose numbers are all finite, and of their spaces."""
+    is_finite = finite_rows((obs, action, outcome.reward, outcome.obs))
+    if MISFIT not in outcome.info:
+        return is_finite
+    return is_finite & jnp.isneginf(outcome.info[MISFIT])
+
+
+def _with_misfit(spec: EnvSpec, obs: PyTree, outcome: TimeStep) -> TimeStep:
+    """Notes choices out of range, except after a termination, where nothing looks at them."""
+    parts = unknown_choices(spec, obs)
+    for values, flags in unknown_choices(spec, outcome.obs):
+        parts.append((values, zero_unless(jnp.logical_not(outcome.terminated), flags)))
+    if not parts:
+        return outcome
+    misfit = jnp.maximum(largest_flagged(parts, axes=1), outcome.info.get(MISFIT, -jnp.inf))
+    return outcome._replace(info={**outcome.info, MISFIT: misfit})
 
 
 def _for_learners(spec: MultiAgentSpec, outcome: TimeStep, has_acted: jax.Array) -> TimeStep:

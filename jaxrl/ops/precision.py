@@ -1,6 +1,8 @@
-"""How exactly networks multiply. Parameters, sums and results are float32 throughout."""
+"""How exactly networks and physics multiply. Parameters, sums and results are float32."""
 
-from typing import Literal
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,3 +21,14 @@ def product(subscripts: str, left: jax.Array, right: jax.Array, precision: Preci
     operands = rounded(left, precision), rounded(right, precision)
     kind = jnp.result_type(left, right)
     return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=kind)
+
+
+def at_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For physics, whose matmuls an accelerator would otherwise round to 10 or 7 bits."""
+
+    @functools.wraps(function)
+    def precise(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments)
+
+    return precise

@@ -41,17 +41,34 @@ def standardize(values: jax.Array, valid: jax.Array) -> jax.Array:
     return centred * jax.lax.rsqrt(masked_mean(centred**2, valid) + _EPSILON**2)
 
 
+def compensated_add(
+    total: jax.Array, remainder: jax.Array, amount: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Kahan's summation: the new total, and the remainder that rounding has left out of it.
+
+    Without it, a float32 total drifts and then stalls once it is a million times the amounts.
+    """
+    amount = amount + remainder
+    new_total = total + amount
+    remainder = amount - (new_total - total)
+    # An infinite total would otherwise turn into NaN.
+    return new_total, jnp.where(jnp.isfinite(new_total), remainder, 0)
+
+
 class RunningMoments(struct.PyTreeNode):
     """The mean and variance of all rows so far, merged batch by batch (Chan et al. 1979)."""
 
     count: Counter
     mean: jax.Array
     variance: jax.Array
+    mean_remainder: jax.Array
+    variance_remainder: jax.Array
 
     @classmethod
     def create(cls, shape: tuple[int, ...]) -> Self:
         """Moments that change nothing until they have seen data."""
-        return cls(Counter.at(0), jnp.zeros(shape, jnp.float32), jnp.ones(shape, jnp.float32))
+        zeros = [jnp.zeros(shape, jnp.float32) for _ in range(3)]
+        return cls(Counter.at(0), zeros[0], jnp.ones(shape, jnp.float32), zeros[1], zeros[2])
 
     @property
     def std(self) -> jax.Array:
@@ -62,14 +79,18 @@ class RunningMoments(struct.PyTreeNode):
         """Adds the valid rows of `[batch, *shape]` values."""
         chex.assert_shape(values, (None, *self.mean.shape))
         values = values.astype(jnp.float32)
-        mean = masked_mean(values, valid)
-        variance = masked_mean((values - mean[None]) ** 2, valid)
+        batch_mean = masked_mean(values, valid)
+        batch_variance = masked_mean((values - batch_mean[None]) ** 2, valid)
         added = replicas.total(valid.sum())
         count = self.count.add(added)
         share = added.astype(jnp.float32) / jnp.maximum(count.as_float(), 1)
-        shift = mean - self.mean
-        return self.replace(
-            count=count,
-            mean=self.mean + share * shift,
-            variance=(1 - share) * (self.variance + share * shift**2) + share * variance,
+
+        shift = batch_mean - self.mean
+        mean, mean_remainder = compensated_add(self.mean, self.mean_remainder, share * shift)
+        # The initial variance of 1 is no data, and would round a small variance away.
+        old_variance = jnp.where(share == 1, batch_variance, self.variance)
+        change = share * (batch_variance - old_variance + (1 - share) * shift**2)
+        variance, variance_remainder = compensated_add(
+            old_variance, self.variance_remainder, change
         )
+        return type(self)(count, mean, variance, mean_remainder, variance_remainder)

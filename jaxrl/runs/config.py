@@ -20,8 +20,18 @@ from jaxrl.core.values import (
     read_path,
     read_value,
 )
+from jaxrl.envs.brax_family import backend_of
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
+from jaxrl.envs.registry import (
+    COMMON_SETTINGS,
+    AnyEnv,
+    EnvLike,
+    env_settings,
+    full_id,
+    make_env,
+    remake_env,
+)
+from jaxrl.ops.trees import named_leaves
 from jaxrl.runs.presets import ENV_PREFIX, chosen_preset
 from jaxrl.runs.scores import scored_agents
 from jaxrl.training.plan import with_schedule
@@ -73,12 +83,17 @@ class RunSettings(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """All that defines a run. `env_id` is `None` where the environment came as an object."""
+    """All that defines a run.
+
+    `env_id` is `None` where the environment came as an object. `lost_env_settings` names those
+    that were objects, of which a folder holds the names only.
+    """
 
     agent: Agent[Any]
     env_id: str | None
     env_settings: dict[str, Any]
     run: RunSettings
+    lost_env_settings: tuple[str, ...] = ()
 
     @property
     def algorithm(self) -> str:
@@ -92,11 +107,35 @@ class Config:
 
     def make_env(self, own: EnvLike = None) -> Any:
         """Builds a stored run's environment, or wraps the user's `own` as it was in training."""
-        if own is not None:
-            return make_env(own, **({} if self.env_id else self.env_settings))
-        if self.env_id is None:
+        if own is not None and not isinstance(own, str):
+            return remake_env(own, {}, self.env_settings)
+        if self.lost_env_settings:
+            raise InputError(
+                f"the run's {ENV_PREFIX}{self.lost_env_settings[0]} was an object of your own; "
+                "open it in Python, with an environment that has it as env="
+            )
+        if own is None and self.env_id is None:
             raise InputError("the run used your own environment; open it in Python, with env=")
-        return make_env(self.env_id, **self.env_settings)
+        return make_env(own or self.env_id, **self.env_settings)
+
+    def is_own_id(self, env: EnvLike) -> bool:
+        """Says whether it is the ID of the run's environment."""
+        if not (isinstance(env, str) and self.env_id):
+            return False
+        return full_id(env) == full_id(self.env_id)
+
+    def settings_missing_in(self, env: AnyEnv) -> list[str]:
+        """Those of the run's ID that an environment object does not show to have."""
+        shown = named_leaves(getattr(env, "params", None)) | {"backend": backend_of(env)}
+        if isinstance(env, HostEnv):
+            shown |= env.recipe[1]
+        elif isinstance(params := getattr(env, "params", None), Settings):
+            shown |= params.as_dict()
+        return [
+            f"{ENV_PREFIX}{name}={value}"
+            for name, value in self.env_settings.items()
+            if not (name in COMMON_SETTINGS or self.lost_env_settings or shown.get(name) == value)
+        ]
 
 
 def describe(algorithm: str, env_id: str | None) -> str:
@@ -130,6 +169,8 @@ def resolve(
     _refuse_unknown_settings(agent, split_settings(settings)[0], "algorithm", "env", "preset")
     agent, run, for_env = resolve_changes(agent, RunSettings(), settings)
     built = build(env, **for_env)
+    if env_id and (backend := backend_of(built)) and "backend" in env_settings(env_id):
+        for_env["backend"] = backend
     scored_agents(built.spec, run.eval_agents)
     if isinstance(built, HostEnv) and built.size and "num_envs" not in settings:
         run = run.replace(num_envs=max(built.size * jax.process_count() // run.num_seeds, 1))
@@ -142,9 +183,12 @@ def resolve_changes(
     """Applies flat settings to an agent and a run, and returns those for the environment."""
     for_agent, for_env, for_run = split_settings(settings)
     _refuse_unknown_settings(agent, for_agent)
-    # So that 9.5 and "9.5" are stored alike.
-    for_env = {name: read_literal(x) if isinstance(x, str) else x for name, x in for_env.items()}
-    return agent.replace(**for_agent), run.replace(**for_run), for_env
+    return agent.replace(**for_agent), run.replace(**for_run), read_env_settings(for_env)
+
+
+def read_env_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Reads text as what it spells: an environment would take "false" for true."""
+    return {name: read_literal(x) if isinstance(x, str) else x for name, x in settings.items()}
 
 
 def _refuse_unknown_settings(agent: Agent[Any], names: Iterable[str], *also_known: str) -> None:

@@ -2,22 +2,25 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from jaxrl.agents.state import AgentState
-from jaxrl.core.errors import EnvError, RunError
+from jaxrl.core.errors import EnvError, InputError, RunError
+from jaxrl.core.values import or_default
 from jaxrl.ops.trees import replace_rows
 from jaxrl.runs.config import RunSettings
 from jaxrl.runs.divergence import DivergenceWatch
 from jaxrl.runs.logs.rows import Logger, make_rows
-from jaxrl.runs.scores import as_scored, mean_scores
+from jaxrl.runs.scores import as_scored, mean_scores, with_failures
 from jaxrl.runs.signals import Stop, StopSignals
 from jaxrl.runs.snapshot import Snapshot
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage.saver import Saver
 from jaxrl.training import plan, processes
+from jaxrl.training.collected import SUCCESS_RATE
 from jaxrl.training.outcomes import Outcomes
 from jaxrl.training.pace import Pace
 from jaxrl.training.programs import Programs
@@ -51,10 +54,8 @@ class Driver:
         self._loggers, self._show, self._saver, self._signals = loggers, show, saver, signals
         self._on_evaluation = on_evaluation
         self._watch, self._pace = DivergenceWatch(programs, settings.seeds, names, snapshot), Pace()
-        steps, every = settings.steps, settings.eval_every
-        usual = plan.default_eval_every(loop, steps, settings.eval_episodes)
-        self._eval_every = usual if every is None else every
-        self._log_every = settings.log_every or plan.default_log_every(loop, steps)
+        self._eval_every = self._choose_eval_every()
+        self._log_every = settings.log_every or plan.default_log_every(loop, settings.steps)
         self._clock_zero = time.perf_counter() - self._standing.seconds
         self._saved = self._standing.steps, self._standing.logged_steps
         self._has_warned = False
@@ -84,6 +85,26 @@ class Driver:
         if self._saver:
             arrays = self._snapshot.arrays(self._settings.checkpoint_replay)
             self._saver.save(arrays, self._standing)
+
+    def _choose_eval_every(self) -> int:
+        """Finds out before any training whether the environment can run twice at once."""
+        settings = self._settings
+        usual = plan.default_eval_every(self._loop, settings.steps, settings.eval_episodes)
+        every = or_default(settings.eval_every, usual)
+        if self._mark(self._standing.logged_steps, every) >= settings.steps:
+            return every
+        cause = None
+        try:
+            self._programs.try_evaluating()
+        except EnvError as error:
+            cause = f"no copy for evaluation opens beside those of training ({error})"
+        cause = next(filter(None, processes.gather(cause)), None)
+        if cause is None:
+            return every
+        if settings.eval_every:
+            raise InputError(f"{cause}; set eval_every=0")
+        warnings.warn(f"{cause}, so the run is evaluated at its end only", stacklevel=2)
+        return 0
 
     def _read_clock(self) -> None:
         self._standing.seconds = time.perf_counter() - self._clock_zero
@@ -120,6 +141,8 @@ class Driver:
         snapshot.tally, self._metrics = report.tally, report.metrics
         self._standing.steps += iterations * self._loop.steps_per_iteration
         self._standing.train_seconds += seconds
+        self._standing.env_statistics = list(report.env_statistics)
+        self._standing.reports_success |= SUCCESS_RATE in report.metrics
         self._pace.record(iterations, seconds, idle_ahead=int(report.idle_iterations[0]))
         self._watch.inspect(report)
         return report.failure
@@ -146,6 +169,8 @@ class Driver:
                 outcomes = self._evaluate()
             self._take_scores(outcomes)
             metrics = metrics | {name: np.array(row) for name, row in standing.scores.items()}
+        if standing.reports_success and SUCCESS_RATE not in metrics:
+            metrics = metrics | {SUCCESS_RATE: np.where(metrics["episodes"] > 0, 0.0, np.nan)}
         self._read_clock()
         self._has_warned = self._has_warned or warn_if_frames_overflow(metrics)
         rows = make_rows(self._settings.seeds, standing, metrics)
@@ -163,11 +188,17 @@ class Driver:
         waited = time.perf_counter() - began
         self._standing.compile_seconds += waited
         self._clock_zero += waited
+        # A simulator may exist only once.
+        if self._standing.steps >= self._settings.steps or self._watch.all_stopped:
+            self._programs.close()
         return self._programs.evaluate(self._snapshot.states.agent)
 
     def _take_scores(self, outcomes: Outcomes) -> None:
         snapshot, standing = self._snapshot, self._standing
         outcomes = as_scored(outcomes, self._loop.env.spec, self._settings.eval_agents)
+        standing.reports_success |= outcomes.success is not None
+        if standing.reports_success:
+            outcomes = with_failures(outcomes)
         standing.scores, standing.evaluated_steps = mean_scores(outcomes), standing.steps
         returns = np.array(standing.scores["eval_return"])
         best = np.array(standing.best_eval_return)
@@ -176,6 +207,11 @@ class Driver:
         snapshot.best = replace_rows(is_best, agents, snapshot.best)
         standing.best_eval_return = np.where(is_best, returns, best).tolist()
         standing.best_steps = np.where(is_best, self._watch.ages(), standing.best_steps).tolist()
+        before = standing.best_env_statistics or standing.env_statistics
+        standing.best_env_statistics = [
+            now if is_best[index] else before[index]
+            for index, now in enumerate(standing.env_statistics)
+        ]
         with processes.failing_together():
             self._on_evaluation(agents, standing.steps)
 

@@ -7,9 +7,9 @@ import time
 
 import jax
 
-from jaxrl.agents.registry import is_known
 from jaxrl.core.errors import EnvError
 from jaxrl.core.values import or_default
+from jaxrl.envs.brax_family import backend_of
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.runs.config import Config
 from jaxrl.runs.driver import Driver
@@ -20,7 +20,6 @@ from jaxrl.runs.snapshot import Snapshot, saved_part
 from jaxrl.runs.standing import this_machine
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.storage.saver import Saver
-from jaxrl.runs.stored_config import encode_config, has_objects
 from jaxrl.runs.warm_start import WarmStart
 from jaxrl.runs.wave import Wave
 from jaxrl.training import plan, processes
@@ -29,7 +28,6 @@ from jaxrl.training.footprint import SavedPart, check_fits
 from jaxrl.training.host.programs import HostPrograms
 from jaxrl.training.layout import Layout
 from jaxrl.training.loop import Loop
-from jaxrl.training.program_cache import Entry
 from jaxrl.training.programs import Programs
 
 
@@ -89,7 +87,9 @@ class TrainingJob:
                         for output in self.outputs:
                             output.open_remote(stack)
                     snapshot = self._compile_and_start(start)
-                    snapshot.states = self.programs.open(snapshot.states, done, stack)
+                    snapshot.states = self.programs.open(
+                        snapshot.states, done, stack, snapshot.standing.env_statistics
+                    )
                 with processes.failing_together():
                     for output in self.outputs:
                         output.open_files()
@@ -132,9 +132,14 @@ class TrainingJob:
         processes.gather(None)
         if isinstance(start, WarmStart):
             states = jax.block_until_ready(start.apply(self.programs.start()))
+            statistics = start.env_statistics
             start = Snapshot.at_start(states, self.programs)
+            start.standing.env_statistics = statistics
         start.standing.compile_seconds += self._tracing_seconds + time.perf_counter() - began
         start.standing.machine = this_machine(len(self.programs.layout.devices))
+        start.standing.backend = backend_of(self.loop.env)
+        if isinstance(self.loop.env, HostEnv):
+            start.standing.standardization = self.loop.env.standardization
         return start
 
     def _import_writers(self) -> None:
@@ -155,15 +160,25 @@ class TrainingJob:
         return f"Stopped at step {steps:,}{saved}"
 
     def _headline(self, title: str | None, done: int) -> str:
-        config, settings, devices = self.config, self.config.run, self.programs.layout.devices
-        details = ", ".join(f"{name}={value}" for name, value in config.env_settings.items())
-        place = f"{len(devices)} x " * (len(devices) > 1) + devices[0].device_kind
-        place += " in data parallel" * self.programs.layout.data_parallel
-        place += f", {jax.process_count()} processes" * processes.are_several()
+        config = self.config
+        layout = self.programs.layout
+        # The trials of a sweep differ in the other settings.
+        details = {} if title else dict(config.env_settings)
+        if backend := backend_of(self.loop.env):
+            details["backend"] = backend
+        title = title or config.title
+        if details:
+            title += f" ({', '.join(f'{name}={value}' for name, value in details.items())})"
+        place = layout.devices[0].device_kind
+        if len(layout.devices) > 1:
+            place = f"{len(layout.devices)} x {place}"
+        if layout.data_parallel:
+            place += " in data parallel"
+        if processes.are_several():
+            place += f", {jax.process_count()} processes"
         return (
-            f"{title or config.title + f' ({details})' * bool(details)}: "
-            f"{f'from {done:,} to ' if done else ''}{self.total_steps:,} steps, "
-            f"{settings.num_seeds} seed(s), {settings.num_envs} environment(s) each, on {place}"
+            f"{title}: {f'from {done:,} to ' if done else ''}{self.total_steps:,} steps, "
+            f"{config.run.num_seeds} seed(s), {config.run.num_envs} environment(s) each, on {place}"
         )
 
 
@@ -174,23 +189,11 @@ def what_is_saved(config: Config, folder: RunFolder | None) -> SavedPart:
     return functools.partial(saved_part, with_memory=config.run.checkpoint_replay)
 
 
-def _cache_entry(wave: Wave, layout: Layout) -> Entry | None:
-    """Only for a run that names and numbers describe in full."""
-    config, run = wave.config, wave.config.run
-    is_described = is_known(config.algorithm) and not has_objects([*encode_config(config).values()])
-    if not (is_described and config.env_id) or isinstance(wave.env, HostEnv):
-        return None
-    env = config.env_id, sorted(config.env_settings.items())
-    return Entry.of(wave.members, layout, config.algorithm, env, run.num_envs, run.eval_episodes)
-
-
 def _prepare_programs(wave: Wave, layout: Layout, saved: SavedPart) -> Programs:
     agent, settings = wave.config.agent, wave.config.run
     loop = Loop(agent, wave.env, settings.num_envs)
-    cache = _cache_entry(wave, layout)
-    prepared = cache.prepared if cache else None
-    check_fits(agent, loop, layout, saved, prepared.shapes if prepared else None)
+    check_fits(agent, loop, layout, saved)
     arguments = wave.members, loop, layout, settings.eval_episodes
     if isinstance(loop.env, HostEnv):
         return HostPrograms(*arguments, evaluates_early=bool(settings.eval_every))
-    return CompiledPrograms(*arguments, cache)
+    return CompiledPrograms(*arguments)

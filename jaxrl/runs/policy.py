@@ -11,6 +11,7 @@ from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
+from jaxrl.core.observations import cast_exactly, check_choices
 from jaxrl.core.spaces import ArraySpace, Box, Dict, map_space, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, PRIVILEGED, PyTree
@@ -101,7 +102,9 @@ def _as_batch(spec: EnvSpec, obs: Any) -> tuple[PyTree, tuple[int, ...]]:
         space = Dict(without_privileged(space.spaces))
 
     def read(part: ArraySpace, value: Any) -> np.ndarray:
-        array = np.asarray(value, part.dtype)
+        array = cast_exactly(part, value)
+        if array.shape == () and part.size == 1:
+            array = array.reshape(part.shape)
         leading.append(() if array.shape == part.shape else array.shape[:1])
         if array.shape != leading[0] + part.shape:
             raise InputError(
@@ -110,7 +113,11 @@ def _as_batch(spec: EnvSpec, obs: Any) -> tuple[PyTree, tuple[int, ...]]:
             )
         return array if leading[0] else array[None]
 
-    batch = map_space(read, space, obs)
+    try:
+        batch = map_space(read, space, obs)
+        check_choices(space, batch)
+    except ValueError as error:
+        raise InputError(str(error)) from None
     if space is not spec.observation_space:
         batch = zeros(spec.observation_space, math.prod(leading[0])) | batch
     return batch, leading[0]

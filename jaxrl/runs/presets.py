@@ -10,6 +10,7 @@ import jax
 
 from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.values import read_value
+from jaxrl.envs import brax_family
 from jaxrl.envs.registry import full_id
 
 ENV_PREFIX = "env."
@@ -59,13 +60,21 @@ def chosen_preset(
     except InputError:
         pass
     else:
-        return preset(algorithm, env_id, settings) if wants_own else {}
+        return preset(algorithm, env_id, settings) | physics(env_id) if wants_own else {}
     by_task, choice = _by_task(algorithm), str(choice)
     found = by_task.get(full_id(choice), by_task.get(choice))
     if found is None:
         raise unknown_name(f"{algorithm} preset", choice, [*by_task, "true", "false"])
     is_own = env_id is not None and full_id(env_id) == full_id(choice.partition(",")[0])
-    return {name: x for name, x in found.items() if is_own or not name.startswith(ENV_PREFIX)}
+    lent = {name: x for name, x in found.items() if is_own or not name.startswith(ENV_PREFIX)}
+    return lent | physics(env_id)
+
+
+def physics(env_id: str | None) -> dict[str, Any]:
+    """A Brax task has one back end under all presets, so that algorithms and devices compare."""
+    prefix, _, name = (env_id or "").partition(":")
+    has_spring = prefix == "brax" and brax_family.has_spring(name)
+    return {f"{ENV_PREFIX}backend": "spring"} if has_spring else {}
 
 
 def _by_task(algorithm: str) -> dict[str, dict[str, Any]]:

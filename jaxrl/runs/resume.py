@@ -1,19 +1,21 @@
 """`jaxrl.resume`."""
 
+import contextlib
 import dataclasses
+import os
 import warnings
 from pathlib import Path
 from typing import Any
 
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
-from jaxrl.envs.registry import EnvLike
+from jaxrl.envs.registry import AnyEnv, EnvLike
 from jaxrl.runs.config import Config, resolve_changes
 from jaxrl.runs.job import TrainingJob
 from jaxrl.runs.logs.rows import read_rows
 from jaxrl.runs.output import Callback, RunOutput
 from jaxrl.runs.presets import ENV_PREFIX
-from jaxrl.runs.run import Run
+from jaxrl.runs.run import Run, load
 from jaxrl.runs.snapshot import Snapshot
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.start import single_job
@@ -68,14 +70,16 @@ def resume_with(
 ) -> Run:
     """`resume`, for settings whose names may collide with its arguments."""
     folder.read_manifest()
-    with folder.locked():
+    # A run that has ended is only reported, which needs no right to write.
+    is_writable = os.access(folder.path, os.W_OK)
+    is_read_only = not (is_writable or processes.are_several()) and folder.summary.exists()
+    with contextlib.nullcontext() if is_read_only else folder.locked():
         stored = folder.read_config(agent)
         if "devices" not in settings:
             settings = settings | {"devices": still_available(stored.run.devices)}
         config, changes = _change(stored, settings)
         built_env = config.make_env(env)
-        if built_env.spec != (spec := folder.read_spec()):
-            raise InputError(f"the run's environment had the {spec}, not the {built_env.spec}")
+        _check_same_env(folder, config, env, built_env)
         output = RunOutput(config, built_env, folder, callback)
         job = single_job(output, progress=progress)
         snapshot = _restore(folder, job, changes)
@@ -90,10 +94,23 @@ def resume_with(
             warnings.warn(f"{folder.metrics} has lost rows, so the logs have a gap", stacklevel=3)
         is_done = standing.is_finished(config)
         processes.require_same({"the checkpoint's step": standing.steps})
+        if is_read_only:
+            if not is_done:
+                raise InputError(f"cannot write a run in {folder}: it is read-only; copy it")
+            return load(folder.given, agent=agent, env=env)
         with processes.failing_together(), folder.writing("the config"):
             if processes.is_leader():
                 _prepare(folder, changes, standing.steps, is_done=is_done)
         return (job.finish(snapshot) if snapshot and is_done else job.run(start))[0]
+
+
+def _check_same_env(folder: RunFolder, config: Config, given: EnvLike, built: AnyEnv) -> None:
+    if built.spec != (spec := folder.read_spec()):
+        raise InputError(f"the run's environment had the {spec}, not the {built.spec}")
+    if not isinstance(given, str | None) and (missing := config.settings_missing_in(built)):
+        raise InputError(
+            f"the run had {missing[0]}, which cannot reach an environment object; leave out env="
+        )
 
 
 def _prepare(folder: RunFolder, changes: dict[str, Any], steps: int, *, is_done: bool) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -16,14 +17,17 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.values import SEED, read_path, read_value
+from jaxrl.envs.brax_family import backend_of
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
+from jaxrl.envs.host.normalizers import Statistics
+from jaxrl.envs.registry import AnyEnv, EnvLike, remake_env
 from jaxrl.ops.trees import take
 from jaxrl.runs import scores
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs.rows import Row, as_metrics, read_rows
 from jaxrl.runs.policy import Policy
 from jaxrl.runs.replay_export import export_replay
+from jaxrl.runs.standardization import check_normalizers, standardizing
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage import checkpoints
 from jaxrl.runs.storage.checkpoint import Checkpoint
@@ -68,6 +72,7 @@ class Run:
     ) -> None:
         self._config, self._env, self._folder = config, env, folder
         self._best_state, self._is_best = best_state, False
+        self._standing = standing
         self.agent, self.agent_state = config.agent, jax.device_put(agent_state)
         self.seeds, self.config = list(config.run.seeds), encode_config(config)
         self.metrics, self.summary = as_metrics(rows, self.seeds), standing.summary(config)
@@ -126,7 +131,12 @@ class Run:
 
     def policy(self, seed: int | None = None) -> Policy:
         """The noise-free policy of one of `seeds`, by default the first."""
-        return Policy(self.agent, take(self.agent_state, self._index(seed)))
+        index = self._index(seed)
+        state = take(self.agent_state, index)
+        if not self._env_statistics:
+            return Policy(self.agent, state)
+        statistics = self._env_statistics[index]
+        return Policy(*standardizing(self.agent, state, statistics, self._standing.standardization))
 
     def make_env(self) -> Any:
         """The environment that the run trained on, with its settings."""
@@ -147,10 +157,11 @@ class Run:
         Args:
             episodes: Per seed. Default: the run's `eval_episodes`.
             explore: Draws actions as in training, in place of the noise-free ones.
-            env: Another environment, with the same actions and shape of observations.
+            env: Another environment, with the same actions and shape of observations. Unless
+                `make_env` gave it its own, it gets the run's time limit and action repeat.
             eval_seed: Chooses the starts. 0 gives those that training scored on.
         """
-        return np.array(self._play(episodes, explore, env, eval_seed).returns)
+        return np.array(self._play(episodes, explore, self._choose_env(env), eval_seed).returns)
 
     def score(
         self,
@@ -161,10 +172,15 @@ class Run:
         eval_seed: int = 0,
     ) -> dict[str, Any]:
         """Like `evaluate`, but returns what `jaxrl eval --json` prints, such as `mean_return`."""
-        outcomes = self._play(episodes, explore, env, eval_seed)
+        chosen = self._choose_env(env)
+        outcomes = self._play(episodes, explore, chosen, eval_seed)
+        if self._standing.reports_success and chosen is self._env:
+            outcomes = scores.with_failures(outcomes)
         how = {"seeds": self.seeds, "episodes": outcomes.returns.shape[1], "explore": explore}
         if isinstance(self.agent, Match):
             how["other_run_plays"] = list(self.agent.guests)
+        if backend := backend_of(chosen):
+            how["backend"] = backend
         return scores.report(outcomes) | how | {"best": self._is_best}
 
     def success_rates(
@@ -205,13 +221,21 @@ class Run:
         """
         index, eval_seed = self._index(seed), read_value("eval_seed", eval_seed, int, SEED)
         state, key = take(self.agent_state, index), evaluation_key(self.seeds[index], eval_seed)
-        return record(self.agent, state, self._choose_env(env), key, explore=explore, path=path)
+        chosen = self._choose_env(env)
+        if isinstance(chosen, HostEnv):
+            chosen = chosen.for_evaluation(1, self._env_statistics[index : index + 1])
+        return record(self.agent, state, chosen, key, explore=explore, path=path)
 
     def save_replay(self, path: str | Path, *, seed: int | None = None) -> int:
         """Writes a seed's replay to a new `.npz` file for `replay_from`, and returns its length."""
         if self._folder is None:
             raise InputError("a run keeps its replay in its folder only; train with out=")
         return export_replay(self._folder, self._index(seed), read_path(path))
+
+    @property
+    def _env_statistics(self) -> list[Statistics]:
+        standing = self._standing
+        return standing.best_env_statistics if self._is_best else standing.env_statistics
 
     def _index(self, seed: int | None) -> int:
         if seed is not None and seed not in self.seeds:
@@ -222,15 +246,19 @@ class Run:
 
     def _choose_env(self, other: EnvLike) -> AnyEnv:
         env: AnyEnv
-        if other is None or (isinstance(other, str) and other == self._config.env_id):
+        if other is None or self._config.is_own_id(other):
             env = self._env = self._config.make_env() if self._env is None else self._env
         else:
-            env = make_env(other)
+            env = remake_env(other, {}, inherited=self._config.env_settings)
         check_compatible(self.agent_state.spec, env.spec, "the run's networks")
+        check_normalizers(self._env_statistics, env, "the run's networks")
         return env
 
-    def _play(self, episodes: int | None, explore: bool, env: EnvLike, eval_seed: int) -> Outcomes:
-        chosen = self._choose_env(env)
+    def _play(
+        self, episodes: int | None, explore: bool, chosen: AnyEnv, eval_seed: int
+    ) -> Outcomes:
+        if isinstance(chosen, HostEnv):
+            chosen = chosen.for_evaluation(self._config.run.num_envs, self._env_statistics)
         play = functools.partial(
             evaluate_seeds,
             env=chosen,
@@ -257,7 +285,13 @@ def load(path: str | Path, *, agent: Agent[Any] | None = None, env: EnvLike = No
     """
     folder = RunFolder(path)
     config, spec = folder.read_config(agent), folder.read_spec()
-    built_env = None if env is None else config.make_env(env)
+    built_env: Any = None if env is None else config.make_env(env)
+    if not isinstance(env, str | None) and (missing := config.settings_missing_in(built_env)):
+        warnings.warn(
+            f"the run had {missing[0]}, which cannot reach an environment object; leave out env= "
+            "to score it on its own",
+            stacklevel=2,
+        )
 
     def init_all() -> AgentState:
         keys = jax.random.split(jax.random.key(0), config.run.num_seeds)

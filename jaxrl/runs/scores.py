@@ -25,30 +25,46 @@ def as_scored(outcomes: Outcomes, spec: EnvSpec, eval_agents: tuple[str, ...]) -
 
 def mean_scores(outcomes: Outcomes) -> dict[str, list[float]]:
     """The metrics of `[seed, episode]` outcomes, each with an entry per seed."""
-    returns = np.asarray(outcomes.returns, float)
+    returns = _of_whole(outcomes, outcomes.returns)
     scores = {
         "eval_return": returns.mean(axis=1),
         "eval_return_min": returns.min(axis=1),
         "eval_return_max": returns.max(axis=1),
-        "eval_length": np.asarray(outcomes.lengths).mean(axis=1),
+        "eval_length": _of_whole(outcomes, outcomes.lengths).mean(axis=1),
     }
     if outcomes.success is not None:
-        scores["eval_success_rate"] = np.asarray(outcomes.success).mean(axis=1)
+        scores["eval_success_rate"] = _of_whole(outcomes, outcomes.success).mean(axis=1)
     for agent, own in outcomes.agent_returns.items():
-        scores[f"eval_return/{agent}"] = np.asarray(own, float).mean(axis=1)
-    return {name: values.tolist() for name, values in scores.items()}
+        scores[f"eval_return/{agent}"] = _of_whole(outcomes, own).mean(axis=1)
+    metrics = {name: values.filled(np.nan).tolist() for name, values in scores.items()}
+    if np.any(outcomes.dropped):
+        metrics["eval_dropped_episodes"] = np.sum(outcomes.dropped, axis=1).tolist()
+    return metrics
 
 
 def report(outcomes: Outcomes) -> dict[str, Any]:
     """What `jaxrl eval --json` prints of them: figures over all seeds, then those of each."""
-    returns, per_seed = np.asarray(outcomes.returns, float), mean_scores(outcomes)
+    returns = _of_whole(outcomes, outcomes.returns)
     overall = {
         "mean_return": returns.mean(),
         "std_return": returns.std(),
         "min_return": returns.min(),
         "max_return": returns.max(),
-        "mean_length": np.mean(per_seed["eval_length"]),
+        "mean_length": _of_whole(outcomes, outcomes.lengths).mean(),
     }
     if outcomes.success is not None:
-        overall["success_rate"] = np.mean(per_seed["eval_success_rate"])
-    return {**{name: float(value) for name, value in overall.items()}, **per_seed}
+        overall["success_rate"] = _of_whole(outcomes, outcomes.success).mean()
+    figures = {name: float(np.ma.filled(value, np.nan)) for name, value in overall.items()}
+    return figures | mean_scores(outcomes)
+
+
+def with_failures(outcomes: Outcomes) -> Outcomes:
+    """For an environment that is known to report success: where it has not, all have failed."""
+    if outcomes.success is not None:
+        return outcomes
+    return outcomes._replace(success=np.zeros(np.shape(outcomes.returns)))
+
+
+def _of_whole(outcomes: Outcomes, values: Any) -> Any:
+    """Masks the episodes that gave infinity or NaN at every attempt."""
+    return np.ma.masked_array(np.asarray(values, float), np.isnan(outcomes.returns))

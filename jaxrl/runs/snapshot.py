@@ -3,9 +3,13 @@
 import dataclasses
 from typing import Self
 
+import numpy as np
+
 from jaxrl.agents.state import AgentState
+from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
-from jaxrl.ops.trees import host_zeros
+from jaxrl.ops.trees import host_zeros, is_key, named_leaves
+from jaxrl.runs.standardization import check_normalizers
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint
 from jaxrl.training.loop import RunState
@@ -48,6 +52,8 @@ class Snapshot:
         like = cls(shapes, known, shapes.agent, shapes.agent, checkpoint.standing)
         stored = checkpoint.restore(like.arrays(checkpoint.has(MEMORY)), cure)
         states = stored["state"]
+        _check_env_params(states, programs, cure)
+        check_normalizers(checkpoint.standing.env_statistics, programs.loop.env, "the networks")
         if states.memory is None:
             states = states.replace(memory=host_zeros(shapes.memory))
         tally, logged = empty | stored["tally"], stored.get("logged", states.agent)
@@ -68,3 +74,19 @@ class Snapshot:
 def saved_part(states: RunState, with_memory: bool) -> RunState:
     """The part of the run states that a checkpoint holds."""
     return states if with_memory else states.replace(memory=None)
+
+
+def _check_env_params(states: RunState, programs: Programs, cure: str) -> None:
+    """Training would go on with the stored parameters, and evaluation with the given ones."""
+    stored = named_leaves(getattr(states.collector, "params", None))
+    by_member = named_leaves(programs.members.env_params)
+    for name, given in named_leaves(getattr(programs.loop.env, "params", None)).items():
+        if is_key(stored[name]):
+            continue
+        trained = stored[name][:, 0]
+        given = np.asarray(by_member.get(name, given), trained.dtype)
+        if not np.array_equal(trained, np.broadcast_to(given, trained.shape), equal_nan=True):
+            raise InputError(
+                f"the environment's params{'.' if name else ''}{name} cannot change within a run, "
+                f"and was {trained[0]!s:.80}, not {given!s:.80}; {cure}"
+            )

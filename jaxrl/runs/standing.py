@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import jax
 
+from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.runs.config import Config, RunSettings
 
 _PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "brax", "mujoco", "orbax-checkpoint")
@@ -30,6 +31,11 @@ class Standing:
         train_seconds: Inside the compiled chunks.
         seconds: On the clock, without compilation.
         machine: The `device`, its numbers, and the package `versions` that trained last.
+        backend: That of Brax's physics, if the environment has it.
+        reports_success: Whether the environment has ever done so.
+        env_statistics: Those of a host environment's normalising wrappers, if it has any.
+        best_env_statistics: The same at the best evaluations.
+        standardization: How a policy applies them, if it can.
     """
 
     scores: dict[str, list[float]]
@@ -44,6 +50,11 @@ class Standing:
     train_seconds: float = 0.0
     seconds: float = 0.0
     machine: dict[str, Any] = dataclasses.field(default_factory=dict)
+    backend: str | None = None
+    reports_success: bool = False
+    env_statistics: list[Statistics] = dataclasses.field(default_factory=list)
+    best_env_statistics: list[Statistics] = dataclasses.field(default_factory=list)
+    standardization: dict[str, float | None] | None = None
 
     @classmethod
     def at_start(cls, num_seeds: int) -> Self:
@@ -89,6 +100,8 @@ class Standing:
             scores={name: values[place] for name, values in self.scores.items()},
             best_eval_return=self.best_eval_return[place],
             best_steps=self.best_steps[place],
+            env_statistics=self.env_statistics[place],
+            best_env_statistics=self.best_env_statistics[place],
             divergences=[
                 entry | {"seed": renamed[entry["seed"]]}
                 for entry in self.divergences
@@ -101,6 +114,7 @@ class Standing:
         return {
             "algorithm": config.algorithm,
             "env": config.env_id,
+            **({"backend": self.backend} if self.backend else {}),
             "seeds": list(config.run.seeds),
             "steps": self.steps,
             "finished": self.is_finished(config),

@@ -45,9 +45,8 @@ def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
         if (given := encode_value(getattr(base, name))) != for_agent[name]:
             warnings.warn(f"the run's {name} was {for_agent[name]}, not {given}", stacklevel=2)
     plain = {name: value for name, value in for_agent.items() if name not in objects}
-    if any(isinstance(value, dict) for value in for_env.values()):
-        env_id, for_env = None, {}
-    return Config(base.replace(**plain), env_id, for_env, RunSettings(**for_run))
+    lost = tuple(name for name, value in for_env.items() if has_objects(value))
+    return Config(base.replace(**plain), env_id, for_env, RunSettings(**for_run), lost)
 
 
 def without_objects(
@@ -79,5 +78,7 @@ def encode_value(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, dict) and OBJECT in value:
         return value
     return {OBJECT: getattr(value, "__name__", type(value).__name__)}

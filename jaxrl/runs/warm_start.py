@@ -11,8 +11,10 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.types import Transition
 from jaxrl.core.values import read_value
+from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.ops.trees import named_leaves, replace_leaves
 from jaxrl.runs.config import Config
+from jaxrl.runs.standardization import check_normalizers
 from jaxrl.runs.storage import checkpoints
 from jaxrl.runs.storage.checkpoint import AGENT, Checkpoint
 from jaxrl.runs.storage.files import read_json
@@ -42,10 +44,12 @@ class WarmStart:
         loop, shapes, settings = programs.loop, programs.shapes, config.run
         self.takes_anything = bool(settings.init_from or settings.replay_from)
         self._networks: dict[str, np.ndarray] = {}
+        self.env_statistics: list[Statistics] = []
         self._transitions: Transition | None = None
         if settings.init_from:
             places = np.asarray(programs.members.seed) - first_seed
-            self._networks = _read_networks(RunFolder(settings.init_from), config, programs, places)
+            source = RunFolder(settings.init_from)
+            self._networks, self.env_statistics = _read_networks(source, config, programs, places)
         if settings.replay_from:
             if not loop.has_replay:
                 raise InputError(f"{type(config.agent).__name__} has no replay for replay_from")
@@ -72,8 +76,11 @@ def _stored_config(source: RunFolder, algorithm: str) -> dict[str, Any]:
 
 def _read_networks(
     source: RunFolder, config: Config, programs: Programs, places: np.ndarray
-) -> dict[str, np.ndarray]:
-    """By path in the agent's state. The source's seeds are dealt out in turn to the `places`."""
+) -> tuple[dict[str, np.ndarray], list[Statistics]]:
+    """Arrays by path in the agent's state, and the statistics of the environment's wrappers.
+
+    The source's seeds are dealt out in turn to the `places`.
+    """
     stored, own = _stored_config(source, config.algorithm), encode_config(config)
     # A setting that is newer than the source has its default there.
     defaults = {field.name: field.default for field in dataclasses.fields(config.agent)}
@@ -84,9 +91,14 @@ def _read_networks(
                 f"the networks in {source} need {name}={stored.get(name)}, not {own[name]}"
             )
     check_compatible(source.read_spec(), programs.loop.env.spec, f"the networks in {source}")
-    wanted = named_leaves(programs.shapes.agent.learned())
+    learned = named_leaves(programs.shapes.agent.learned())
 
-    def read(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+    def read(checkpoint: Checkpoint) -> tuple[dict[str, np.ndarray], list[Statistics]]:
+        wanted = {
+            name: leaf
+            for name, leaf in learned.items()
+            if not checkpoint.predates(f"{AGENT}.{name}")
+        }
         for name, leaf in wanted.items():
             found = checkpoint.shapes.get(f"{AGENT}.{name}")
             if found is None or found[1:] != leaf.shape[1:]:
@@ -96,9 +108,12 @@ def _read_networks(
                 )
         arrays = checkpoint.read(f"{AGENT}.{name}" for name in wanted)
         turns = places % len(checkpoint.standing.best_steps)
-        return {
+        networks = {
             name: arrays[f"{AGENT}.{name}"][turns].astype(leaf.dtype)
             for name, leaf in wanted.items()
         }
+        statistics = checkpoint.standing.env_statistics
+        check_normalizers(statistics, programs.loop.env, f"the networks in {source}")
+        return networks, [statistics[turn] for turn in turns] if statistics else []
 
     return checkpoints.read_newest(source, read)

@@ -11,6 +11,7 @@ from jaxrl.core.types import SUCCESS, Key, Transition
 from jaxrl.training.outcomes import split_returns
 from jaxrl.training.tally import Count, Least, Mean, Most, Tally
 
+SUCCESS_RATE = "success_rate"
 # The collector's next state, `[time, env]` transitions, and a tally of them and of their episodes.
 Collected = tuple[Any, Transition, Tally]
 
@@ -38,7 +39,7 @@ def tally_episodes(
 
 def info_metrics(info: dict[str, Any], valid: Any, finished: Any) -> dict[str, tuple[Any, Any]]:
     """For each metric that comes of `info`: its values, and where they count towards its mean."""
-    metrics = {"success_rate": (info[SUCCESS], finished)} if SUCCESS in info else {}
+    metrics = {SUCCESS_RATE: (info[SUCCESS], finished)} if SUCCESS in info else {}
     for name in info.keys() - {SUCCESS}:
         metrics[f"info/{name}"] = info[name], valid
         metrics[f"final_info/{name}"] = info[name], finished

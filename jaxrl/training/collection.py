@@ -11,13 +11,14 @@ from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.counters import Clock
 from jaxrl.core.errors import InputError
+from jaxrl.core.observations import MISFIT
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import SUCCESS, Key, PyTree, TimeStep, Transition
-from jaxrl.envs.vector import CompiledVector, Episodes
+from jaxrl.envs.vector import CompiledVector, Episodes, is_sound
 from jaxrl.ops import replicas
-from jaxrl.ops.trees import finite_rows, select, zero_unless
+from jaxrl.ops.trees import select, zero_unless
 from jaxrl.training.collected import Collected, info_metrics, step_keys, tally_episodes
-from jaxrl.training.tally import Mean
+from jaxrl.training.tally import Mean, Most
 
 # Beyond the places of all environments, whose keys derive from the same one.
 _GOAL_STREAM = 2**31 - 1
@@ -81,7 +82,7 @@ class Collector:
             )
             episodes, outcome = envs.step(state.episodes, action, step_key, state.params)
             running_return = agent.gamma * state.running_return + outcome.reward
-            valid = finite_rows((obs, action, outcome.reward, outcome.obs))
+            valid = is_sound(obs, action, outcome)
             transition = Transition(
                 obs=obs,
                 action=action,
@@ -109,6 +110,8 @@ class Collector:
         transitions = zero_unless(transitions.valid, transitions)
         finished = transitions.terminated | transitions.truncated
         tally = tally_episodes(envs.env.spec, finished, returns, lengths, ~transitions.valid)
+        if (misfits := info.pop(MISFIT, None)) is not None:
+            tally[MISFIT] = Most.of(misfits, ~jnp.isneginf(misfits))
         for name, (values, counts) in info_metrics(info, transitions.valid, finished).items():
             tally[name] = Mean.of(values, counts)
         return state, transitions, tally

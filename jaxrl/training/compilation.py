@@ -9,8 +9,6 @@ import jax
 
 from jaxrl.training import processes
 
-# Gets each program, with its name, before anything can run it.
-Keep = Callable[[str, jax.stages.Compiled], None] | None
 # It runs once, so optimising it takes longer than it saves.
 _ONCE = "start"
 # Training begins without it. With a simulator, it takes nearly as long to compile as the chunk.
@@ -21,14 +19,13 @@ _LEVEL = "xla_backend_optimization_level"
 class Compilations:
     """Programs by name. Asking for one waits until it is compiled."""
 
-    def __init__(self, ready: Mapping[str, Callable[..., Any]]) -> None:
-        self._ready = ready
+    def __init__(self) -> None:
         self._jobs: dict[str, Future[jax.stages.Compiled]] = {}
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
-        return self._ready.get(name) or self._jobs[name].result()
+        return self._jobs[name].result()
 
-    def add(self, traced: Mapping[str, Any], meanwhile: Callable[[], None], keep: Keep) -> None:
+    def add(self, traced: Mapping[str, Any], meanwhile: Callable[[], None]) -> None:
         """Compiles those that it lacks, and returns once training can begin."""
         names = sorted(traced.keys() - self._jobs.keys(), key=lambda x: (x == _LATER, x == _ONCE))
         if not names:
@@ -37,7 +34,7 @@ class Compilations:
         for name in names:
             lowered, is_later = traced[name].lower(), name == _LATER and not processes.are_several()
             after = tuple(first) if is_later else ()
-            self._jobs[name] = pool.submit(_compile, name, lowered, after, keep)
+            self._jobs[name] = pool.submit(_compile, name, lowered, after)
             first += [] if is_later else [self._jobs[name]]
         # Not `with`, which would keep Ctrl-C waiting for the compiler.
         pool.shutdown(wait=False)
@@ -48,13 +45,6 @@ class Compilations:
     def finish(self) -> None:
         """Waits for those that training began without."""
         wait(self._jobs.values())
-
-    def when_done(self, then: Callable[[], None]) -> None:
-        """Calls it from a thread, once all are compiled."""
-        pool = ThreadPoolExecutor(1, "cache")
-        pool.submit(self.finish)
-        pool.submit(then)
-        pool.shutdown(wait=False)
 
 
 def _options(name: str) -> dict[str, Any] | None:
@@ -67,10 +57,7 @@ def _options(name: str) -> dict[str, Any] | None:
 
 
 def _compile(
-    name: str, lowered: jax.stages.Lowered, after: Collection[Future[Any]], keep: Keep
+    name: str, lowered: jax.stages.Lowered, after: Collection[Future[Any]]
 ) -> jax.stages.Compiled:
     wait(after)
-    program = lowered.compile(_options(name))
-    if keep:
-        keep(name, program)
-    return program
+    return lowered.compile(_options(name))

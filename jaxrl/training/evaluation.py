@@ -16,17 +16,18 @@ from jaxrl.core.types import SUCCESS, Key, PyTree
 from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
-from jaxrl.envs.vector import CompiledVector, Episodes
+from jaxrl.envs.vector import CompiledVector, Episodes, is_sound
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.trees import merge_leading_axes, select, take
 from jaxrl.training.host.evaluation import play_on_host
 from jaxrl.training.members import Members
-from jaxrl.training.outcomes import Outcomes
+from jaxrl.training.outcomes import ATTEMPTS, Outcomes
 from jaxrl.training.seeds import over_seeds
 
 # Far from the indices that `split` uses, so that training never sees these starts.
 _EVALUATION_STREAM = 2**31 - 1
+_RETRY_STREAM = 2**30
 
 
 class _Play(NamedTuple):
@@ -35,6 +36,7 @@ class _Play(NamedTuple):
     time: jax.Array
     playing: jax.Array
     params: PyTree
+    key: Key
 
 
 def evaluate(
@@ -50,7 +52,8 @@ def evaluate(
 
     It changes no statistic, and on a pure-JAX environment it works under `jit` and `vmap`. Actions
     are noise-free, or with `explore` drawn as in training. The return of several agents is their
-    mean.
+    mean. An episode that gives infinity or NaN is played again from another initial state; if that
+    happens five times, its return is NaN.
     """
     built = make_env(env)
     check_compatible(state.spec, built.spec, "the agent's networks")
@@ -101,8 +104,8 @@ def record_episode(
 ) -> tuple[list[PyTree], float]:
     """The environment's states in one episode, for at most `limit` steps, and the return."""
     envs = CompiledVector(env, 1)
-    step = jax.jit(functools.partial(_step, agent, envs=envs, key=key, explore=explore))
-    now = jax.jit(lambda: _start(agent, envs, key))()
+    step = jax.jit(functools.partial(_step, agent, envs=envs, explore=explore))
+    now = jax.jit(lambda: _start(agent, key, envs=envs))()
     states = [take(jax.device_get(now.episodes.state), 0)]
     while now.playing.item() and len(states) <= limit:
         now, _ = step(state, now)
@@ -122,58 +125,75 @@ def play(
 ) -> Outcomes:
     """Plays side by side. Replicas divide the episodes, and each gets all the outcomes."""
     episodes = read_value("episodes", episodes, int, SIZE)
-    envs, key = CompiledVector(env, -(-episodes // replicas.count())), replicas.own(key)
-    # Also asked for its output shapes; `jit` keeps that from tracing it twice.
-    step = jax.jit(functools.partial(_step, envs=envs, key=key, explore=explore))
+    envs = CompiledVector(env, -(-episodes // replicas.count()))
+    key = replicas.own(key)
+    if goals is not None:
+        rows = jnp.arange(envs.num_envs) + replicas.index() * envs.num_envs
+        goals = goals[jnp.minimum(rows, episodes - 1)]
+    # Also asked for their output shapes; `jit` keeps that from tracing them twice.
+    start = jax.jit(functools.partial(_start, envs=envs))
+    step = jax.jit(functools.partial(_step, envs=envs, explore=explore))
 
     def advance(carried: tuple[_Play, Outcomes]) -> tuple[_Play, Outcomes]:
         now, outcomes = carried
         following, so_far = step(agent, state, now)
+        so_far = so_far._replace(dropped=outcomes.dropped + so_far.dropped)
         return following, select(now.playing, so_far, outcomes)
 
-    if goals is not None:
-        rows = jnp.arange(envs.num_envs) + replicas.index() * envs.num_envs
-        goals = goals[jnp.minimum(rows, episodes - 1)]
-    start = _start(agent, envs, key, env_params, goals)
-    nothing = jax.tree.map(jnp.zeros_like, step.eval_shape(agent, state, start)[1])
-    own = jax.lax.while_loop(
-        lambda carried: any_in_any_seed(carried[0].playing), advance, (start, nothing)
-    )[1]
+    def attempt(carried: tuple[jax.Array, Outcomes]) -> tuple[jax.Array, Outcomes]:
+        """Plays the episodes that were dropped every time so far."""
+        number, outcomes = carried
+        own_key = jax.lax.select(number == 0, key, jax.random.fold_in(key, _RETRY_STREAM + number))
+        now = start(agent, own_key, env_params, goals)._replace(playing=outcomes.dropped == number)
+        _, outcomes = jax.lax.while_loop(
+            lambda carried: any_in_any_seed(carried[0].playing), advance, (now, outcomes)
+        )
+        return number + 1, outcomes
+
+    def is_unfinished(carried: tuple[jax.Array, Outcomes]) -> jax.Array:
+        number, outcomes = carried
+        return jnp.logical_and(number < ATTEMPTS, any_in_any_seed(outcomes.dropped == number))
+
+    _, like = step.eval_shape(agent, state, start.eval_shape(agent, key, env_params, goals))
+    nothing = jax.tree.map(jnp.zeros_like, like)
+    _, own = jax.lax.while_loop(is_unfinished, attempt, (jnp.zeros((), jnp.int32), nothing))
     outcomes: Outcomes = take(merge_leading_axes(replicas.stacked(own)), slice(episodes))
     return outcomes
 
 
 def _start(
     agent: Agent[Any],
-    envs: CompiledVector,
     key: Key,
     env_params: PyTree = None,
     goals: jax.Array | None = None,
+    *,
+    envs: CompiledVector,
 ) -> _Play:
     params = envs.repeated(env_params)
+    reset_key, play_key = jax.random.split(key)
     return _Play(
-        episodes=envs.reset(jax.random.split(key)[0], params, goals),
+        episodes=envs.reset(reset_key, params, goals),
         carry=agent.init_carry(envs.num_envs, envs.env.spec),
         time=jnp.zeros((), jnp.int32),
         playing=jnp.ones(envs.num_envs, bool),
         params=params,
+        key=play_key,
     )
 
 
 def _step(
-    agent: Agent[Any],
-    state: AgentState,
-    now: _Play,
-    *,
-    envs: CompiledVector,
-    key: Key,
-    explore: bool,
+    agent: Agent[Any], state: AgentState, now: _Play, *, envs: CompiledVector, explore: bool
 ) -> tuple[_Play, Outcomes]:
-    act_key, step_key = jax.random.split(jax.random.fold_in(jax.random.split(key)[1], now.time))
+    act_key, step_key = jax.random.split(jax.random.fold_in(now.key, now.time))
     action, _, carry = agent.act(state, now.episodes.obs, now.carry, act_key, explore=explore)
     episodes, outcome = envs.step(now.episodes, action, step_key, now.params)
-    playing = now.playing & ~jnp.logical_or(outcome.terminated, outcome.truncated)
+    is_whole = is_sound(now.episodes.obs, action, outcome)
+    playing = now.playing & is_whole & ~jnp.logical_or(outcome.terminated, outcome.truncated)
     so_far = Outcomes.of(
-        envs.env.spec, episodes.total_reward, episodes.length, outcome.info.get(SUCCESS)
+        envs.env.spec,
+        select(is_whole, episodes.total_reward, jnp.full_like(episodes.total_reward, jnp.nan)),
+        episodes.length,
+        outcome.info.get(SUCCESS),
+        dropped=(~is_whole).astype(jnp.int32),
     )
-    return _Play(episodes, carry, now.time + 1, playing, now.params), so_far
+    return now._replace(episodes=episodes, carry=carry, time=now.time + 1, playing=playing), so_far

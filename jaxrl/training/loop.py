@@ -163,8 +163,13 @@ class Loop:
             agent_state, learned = self._update(agent, now, keys, take(verdicts, index))
             return agent_state, add(tally, learned)
 
-        agent_state, tally = jax.lax.fori_loop(0, block.updates, update, (state.agent, tally))
-        state = state.replace(agent=agent.observe(agent_state, transitions), collector=collector)
+        # Without a warm-up, a replay buffer's first updates would have no statistics.
+        observes_first = self.has_replay and self.warmup_steps < self.steps_per_iteration
+        agent_state = agent.observe(state.agent, transitions) if observes_first else state.agent
+        agent_state, tally = jax.lax.fori_loop(0, block.updates, update, (agent_state, tally))
+        if not observes_first:
+            agent_state = agent.observe(agent_state, transitions)
+        state = state.replace(agent=agent_state, collector=collector)
         return state, add(tally, pooled(of_episodes))
 
     def absorb(self, agent: Agent[Any], state: RunState, transitions: Transition) -> RunState:

@@ -4,27 +4,34 @@ from typing import Any, NamedTuple, Self
 
 from jaxrl.core.spec import EnvSpec
 
+# How often an evaluation starts an episode that keeps giving infinity or NaN.
+ATTEMPTS = 5
+
 
 class Outcomes(NamedTuple):
     """How episodes went, along the axis `[episode]`.
 
     Attributes:
-        returns: With several agents, their mean.
+        returns: With several agents, their mean. NaN where no attempt was whole.
         lengths: In steps.
         success: `None` if none is reported.
         agent_returns: By name, if there are several.
+        dropped: The attempts that gave infinity or NaN, and so do not count.
     """
 
     returns: Any
     lengths: Any
     success: Any
     agent_returns: dict[str, Any]
+    dropped: Any
 
     @classmethod
-    def of(cls, spec: EnvSpec, total_rewards: Any, lengths: Any, success: Any) -> Self:
+    def of(
+        cls, spec: EnvSpec, total_rewards: Any, lengths: Any, success: Any, dropped: Any
+    ) -> Self:
         """From sums that end in the spec's `reward_shape`."""
         returns, by_agent = split_returns(spec, total_rewards)
-        return cls(returns, lengths, success, by_agent)
+        return cls(returns, lengths, success, by_agent, dropped)
 
 
 def split_returns(spec: EnvSpec, total_rewards: Any) -> tuple[Any, dict[str, Any]]:

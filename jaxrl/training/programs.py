@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,14 +11,14 @@ import numpy as np
 
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import RunError
-from jaxrl.core.types import PyTree, Transition
+from jaxrl.core.types import Transition
+from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.ops.trees import host_zeros, take
 from jaxrl.training.compilation import Compilations
 from jaxrl.training.layout import WHOLE, Layout
 from jaxrl.training.loop import Loop, RunState
 from jaxrl.training.members import Members
 from jaxrl.training.outcomes import Outcomes
-from jaxrl.training.program_cache import Entry, unseen
 from jaxrl.training.report import Report
 from jaxrl.training.seeds import over_seeds
 from jaxrl.training.tally import Tally
@@ -39,24 +39,17 @@ class Programs(abc.ABC):
         empty_tally: The tally to start each logged row with.
     """
 
-    def __init__(
-        self, members: Members, loop: Loop, layout: Layout, cache: Entry | None = None
-    ) -> None:
-        self.loop, self.layout, prepared = loop, layout, cache.prepared if cache else None
-        self._to_fill = None if prepared else cache
+    def __init__(self, members: Members, loop: Loop, layout: Layout) -> None:
+        self.loop = loop
+        self.layout = layout
         self.take_on(members)
-        self.shapes: RunState = (
-            prepared.shapes if prepared else jax.eval_shape(self._start, members)
-        )
-        self.lies, self._padded = layout.of_states(self.shapes), layout.padded(self.shapes)
-        self._compiled = Compilations(prepared.compiled if prepared else {})
-        self.traced: dict[str, Any] = {}
-        if prepared:
-            self.empty_tally: Tally = prepared.empty_tally
-        else:
-            start = self._jit(self._start, (layout.by_member,), self.lies).trace(self._members)
-            self.empty_tally = self._trace_tally()
-            self.traced = self._trace() | {"start": start}
+        self.shapes: RunState = jax.eval_shape(self._start, members)
+        self.lies = layout.of_states(self.shapes)
+        self._padded = layout.padded(self.shapes)
+        self._compiled = Compilations()
+        start = layout.jit(self._start, (layout.by_member,), self.lies).trace(self._members)
+        self.empty_tally = self._trace_tally()
+        self.traced = self._trace() | {"start": start}
 
     def take_on(self, members: Members) -> None:
         """Lets the same programs serve other members, as many and with the same structure."""
@@ -64,11 +57,8 @@ class Programs(abc.ABC):
 
     def compile(self, *, with_start: bool, meanwhile: Callable[[], None]) -> None:
         """Compiles what it has not yet, side by side; XLA frees the interpreter `meanwhile`."""
-        entry, self._to_fill = self._to_fill, None
-        wanted = {x: self.traced[x] for x in self.traced if with_start or entry or x != "start"}
-        self._compiled.add(wanted, meanwhile, entry.keep if entry else None)
-        if entry:
-            self._compiled.when_done(lambda: entry.write(self.shapes, self.empty_tally, wanted))
+        wanted = {name: x for name, x in self.traced.items() if with_start or name != "start"}
+        self._compiled.add(wanted, meanwhile)
 
     def finish_compiling(self) -> None:
         """Waits for the evaluation, which `compile` does not."""
@@ -93,9 +83,21 @@ class Programs(abc.ABC):
         filled: RunState = run(self._members, states, layout.put_as_is(transitions, lie))
         return filled
 
-    def open(self, states: RunState, steps: int, stack: contextlib.ExitStack) -> RunState:
+    def open(
+        self,
+        states: RunState,
+        steps: int,
+        stack: contextlib.ExitStack,
+        env_statistics: Sequence[Statistics] = (),
+    ) -> RunState:
         """Starts what lives outside the states after `steps`, until `stack` ends. Uses them up."""
         return states
+
+    def close(self) -> None:  # noqa: B027 - A compiled environment opens nothing.
+        """Ends what `open` has started, once the last chunk has run."""
+
+    def try_evaluating(self) -> None:  # noqa: B027
+        """Raises `EnvError` if an evaluation cannot start beside training."""
 
     @abc.abstractmethod
     def chunk(
@@ -110,13 +112,6 @@ class Programs(abc.ABC):
     @abc.abstractmethod
     def _trace(self) -> dict[str, Any]:
         """The other programs by name."""
-
-    def _jit(
-        self, function: Callable[..., Any], takes: PyTree, gives: PyTree, donate: Any = ()
-    ) -> Any:
-        return self.layout.jit(
-            unseen(function) if self._to_fill else function, takes, gives, donate
-        )
 
     def _start(self, members: Members) -> Any:
         def start(one: Members) -> RunState:

@@ -1,5 +1,6 @@
 """What a chunk tells the host: its metrics, and whether the agents are still sound."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.agents.state import AgentState
+from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import named_floats
 from jaxrl.training.loop import Loop, RunState
@@ -26,6 +28,7 @@ class Report(NamedTuple):
         idle_iterations: How many more will pass without an update.
         iterations: How many the chunk has run.
         failure: What ended it early. The states are whole all the same.
+        env_statistics: For each seed, those of a host environment's normalising wrappers, if any.
     """
 
     tally: Tally
@@ -34,6 +37,7 @@ class Report(NamedTuple):
     idle_iterations: np.ndarray
     iterations: int
     failure: BaseException | None
+    env_statistics: Sequence[Statistics] = ()
 
 
 def findings(loop: Loop, before: AgentState, after: RunState, tally: Tally) -> tuple[Any, ...]:

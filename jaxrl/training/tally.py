@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxrl.core.types import Metrics
 from jaxrl.ops import replicas
+from jaxrl.ops.statistics import compensated_add
 
 
 class Count(struct.PyTreeNode):
@@ -36,14 +37,17 @@ class Mean(struct.PyTreeNode):
 
     total: jax.Array
     count: jax.Array
+    total_remainder: jax.Array
 
     @classmethod
     def of(cls, values: ArrayLike, counts: ArrayLike) -> Self:
         total = jnp.where(counts, jnp.asarray(values, jnp.float32), 0).sum()
-        return cls(total, jnp.broadcast_to(counts, jnp.shape(values)).sum(dtype=jnp.int32))
+        count = jnp.broadcast_to(counts, jnp.shape(values)).sum(dtype=jnp.int32)
+        return cls(total, count, jnp.zeros_like(total))
 
     def merge(self, other: Self) -> Self:
-        return self.replace(total=self.total + other.total, count=self.count + other.count)
+        total, remainder = compensated_add(self.total, self.total_remainder, other.total)
+        return type(self)(total, self.count + other.count, remainder)
 
     def value(self) -> jax.Array:
         return self.total / self.count.astype(jnp.float32)
@@ -53,8 +57,8 @@ class UpdateMean(Mean):
     """A mean over updates. Its count stops at the first non-finite value, and so dates it."""
 
     def merge(self, other: Self) -> Self:
-        total = self.total + other.total
-        return self.replace(total=total, count=self.count + jnp.isfinite(total).astype(jnp.int32))
+        merged = super().merge(other)
+        return merged.replace(count=self.count + jnp.isfinite(merged.total).astype(jnp.int32))
 
 
 class Most(struct.PyTreeNode):

@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.agents.base import Agent
-from jaxrl.core.errors import InputError
+from jaxrl.core.errors import EnvError, InputError
+from jaxrl.core.observations import MISFIT, describe_misfit
 from jaxrl.core.types import Key, Metrics
 from jaxrl.core.values import POSITIVE, SIZE, read_value
 from jaxrl.envs.host.base import HostEnv
@@ -56,6 +58,16 @@ def make_train(
         return state, {"steps": state.collector.steps.as_float(), **metrics}
 
     def train(key: Key) -> tuple[RunState, Metrics]:
-        return jax.lax.scan(run_chunk, loop.init(agent, key), jnp.asarray(lengths, jnp.int32))
+        iterations = jnp.asarray(lengths, jnp.int32)
+        state, metrics = jax.lax.scan(run_chunk, loop.init(agent, key), iterations)
+        # Only observations of integers can misfit, so other programs have no callback.
+        if MISFIT in metrics:
+            jax.debug.callback(refuse_misfits, metrics.pop(MISFIT))
+        return state, metrics
+
+    def refuse_misfits(misfits: jax.Array) -> None:
+        values = np.asarray(misfits)[~np.isnan(misfits)]
+        if values.size:
+            raise EnvError(describe_misfit(values[0], loop.env.spec))
 
     return train

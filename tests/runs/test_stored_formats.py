@@ -1,12 +1,10 @@
-"""Runs that were stored in each format version must open whole, for good.
+"""The runs that a release has stored must open whole, act as they did and resume, for good.
 
-`python -m tests.runs.test_stored_formats` stores runs in the current version. Those of a released
-version are never stored anew: a change that breaks them needs a new version and a migration.
+They are never stored anew: a change that breaks them needs a migration.
 """
 
 import json
 import shutil
-import zlib
 from pathlib import Path
 
 import jax
@@ -15,26 +13,31 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
-from jaxrl.runs.storage.checkpoint import as_arrays, sealed
+from jaxrl.runs.storage.checkpoint import ADDED_LATER, as_arrays
 from jaxrl.runs.storage.folder import FORMAT_VERSION
 from jaxrl.training.loop import Loop
 from tests.probes import KEY, Flicker, small, task_for
-from tests.runs.tools import resume, train
+from tests.runs import store
+from tests.runs.tools import resume, saved_arrays, train
 
 STORED = Path(__file__).parent / "stored"
 OBS = [[1.0, 0.0, 0.5], [-0.6, 0.8, -3.0]]
-# DDPG's state is laid out as TD3's.
-AGENTS = {"td3": {"replay_size": 32, "noise": "ou"}, "ppo": {}}
 EVERY_KIND = {name: task_for(name) for name in ALGORITHMS}
 EVERY_KIND |= {f"td3+{name}": "PointUMaze-v0" for name in ADD_ONS}
 LAYOUTS = STORED / f"version_{FORMAT_VERSION}" / "layouts"
+every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 
 
-@pytest.mark.parametrize("algorithm", AGENTS)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def open_copy(version, name, tmp_path):
+    path = shutil.copytree(STORED / f"version_{version}" / name, tmp_path / "run")
+    return path, json.loads((path / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("algorithm", ["td3", "ppo"])
+@every_version
 def test_a_stored_run_opens_acts_and_goes_on(version, algorithm, tmp_path):
-    path = shutil.copytree(STORED / f"version_{version}" / algorithm, tmp_path / "run")
-    expected, run = json.loads((path / "expected.json").read_text()), jaxrl.load(path)
+    path, expected = open_copy(version, algorithm, tmp_path)
+    run = jaxrl.load(path)
     assert run.config | json.loads((path / "config.json").read_text()) == run.config
     np.testing.assert_allclose(run.policy()(OBS), expected["actions"], rtol=1e-4)
     np.testing.assert_allclose(run.best().policy()(OBS), expected["best_actions"], rtol=1e-4)
@@ -42,6 +45,50 @@ def test_a_stored_run_opens_acts_and_goes_on(version, algorithm, tmp_path):
     later = resume(path, steps=96)
     assert later.metrics["steps"].tolist() == [[32, 64, 96]]
     np.testing.assert_allclose(later.policy()(OBS), expected["later_actions"], rtol=1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", store.RUNS)
+@every_version
+def test_every_kind_of_stored_run_opens_acts_and_goes_on(version, name, tmp_path):
+    path, expected = open_copy(version, name, tmp_path)
+    run = jaxrl.load(path)
+    assert run.config | json.loads((path / "config.json").read_text()) == run.config
+    np.testing.assert_allclose(store.actions(run), expected["actions"], 1e-4, 1e-6)
+    np.testing.assert_allclose(store.actions(run.best()), expected["best_actions"], 1e-4, 1e-6)
+
+    later = resume(path, steps=store.LATER_STEPS)
+    assert later.metrics["steps"][0].tolist() == [32, 64, 96]
+    assert later.summary.get("backend") == ("generalized" if "brax" in name else None)
+    np.testing.assert_allclose(store.actions(later), expected["later_actions"], 1e-2, 1e-3)
+    weights = store.weights(later)
+    assert {name: weights[name] for name in expected["later_weights"]} == pytest.approx(
+        expected["later_weights"], rel=1e-2, abs=1e-3
+    )
+
+
+@pytest.mark.slow
+@every_version
+def test_a_stored_sweep_opens_acts_and_goes_on(version, tmp_path):
+    path, expected = open_copy(version, "sweep", tmp_path)
+    begun = jaxrl.load_sweep(path)
+    assert not begun.finished
+    np.testing.assert_allclose(store.actions(begun.run(0)), expected["actions"][0], 1e-4, 1e-6)
+    whole = jaxrl.resume_sweep(path, progress=False)
+    np.testing.assert_allclose(store.actions(whole.run(1)), expected["actions"][1], 1e-2, 1e-3)
+    scores = {str(entry["trial"]): entry["score"] for entry in whole.ranking}
+    assert scores == pytest.approx(expected["scores"], rel=1e-3)
+
+
+@every_version
+def test_a_stored_run_lends_its_networks_and_statistics(version, tmp_path):
+    source = STORED / f"version_{version}" / "td3"
+    settings = {"preset": False, "steps": 8, "warmup_steps": 8, "replay_size": 8}
+    with pytest.warns(UserWarning, match="nothing will be learned"):
+        run = train("td3", init_from=source, **settings)
+    assert run.agent_state.normalizer.obs.count.low.tolist() == [64 + 8]
+    kernel = saved_arrays(source)["state.agent.actor.params.Dense_0.kernel"]
+    np.testing.assert_array_equal(run.agent_state.actor.params["Dense_0"]["kernel"], kernel)
 
 
 def layout(algorithm):
@@ -53,7 +100,9 @@ def layout(algorithm):
 
 
 def listed(arrays):
-    return "".join(f"{name} {x.dtype}{list(x.shape)}\n" for name, x in sorted(arrays.items()))
+    """Without the arrays that a checkpoint may lack."""
+    needed = {name: x for name, x in arrays.items() if not ADDED_LATER.fullmatch(name)}
+    return "".join(f"{name} {x.dtype}{list(x.shape)}\n" for name, x in sorted(needed.items()))
 
 
 @pytest.mark.parametrize("algorithm", EVERY_KIND)
@@ -69,34 +118,3 @@ def frames_layout():
 
 def test_frames_and_convolutions_are_laid_out_as_the_current_version_stores_them():
     assert frames_layout() == (LAYOUTS / "frames.txt").read_text()
-
-
-def store(algorithm, path):
-    agent = small(algorithm, hidden=4, learning_rate=0.01, **AGENTS[algorithm])
-    settings = {"normalize_obs": True, "normalize_reward": True, "env.max_episode_steps": 10}
-    settings |= {"log_every": 32, "eval_every": 32}
-    run = train(agent, steps=64, out=path, **settings)
-    later = train(agent, steps=96, **settings)
-    policies = {"actions": run, "best_actions": run.best(), "later_actions": later}
-    expected = {name: each.policy()(OBS).tolist() for name, each in policies.items()}
-    (path / "expected.json").write_text(json.dumps(expected) + "\n")
-    # These follow from the rest.
-    shutil.rmtree(path / "tensorboard")
-    (path / "curve.png").unlink()
-    (path / ".lock").unlink(missing_ok=True)
-    # orbax notes the absolute path there, and never reads it.
-    checkpoint = path / "checkpoints" / "64"
-    index = json.loads((checkpoint / "checkpoint.json").read_text())
-    for note in checkpoint.glob("*/commit_success.txt"):
-        note.write_bytes(b"")
-        index["files"][note.relative_to(checkpoint).as_posix()] = zlib.crc32(b"")
-    (checkpoint / "checkpoint.json").write_text(json.dumps(sealed(index)) + "\n")
-
-
-if __name__ == "__main__":
-    for name in AGENTS:
-        store(name, STORED / f"version_{FORMAT_VERSION}" / name)
-    LAYOUTS.mkdir(exist_ok=True)
-    for name in EVERY_KIND:
-        (LAYOUTS / f"{name}.txt").write_text(layout(name))
-    (LAYOUTS / "frames.txt").write_text(frames_layout())

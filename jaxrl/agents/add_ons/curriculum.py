@@ -94,5 +94,6 @@ def with_outcomes(own: Curriculum, goals: jax.Array, rows: Transition) -> Curric
     is_for = (goals.reshape(len(goals), 1, -1) == desired[None]).all(axis=2)
     tried = is_for & (rows.terminated | rows.truncated)[None]
     succeeded = tried & jnp.asarray(rows.success, bool)[None]
-    tries, successes = replicas.total((tried.sum(axis=1), succeeded.sum(axis=1)))
+    counts = tried.sum(axis=1, dtype=jnp.int32), succeeded.sum(axis=1, dtype=jnp.int32)
+    tries, successes = replicas.total(counts)
     return own.replace(tries=own.tries + tries, successes=own.successes + successes)

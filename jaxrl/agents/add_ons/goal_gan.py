@@ -95,7 +95,9 @@ class GoalGAN(GoalSource):
         curriculum = Curriculum(
             generator=Learner.create(generator, optimizer),
             discriminator=Learner.create(discriminator, optimizer),
-            archive=Archive(jnp.zeros((_ARCHIVE_SIZE, space.size)), jnp.zeros((), jnp.int32)),
+            archive=Archive(
+                jnp.zeros((_ARCHIVE_SIZE, space.size), jnp.float32), jnp.zeros((), jnp.int32)
+            ),
             goals=self._propose(space, generator, keys[2], count),
             tries=jnp.zeros(count, jnp.int32),
             successes=jnp.zeros(count, jnp.int32),
@@ -170,7 +172,7 @@ class GoalGAN(GoalSource):
             goals=jnp.concatenate([new[: self.new_goals], old]),
             tries=jnp.zeros_like(own.tries),
             successes=jnp.zeros_like(own.successes),
-            good_share=is_good.sum() / jnp.maximum(is_judged.sum(), 1),
+            good_share=is_good.sum(dtype=jnp.float32) / jnp.maximum(is_judged.sum(), 1),
             round=Round(own.round.number + 1, own.round.steps % self.goals_every),
         )
 
@@ -217,7 +219,7 @@ class GoalGAN(GoalSource):
 
     def _generate(self, space: Box, generator: PyTree, key: Key, count: int) -> jax.Array:
         """In the networks' units, in which the space is [-1, 1]."""
-        noise = jax.random.normal(key, (count, self.gan_noise_size))
+        noise = jax.random.normal(key, (count, self.gan_noise_size), jnp.float32)
         return jnp.asarray(self._generator(space).apply(generator, noise))
 
     def _propose(self, space: Box, generator: PyTree, key: Key, count: int) -> jax.Array:
@@ -226,9 +228,8 @@ class GoalGAN(GoalSource):
         goals = (
             low + (self._generate(space, generator, generator_key, count) + 1) * (high - low) / 2
         )
-        return jnp.clip(
-            goals + self.goal_noise * jax.random.normal(noise_key, goals.shape), low, high
-        )
+        noise = jax.random.normal(noise_key, goals.shape, jnp.float32)
+        return jnp.clip(goals + self.goal_noise * noise, low, high)
 
 
 def with_goalgan(agent: AnyAgent, **settings: Any) -> AnyAgent:

@@ -118,9 +118,9 @@ class ICM(AddOn):
             bonus, learner, losses = self._pass_over(state, rows, jax.random.fold_in(key, _STREAM))
         rewards = {"intrinsic_reward": bonus, "extrinsic_reward": batch.reward.ravel()}
         own = losses | {name: masked_mean(x, rows.valid) for name, x in rewards.items()}
-        if state.normalizer.returns is not None:
+        if (returns := state.normalizer.scaled_for(batch).returns) is not None:
             # That deviation is the extrinsic return's: next to 0 until a sparse reward is found.
-            bonus = bonus * state.normalizer.returns.std
+            bonus = bonus * returns.std
         batch = batch._replace(reward=batch.reward + bonus.reshape(batch.reward.shape))
         state = with_part(state, ICM.name, learner)
         state, metrics = super().update(state, batch, key, step=step)

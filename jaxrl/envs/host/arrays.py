@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 
 from jaxrl.core.errors import InputError
+from jaxrl.core.observations import cast_exactly, check_choices
 from jaxrl.core.spaces import ArraySpace, Space, map_space
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
@@ -53,13 +54,16 @@ def single_actions(
 def check_first_obs(spec: EnvSpec, obs: Any) -> None:
     """Refuses an environment whose first observation is not of its own space."""
     try:
-        stack(spec.observation_space, [obs])
+        check_choices(spec, stack(spec.observation_space, [obs]))
     except (ValueError, TypeError) as error:
         raise InputError(f"the environment's reset does not fit its space: {error}") from error
 
 
 def _cast(space: ArraySpace, values: Any, count: int) -> np.ndarray:
-    array = np.array(values, space.dtype)
+    if space.size == 1 and isinstance(values, tuple):
+        # One copy may give a plain number while another gives an array.
+        values = [np.reshape(x, space.shape) if np.size(x) == 1 else x for x in values]
+    array = cast_exactly(space, values)
     if array.shape[1:] != space.shape or len(array) != count:
         raise ValueError(f"it observes the shape {array.shape[1:]} in {space}")
     return array

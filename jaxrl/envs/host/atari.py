@@ -81,19 +81,29 @@ class Atari(HostEnv):
 
 class _Games(Autoreset):
     def __init__(self, envs: GymVector, spec: EnvSpec, options: AtariOptions) -> None:
-        super().__init__(envs, spec, adds_mask=False, closes=True)
+        super().__init__(envs, spec, adds_mask=False, normalizers_of_copy={}, closes=True)
         self._options, self._lives = options, np.zeros(envs.num_envs)
+        games: Any = envs
+        meanings = [action.name for action in games.ale.get_action_set()]
+        self._fire = meanings.index("FIRE") if "FIRE" in meanings else None
+        self._has_lost_life = np.zeros(envs.num_envs, bool)
 
     def reset(self, seeds: list[int]) -> PyTree:
         obs, info = self._envs.reset(seed=np.array(seeds))  # type: ignore[arg-type]
         self._shown, self._lives = self._read(obs, info), info["lives"].copy()
+        self._has_lost_life = np.zeros_like(self._has_lost_life)
         return self._shown
 
     def step(self, actions: np.ndarray, wanted: np.ndarray | None) -> HostStep:
-        step, options = super().step(actions, wanted), self._options
+        # Games such as Breakout wait for FIRE, which a greedy policy may never press.
+        if self._fire is not None:
+            actions = np.where(self._has_lost_life, self._fire, actions)
+        step = super().step(actions, wanted)
+        options = self._options
         # Where a game has ended, the lives are already those of the next.
         lost_life = (step.info["lives"] < self._lives) & ~(step.terminated | step.truncated)
         self._lives = step.info["lives"]
+        self._has_lost_life = lost_life
         return step._replace(
             info={},
             reward=step.score.clip(-1, 1) if options.reward_clipping else None,

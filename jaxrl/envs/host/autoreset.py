@@ -1,18 +1,21 @@
 """Steps a vector environment of Gymnasium's, in any of its autoreset modes."""
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from jaxrl.core.errors import InputError
+from jaxrl.core.errors import EnvError, InputError
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, PyTree
 from jaxrl.envs.host import arrays
 from jaxrl.envs.host.base import HostStep
 from jaxrl.envs.host.infos import scalar_columns
 from jaxrl.envs.host.masks import flat_mask, mask_size, with_mask
+from jaxrl.envs.host.normalizers import Statistics
+from jaxrl.envs.host.vector_normalizers import VectorNormalizers
 from jaxrl.ops.trees import take
 
 GymVector = VectorEnv[Any, Any, Any]
@@ -21,8 +24,17 @@ GymVector = VectorEnv[Any, Any, Any]
 class Autoreset:
     """A `HostVector` that hides when and where a vector environment resets its copies."""
 
-    def __init__(self, envs: GymVector, spec: EnvSpec, adds_mask: bool, *, closes: bool) -> None:
-        self._envs, self._spec, self._adds_mask, self._closes = envs, spec, adds_mask, closes
+    def __init__(
+        self,
+        envs: GymVector,
+        spec: EnvSpec,
+        adds_mask: bool,
+        normalizers_of_copy: dict[str, Any],
+        *,
+        closes: bool,
+    ) -> None:
+        self._envs, self.spec, self._adds_mask, self._closes = envs, spec, adds_mask, closes
+        self._normalizers = VectorNormalizers(envs, normalizers_of_copy)
         self._space, self._count = spec.observation_space, envs.num_envs
         self._mode = _autoreset_mode(envs)
         self._is_resetting = np.zeros(self._count, bool)
@@ -38,8 +50,12 @@ class Autoreset:
 
     def step(self, actions: np.ndarray, wanted: np.ndarray | None) -> HostStep:
         actions = arrays.as_own_actions(self._envs.single_action_space, actions)
-        shown, score, *ends, info = self._envs.step(actions)
-        terminated, truncated = np.array(ends, bool)
+        shown, reward, terminated, truncated, info = self._envs.step(actions)
+        reward = self._column("rewards", reward, float)
+        terminated = self._column("terminated", terminated, bool)
+        truncated = self._column("truncated", truncated, bool)
+        if not isinstance(info, Mapping):
+            raise EnvError(f"the environment's step gives {info!r} as its info; give a dict")
         obs = self._shown = self._read(shown, info)
         scalars = scalar_columns(info, self._count)
         is_step, ended = ~self._is_resetting, terminated | truncated
@@ -54,7 +70,9 @@ class Autoreset:
                     name: np.where(ended, final.get(name, np.nan), scalars.get(name, np.nan))
                     for name in scalars | final
                 }
-        return HostStep(obs, np.array(score, float), terminated, truncated, is_step, scalars)
+        raw_reward = self._normalizers.raw_rewards(terminated, is_step)
+        score = reward if raw_reward is None else raw_reward
+        return HostStep(obs, score, terminated, truncated, is_step, scalars, reward)
 
     def restart(self, ended: np.ndarray, step: HostStep) -> PyTree:
         if self._mode is not AutoresetMode.DISABLED:
@@ -67,6 +85,12 @@ class Autoreset:
         new = take(self._read(*fresh), rows)
         return arrays.with_rows(self._space, self._shown, rows, new)
 
+    def statistics(self) -> list[Statistics]:
+        return self._normalizers.statistics()
+
+    def use_statistics(self, by_copy: Sequence[Statistics], *, frozen: bool) -> None:
+        self._normalizers.use(by_copy, frozen)
+
     def render(self) -> np.ndarray:
         frames = self._envs.render() if self._envs.render_mode == "rgb_array" else None
         if frames is None:
@@ -74,11 +98,20 @@ class Autoreset:
         return np.asarray(frames[0])
 
     def close(self, *, has_failed: bool) -> None:
+        self._normalizers.release()
         inner = self._envs.unwrapped
         if isinstance(inner, AsyncVectorEnv) and (has_failed or self._closes):
             _end_processes(inner, at_once=has_failed)
         if self._closes:
             self._envs.close()
+
+    def _column(self, name: str, values: Any, dtype: type) -> np.ndarray:
+        if np.size(values) != self._count:
+            raise EnvError(
+                f"the environment's step gives {name} of the shape {np.shape(values)}; give one "
+                f"number for each of its {self._count} copies"
+            )
+        return np.array(values, dtype).reshape(self._count)
 
     def _read(self, obs: Any, info: dict[str, Any]) -> PyTree:
         if self._adds_mask:
@@ -96,7 +129,7 @@ class Autoreset:
         given = info.get(f"_{ACTION_MASK}")
         has_one = ACTION_MASK in info and (given is None or given[index])
         mask = info[ACTION_MASK][index] if has_one else None
-        return flat_mask(mask, mask_size(self._spec))
+        return flat_mask(mask, mask_size(self.spec))
 
 
 def _autoreset_mode(envs: GymVector) -> AutoresetMode:

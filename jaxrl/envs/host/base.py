@@ -2,8 +2,10 @@
 
 import abc
 import contextlib
+import copy
+import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +14,7 @@ from gymnasium.utils import EzPickle
 from jaxrl.core.errors import EnvError, InputError
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
+from jaxrl.envs.host.normalizers import Statistics
 
 if TYPE_CHECKING:
     from jaxrl.envs.host.goal_rules import GoalRules
@@ -44,6 +47,8 @@ class HostStep(NamedTuple):
 class HostVector(Protocol):
     """Running copies of an environment. Observations come in the dtypes of the spec."""
 
+    spec: EnvSpec
+
     def reset(self, seeds: list[int]) -> PyTree:
         """Starts an episode in every copy, and returns the observations."""
 
@@ -52,6 +57,12 @@ class HostVector(Protocol):
 
     def restart(self, ended: np.ndarray, step: HostStep) -> PyTree:
         """The observations to act on after `step`, in which some episodes have `ended`."""
+
+    def statistics(self) -> list[Statistics]:
+        """Those of each copy's normalising wrappers."""
+
+    def use_statistics(self, by_copy: Sequence[Statistics], *, frozen: bool) -> None:
+        """Replaces them. Frozen ones take in no further step."""
 
     def render(self) -> np.ndarray:
         """A picture of the first copy."""
@@ -70,6 +81,11 @@ class HostEnv(abc.ABC):
         dt: The seconds that an action lasts in a video.
         goal_rules: How it judges a step by a goal, if it can.
         stacked_frames: How many frames its images stack, if it is known to move them on by one.
+        normalizers: The attributes that its wrappers keep statistics in.
+        standardization: What `read_standardization` gives for it.
+        eval_copies: The most copies that an evaluation opens.
+        eval_statistics: For each player of an evaluation, the statistics that it trained under.
+        recipe: What `make_env` built it from, and the settings.
     """
 
     spec: EnvSpec
@@ -78,6 +94,11 @@ class HostEnv(abc.ABC):
     dt: float | None = None
     goal_rules: "GoalRules | None" = None
     stacked_frames = 0
+    normalizers: tuple[str, ...] = ()
+    standardization: dict[str, float | None] | None = None
+    eval_copies = 1
+    eval_statistics: Sequence[Statistics] = ()
+    recipe: tuple[Any, dict[str, Any]]
 
     @abc.abstractmethod
     def start(self, count: int, *, to_render: bool) -> HostVector:
@@ -86,6 +107,13 @@ class HostEnv(abc.ABC):
     def spare(self) -> "HostEnv":
         """One that can be played while this one is in the middle of training."""
         return self
+
+    def for_evaluation(self, copies: int, statistics: Sequence[Statistics]) -> "HostEnv":
+        """The same, with other `eval_copies` and `eval_statistics`."""
+        changed = copy.copy(self)
+        changed.eval_copies = copies
+        changed.eval_statistics = statistics
+        return changed
 
     @contextlib.contextmanager
     def open(self, count: int, *, to_render: bool = False) -> Iterator[HostVector]:
@@ -111,17 +139,25 @@ def blaming_the_environment() -> Iterator[None]:
     except (InputError, EnvError):
         raise
     except (Exception, SystemExit) as error:
+        # The first to unpack the result may be any of Gymnasium's wrappers.
+        if isinstance(error, ValueError) and "expected 5, got 4" in str(error):
+            raise EnvError(
+                "the environment's step returns four values; it must return five: "
+                "(obs, reward, terminated, truncated, info)"
+            ) from error
         raise EnvError(f"the environment failed: {type(error).__name__}: {error}") from error
 
 
-def gives_again(make: Callable[[], Any], first: Any) -> bool:
-    """`lambda: env` builds nothing: a second copy would be the one that is being trained on."""
-    with blaming_the_environment():
-        second = make()
-        if getattr(second, "unwrapped", second) is getattr(first, "unwrapped", first):
-            return True
-        second.close()
-    return False
+@contextlib.contextmanager
+def keeping_global_generators() -> Iterator[None]:
+    """Puts NumPy's and `random`'s back afterwards, since environments seed and draw from them."""
+    of_numpy = np.random.get_state()
+    of_python = random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
 
 
 @contextlib.contextmanager

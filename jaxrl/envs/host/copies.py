@@ -1,11 +1,13 @@
 """Single Gymnasium environments in one process. Workers import this, so it does not import JAX."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat
 
 import gymnasium
 
+from jaxrl.core.errors import EnvError
+from jaxrl.envs.host.normalizers import Normalizers, Statistics
 from jaxrl.envs.quiet import log_mujoco_warnings
 
 GymEnv = gymnasium.Env[Any, Any]
@@ -19,21 +21,58 @@ class Copies:
 
     def __init__(self, make: Callable[[], GymEnv], indices: list[int], asks_mask: bool) -> None:
         self.envs: dict[int, GymEnv] = {}
+        self._normalizers: dict[int, Normalizers] = {}
         self._asks_mask = asks_mask
         with contextlib.ExitStack() as unfinished:
             unfinished.callback(self.close)
             for index in indices:
                 self.envs[index] = make()
+                self._normalizers[index] = Normalizers(self.envs[index])
             unfinished.pop_all()
         log_mujoco_warnings()
 
+    def call(self, method: str, arguments: dict[int, Any]) -> dict[int, Any]:
+        """Calls one of the methods below, as `Workers.call` does."""
+        results: dict[int, Any] = getattr(self, method)(arguments)
+        return results
+
     def reset(self, seeds: dict[int, int | None]) -> dict[int, tuple[Any, ...]]:
         """`(obs, info)` by index."""
-        return {i: self._finish(i, self.envs[i].reset(seed=seed)) for i, seed in seeds.items()}
+        results = {}
+        for index, seed in seeds.items():
+            obs, info = self.envs[index].reset(seed=seed)
+            # Wrappers may take steps as they reset.
+            self._normalizers[index].raw_reward()
+            results[index] = obs, self._checked_info(index, "reset", info)
+        return results
 
     def step(self, actions: dict[int, Any]) -> dict[int, tuple[Any, ...]]:
-        """`(obs, reward, terminated, truncated, info)` by index."""
-        return {i: self._finish(i, self.envs[i].step(action)) for i, action in actions.items()}
+        """`(obs, reward, raw reward or None, terminated, truncated, info)` by index."""
+        results = {}
+        for index, action in actions.items():
+            obs, reward, terminated, truncated, info = self.envs[index].step(action)
+            info = self._checked_info(index, "step", info)
+            # That is how the older Gym marks a time limit within its `done`.
+            if info.get("TimeLimit.truncated"):
+                terminated, truncated = False, True
+            raw_reward = self._normalizers[index].raw_reward()
+            results[index] = obs, reward, raw_reward, terminated, truncated, info
+        return results
+
+    def statistics(self, indices: dict[int, None]) -> dict[int, Statistics]:
+        """Those of the normalising wrappers, by index."""
+        return {index: self._normalizers[index].statistics() for index in indices}
+
+    def use_statistics(self, given: dict[int, tuple[Statistics, bool]]) -> dict[int, None]:
+        """Takes statistics by index, each with whether to freeze them."""
+        for index, (statistics, frozen) in given.items():
+            self._normalizers[index].use(statistics, frozen)
+        return dict.fromkeys(given)
+
+    def release(self) -> None:
+        """In place of `close`, for the user's own object."""
+        for normalizers in self._normalizers.values():
+            normalizers.release()
 
     def close(self) -> None:
         """Closes all, even if one raises."""
@@ -41,11 +80,14 @@ class Copies:
             for env in self.envs.values():
                 stack.callback(env.close)
 
-    def _finish(self, index: int, result: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _checked_info(self, index: int, method: str, info: Any) -> Any:
+        if not isinstance(info, Mapping):
+            raise EnvError(
+                f"the environment's {method} gives {info!r} as its info; give a dict, such as {{}}"
+            )
         if not self._asks_mask:
-            return result
-        mask = self.envs[index].get_wrapper_attr("action_masks")()
-        return (*result[:-1], {**result[-1], "action_mask": mask})
+            return info
+        return {**info, "action_mask": self.envs[index].get_wrapper_attr("action_masks")()}
 
 
 class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from jaxrl.core.observations import check_choices, unknown_choices
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, PyTree
 from jaxrl.envs.host.base import HostStep, HostVector, blaming_the_environment
@@ -65,6 +66,7 @@ class HostEpisodes:
         obs: The observations to act on.
         is_fresh: Where those begin an episode, as learning sees it.
         ended: Where the last step ended an episode, or broke it.
+        is_broken: Where it gave infinity or NaN.
     """
 
     def __init__(self, vector: HostVector, seeds: list[int]) -> None:
@@ -72,7 +74,10 @@ class HostEpisodes:
         with blaming_the_environment():
             self.obs = vector.reset(seeds)
         self.is_fresh, self.ended = np.ones(len(seeds), bool), np.zeros(len(seeds), bool)
+        self.is_broken = self.ended
         self._total_reward, self._length = np.zeros(()), np.zeros(len(seeds))
+        self._success: np.ndarray | None = None
+        self._has_choices = bool(unknown_choices(vector.spec, self.obs))
 
     def step(
         self, actions: PyTree, wanted: np.ndarray | None = None, *, restarts: bool = True
@@ -81,12 +86,15 @@ class HostEpisodes:
         with blaming_the_environment():
             step = self._vector.step(actions, wanted)
             is_over = step.terminated | step.truncated
-            self.ended = (is_over | ~_is_finite(step)) & step.is_step
+            if self._has_choices:
+                # Nothing looks at the observation of a termination.
+                check_choices(self._vector.spec, self.obs, step.is_step)
+                check_choices(self._vector.spec, step.obs, step.truncated & ~step.terminated)
+            self.is_broken = ~_is_finite(step) & step.is_step
+            self.ended = (is_over & step.is_step) | self.is_broken
             any_ended = restarts and self.ended.any()
             self.obs = self._vector.restart(self.ended, step) if any_ended else step.obs
-        # As gymnasium-robotics' mazes call it.
-        if "success" in step.info:
-            step.info.setdefault(SUCCESS, step.info["success"])
+        self._carry_success(step)
         total_reward, length = self._total_reward + step.score, self._length + step.is_step
         terminated = step.terminated if step.lost_life is None else step.terminated | step.lost_life
         self.is_fresh = self.ended | terminated | ~step.is_step
@@ -98,6 +106,18 @@ class HostEpisodes:
         return step, Figures(
             reward, total_reward, terminated, step.truncated, step.is_step, is_over, length
         )
+
+    def _carry_success(self, step: HostStep) -> None:
+        """Where a step reports no success, the episode's last report stands."""
+        # gymnasium-robotics' mazes call it `success`.
+        reported = step.info.get(SUCCESS, step.info.get("success"))
+        if reported is None and self._success is None:
+            return
+        success = np.full(len(self.ended), np.nan) if self._success is None else self._success
+        if reported is not None:
+            success = np.where(step.is_step & ~np.isnan(reported), reported, success)
+        step.info[SUCCESS] = success
+        self._success = np.where(self.ended, np.nan, success)
 
 
 def draw_seeds(entropy: list[int], count: int) -> list[int]:

@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
 from jaxrl.core.errors import InputError, missing_extra, refuse_unknown, unknown_name
-from jaxrl.envs.host.base import HostEnv, blaming_the_environment, gives_again
+from jaxrl.envs.host.base import HostEnv, blaming_the_environment
 from jaxrl.envs.host.creators import Arguments, build_first
 from jaxrl.envs.host.modules import import_module
 from jaxrl.envs.host.options import HostOptions
@@ -30,8 +30,6 @@ def is_gymnasium(env: Any) -> bool:
 
 def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> HostEnv:
     """Adapts the user's object, or else what `make` builds, of which `first` is used up."""
-    if make is not None and gives_again(make, first):
-        make = None
     with contextlib.nullcontext() if make is None else contextlib.closing(first):
         refuse_unknown("setting for an environment object", given, HostOptions.names())
         kind = SingleEnvs if isinstance(first, gymnasium.Env) else VectorEnvs

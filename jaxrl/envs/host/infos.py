@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.core.types import SUCCESS
+
 _SCALARS = (float, numbers.Real, np.bool_)
 
 
@@ -15,10 +17,10 @@ def scalars_of(infos: Mapping[int, Mapping[Any, Any]], count: int) -> dict[str, 
 
     def enter(index: int, info: Mapping[Any, Any], prefix: str) -> None:
         for key, value in info.items():
-            if isinstance(value, _SCALARS) or (isinstance(value, np.ndarray) and _is_number(value)):
+            if (number := _as_number(key, value)) is not None:
                 if (name := f"{prefix}{key}") not in columns:
                     columns[name] = np.array([np.nan] * count)
-                columns[name][index] = value
+                columns[name][index] = number
             elif isinstance(value, Mapping):
                 enter(index, value, f"{prefix}{key}/")
 
@@ -38,8 +40,8 @@ def scalar_columns(info: Mapping[Any, Any], count: int) -> dict[str, np.ndarray]
             found = {f"{key}/{name}": x for name, x in scalar_columns(value, count).items()}
         elif getattr(value, "shape", None) == (count,) and value.dtype.kind in "biuf":
             found = {str(key): value}
-        elif getattr(value, "shape", None) == (count,):
-            # Gymnasium gathers NumPy's booleans as objects.
+        elif getattr(value, "shape", ())[:1] == (count,):
+            # Gymnasium gathers NumPy's booleans as objects, and arrays in rows.
             found = scalars_of({index: {key: item} for index, item in enumerate(value)}, count)
         columns |= {
             name: np.where(info.get(f"_{key}", True), x, np.nan) for name, x in found.items()
@@ -47,5 +49,12 @@ def scalar_columns(info: Mapping[Any, Any], count: int) -> dict[str, np.ndarray]
     return columns
 
 
-def _is_number(value: np.ndarray) -> bool:
-    return value.shape == () and value.dtype.kind in "biuf"
+def _as_number(key: Any, value: Any) -> Any:
+    """A scalar, or an array of one. Of several successes, it is the share."""
+    if isinstance(value, _SCALARS):
+        return value
+    is_success = key == SUCCESS and (hasattr(value, "shape") or isinstance(value, list | tuple))
+    if not (is_success or getattr(value, "shape", None) in ((), (1,), (1, 1))):
+        return None
+    array = np.asarray(value)
+    return array.mean() if array.size and array.dtype.kind in "biuf" else None

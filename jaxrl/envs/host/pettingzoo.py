@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxrl.core.errors import InputError, missing_extra, refuse_unknown, unknown_name
-from jaxrl.envs.host.base import HostEnv, gives_again
+from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.creators import Arguments, build_first
 from jaxrl.envs.host.modules import import_module
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.parallel import ParallelEnv
 from jaxrl.envs.host.parallel_batch import ParallelEnvs
 
-_OPTIONS = ["max_episode_steps", "action_repeat", "workers", "action_mask"]
+OPTIONS = ["max_episode_steps", "action_repeat", "workers", "action_mask"]
 _EXAMPLE = "pettingzoo:mpe2.simple_spread_v4"
 _TURN_BASED = "is turn-based, and agents here act at once: jaxrl takes parallel environments only"
 
@@ -29,10 +29,8 @@ def is_pettingzoo(env: Any) -> bool:
 
 def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> ParallelEnvs:
     """Adapts the user's object, or else what `make` builds, of which `first` is used up."""
-    if make is not None and gives_again(make, first):
-        make = None
     with contextlib.nullcontext() if make is None else contextlib.closing(first):
-        refuse_unknown("setting for an environment object", given, _OPTIONS)
+        refuse_unknown("setting for an environment object", given, OPTIONS)
         if hasattr(first, "agent_iter"):
             raise InputError(f"{first} {_TURN_BASED}, as from parallel_env()")
         if not hasattr(first, "possible_agents"):
@@ -52,14 +50,14 @@ def names() -> list[str]:
 
 def settings(name: str) -> list[str]:
     """Ours, and the arguments that the environment names."""
-    return [*dict.fromkeys([*_OPTIONS, *_arguments(_creators(name)).named])]
+    return [*dict.fromkeys([*OPTIONS, *_arguments(_creators(name)).named])]
 
 
 def make(name: str, given: dict[str, Any]) -> HostEnv:
     """Builds a module's `parallel_env`, or an ID of the registry."""
     creators = _creators(name)
     taken = _arguments(creators)
-    ours, arguments = taken.split(name, given, _OPTIONS)
+    ours, arguments = taken.split(name, given, OPTIONS)
     # Or else the environment's own limit would cut a longer one short.
     if "max_cycles" in taken.named and (limit := HostOptions(**ours).max_episode_steps):
         arguments.setdefault("max_cycles", limit)

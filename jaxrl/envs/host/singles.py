@@ -17,6 +17,7 @@ from jaxrl.envs.host.copies import Copies, GymEnv, build, wrap
 from jaxrl.envs.host.copies_vector import CopiesVector
 from jaxrl.envs.host.goal_rules import rules_of
 from jaxrl.envs.host.masks import can_take_mask, with_mask_space
+from jaxrl.envs.host.normalizers import find_normalizers, read_standardization
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.workers import Workers, pickled
 
@@ -61,6 +62,8 @@ class SingleEnvs(HostEnv):
             raise InputError("the environment's reset must return (obs, info), as Gymnasium's do")
         arrays.check_first_obs(self.spec, start[0])
         self.goal_rules = rules_of(first, options)
+        self.normalizers = tuple(find_normalizers(first))
+        self.standardization = read_standardization(first)
 
         wants_mask = options.action_mask and can_take_mask(self.spec)
         self._asks_mask = wants_mask and first.has_wrapper_attr("action_masks")

@@ -15,6 +15,12 @@ from jaxrl.envs.host.autoreset import Autoreset, GymVector
 from jaxrl.envs.host.base import HostEnv, HostVector, blaming_the_environment, copying
 from jaxrl.envs.host.goal_rules import rules_of
 from jaxrl.envs.host.masks import can_take_mask, with_mask_space
+from jaxrl.envs.host.normalizers import (
+    OBSERVATIONS,
+    RETURNS,
+    find_normalizers,
+    read_standardization,
+)
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.singles import limit_of_wrappers
 
@@ -41,13 +47,20 @@ class VectorEnvs(HostEnv):
             _, info = first.reset(seed=0)
         if not isinstance(info, dict):
             raise InputError("a vector environment's info must be a dict; leave out DictInfoToList")
-        if self.spec.has_part(DESIRED_GOAL):
-            self.goal_rules = rules_of(_one_copy(first), options)
+        has_goals = self.spec.has_part(DESIRED_GOAL)
+        inner = first.unwrapped
+        is_asked = has_goals or any(_copies_have(inner, x) for x in (OBSERVATIONS, RETURNS))
+        single = _one_copy(first) if is_asked else inner
+        if has_goals:
+            self.goal_rules = rules_of(single, options)
+        self._normalizers_of_copy = find_normalizers(single)
+        self.normalizers = tuple(find_normalizers(first, single))
+        self.standardization = read_standardization(first, single)
         wants_mask = options.action_mask and can_take_mask(self.spec)
         self._adds_mask = wants_mask and ACTION_MASK in info
         if self._adds_mask:
             self.spec = with_mask_space(self.spec)
-        elif wants_mask and _has_mask_method(first.unwrapped):
+        elif wants_mask and _copies_have(inner, "action_masks"):
             warnings.warn(
                 "action_masks() is not used inside a vector environment; put the mask into info, "
                 "or pass a function that builds a single environment",
@@ -55,7 +68,13 @@ class VectorEnvs(HostEnv):
             )
 
     def start(self, count: int, *, to_render: bool) -> HostVector:
-        return Autoreset(self._make(), self.spec, self._adds_mask, closes=not self.is_borrowed)
+        return Autoreset(
+            self._make(),
+            self.spec,
+            self._adds_mask,
+            self._normalizers_of_copy,
+            closes=not self.is_borrowed,
+        )
 
     def spare(self) -> HostEnv:
         if not self.is_borrowed:
@@ -67,10 +86,10 @@ class VectorEnvs(HostEnv):
         return twin
 
 
-def _has_mask_method(envs: GymVector) -> bool:
+def _copies_have(envs: GymVector, attribute: str) -> bool:
     if not isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
         return False
-    return any(envs.call("has_wrapper_attr", "action_masks"))
+    return any(envs.call("has_wrapper_attr", attribute))
 
 
 def _one_copy(envs: GymVector) -> Any:

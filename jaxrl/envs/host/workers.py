@@ -61,10 +61,10 @@ class Workers:
             unfinished.pop_all()
 
     def reset(self, seeds: dict[int, int | None]) -> dict[int, tuple[Any, ...]]:
-        return self._ask("reset", seeds)
+        return self.call("reset", seeds)
 
     def step(self, actions: dict[int, Any]) -> dict[int, tuple[Any, ...]]:
-        return self._ask("step", actions)
+        return self.call("step", actions)
 
     def close(self) -> None:
         """A worker ends with its input. One that lingers is killed, with all that it started."""
@@ -83,7 +83,7 @@ class Workers:
             process.wait()
         self._processes = []
 
-    def _ask(self, method: str, arguments: dict[int, Any]) -> dict[int, tuple[Any, ...]]:
+    def call(self, method: str, arguments: dict[int, Any]) -> dict[int, Any]:
         asked = []
         for process, share in zip(self._processes, self._shares, strict=True):
             if own := {index: arguments[index] for index in share if index in arguments}:

@@ -17,6 +17,7 @@ from jaxrl.core.spaces import Box
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, Key, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, SIZE, read_amplitudes, read_value
+from jaxrl.ops.precision import at_full_precision
 from jaxrl.ops.random import fused
 
 Bounds = Box | tuple[ArrayLike, ArrayLike]
@@ -78,7 +79,8 @@ class Plant(Environment):
         name: str = "plant",
         state_names: Sequence[str] | None = None,
     ) -> None:
-        self.dynamics, self.name = dynamics, name
+        self.dynamics = at_full_precision(dynamics) if callable(dynamics) else dynamics
+        self.name = name
         self.safe = safe if callable(safe) else _read_box("safe", safe)
         self.inputs = _finite("inputs", _read_box("inputs", inputs))
         self.starts = self._read_starts(starts)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import shutil
 import zlib
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ import numpy as np
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
-from jaxrl.ops.trees import is_key, named_leaves, replace_leaves
+from jaxrl.ops.trees import host_zeros, is_key, named_leaves, replace_leaves
 from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage.arrays import read_store, write_store
 from jaxrl.runs.storage.files import PARTIAL, read_json, sync, to_json, write_json
@@ -24,6 +25,8 @@ AGENT, MEMORY = "state.agent", "state.memory"
 
 FORMER = ".former"
 _INDEX = "checkpoint.json"
+# The paths of arrays that the first release did not store. Where one is missing, it is zeros.
+ADDED_LATER = re.compile(r".*\.((mean|variance|total)_remainder|info\.steps)")
 
 
 class DamagedCheckpointError(InputError):
@@ -139,6 +142,10 @@ class Checkpoint:
         """Says whether any array's path starts with `part`."""
         return any(name.startswith(f"{part}.") for name in self.shapes)
 
+    def predates(self, name: str) -> bool:
+        """Says whether it was written before checkpoints had an array at this path."""
+        return name not in self.shapes and ADDED_LATER.fullmatch(name) is not None
+
     def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
         """The arrays at these paths."""
         shapes = {name: self.shapes[name] for name in names}
@@ -155,7 +162,8 @@ class Checkpoint:
 
     def restore(self, like: PyTree, cure: str) -> PyTree:
         """Reads the leaves that `like` describes, on the host. `cure` is for one that misfits."""
-        wanted = named_leaves(like)
+        leaves = named_leaves(like)
+        wanted = {name: leaf for name, leaf in leaves.items() if not self.predates(name)}
         for name, leaf in wanted.items():
             stored = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
             if (self.shapes.get(name), self._dtypes.get(name)) != (stored.shape, stored.dtype.name):
@@ -167,7 +175,8 @@ class Checkpoint:
         for name, leaf in wanted.items():
             if is_key(leaf):
                 arrays[name] = jax.random.wrap_key_data(arrays[name], dtype=leaf.dtype)
-        return replace_leaves(like, arrays)
+        added = host_zeros({name: leaf for name, leaf in leaves.items() if name not in wanted})
+        return replace_leaves(like, arrays | added)
 
     def _verify(self, store: str) -> None:
         """The store has no checksums of its own on the arrays' content."""

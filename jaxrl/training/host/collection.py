@@ -72,7 +72,9 @@ class HostCollector:
 
         def collect(agent: Agent[Any], agent_state: AgentState, state: Any) -> Collected:
             draft = self.blank(agent, agent_state)
-            figures = jnp.zeros((Figures.rows(self._spec), agent.update_every, self.num_envs))
+            figures = jnp.zeros(
+                (Figures.rows(self._spec), agent.update_every, self.num_envs), jnp.float32
+            )
             return self.finish(agent, state, draft, draft.written[0], figures)
 
         shapes: Collected = jax.eval_shape(collect, agent, agent_state, state)

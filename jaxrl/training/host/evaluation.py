@@ -1,10 +1,11 @@
 """Evaluation on whole episodes of a host environment."""
 
+import contextlib
 import functools
 import itertools
 import math
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,16 +13,24 @@ import numpy as np
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, Key, PyTree
 from jaxrl.core.values import SIZE, read_value
-from jaxrl.envs.host.base import HostEnv, blaming_the_environment
+from jaxrl.envs.host.base import (
+    HostEnv,
+    HostVector,
+    blaming_the_environment,
+    keeping_global_generators,
+)
 from jaxrl.envs.host.episodes import HostEpisodes, draw_seeds
+from jaxrl.envs.host.normalizers import OBSERVATIONS
 from jaxrl.training import processes
 from jaxrl.training.host.collection import safe_env_action
-from jaxrl.training.outcomes import Outcomes
+from jaxrl.training.outcomes import ATTEMPTS, Outcomes
 
-_COPIES = 8
-_RESULTS_BESIDE_RETURNS = 2
+_MOST_COPIES = 8
+# The attempts that were dropped, the length and the success.
+_ROWS_BEFORE_RETURNS = 3
 # A noise-free policy can walk into a wall for ever.
 _STEPS_WITHOUT_A_LIMIT = 10_000
 
@@ -37,23 +46,31 @@ def play_on_host(
     """`[player, episode]` outcomes. Each copy plays one a round, so short ones are not favoured."""
     episodes = read_value("episodes", episodes, int, SIZE)
     own = -(-episodes // jax.process_count()) if in_all_processes else episodes
-    first, count = own * jax.process_index() * in_all_processes, env.size or min(own, _COPIES)
-    rows = _RESULTS_BESIDE_RETURNS + math.prod(env.spec.reward_shape)
-    results = np.zeros((rows, len(players), -(-own // count), count))
-    with env.open(count) as vector:
+    first = own * jax.process_index() if in_all_processes else 0
+    count = count_copies(env, own)
+    by_player = []
+    with _open_to_play(env, count) as vector:
         for index, (agent, state, key) in enumerate(players):
-            for turn in range(results.shape[2]):
-                under_way = HostEpisodes(vector, _start_seeds(key, first + turn * count, count))
-                playing = turn * count + np.arange(count) < own
-                player = _Player(agent, state, jax.random.fold_in(key, turn), count, explore)
-                results[:, index, turn] = _play_round(player, under_way, playing, env)
-    results = results.reshape(*results.shape[:2], -1)[..., :own]
+            _freeze_statistics(vector, env, index, count)
+            make_player = functools.partial(_Player, agent, state, count=count, explore=explore)
+            by_player.append(_play_episodes(make_player, key, vector, count, first, own))
+    results = np.stack(by_player, axis=1)
     if in_all_processes:
         results = np.concatenate(processes.gather(results.tolist()), axis=-1)
-    lengths, success, *returns = results[..., :episodes]
+    dropped, lengths, success, *returns = results[..., :episodes]
     totals = np.stack(returns, axis=-1).reshape(*lengths.shape, *env.spec.reward_shape)
-    reported = None if np.isnan(success).all() else np.nan_to_num(success)
-    return Outcomes.of(env.spec, totals.astype(np.float32), lengths.astype(np.int32), reported)
+    return Outcomes.of(
+        env.spec,
+        totals.astype(np.float32),
+        lengths.astype(np.int32),
+        None if np.isnan(success).all() else np.nan_to_num(success),
+        dropped.astype(np.int32),
+    )
+
+
+def count_copies(env: HostEnv, episodes: int) -> int:
+    """How many an evaluation of so many episodes opens."""
+    return env.size or min(episodes, env.eval_copies, _MOST_COPIES)
 
 
 def film_on_host(
@@ -69,7 +86,8 @@ def film_on_host(
     """Every `stride`-th picture of an episode and its last, with the steps and return so far."""
     count = env.size or 1
     player = _Player(agent, state, jax.random.fold_in(key, 0), count, explore)
-    with env.open(count, to_render=True) as vector:
+    with _open_to_play(env, count, to_render=True) as vector:
+        _freeze_statistics(vector, env, 0, count)
         under_way, total, is_last = HostEpisodes(vector, _start_seeds(key, 0, count)), 0.0, False
         for time in itertools.count():
             if is_last or time % stride == 0:
@@ -81,6 +99,31 @@ def film_on_host(
             _, figures = under_way.step(player.act(under_way.obs), restarts=count > 1)
             total = float(figures.total_reward[0].mean())
             is_last = under_way.ended[0] or time + 1 == limit
+
+
+@contextlib.contextmanager
+def _open_to_play(env: HostEnv, count: int, *, to_render: bool = False) -> Iterator[HostVector]:
+    """Leaves no trace in what training uses: the global generators, and the user's own object."""
+    with keeping_global_generators(), env.open(count, to_render=to_render) as vector:
+        before = vector.statistics() if env.is_borrowed and env.normalizers else None
+        try:
+            yield vector
+        finally:
+            if before:
+                with blaming_the_environment():
+                    vector.use_statistics(before, frozen=False)
+
+
+def _freeze_statistics(vector: HostVector, env: HostEnv, player: int, count: int) -> None:
+    if env.eval_statistics:
+        with blaming_the_environment():
+            vector.use_statistics([env.eval_statistics[player]] * count, frozen=True)
+    elif OBSERVATIONS in env.normalizers and not env.is_borrowed:
+        warnings.warn(
+            "NormalizeObservation starts from empty statistics, since those of training are not "
+            "known here",
+            stacklevel=2,
+        )
 
 
 class _Player:
@@ -109,15 +152,42 @@ def _start_seeds(key: Key, first: int, count: int) -> list[int]:
     return draw_seeds(np.asarray(jax.random.key_data(key)).tolist(), first + count)[first:]
 
 
+def _play_episodes(
+    make_player: Callable[[Key], _Player],
+    key: Key,
+    vector: HostVector,
+    count: int,
+    first: int,
+    episodes: int,
+) -> np.ndarray:
+    """Rows of the dropped attempts, and of what `_play_round` gives, with a column per episode."""
+    rows = _ROWS_BEFORE_RETURNS + math.prod(vector.spec.reward_shape)
+    results = np.zeros((rows, episodes))
+    for attempt in range(ATTEMPTS):
+        pending = np.flatnonzero(results[0] == attempt)
+        if not pending.size:
+            break
+        seeds = np.array(_start_seeds(key, first, episodes))
+        for turn, start in enumerate(range(0, len(pending), count)):
+            chosen = pending[start : start + count]
+            under_way = HostEpisodes(vector, seeds[np.resize(chosen, count)].tolist())
+            player = make_player(jax.random.fold_in(key, turn))
+            played = _play_round(player, under_way, np.arange(count) < len(chosen), vector.spec)
+            results[1:, chosen] = played[:, : len(chosen)]
+            results[0, chosen] += np.isnan(results[-1, chosen])
+        key = jax.random.split(key)[1]
+    return results
+
+
 def _play_round(
-    player: _Player, under_way: HostEpisodes, playing: np.ndarray, env: HostEnv
+    player: _Player, under_way: HostEpisodes, playing: np.ndarray, spec: EnvSpec
 ) -> np.ndarray:
     """Rows of the length, the success and each agent's return in each copy's first episode."""
     results = np.array(np.nan)
-    has_limit = env.spec.max_episode_steps is not None
+    has_limit = spec.max_episode_steps is not None
     for _ in itertools.count() if has_limit else range(_STEPS_WITHOUT_A_LIMIT):
         step, figures = under_way.step(player.act(under_way.obs), playing)
-        returns = np.atleast_2d(figures.total_reward.T)
+        returns = np.where(under_way.is_broken, np.nan, np.atleast_2d(figures.total_reward.T))
         now = np.broadcast_arrays(figures.length, step.info.get(SUCCESS, np.nan), *returns)
         results, playing = np.where(playing, now, results), playing & ~under_way.ended
         if not playing.any():

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,13 @@ from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.goals import Question, Verdict
 from jaxrl.core.types import PyTree
-from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.host.base import HostEnv, blaming_the_environment, keeping_global_generators
 from jaxrl.envs.host.episodes import Figures, HostEpisodes, draw_seeds
+from jaxrl.envs.host.normalizers import Statistics, pooled
 from jaxrl.training import processes
 from jaxrl.training.evaluation import evaluate_seeds
 from jaxrl.training.host.calls import HostCalls
+from jaxrl.training.host.evaluation import count_copies
 from jaxrl.training.host.info import InfoLog
 from jaxrl.training.layout import Layout
 from jaxrl.training.loop import Loop, RunState
@@ -61,14 +63,34 @@ class HostPrograms(Programs):
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             super().compile(with_start=with_start, meanwhile=meanwhile)
 
-    def open(self, states: RunState, steps: int, stack: contextlib.ExitStack) -> RunState:
+    def open(
+        self,
+        states: RunState,
+        steps: int,
+        stack: contextlib.ExitStack,
+        env_statistics: Sequence[Statistics] = (),
+    ) -> RunState:
         """Starts fresh episodes, from seeds that depend on the run's and on its steps so far."""
         seeds = [draw_seeds([x, steps], self.loop.num_envs) for x in self.members.seed.tolist()]
-        own = np.array(seeds)[self._slots.clip(max=len(seeds) - 1), self._places].tolist()
-        self._episodes = HostEpisodes(stack.enter_context(self._env.open(len(own))), own)
+        owners = self._slots.clip(max=len(seeds) - 1)
+        self._opened = stack.enter_context(contextlib.ExitStack())
+        self._vector = self._opened.enter_context(self._env.open(len(owners)))
+        self._statistics = env_statistics
+        if env_statistics:
+            with blaming_the_environment():
+                self._vector.use_statistics([env_statistics[x] for x in owners], frozen=False)
+        self._episodes = HostEpisodes(self._vector, np.array(seeds)[owners, self._places].tolist())
         begun: tuple[RunState, PyTree] = self._compiled["begin"](self._members, *split(states))
         states, self._drafts = begun
         return states
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def try_evaluating(self) -> None:
+        env = self._eval_env.for_evaluation(self.loop.num_envs, ())
+        with keeping_global_generators(), env.open(count_copies(env, self._eval_episodes)):
+            pass
 
     def chunk(
         self, states: RunState, tally: Tally, iterations: int, droppable: Droppable
@@ -102,16 +124,31 @@ class HostPrograms(Programs):
         result = self._report(found, done, failure)
         of_info = info.added_to({name: tally[name] for name in tally.keys() - on_device.keys()})
         metrics = result.metrics | InfoLog.read(of_info)
-        return states, result._replace(tally=result.tally | of_info, metrics=metrics)
+        # After a failure, the copies may be unable to answer.
+        if self._env.normalizers and failure is None:
+            self._statistics = self._pool_statistics()
+        return states, result._replace(
+            tally=result.tally | of_info, metrics=metrics, env_statistics=self._statistics
+        )
 
     def evaluate(self, agents: AgentState) -> Outcomes:
         return evaluate_seeds(
             self.members,
             self.layout.fetch(agents),
-            env=self._eval_env,
+            env=self._eval_env.for_evaluation(self.loop.num_envs, self._statistics),
             episodes=self._eval_episodes,
             in_all_processes=True,
         )
+
+    def _pool_statistics(self) -> list[Statistics]:
+        """For each member, over its copies in all processes."""
+        with blaming_the_environment():
+            own = list(zip(self._slots.tolist(), self._vector.statistics(), strict=True))
+        copies = [copy for of_process in processes.gather(own) for copy in of_process]
+        return [
+            pooled([statistics for slot, statistics in copies if slot == member])
+            for member in range(len(self.members))
+        ]
 
     def _judge(self, questions: Question) -> Verdict:
         assert self._env.goal_rules
