@@ -63,10 +63,10 @@ def control(
 def export(folder: str, format_: str | None, out: str | None, seed: int | None, best: bool) -> None:
     """Write a run's policy for a robot or a verifier."""
     from jaxrl.export.writing import read_format, suffix
+    from jaxrl.runs.storage.destination import check_file
 
-    path = (
-        Path(folder, "policy" + suffix((format_ or "onnx").lower())) if out is None else Path(out)
-    )
+    default = Path(folder, "policy" + suffix((format_ or "onnx").lower()))
+    path = check_file(default if out is None else out)
     format_ = read_format(format_, path)
     run = jaxrl.load(folder)
     policy = (run.best() if best else run).policy(seed)

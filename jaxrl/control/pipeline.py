@@ -14,12 +14,13 @@ from jaxrl.control.controllers import lqr
 from jaxrl.control.experts import paper_experts, train_experts
 from jaxrl.control.falsification import falsify
 from jaxrl.control.recipe import read_recipe
-from jaxrl.control.result import STUDENTS, PipelineResult, check_empty
+from jaxrl.control.result import STUDENTS, PipelineResult
 from jaxrl.control.stage import safest
 from jaxrl.core.errors import InputError
-from jaxrl.core.values import SEED, read_path, read_value
+from jaxrl.core.values import SEED, read_value
 from jaxrl.envs.plants.built_in import make_plant
 from jaxrl.envs.plants.plant import Plant
+from jaxrl.runs.storage.destination import check_empty_folder
 
 _EXPERTS = 2
 
@@ -51,7 +52,7 @@ def run_pipeline(
     if experts is not None:
         Switching(built, experts)  # It checks them.
     if out is not None:
-        check_empty(read_path(out))
+        check_empty_folder(out)
     expert_key, switching_key, mixing_key = jax.random.split(jax.random.key(seed), 3)
 
     def announce(stage: str) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import importlib.util
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,10 @@ import numpy as np
 from jaxrl.control.assessment import CONDITIONS, Assessment
 from jaxrl.control.portraits import draw_portraits
 from jaxrl.core.errors import InputError
-from jaxrl.core.values import read_path
 from jaxrl.envs.plants.plant import Plant
 from jaxrl.export.writing import suffix, write_controller
-from jaxrl.runs.storage.files import replacing, write_json
+from jaxrl.runs.storage.destination import check_empty_folder, saving
+from jaxrl.runs.storage.files import to_json
 from jaxrl.runs.stored_config import encode_value
 from jaxrl.runs.views.figure import Figure, as_png
 
@@ -86,8 +85,7 @@ class PipelineResult:
 
     def save(self, folder: str | Path) -> None:
         """Writes the table, the portraits and the networks into a new or empty folder."""
-        check_empty(folder := read_path(folder))
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = check_empty_folder(folder)
         for name in (name for name in self.controllers if name.startswith("expert")):
             # Only those that are dense networks have such a file.
             with contextlib.suppress(InputError):
@@ -100,26 +98,18 @@ class PipelineResult:
                     self._export(name, folder, format_)
                 except InputError as error:
                     refusals.append(f"The {name} has no {format_} file: {error}.")
-        for name, content in {
+        contents = {
             "table.txt": "\n".join([repr(self), *refusals, ""]).encode(),
             "portraits.png": as_png(self.plot()),
-        }.items():
-            with replacing(folder / name) as file:
+            "table.json": f"{to_json(self.table(), indent=2)}\n".encode(),
+        }
+        for name, content in contents.items():
+            with saving(folder / name) as file:
                 file.write(content)
-        write_json(folder / "table.json", self.table())
 
     def _export(self, name: str, folder: Path, format_: str) -> None:
         path = folder / (name.replace(" ", "_") + suffix(format_))
         write_controller(self.controllers[name], path, format=format_)
-
-
-def check_empty(folder: Path) -> None:
-    """Refuses a place that holds anything, or that cannot be written."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is no empty folder; choose a new one")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise InputError(f"cannot write {folder}: {nearest} is no folder that you may write in")
 
 
 def _cell(number: float | None) -> str:

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxrl.core.errors import InputError, missing_extra, refuse_unknown
-from jaxrl.core.values import read_path
 from jaxrl.export.dense import DenseController
 from jaxrl.export.layers import as_dense
-from jaxrl.runs.storage.files import replacing
+from jaxrl.runs.storage.destination import check_file, saving
 
 _FORMATS = ("onnx", "reachnn", "polar")
 
@@ -25,22 +24,16 @@ def write_controller(source: Any, path: str | Path, *, format: str | None = None
     Raises:
         InputError: Names what the format cannot express exactly.
     """
-    path = read_path(path)
+    path = check_file(path)
     format = read_format(format, path)
     content = _as_onnx(source) if format == "onnx" else _as_text(as_dense(source), format)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(content)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    with saving(path) as file:
+        file.write(content)
 
 
 def read_format(name: str | None, path: Path) -> str:
     """The format's name in lower case, checked against the path."""
     is_onnx = path.suffix.lower() == ".onnx"
-    if not path.name:
-        raise InputError(f"{path} is a folder; name a file")
     if name is None and not is_onnx:
         raise InputError(f"name the format of {path}: {', '.join(_FORMATS)}")
     refuse_unknown("format", [name := str(name or "onnx").lower()], _FORMATS)

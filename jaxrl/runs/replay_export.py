@@ -13,13 +13,14 @@ from jaxrl.memory.replay import Cursor, ReplayState, contents
 from jaxrl.ops.trees import replace_leaves
 from jaxrl.runs.storage import checkpoints
 from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint
+from jaxrl.runs.storage.destination import check_file
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.storage.replay_file import check_single_agent, write_replay_file
 
 
 def export_replay(folder: RunFolder, seed_index: int, path: Path) -> int:
     """Writes one seed's replay to a new `.npz` file, and returns how many transitions it holds."""
-    if path.exists():
+    if check_file(path).exists():
         raise InputError(f"{path} exists already; choose another name for the replay")
 
     def read(checkpoint: Checkpoint) -> Transition:
@@ -35,7 +36,6 @@ def export_replay(folder: RunFolder, seed_index: int, path: Path) -> int:
     spec = folder.read_spec()
     check_single_agent(spec)
     held = checkpoints.read_newest(folder, read)
-    path.parent.mkdir(parents=True, exist_ok=True)
     return write_replay_file(path, held, spec)
 
 

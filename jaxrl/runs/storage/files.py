@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,6 +12,14 @@ from typing import Any, BinaryIO
 from jaxrl.core.errors import InputError
 
 PARTIAL = ".partial"
+# A `Path` keeps only one slash of gs://bucket. A single letter is a drive on Windows.
+_URL = re.compile(r"[A-Za-z][\w+.:-]+:(/|$)")
+
+
+def refuse_url(path: str | Path) -> None:
+    """A URL would become a local folder of the name `gs:`."""
+    if _URL.match(Path(path).as_posix()):
+        raise InputError(f"{path} is a URL; give a local path, or mount the bucket")
 
 
 @contextlib.contextmanager

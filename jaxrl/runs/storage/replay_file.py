@@ -13,7 +13,7 @@ from jaxrl.core.spaces import ArraySpace, Box, map_space
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Transition
 from jaxrl.ops.trees import named_leaves, replace_leaves
-from jaxrl.runs.storage.files import replacing
+from jaxrl.runs.storage.destination import saving
 
 # Our name first, then those of common offline datasets.
 _NAMES = {
@@ -35,7 +35,7 @@ def write_replay_file(path: Path, held: Transition, spec: EnvSpec) -> int:
         truncated=held.truncated | ~(goes_on | held.terminated),
     )
     valid = held.valid.T
-    with replacing(path) as file:
+    with saving(path) as file:
         leaves = named_leaves({name: getattr(held, name) for name in _NAMES})
         np.savez(file, **{name: leaf.swapaxes(0, 1)[valid] for name, leaf in leaves.items()})
     return int(valid.sum())

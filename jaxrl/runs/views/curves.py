@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from jaxrl.core.errors import InputError, refuse_unknown
-from jaxrl.core.values import read_path, read_value
-from jaxrl.runs.views.drawing import AS_TYPED, save, shortened
+from jaxrl.core.values import read_value
+from jaxrl.runs.views.drawing import AS_TYPED, check_picture, save, shortened
 from jaxrl.runs.views.experiments import Experiment, History, group, names
 from jaxrl.runs.views.intervals import with_interval
 
@@ -40,6 +40,7 @@ def draw(
     """
     from jaxrl.runs.views.figure import Figure
 
+    check_picture(path)
     x = read_value("x", x, Literal["steps", "seconds"])
     if not runs:
         raise InputError("name at least one run to plot")
@@ -70,7 +71,7 @@ def draw(
     panels[0].set_title(shortened(title), **AS_TYPED)
     panels[-1].set(xlabel=_AXES[x], xlim=(0, None))
     if path is not None:
-        save(figure, read_path(path))
+        save(figure, path)
     return figure
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.text import printable
+from jaxrl.runs.storage.destination import check_file, saving
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,10 +22,22 @@ def shortened(text: str) -> str:
     return text if len(text) <= _MAX_LETTERS else f"{text[:half]}…{text[-half:]}"
 
 
-def save(figure: "Figure", path: Path) -> None:
-    """In the format that the suffix names."""
-    formats = figure.canvas.get_supported_filetypes()
-    if path.suffix.lower().removeprefix(".") not in formats:
+def check_picture(path: str | Path | None) -> None:
+    """Refuses a path that `save` would refuse, before the picture is drawn."""
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if path is None:
+        return
+    check_file(path)
+    if _format(path) not in FigureCanvasBase.get_supported_filetypes():
         raise InputError(f"cannot tell a picture format from {path}; end it in .png, .svg or .pdf")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
+
+
+def save(figure: "Figure", path: str | Path) -> None:
+    """In the format that the suffix names."""
+    with saving(path) as file:
+        figure.savefig(file, format=_format(path))
+
+
+def _format(path: str | Path) -> str:
+    return Path(path).suffix.lower().removeprefix(".")

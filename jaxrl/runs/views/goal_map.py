@@ -9,12 +9,11 @@ from jaxrl.agents.add_ons.goal_gan import GoalGAN
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.goals import bounded_goal_space, goal_space
-from jaxrl.core.values import read_path
 from jaxrl.envs.goal_rules import check_takes_goals
 from jaxrl.envs.registry import AnyEnv
 from jaxrl.ops.trees import take
 from jaxrl.runs.config import Config
-from jaxrl.runs.views.drawing import AS_TYPED, save, shortened
+from jaxrl.runs.views.drawing import AS_TYPED, check_picture, save, shortened
 from jaxrl.training.goal_rates import rate_seeds
 
 if TYPE_CHECKING:
@@ -54,6 +53,7 @@ class GoalMap:
         """Draws a panel for each of the first seeds of stacked states."""
         from jaxrl.runs.views.figure import Figure
 
+        check_picture(path)
         agent, seeds = self._config.agent, self._seeds
         rates = self._rate(take(states, slice(len(seeds))), seeds, 0).reshape(-1, _CELLS, _CELLS)
         figure = Figure(figsize=(2 + 2.8 * len(seeds), 3.9), dpi=110, layout="constrained")
@@ -71,5 +71,5 @@ class GoalMap:
         when = "" if steps is None else f", step {steps:,}"
         figure.suptitle(shortened(self._config.title) + when, fontsize="medium", **AS_TYPED)
         if path is not None:
-            save(figure, read_path(path))
+            save(figure, path)
         return figure

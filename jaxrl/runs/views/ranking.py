@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrl.core.text import as_typed, printable
-from jaxrl.core.values import read_path
 from jaxrl.runs.stored_config import OBJECT
-from jaxrl.runs.views.drawing import AS_TYPED, save, shortened
+from jaxrl.runs.views.drawing import AS_TYPED, check_picture, save, shortened
 from jaxrl.runs.views.markup import as_block, as_picture, as_table, escaped
 
 if TYPE_CHECKING:
@@ -46,6 +45,7 @@ def draw(title: str, ranking: Ranking, swept: Sequence[str], path: str | Path | 
     """Above, the best trials with their seeds; below, all trials against each of the settings."""
     from jaxrl.runs.views.figure import Figure
 
+    check_picture(path)
     best, names = ranking[:_MAX_ROWS], swept[:_MAX_PANELS]
     heights = 1.2 + 0.25 * len(best), 2.6
     figure = Figure(figsize=(8, sum(heights)), dpi=130, layout="constrained")
@@ -60,7 +60,7 @@ def draw(title: str, ranking: Ranking, swept: Sequence[str], path: str | Path | 
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
     if path is not None:
-        save(figure, read_path(path))
+        save(figure, path)
     return figure
 
 

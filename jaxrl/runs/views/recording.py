@@ -15,10 +15,10 @@ from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import Key
-from jaxrl.core.values import read_path
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv
 from jaxrl.envs.wrappers import steps_per_action, unwrapped
+from jaxrl.runs.storage.destination import check_file, saving
 from jaxrl.runs.views.markup import data_url
 from jaxrl.training.evaluation import record_episode
 from jaxrl.training.host.evaluation import film_on_host
@@ -47,10 +47,9 @@ class Recording:
 
     def save(self, path: str | Path) -> None:
         """Writes the file."""
-        path = read_path(path)
-        _check_suffix(path, self.suffix)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(self.content)
+        _check_path(path, self.suffix)
+        with saving(path) as file:
+            file.write(self.content)
 
     def _repr_html_(self) -> str:
         if self.suffix == ".gif":
@@ -76,7 +75,7 @@ def record(
             f"to be drawn, {type(inner).__name__} needs a method render(state, params)"
         )
     if path is not None:
-        _check_suffix(Path(path), suffix)
+        _check_path(path, suffix)
     if isinstance(env, HostEnv):
         recording = _record_on_host(agent, state, env, key, explore)
     else:
@@ -141,6 +140,6 @@ class _Film:
         return file.getvalue()
 
 
-def _check_suffix(path: Path, suffix: str) -> None:
-    if path.suffix.lower() != suffix:
+def _check_path(path: str | Path, suffix: str) -> None:
+    if check_file(path).suffix.lower() != suffix:
         raise InputError(f"this environment is recorded as {suffix}, so {path} must end in that")
