@@ -1,7 +1,10 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,8 @@ import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
 import jaxrl
+from jaxrl.runs.logs.wandb import WandbLog
+from jaxrl.runs.storage.folder import RunFolder
 from tests.probes import UNIT, small
 from tests.runs.tools import logged_rows, tensorboard_scalars, train
 
@@ -81,7 +86,7 @@ def test_tensorboard_and_the_callback_get_what_the_file_has(logged):
     assert {"actor_loss", "critic_loss", "entropy", "kl", "clip_fraction"} < rows[0].keys()
 
 
-def wandb_history(file):
+def wandb_records(file):
     """The file is a LevelDB log: after a header, records with 7 bytes of their own in front."""
     data, records = file.read_bytes()[7:], []
     assert len(data) < 32_000, "records span blocks"
@@ -89,12 +94,16 @@ def wandb_history(file):
         end = 7 + int.from_bytes(data[4:6], "little")
         records.append(Record.FromString(data[7:end]))
         data = data[end:]
+    return records
+
+
+def wandb_history(file):
     return [
         {
             item.key or item.nested_key[0]: json.loads(item.value_json)
             for item in record.history.item
         }
-        for record in records
+        for record in wandb_records(file)
         if record.HasField("history")
     ]
 
@@ -115,6 +124,24 @@ def test_weights_and_biases_gets_every_row_once_offline_also_after_a_resume(tmp_
     expected = [(x["steps"], x["critic_loss"]) for x in logged_rows(tmp_path / "run")[1::2]]
     history = wandb_history(first) + wandb_history(second)
     assert [(x["_step"], x["critic_loss"]) for x in history] == expected
+    # Without this mark, `wandb sync` starts the run's history afresh.
+    assert next(x.run for x in wandb_records(second) if x.HasField("run")).resume
+
+
+@pytest.mark.slow
+def test_online_gets_the_rows_of_an_offline_part_that_was_never_synced(
+    logged, tmp_path, monkeypatch
+):
+    run, rows = logged
+    folder = RunFolder(shutil.copytree(run.path, tmp_path / "run"))
+    folder.wandb_note.parent.mkdir()
+    folder.wandb_note.write_text('{"0": 321, "1": 321}')
+    sent = []
+    online = SimpleNamespace(offline=False, step=0, log=lambda _, step, commit: sent.append(step))
+    fake = mock.Mock(**{"init.return_value": online})
+    monkeypatch.setitem(sys.modules, "wandb", fake)
+    WandbLog(folder.read_config(None), folder, rows)
+    assert sent == [160, 160, 320, 320]
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

@@ -31,7 +31,6 @@ class WandbLog:
             group = f"{folder.path.parent.name}/{group}"
         self._runs: dict[int, Any] = {}
         try:
-            is_offline = wandb.setup().settings.mode in ("offline", "dryrun")
             for seed in config.run.seeds:
                 self._runs[seed] = wandb.init(
                     project=config.run.wandb_project,
@@ -40,7 +39,8 @@ class WandbLog:
                     group=group,
                     config=encode_config(config) | {"seed": seed},
                     dir=folder.path if folder else None,
-                    resume=None if is_offline else "allow",
+                    # Offline too: `wandb sync` then appends to the run, and does not replace it.
+                    resume="allow",
                     reinit="create_new",
                     settings=wandb.Settings(console="off", quiet=True),
                 )
@@ -49,8 +49,12 @@ class WandbLog:
             cure = f"; mend that, then `{folder.resume_command}`" if folder else ""
             raise RunError(f"Weights & Biases cannot start: {error}{cure}") from error
         # Offline, there is no server to ask how far a run has come, so the folder keeps a note.
+        # Online, the note does not count, since the rows that it covers may never have been synced.
+        is_offline = any(run.offline for run in self._runs.values())
         self._folder = folder if is_offline else None
-        noted = read_json(folder.wandb_note) if folder and folder.wandb_note.exists() else {}
+        noted = {}
+        if self._folder and self._folder.wandb_note.exists():
+            noted = read_json(self._folder.wandb_note)
         self._next_steps = {
             seed: max(run.step, noted.get(str(seed), 0)) for seed, run in self._runs.items()
         }
