@@ -1,4 +1,6 @@
 import shutil
+import tracemalloc
+import zipfile
 
 import jax
 import numpy as np
@@ -148,9 +150,32 @@ def test_a_dataset_with_other_names_and_shapes_gives_the_known_batch(tmp_path):
         (demonstration(obs=[0, 1e300, 0, 0]), "row 1 of obs"),
         (demonstration(action=np.zeros((4, 2))), "row 0 of action"),
         (demonstration(terminated=[0, 0, 0, 0.5]), "row 3 of terminated"),
-        (demonstration(reward=np.array([{}] * 4)), "cannot read"),
+        (demonstration(reward=np.array([{}] * 4)), "must be numbers .* not object"),
     ],
 )
 def test_a_bad_file_names_its_fault(tmp_path, arrays, message):
     with pytest.raises(jaxrl.InputError, match=message):
         read(tmp_path, arrays)
+
+
+@pytest.mark.parametrize(
+    ("name", "descr", "shape", "message"),
+    [
+        ("reward", "<f8", (10**12,), "holds 1,000,000,000,000 transitions"),
+        ("reward", "<f8", (4, 10**7), r"reward in .* shape \(4,\)"),
+        ("obs", "<f8", (10**8, 1), r"obs in .* shape \(4, 1\)"),
+        ("truncated", "|S100000000", (4,), "truncated in .* must be numbers"),
+    ],
+)
+def test_a_header_that_claims_a_huge_array_allocates_nothing(tmp_path, name, descr, shape, message):
+    np.savez(file := tmp_path / "file.npz", **demonstration(**{name: None}))
+    with zipfile.ZipFile(file, "a") as archive, archive.open(f"{name}.npy", "w") as member:
+        header = {"descr": descr, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_2_0(member, header)
+    tracemalloc.start()
+    try:
+        with pytest.raises(jaxrl.InputError, match=message):
+            read_replay_file(file, SPEC, 50, 1)
+        assert tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()

@@ -1,9 +1,12 @@
 """Transitions as an `.npz` file: one row each, in order of time, in the environment's own units."""
 
+import contextlib
+import io
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,6 +28,16 @@ _NAMES = {
     "truncated": ("truncated", "timeouts", "truncations"),
 }
 _ROUNDING = 1e-4
+# NumPy reads as long a header as a file claims, and only then refuses one of over 10,000 bytes.
+_HEADER_BYTES = 2**14
+
+
+class _Header(NamedTuple):
+    """What a member of the archive says of its array."""
+
+    member: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
 
 
 def write_replay_file(path: Path, held: Transition, spec: EnvSpec) -> int:
@@ -46,23 +59,26 @@ def read_replay_file(path: Path, spec: EnvSpec, length: int, num_envs: int) -> T
     check_single_agent(spec)
     parts = map_space(lambda part: part, spec.observation_space)
     observed = {"obs": parts, "next_obs": parts}
-    arrays = _read_arrays(path, [*named_leaves(observed), "action", "reward", "terminated"])
-    count = len(np.atleast_1d(arrays["reward"]))
-    if not 0 < count <= length * num_envs:
-        cure = f"; the replay takes {length * num_envs:,}, so raise replay_size" if count else ""
-        raise InputError(f"{path} holds {count:,} transitions{cure}")
-
-    def checked(name: str, space: ArraySpace, is_bounded: bool = True) -> np.ndarray:
-        return _checked(f"{name} in {path}", arrays[name], count, space, is_bounded)
-
-    arrays.setdefault("truncated", np.zeros(count))
     flag = Box(0, 1, (), np.uint8)
+    spaces = named_leaves(observed) | {
+        "action": spec.action_space,
+        "reward": Box(-np.inf, np.inf, ()),
+        "terminated": flag,
+        "truncated": flag,
+    }
+    arrays = _read_arrays(path, spaces, length * num_envs)
+    count = len(arrays["reward"])
+    arrays.setdefault("truncated", np.zeros(count))
+
+    def checked(name: str, is_bounded: bool = True) -> np.ndarray:
+        return _checked(f"{name} in {path}", arrays[name], spaces[name], is_bounded)
+
     # Environments often leave the bounds that their Box states.
     read = {
-        name: checked(name, x, not isinstance(x, Box)) for name, x in named_leaves(observed).items()
+        name: checked(name, not isinstance(x, Box)) for name, x in named_leaves(observed).items()
     }
     obs, next_obs = (replace_leaves(observed, read)[name] for name in observed)
-    terminated = checked("terminated", flag) > 0
+    terminated = checked("terminated") > 0
     # An n-step window must not run on where the next row is of another episode.
     matches = jax.tree.map(
         lambda x, y: (x[:-1] == y[1:]).all(axis=tuple(range(1, x.ndim))), next_obs, obs
@@ -70,11 +86,11 @@ def read_replay_file(path: Path, spec: EnvSpec, length: int, num_envs: int) -> T
     goes_on = np.append(np.all(jax.tree.leaves(matches), axis=0), False)
     rows: dict[str, Any] = {
         "obs": obs,
-        "action": spec.from_env_action(checked("action", spec.action_space)),
-        "reward": checked("reward", Box(-np.inf, np.inf, ())),
+        "action": spec.from_env_action(checked("action")),
+        "reward": checked("reward"),
         "next_obs": next_obs,
         "terminated": terminated,
-        "truncated": (checked("truncated", flag) > 0) | ~(goes_on | terminated),
+        "truncated": (checked("truncated") > 0) | ~(goes_on | terminated),
         "valid": np.ones(count, bool),
     }
     return _in_columns(Transition(**rows), num_envs)
@@ -86,30 +102,66 @@ def check_single_agent(spec: EnvSpec) -> None:
         raise InputError("a file of transitions holds a single agent's, and this run has several")
 
 
-def _read_arrays(path: Path, needed: list[str]) -> dict[str, np.ndarray]:
-    """The parts of an observation have names such as `obs.image` and `obs.0`."""
+def _read_arrays(path: Path, spaces: dict[str, ArraySpace], capacity: int) -> dict[str, np.ndarray]:
+    """Checks all headers first: a small file can claim, or unpack to, arrays of any size."""
+    with _opened(path) as archive:
+        headers = _read_headers(path, archive, list(spaces))
+        count = (headers["reward"].shape or (1,))[0]
+        if count < 1:
+            raise InputError(f"{path} holds {count:,} transitions")
+        if count > capacity:
+            raise InputError(
+                f"{path} holds {count:,} transitions; the replay takes {capacity:,}, so raise "
+                "replay_size"
+            )
+        for name, header in headers.items():
+            _check_header(f"{name} in {path}", header, (count, *spaces[name].shape))
+        arrays = {}
+        for name, header in headers.items():
+            with archive.open(header.member) as member:
+                array = np.lib.format.read_array(member, allow_pickle=False)
+            arrays[name] = array.reshape(count, *spaces[name].shape)
+    return arrays
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Names the file if opening or reading it fails."""
     try:
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):
                 raise InputError(f"{path} is not an .npz file; write it with numpy.savez")
-            file.seek(0)
-            archive = np.load(file, allow_pickle=False)
-            found = {
-                name: np.asarray(archive[alias])
-                for name in [*needed, "truncated"]
-                for alias in reversed(_aliases(name))
-                if alias in archive
-            }
+            with zipfile.ZipFile(file) as archive:
+                yield archive
     except InputError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(f"cannot read {path}: {cause}") from error
-    if missing := [name for name in needed if name not in found]:
+
+
+def _read_headers(path: Path, archive: zipfile.ZipFile, names: list[str]) -> dict[str, _Header]:
+    """The parts of an observation have names such as `obs.image` and `obs.0`."""
+    members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+    headers = {}
+    for name in names:
+        if found := [members[alias] for alias in _aliases(name) if alias in members]:
+            headers[name] = _read_header(archive, found[0])
+    if missing := [name for name in names if name not in headers and name != "truncated"]:
         raise InputError(
-            f"{path} lacks the array {' and '.join(missing)}; it has {', '.join(archive.files)}"
+            f"{path} lacks the array {' and '.join(missing)}; it has {', '.join(members)}"
         )
-    return found
+    return headers
+
+
+def _read_header(archive: zipfile.ZipFile, member: str) -> _Header:
+    with archive.open(member) as file:
+        start = io.BytesIO(file.read(_HEADER_BYTES))
+    if np.lib.format.read_magic(start) == (1, 0):
+        shape, _, dtype = np.lib.format.read_array_header_1_0(start)
+    else:
+        shape, _, dtype = np.lib.format.read_array_header_2_0(start)
+    return _Header(member, shape, dtype)
 
 
 def _aliases(name: str) -> list[str]:
@@ -117,17 +169,16 @@ def _aliases(name: str) -> list[str]:
     return [alias + dot + part for alias in _NAMES[field]]
 
 
-def _checked(
-    name: str, array: np.ndarray, count: int, space: ArraySpace, is_bounded: bool
-) -> np.ndarray:
-    shape = (count, *space.shape)
+def _check_header(name: str, header: _Header, shape: tuple[int, ...]) -> None:
     # A column of single numbers comes as [n] or as [n, 1].
-    is_shaped = [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
-    if not is_shaped or array.shape[:1] != (count,) or array.dtype.kind not in "biuf":
+    is_shaped = [n for n in header.shape if n != 1] == [n for n in shape if n != 1]
+    if not is_shaped or header.shape[:1] != shape[:1] or header.dtype.kind not in "biuf":
         raise InputError(
-            f"{name} must be numbers of the shape {shape}, not {array.dtype} of {array.shape}"
+            f"{name} must be numbers of the shape {shape}, not {header.dtype} of {header.shape}"
         )
-    array = array.reshape(shape)
+
+
+def _checked(name: str, array: np.ndarray, space: ArraySpace, is_bounded: bool) -> np.ndarray:
     with np.errstate(all="ignore"):
         cast = array.astype(space.dtype)
     fits = np.isfinite(cast) if space.dtype.kind == "f" else cast == array
