@@ -62,6 +62,7 @@ def control(
 @best_option
 def export(folder: str, format_: str | None, out: str | None, seed: int | None, best: bool) -> None:
     """Write a run's policy for a robot or a verifier."""
+    from jaxrl.export.reachnn import for_reachnn
     from jaxrl.export.writing import read_format, suffix
     from jaxrl.runs.storage.destination import check_file
 
@@ -72,6 +73,6 @@ def export(folder: str, format_: str | None, out: str | None, seed: int | None, 
     policy = (run.best() if best else run).policy(seed)
     jaxrl.export.write_controller(policy, path, format=format_)
     if format_ == "reachnn":
-        activations = jaxrl.export.as_dense(policy).activations
+        activations = for_reachnn(jaxrl.export.as_dense(policy)).activations
         show(f"Activations, which the file leaves out: {activations[0]}_{activations[-1]}")
     show(f"Policy: {path}")

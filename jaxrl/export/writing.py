@@ -8,6 +8,7 @@ import numpy as np
 from jaxrl.core.errors import InputError, missing_extra, refuse_unknown
 from jaxrl.export.dense import DenseController
 from jaxrl.export.layers import as_dense
+from jaxrl.export.reachnn import for_reachnn
 from jaxrl.runs.storage.destination import check_file, saving
 
 _FORMATS = ("onnx", "reachnn", "polar")
@@ -59,12 +60,9 @@ def _as_onnx(source: Any) -> bytes:
 
 
 def _as_text(controller: DenseController, format_: str) -> bytes:
+    if format_ == "reachnn":
+        controller = for_reachnn(controller)
     inputs, *hidden, outputs = controller.shape
-    if format_ == "reachnn" and len(set(controller.activations[:-1])) > 1:
-        raise InputError(
-            "reachnn has one activation for all hidden layers, so it cannot express "
-            f"{', '.join(controller.activations)}; export it as polar"
-        )
     layers = zip(controller.kernels, controller.biases, strict=True)
     numbers = np.concatenate([np.vstack(layer).T.ravel() for layer in layers])
     lines = [inputs, outputs, len(hidden), *hidden, *controller.activations * (format_ == "polar")]

@@ -1,13 +1,16 @@
 import itertools
 import re
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import jaxrl
 from jaxrl import DDPG, DQN, PPO, SAC, TD3
+from jaxrl.cli.main import main
 from jaxrl.core.errors import InputError
 from jaxrl.core.spaces import Box, Dict, Discrete
 from jaxrl.export import DenseController, read_controller, write_controller
@@ -56,14 +59,72 @@ def test_a_single_activation_holds_for_the_output_too(path):
     assert read_controller(path, "relu_linear")([3, 0]).tolist() == [-17.5]
 
 
-@given(networks(), st.sampled_from(["polar", "reachnn"]))
-def test_random_networks_survive_exactly_and_another_reader_agrees(path, network, format_):
-    write_controller(network, path, format=format_)
-    pair = (network.activations[0], network.activations[-1]) if format_ == "reachnn" else ()
-    back = read_controller(path, "_".join(pair) or None)
+@given(networks())
+def test_random_networks_survive_exactly_and_another_reader_agrees(path, network):
+    write_controller(network, path, format="polar")
+    back = read_controller(path)
     assert (numbers_of(back), back.activations) == (numbers_of(network), network.activations)
     state = np.linspace(-1, 0.5, network.shape[0])
-    np.testing.assert_allclose(evaluate_file(path, state, *pair), network(state), atol=1e-9)
+    np.testing.assert_allclose(evaluate_file(path, state), network(state), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("activations", "scale", "told"),
+    [
+        ("ReLU_tanh", 2, "ReLU_tanh"),
+        ("ReLU_tanh", -2, "ReLU_tanh"),
+        ("ReLU_sigmoid", -2, "ReLU_sigmoid"),
+        ("tanh_Affine", 2, "tanh_ReLU"),
+        ("sigmoid_Affine", -2, "sigmoid_ReLU"),
+        ("Affine_tanh", 2, "tanh_tanh"),
+        ("ReLU_Affine_tanh", 2, "ReLU_tanh"),
+    ],
+)
+def test_reachnn_gets_the_same_function_without_an_affine_layer_or_a_negative_scale(
+    path, activations, scale, told
+):
+    random = np.random.default_rng(0)
+    kernels = [random.normal(size=shape) for shape in ((2, 4), (4, 3), (3, 2))]
+    biases = [random.normal(size=width) for width in (4, 3, 2)]
+    network = DenseController(kernels, biases, activations, 0.3, scale)
+    write_controller(network, path, format="reachnn")
+    states = random.normal(0, 10, (50, 2))
+    got = [evaluate_file(path, state, *told.split("_")) for state in states]
+    np.testing.assert_allclose(got, network(states), atol=1e-9)
+    assert float(path.read_text().split()[-1]) == 2
+
+
+@pytest.mark.parametrize("activations", ["ReLU_Affine", "ReLU"])
+def test_an_affine_output_for_reachnn_reads_back_under_either_name(path, activations):
+    lowered = DenseController([[[1, -1]], [[1], [1]]], [[0, 0], [-1]], "ReLU_Affine")
+    write_controller(lowered, path, format="reachnn")
+    back = read_controller(path, activations)
+    assert back([[-3], [0.5]]).tolist() == [[2], [-0.5]]
+    assert back.lipschitz() == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("network", "cause"),
+    [
+        (DenseController([[[1, 2]], [[1], [-1]]], [[0, 0], [0]], "ReLU_Affine"), "Affine output"),
+        (DenseController([[[1]]], [[0]], "Affine"), "Affine output"),
+        (DenseController([[[1]]], [[0]], "ReLU", scale=-1), "negative scale"),
+    ],
+)
+def test_what_reachnn_cannot_analyse_is_refused_by_name(tmp_path, network, cause):
+    with pytest.raises(InputError, match=f"{cause}.*; export it as polar"):
+        write_controller(network, tmp_path / "controller.txt", format="reachnn")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command_names_activations_that_reachnn_analyses(tmp_path, monkeypatch, capsys):
+    policy = random_policy(TD3(activation="tanh", **SMALL), STATES, Box([0, -1], [5, 1]))
+    monkeypatch.setattr(jaxrl, "load", lambda _: SimpleNamespace(policy=lambda _: policy))
+    assert main(["export", str(tmp_path), "--format", "reachnn"]) == 0
+    assert "leaves out: tanh_ReLU\n" in capsys.readouterr().out
+    obs = draw_observations(policy, 20)
+    got = [evaluate_file(tmp_path / "policy.reachnn.txt", x, "tanh", "ReLU") for x in obs]
+    np.testing.assert_allclose(got, policy(obs), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
