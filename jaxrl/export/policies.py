@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.multi_agent import MultiAgentSpec
+from jaxrl.core.multi_agent import ACTING, GONE, MultiAgentSpec
 from jaxrl.core.spaces import Dict, Space, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PRIVILEGED, PyTree
@@ -53,23 +53,31 @@ def agent_action(policy: Policy, obs: PyTree) -> jax.Array:
     return jnp.squeeze(_act(policy, obs), 0)
 
 
-def env_action(policy: Policy, obs: PyTree) -> PyTree:
-    """The same in the environment's own space. Several agents have dicts of both."""
+def env_action(policy: Policy, obs: PyTree, acting: jax.Array | None = None) -> PyTree:
+    """The same in the environment's own space.
+
+    Several agents have dicts of both, and `acting` is false for those who are gone.
+    """
     spec = policy.state.spec
     if not spec.agents:
         return spec.to_env_action(agent_action(policy, obs))
-    return jax.tree.map(lambda own: jnp.squeeze(own, 0), spec.to_env_action(_act(policy, obs)))
+    action = spec.to_env_action(_act(policy, obs, acting=acting))
+    return jax.tree.map(lambda own: jnp.squeeze(own, 0), action)
 
 
-def _act(policy: Policy, obs: PyTree, carry: PyTree = None) -> PyTree:
-    batch = _as_batch(policy.state.spec, obs)
+def _act(
+    policy: Policy, obs: PyTree, carry: PyTree = None, acting: jax.Array | None = None
+) -> PyTree:
+    batch = _as_batch(policy.state.spec, obs, acting)
     carry = policy.agent.init_carry(1, policy.state.spec) if carry is None else carry
     return policy.agent.act(policy.state, batch, carry, jax.random.key(0), explore=False)[0]
 
 
-def _as_batch(spec: EnvSpec, obs: PyTree) -> PyTree:
+def _as_batch(spec: EnvSpec, obs: PyTree, acting: jax.Array | None = None) -> PyTree:
     if isinstance(spec, MultiAgentSpec):
-        return spec.stack_obs({x: _as_batch(spec.agent_spec(x), obs[x]) for x in spec.agents})
+        by_agent = {x: _as_batch(spec.agent_spec(x), obs[x]) for x in spec.agents}
+        status = None if acting is None else jnp.where(acting, ACTING, GONE)[None]
+        return spec.stack_obs(by_agent, status)
     batch = jax.tree.map(lambda part: part[None], obs)
     return spec.example_obs(1) | batch if spec.has_part(PRIVILEGED) else batch
 

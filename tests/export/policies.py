@@ -40,8 +40,8 @@ def draw_observations(policy, count):
     return map_space(draw, space)
 
 
-def run_model(path, obs, output="action"):
+def run_model(path, obs, output="action", **further):
     parts = jax.tree.leaves_with_path(obs)
     named = {jax.tree_util.keystr(x, simple=True, separator=".") or "obs": y for x, y in parts}
     named.pop("privileged_state", None)
-    return onnxruntime.InferenceSession(path).run([output], named)[0]
+    return onnxruntime.InferenceSession(path).run([output], named | further)[0]

@@ -16,7 +16,8 @@ class Tensor:
     """An array of `shape` for each observation, which ONNX holds as `[batch, *stored]`.
 
     Reshaping waits until a node needs it, so a dense network is only MatMul, Add and activations,
-    which is all that most verifiers read.
+    which is all that most verifiers read. Casting waits too: `dtype` is that of the ONNX tensor,
+    which for an image of bytes is float32.
     """
 
     name: str
@@ -68,6 +69,10 @@ class Builder:
         """The tensor in another dtype."""
         if tensor.dtype == dtype:
             return tensor
+        dtypes = {tensor.dtype, np.dtype(dtype)}
+        if np.dtype(np.uint8) in dtypes and np.dtype(np.float32) not in dtypes:
+            # TensorRT converts uint8 from and to floats only.
+            tensor = self.cast(tensor, np.float32)
         name = self.node("Cast", tensor.name, to=element_type(dtype))
         return dataclasses.replace(tensor, name=name, dtype=np.dtype(dtype))
 
@@ -85,10 +90,15 @@ class Builder:
 
     def repeated(self, array: np.ndarray, like: Tensor) -> Tensor:
         """A constant, once for each row of `like`."""
+        dtype = widened(array.dtype)
+        name = self.expanded(array.ravel().astype(dtype), array.size, like)
+        return Tensor(name, dtype, (array.size,), array.shape)
+
+    def expanded(self, rows: str | np.ndarray, size: int, like: Tensor) -> str:
+        """The name of `rows` broadcast to `[batch, size]`, with the batch of `like`."""
         batch = self.node("Shape", like.name, end=1)
-        sizes = self.node("Concat", batch, np.array([array.size], np.int64), axis=0)
-        name = self.node("Expand", array.ravel().astype(widened(array.dtype)), sizes)
-        return Tensor(name, widened(array.dtype), (array.size,), array.shape)
+        sizes = self.node("Concat", batch, np.array([size], np.int64), axis=0)
+        return self.node("Expand", rows, sizes)
 
     def _constant(self, array: Any) -> str:
         name = f"/constant_{len(self.constants)}"

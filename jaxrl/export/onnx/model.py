@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 
@@ -20,13 +21,16 @@ from jaxrl.ops.trees import named_leaves
 # The oldest that have all the operators in use, so that runtimes since 2023 load the file.
 _OPSET, _IR_VERSION = 18, 8
 _OUTPUT = "action"
+_ACTING = "acting"
+_ACTIVATIONS = {"ReLU": jax.nn.relu, "tanh": jnp.tanh, "sigmoid": jax.nn.sigmoid}
 
 
 def as_model(source: Any) -> onnx.ModelProto:
     """From a run, a policy or a `DenseController`.
 
     Its input is `obs`, or each part of a dict under its name. Its output is `action`, or for
-    several agents `action.NAME`. All have a free first axis, `batch`.
+    several agents `action.NAME`. All have a free first axis, `batch`. Agents who see each other's
+    observations also have the optional input `acting`.
     """
     graph, example = _trace(source)
     builder, wanted = Builder(), named_leaves({_OUTPUT: graph.shapes})
@@ -35,10 +39,15 @@ def as_model(source: Any) -> onnx.ModelProto:
         names = [f"obs.{index}.{name}" for index, name in enumerate(names)]
     inputs = [
         Tensor(name, np.dtype(value.dtype), value.shape, value.shape)
-        for name, value in zip(names, graph.inputs, strict=True)
+        for name, value in zip(names, graph.inputs[: len(names)], strict=True)
     ]
-    widened_inputs = [builder.cast(each, widened(each.dtype)) for each in inputs]
-    results = jax.tree.leaves(graph.run(widened_inputs, functools.partial(translate, builder)))
+    declared = [_declared(each.name, each) for each in inputs]
+    held = [builder.cast(each, _held_as(each.dtype)) for each in inputs]
+    if len(graph.inputs) > len(inputs):
+        acting, declaration = _acting_input(builder, graph.inputs[-1].shape[0], inputs[0])
+        held.append(acting)
+        declared.append(declaration)
+    results = jax.tree.leaves(graph.run(held, functools.partial(translate, builder)))
     if not any(isinstance(result, Tensor) for result in results):
         raise InputError("the policy ignores its observations, so there is nothing to export")
     outputs = []
@@ -51,13 +60,7 @@ def as_model(source: Any) -> onnx.ModelProto:
             builder.node("Identity", last)
         builder.nodes[-1].output[0] = name
         outputs.append(_declared(name, tensor))
-    content = onnx.helper.make_graph(
-        builder.nodes,
-        "policy",
-        [_declared(each.name, each) for each in inputs],
-        outputs,
-        builder.constants,
-    )
+    content = onnx.helper.make_graph(builder.nodes, "policy", declared, outputs, builder.constants)
     opsets = [onnx.helper.make_opsetid("", _OPSET)]
     model = onnx.helper.make_model(
         content, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="jaxrl"
@@ -70,15 +73,47 @@ def _trace(source: Any) -> tuple[Graph, PyTree]:
     """The graph, and an example of what it takes."""
     if isinstance(source, DenseController):
         example = np.zeros(source.shape[0], np.float32)
-        return Graph(source, [example]), example
+        return Graph(functools.partial(_dense_action, source), [example]), example
     policy = memoryless_policy(source)
     examples = [zeros(seen_space(policy.state.spec))]
+    if getattr(policy.agent, "joint_observations", False):
+        examples.append(np.ones(len(policy.state.spec.agents), bool))
     graph = Graph(functools.partial(env_action, policy), examples)
     if any(step.name == "scan" for step in graph.steps):
         # JAX then writes out the rounds of a loop, such as an LSTM's.
         with jax.disable_jit():
             graph = Graph(functools.partial(env_action, policy), examples)
     return graph, examples[0]
+
+
+def _held_as(dtype: np.dtype) -> np.dtype:
+    """The dtype that an input is cast to before any other node."""
+    if dtype == np.uint8:
+        # TensorRT takes uint8 only to cast it to floats, which hold every byte exactly.
+        return np.dtype(np.float32)
+    # int32 does not hold every uint32.
+    return dtype if dtype == np.uint32 else widened(dtype)
+
+
+def _acting_input(
+    builder: Builder, agents: int, like: Tensor
+) -> tuple[Tensor, onnx.ValueInfoProto]:
+    """`[batch, agent]` flags. A constant of an input's name is its default: here, that all act."""
+    builder.constants.append(onnx.numpy_helper.from_array(np.ones((1, agents), bool), _ACTING))
+    declared = onnx.helper.make_tensor_value_info(_ACTING, element_type(bool), [None, agents])
+    name = builder.expanded(_ACTING, agents, like)
+    return Tensor(name, np.dtype(bool), (agents,), (agents,)), declared
+
+
+def _dense_action(controller: DenseController, x: jax.Array) -> jax.Array:
+    """The controller's function, in the operators that Marabou reads correctly."""
+    layers = zip(controller.kernels, controller.biases, controller.activations, strict=True)
+    for kernel, bias, activation in layers:
+        x = x @ kernel.astype(np.float32) + bias.astype(np.float32)
+        if activation != "Affine":
+            x = _ACTIVATIONS[activation](x)
+    # Marabou 2.0 gets the sign of Sub wrong, and keeps the bounds of a Tanh after an Add to it.
+    return x * controller.scale + -controller.offset * controller.scale
 
 
 def _paths(tree: PyTree) -> list[str]:

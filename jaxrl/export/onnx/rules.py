@@ -1,7 +1,7 @@
 """What each primitive becomes. A rule gives `None` for a use that it cannot express."""
 
+import dataclasses
 import math
-import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.core.errors import InputError
 from jaxrl.export.graph import Step
-from jaxrl.export.onnx import elementwise
+from jaxrl.export.onnx import elementwise, matmul
 from jaxrl.export.onnx.builder import Builder, Tensor, widened
 
 _REDUCTIONS = {
@@ -22,6 +22,13 @@ _MOVES = (
     "stack", "tile", "unstack",
 )  # fmt: skip
 _LOOKUPS = ("dynamic_slice", "gather")
+# They take a tensor in whichever dtype holds it.
+_ANY_DTYPE = (*_MOVES, "convert_element_type", "transpose")
+# On integers, their results can leave the dtype's range.
+_OVERFLOWING = (
+    "abs", "add", "convert_element_type", "dot_general", "integer_pow", "mul", "neg", "reduce_prod",
+    "reduce_sum", "square", "sub",
+)  # fmt: skip
 
 
 def translate(builder: Builder, step: Step, inputs: list[Any]) -> list[Tensor]:
@@ -29,6 +36,11 @@ def translate(builder: Builder, step: Step, inputs: list[Any]) -> list[Tensor]:
     dtypes = {widened(each.dtype).name for each in step.outputs}
     if others := dtypes - {"bool", "float32", "int32"}:
         raise InputError(f"ONNX export cannot express {others.pop()}, in which the policy computes")
+    if step.name not in _ANY_DTYPE:
+        inputs = [
+            builder.cast(each, widened(traced.dtype)) if isinstance(each, Tensor) else each
+            for each, traced in zip(inputs, step.inputs, strict=True)
+        ]
     result = _RULES[step.name](builder, step, inputs) if step.name in _RULES else None
     if result is None:
         where = f" (in {step.within[0]})" if step.within else ""
@@ -36,11 +48,29 @@ def translate(builder: Builder, step: Step, inputs: list[Any]) -> list[Tensor]:
             f"ONNX export cannot express the policy's operation {step.name}{where}; distil it "
             "with jaxrl.control.distill"
         )
-    return result if isinstance(result, list) else [result]
+    if isinstance(result, list):
+        return result
+    return [_wrapped(builder, step, result)]
 
 
-def _result(step: Step, name: str, stored: Sequence[int] | None = None, index: int = 0) -> Tensor:
-    shape, dtype = step.outputs[index].shape, widened(step.outputs[index].dtype)
+def _wrapped(builder: Builder, step: Step, tensor: Tensor) -> Tensor:
+    """Integers of 8 and 16 bits are computed as int32, and must overflow as they do in JAX."""
+    dtype = np.dtype(step.outputs[0].dtype)
+    if not (dtype.kind in "iu" and dtype.itemsize < 4 and step.name in _OVERFLOWING):
+        return tensor
+    lowest = np.int32(np.iinfo(dtype).min)
+    if step.inputs[0].dtype.kind == "f":
+        # A conversion from floats saturates, and all else wraps around.
+        at_least = builder.node("Max", tensor.name, lowest)
+        name = builder.node("Min", at_least, np.int32(np.iinfo(dtype).max))
+        return dataclasses.replace(tensor, name=name)
+    above_lowest = builder.node("Sub", tensor.name, lowest)
+    remainder = builder.node("Mod", above_lowest, np.int32(256**dtype.itemsize))
+    return dataclasses.replace(tensor, name=builder.node("Add", remainder, lowest))
+
+
+def _result(step: Step, name: str, stored: Sequence[int] | None = None) -> Tensor:
+    shape, dtype = step.outputs[0].shape, widened(step.outputs[0].dtype)
     return Tensor(name, dtype, shape if stored is None else tuple(stored), shape)
 
 
@@ -58,8 +88,10 @@ def _move(builder: Builder, step: Step, inputs: list[Any]) -> list[Tensor] | Non
     pool = like
     if len(data) > 1:
         parts = [x if isinstance(x, Tensor) else builder.repeated(x, like) for x in data]
+        if len({part.dtype for part in parts}) > 1:
+            parts = [builder.cast(part, widened(step.outputs[0].dtype)) for part in parts]
         name = builder.node("Concat", *map(builder.flat, parts), axis=1)
-        pool = Tensor(name, like.dtype, (int(ends[-1]),), (int(ends[-1]),))
+        pool = Tensor(name, parts[0].dtype, (int(ends[-1]),), (int(ends[-1]),))
     results = []
     for index, chosen in enumerate(np.asarray(each, np.int64).ravel() for each in moved):
         if (chosen < 0).any():
@@ -68,7 +100,7 @@ def _move(builder: Builder, step: Step, inputs: list[Any]) -> list[Tensor] | Non
             results.append(pool.viewed(step.outputs[index].shape))
         else:
             name = builder.node("Gather", builder.flat(pool), chosen, axis=1)
-            results.append(_result(step, name, chosen.shape, index))
+            results.append(Tensor(name, pool.dtype, chosen.shape, step.outputs[index].shape))
     return results
 
 
@@ -83,27 +115,6 @@ def _embed(builder: Builder, step: Step, table: Any, rows: Tensor) -> list[Tenso
         return None
     table = table.astype(widened(table.dtype))
     return [_result(step, builder.node("Gather", table, builder.shaped(rows, leading), axis=0))]
-
-
-def _product(builder: Builder, step: Step, inputs: list[Any]) -> Tensor:
-    (left, right), (summed, shared) = inputs, step.params["dimension_numbers"]
-    is_dense = isinstance(left, Tensor) and isinstance(right, np.ndarray) and right.ndim == 2
-    if is_dense and (*map(tuple, summed), len(shared[0])) == ((len(left.shape) - 1,), (0,), 0):
-        rows = [count] if (count := math.prod(left.shape[:-1])) > 1 else []
-        name = builder.node("MatMul", builder.shaped(left, [*rows, len(right)]), right)
-        return _result(step, name, [*rows, right.shape[1]])
-    batch, *letters = list(string.ascii_lowercase)
-    of_left, of_right = letters[: len(left.shape)], letters[len(left.shape) :][: len(right.shape)]
-    for own, other in zip([*summed[0], *shared[0]], [*summed[1], *shared[1]], strict=True):
-        of_right[other] = of_left[own]
-    both = {*of_left} & {*of_right}
-    kept = [of_left[axis] for axis in shared[0]] + [x for x in of_left + of_right if x not in both]
-    terms = [
-        batch * isinstance(x, Tensor) + "".join(y) for x, y in [(left, of_left), (right, of_right)]
-    ]
-    operands = [builder.shaped(each) if isinstance(each, Tensor) else each for each in inputs]
-    equation = f"{','.join(terms)}->{batch}{''.join(kept)}"
-    return _result(step, builder.node("Einsum", *operands, equation=equation))
 
 
 def _convolve(builder: Builder, step: Step, inputs: list[Any]) -> Tensor | None:
@@ -192,6 +203,6 @@ _RULES: dict[str, Callable[[Builder, Step, list[Any]], Tensor | list[Tensor] | N
     **dict.fromkeys(("reduce_window_max", "reduce_window_sum"), _pool),
     "conv_general_dilated": _convolve,
     "convert_element_type": _convert,
-    "dot_general": _product,
+    "dot_general": matmul.translate,
     "transpose": _transpose,
 }
