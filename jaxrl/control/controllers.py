@@ -91,7 +91,8 @@ def lqr(
     origin = np.zeros_like(plant.starts.low), np.zeros_like(plant.inputs.low)
 
     def step(state: jax.Array, input_: jax.Array) -> jax.Array:
-        return jnp.asarray(plant.dynamics(state, input_), jnp.float32)
+        with jax.default_matmul_precision("highest"):
+            return jnp.asarray(plant.dynamics(state, input_), jnp.float32)
 
     rest, slopes = jax.jit(lambda *at: (step(*at), jax.jacrev(step, (0, 1))(*at)))(*origin)
     if not np.allclose(rest, 0, atol=1e-6):

@@ -62,7 +62,10 @@ def play_episode(
 
     # A safe start's own margin is left out: it would draw a search to the border for nothing.
     margin = jnp.where((own := plant.margin(start)) < 0, own, jnp.inf)
-    (_, margin), (states, inputs) = jax.lax.scan(step, (start, margin), jnp.arange(plant.horizon))
+    times = jnp.arange(plant.horizon)
+    # An accelerator's default keeps three digits, and exported controllers compute in float32.
+    with jax.default_matmul_precision("highest"):
+        (_, margin), (states, inputs) = jax.lax.scan(step, (start, margin), times)
     return Episode(jnp.concatenate([start[None], states]), inputs, margin)
 
 

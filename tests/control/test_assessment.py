@@ -91,3 +91,16 @@ def test_switching_takes_the_best_expert_or_the_softmax_of_all():
     assert switching.controller(policy)([0.5]) == [1, -3][values.argmax()]
     soft = switching.controller(policy, soft=True)([0.5])
     assert soft == pytest.approx(values @ [1, -3] / values.sum(), abs=1e-5)
+
+
+def test_plants_and_controllers_are_traced_at_the_highest_precision():
+    seen = []
+
+    def dynamics(state, input_):
+        seen.append(jax.config.jax_default_matmul_precision)
+        return 0.5 * state + input_
+
+    plant = Plant(dynamics, (-1, 1), (-1, 1), horizon=2)
+    seen.clear()
+    simulate(plant, lqr(plant), [0.5])
+    assert set(seen) == {"highest"}
