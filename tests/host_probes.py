@@ -149,3 +149,26 @@ class LineThatSaysItEnds(Line):
     def compute_terminated(self, achieved, desired, info):
         """One bool for a whole batch, as in gymnasium-robotics' mazes."""
         return bool(np.linalg.norm(achieved - desired) < 0.5)
+
+
+class Name(gymnasium.Env):
+    """Each episode of one step shows 100 or 110, and pays 20 for naming which."""
+
+    observation_space = spaces.Box(100, 110, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = int(self.np_random.integers(2))
+        return np.float32([100 + 10 * self.side]), {}
+
+    def step(self, action):
+        return np.float32([100 + 10 * self.side]), 20.0 * (action == self.side), True, False, {}
+
+
+def normalized():
+    """In the wrappers of CleanRL's scripts."""
+    wrappers = gymnasium.wrappers
+    env = wrappers.NormalizeObservation(Name())
+    env = wrappers.TransformObservation(env, lambda obs: obs.clip(-10, 10), env.observation_space)
+    return wrappers.ClipReward(wrappers.NormalizeReward(env), -10, 10)

@@ -34,7 +34,7 @@ def describe_misfit(value: Any, where: EnvSpec | Space) -> str:
     """For an error's message."""
     space = where.observation_spaces if isinstance(where, MultiAgentSpec) else _space_of(where)
     return (
-        f"the observation {value:.12g} is no value of {space}; "
+        f"the observation {float(value):.12g} is no value of {space}; "
         "declare a space that holds it, such as a Box of floats"
     )
 

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
@@ -12,6 +12,7 @@ from jaxrl.envs.quiet import quiet_mujoco
 
 Backend = Literal["generalized", "spring", "positional", "mjx"]
 _EPISODE_STEPS = 1000
+_WITHOUT_SPRING = ("fast", "swimmer")
 
 
 class BraxEnv(PhysicsEnv):
@@ -23,9 +24,11 @@ class BraxEnv(PhysicsEnv):
                 "the Brax environment has Brax's training wrappers, which hide episode ends; "
                 "build it with brax.envs.get_environment, not create"
             )
+        _prepare_brax()
         self.brax_env = env
-        is_pipeline = isinstance(env.unwrapped, _prepare_brax().PipelineEnv)
-        self.backend: str | None = env.backend if is_pipeline else None
+        # An environment without physics may have any name there, or none.
+        backend = getattr(env, "backend", None)
+        self.backend: str | None = backend if backend in get_args(Backend) else None
         super().__init__(env, _EPISODE_STEPS)
 
     def viewer(self, states: list[Any], steps_per_state: int) -> str:
@@ -72,8 +75,7 @@ def settings(name: str) -> list[str]:
 def has_spring(name: str) -> bool:
     """Says whether it is one of Brax's own tasks with that back end. A user's may need another."""
     env_class = _classes().get(name, object)
-    is_physical = issubclass(env_class, _prepare_brax().PipelineEnv)
-    return is_physical and env_class.__module__.startswith("brax.") and name != "swimmer"
+    return env_class.__module__.startswith("brax.") and name not in _WITHOUT_SPRING
 
 
 def _kinds(env_class: type) -> dict[str, Any]:

@@ -10,11 +10,12 @@ import numpy as np
 from jaxrl.core.errors import InputError
 from jaxrl.core.goals import Question, Verdict
 from jaxrl.core.multi_agent import GONE, GROUPS, STATUS, MultiAgentSpec
+from jaxrl.core.observations import MISFIT, describe_misfit
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import Dict, array_spaces, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, SUCCESS, PyTree, Transition
-from jaxrl.envs.checked import checked_reset, checked_step
+from jaxrl.envs.checked import changed_by_cast, checked_reset, checked_step
 from jaxrl.envs.goal_rules import check_judges_goals, judge
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
@@ -23,6 +24,7 @@ from jaxrl.networks.inputs import dotted, part_at
 from jaxrl.ops.trees import named_floats, take
 from jaxrl.testing.demands import are_equal, failing_on, require, require_pure
 from jaxrl.testing.random_play import play_compiled, play_on_host
+from jaxrl.training.collected import SUCCESS_RATE
 
 _MAX_STEPS = 1000
 _ROUNDING = 1e-5
@@ -72,10 +74,18 @@ def _check_compiled(env: Environment, steps: int) -> Transition:
     start, _ = jax.eval_shape(reset, key, env.params)
     require_pure("step", step, start, zeros(actions), key, env.params)
 
-    played, reports_success = play_compiled(env, steps)
+    for values, is_changed in jax.jit(
+        lambda: changed_by_cast(env, env.reset(key, env.params)[1])
+    )():
+        require(~is_changed, describe_misfit(values.ravel()[is_changed.argmax()], spec))
+    played, tally = play_compiled(env, steps)
+    if MISFIT in tally:
+        require(not tally[MISFIT].any, describe_misfit(tally[MISFIT].value(), spec))
     require(played.valid, "the environment gives infinity or NaN, as an observation or a reward")
     if hasattr(inner, "set_goal"):
-        require(reports_success, f"an environment with set_goal must report {SUCCESS} in its info")
+        require(
+            SUCCESS_RATE in tally, f"an environment with set_goal must report {SUCCESS} in its info"
+        )
         goal = played.next_obs[ACHIEVED_GOAL][-1, -1]
         _, obs = jax.jit(reset)(key, env.params, goal)
         require(obs[DESIRED_GOAL] == goal, f"set_goal must observe its goal as {DESIRED_GOAL}")

@@ -14,10 +14,11 @@ from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import Choices
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, Metrics, PyTree, Transition
-from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.host.base import HostEnv, HostVector, keeping_global_generators
 from jaxrl.envs.host.episodes import HostEpisodes
 from jaxrl.networks.heads import MultiCategoricalHead
 from jaxrl.training.collection import Collector
+from jaxrl.training.tally import Tally
 
 _COPIES = 4
 
@@ -51,8 +52,8 @@ class _RandomAgent(Agent[AgentState]):
         return state, {}
 
 
-def play_compiled(env: Environment, steps: int) -> tuple[Transition, bool]:
-    """As training collects them, and whether the environment reports success."""
+def play_compiled(env: Environment, steps: int) -> tuple[Transition, Tally]:
+    """As training collects them, with their metrics."""
     agent, collector = _RandomAgent(update_every=steps), Collector(env, _COPIES)
 
     @jax.jit
@@ -60,22 +61,31 @@ def play_compiled(env: Environment, steps: int) -> tuple[Transition, bool]:
         state, (start_key, step_key) = agent.init(key, env.spec), jax.random.split(key)
         return collector.collect(agent, state, collector.init(agent, state, start_key), step_key)
 
-    _, transitions, tally = play(jax.random.key(0))
-    return jax.device_get(transitions), "success_rate" in tally
+    _, transitions, tally = jax.device_get(play(jax.random.key(0)))
+    return transitions, tally
 
 
 def play_on_host(env: HostEnv, steps: int) -> Transition:
     """With the same seeds and actions each time. A step that only resets is not `valid`."""
-    count, spec, rows = env.size or _COPIES, env.spec, []
+    spec = env.spec
 
     @jax.jit
-    def act(obs: PyTree, time: int) -> PyTree:
-        return spec.to_env_action(random_action(spec, obs, jax.random.key(time)))
+    def act(obs: PyTree, seed: int, time: int) -> PyTree:
+        key = jax.random.fold_in(jax.random.key(seed), time)
+        return spec.to_env_action(random_action(spec, obs, key))
 
-    with env.open(count) as vector:
-        episodes = HostEpisodes(vector, list(range(count)))
+    def play(vector: HostVector, seeds: list[int]) -> Transition:
+        episodes = HostEpisodes(vector, seeds)
+        rows = []
         for time in range(steps):
             obs = episodes.obs
-            step, _ = episodes.step(jax.tree.map(np.asarray, act(obs, time)))
+            step, _ = episodes.step(jax.tree.map(np.asarray, act(obs, seeds[0], time)))
             rows.append((obs, (), step.score, step.obs, *step[2:5]))
-    return Transition(*jax.tree.map(lambda *parts: np.stack(parts), *rows))
+        return Transition(*jax.tree.map(lambda *parts: np.stack(parts), *rows))
+
+    # A simulator may exist only once, so one copy plays all seeds in turn.
+    rounds = [list(range(env.size))] if env.size else [[seed] for seed in range(_COPIES)]
+    with keeping_global_generators(), env.open(len(rounds[0])) as vector:
+        played = [play(vector, seeds) for seeds in rounds]
+    joined: Transition = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *played)
+    return joined

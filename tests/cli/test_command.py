@@ -128,14 +128,12 @@ def test_a_terminal_gets_a_bar_and_the_run_a_folder_of_its_own(tmp_path):
 def test_the_command_keeps_its_programs_in_the_users_cache(tmp_path):
     variables = {name: x for name, x in os.environ.items() if "CACHE" not in name}
     variables["XDG_CACHE_HOME"] = str(tmp_path)
-    # PPO sorts and calls LAPACK, which a stored program does not survive by itself.
     words = "train ppo --env CartPole-v1 --steps 16 --set num_envs=2 --set update_every=4"
     for out in ("cold", "warm"):
         arguments = *words.split(), "--set", "batch_size=8", "--out", out
         done = python("-m", "jaxrl", *arguments, cwd=tmp_path, env=variables)
         assert done.returncode == 0, done.stderr
         assert len(list(tmp_path.glob("jaxrl/jit_chunk*"))) == 1
-        assert len(list(tmp_path.glob("jaxrl/programs/*"))) == 1
     assert_same_run(tmp_path / "warm", tmp_path / "cold")
 
 

@@ -254,7 +254,7 @@ def test_a_kill_while_the_folder_is_made_leaves_it_free(whole, tmp_path):
 
 
 def test_a_bucket_is_not_taken_for_a_local_folder():
-    with pytest.raises(jaxrl.InputError, match="not the URL"):
+    with pytest.raises(jaxrl.InputError, match="is a URL"):
         train(AGENT, out="gs://bucket/run")
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import re
 import shlex
 import time
 import uuid
@@ -18,7 +17,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import read_path
 from jaxrl.runs.config import Config
 from jaxrl.runs.storage.arrays import is_plain
-from jaxrl.runs.storage.files import read_json, write_json
+from jaxrl.runs.storage.files import read_json, refuse_url, write_json
 from jaxrl.runs.stored_config import decode_config, encode_config
 from jaxrl.runs.stored_spec import decode_spec, encode_spec
 from jaxrl.training import processes
@@ -34,8 +33,7 @@ class RunFolder:
     """Knows where each part of a run lies, and never writes over another run."""
 
     def __init__(self, path: str | Path, part_of: "RunFolder | None" = None) -> None:
-        if re.match(r"\w\w+://", str(path)):
-            raise InputError(f"a run's folder must be a path, not the URL {path}; mount the bucket")
+        refuse_url(path)
         self.given, self._whole = read_path(path), part_of or self
         # A callback or a notebook may change the working directory.
         self.path = self.given.resolve()

@@ -53,6 +53,11 @@ class Sweep:
         return views.as_page(self._heading(), self.ranking, self._record.swept, picture)
 
     @property
+    def has_winner(self) -> bool:
+        """Whether any trial has a score."""
+        return bool(self.ranking) and not math.isnan(self.ranking[0]["score"])
+
+    @property
     def best_config(self) -> dict[str, Any]:
         """All settings of the best trial, as in `best.json`."""
         return self._record.config(self._entry(None)["trial"])
@@ -79,10 +84,15 @@ class Sweep:
 
     def plot(self, path: str | Path | None = None) -> "Figure":
         """Draws the best trials' scores, and all scores against each setting; saves to `path`."""
-        self._entry(None)
+        if not self.ranking:
+            raise InputError("no trial has ended yet")
         return views.draw(self._title, self.ranking, self._record.swept, path)
 
     def _entry(self, trial: int | None) -> dict[str, Any]:
+        if trial is None and self.ranking and not self.has_winner:
+            raise InputError(
+                "no trial has a score: evaluation episodes kept giving NaN or infinity"
+            )
         for entry in self.ranking:
             if trial in (None, entry["trial"]):
                 return entry
@@ -110,7 +120,8 @@ def write_outcome(sweep: Sweep, folder: RunFolder) -> None:
     with folder.writing("the ranking"):
         with replacing(folder.path / PICTURE) as file:
             sweep.plot().savefig(file, format="png")
-        write_json(folder.path / BEST, sweep.best_config)
+        if sweep.has_winner:
+            write_json(folder.path / BEST, sweep.best_config)
         write_json(folder.path / RANKING, {"ranking": sweep.ranking})
 
 
