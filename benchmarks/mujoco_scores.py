@@ -16,13 +16,13 @@ from benchmarks.peers import hardware, run_worker
 EPISODES = 10
 # CleanRL reports the returns of training's last episodes; the other sources evaluate.
 LAST_TRAINING_STEPS = 50_000
-# task: (flags, the published mean and deviation, or none for a run beside SB3's)
+# task: (flags, the published mean and deviation, or "sb3" for a run beside SB3's)
 TASKS = {
-    "td3/HalfCheetah": ("--steps 300k --num-seeds 3 --set eval_every=100k", (7697, 727)),
+    "td3/HalfCheetah": ("--steps 250k --num-seeds 3 --set eval_every=100k", None),
     "ppo/HalfCheetah": ("--num-seeds 3 --set eval_every=0", (1443, 46)),
     "ppo/Hopper": ("--num-seeds 3 --set eval_every=0", (2383, 272)),
-    "sac/HalfCheetah": ("--steps 100k --set eval_every=0", None),
-    "ddpg/HalfCheetah": ("--steps 100k --set eval_every=0", None),
+    "sac/HalfCheetah": ("--steps 100k --set eval_every=0", "sb3"),
+    "ddpg/HalfCheetah": ("--steps 100k --set eval_every=0", "sb3"),
 }
 
 
@@ -52,7 +52,10 @@ def measure(task, out):
     run, published = train(task, out), TASKS[task][1]
     evaluated = np.array(run.summary["eval_return"])
     scores = last_training_returns(run) if task.startswith("ppo") else evaluated
-    beside = "{} ± {}".format(*published) if published else f"SB3: {sb3_score(run, out):.0f}"
+    if published == "sb3":
+        beside = f"SB3: {sb3_score(run, out):.0f}"
+    else:
+        beside = "{} ± {}".format(*published) if published else ""
     return (
         f"| {task} | {run.summary['steps']:,} | {scores.mean():.0f} "
         f"| {', '.join(f'{score:.0f}' for score in scores)} | {evaluated.mean():.0f} | {beside} |"

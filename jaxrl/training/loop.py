@@ -13,6 +13,7 @@ from jaxrl.agents.base import Agent
 from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.core.counters import Lockstep
 from jaxrl.core.goals import Question, Verdict
+from jaxrl.core.multi_agent import CUT, STATUS
 from jaxrl.core.protocols import Memory
 from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.envs.goal_rules import check_takes_goals
@@ -131,6 +132,10 @@ class Loop:
 
     def store(self, state: RunState, transitions: Transition) -> tuple[RunState, Block]:
         """The first half of `learn`."""
+        if self.has_replay and self.env.spec.agents:
+            # An n-step window that ran past one agent's truncation would find it gone.
+            is_any_cut = (transitions.next_obs[STATUS] == CUT).any(axis=-1)
+            transitions = transitions._replace(truncated=transitions.truncated | is_any_cut)
         block = Block(jnp.where(self.idle_iterations(state) > 0, 0, self.updates))
         return state.replace(memory=self.memory.add(state.memory, transitions)), block
 

@@ -69,15 +69,11 @@ def on_playground(**config):
     return Task(ConfigDict({"ctrl_dt": 0.1, "sim_dt": 0.1, "episode_length": 3} | config))
 
 
-def with_fresh_arrays():
-    return gymnasium.wrappers.TransformObservation(tagged(), np.copy, None)
-
-
 ADAPTERS = {
     "id": lambda: (TAGGED, {}),
     "workers": lambda: (lambda: tagged(), {"env.workers": 2}),
     "next-step": lambda: (vector(AutoresetMode.NEXT_STEP), {}),
-    "same-step": lambda: (lambda: vector(AutoresetMode.SAME_STEP, with_fresh_arrays), {}),
+    "same-step": lambda: (lambda: vector(AutoresetMode.SAME_STEP), {}),
     "disabled": lambda: (vector(AutoresetMode.DISABLED), {}),
     "async": lambda: (lambda: gymnasium.wrappers.vector.ClipReward(in_processes(), 0, 5), {}),
     "gymnax": lambda: (on_gymnax(), {}),

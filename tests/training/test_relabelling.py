@@ -1,6 +1,7 @@
 """HER with the rewards and the flags of an environment, compiled or on the host."""
 
 import chex
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,9 +88,21 @@ def test_a_host_environment_judges_alike(make, settings):
     assert verdicts(env, FALLS, last=2) == list(FALLS.values())
 
 
-def test_flags_that_cannot_be_renewed_are_warned_of():
-    with pytest.warns(UserWarning, match="env.success_terminates=true"):
-        verdicts(jaxrl.make_env(Line), ARRIVES, last=3)
+def test_a_goal_is_found_to_end_episodes_once_one_has_and_until_one_has_not():
+    env = jaxrl.make_env(Line)
+    assert verdicts(env, ARRIVES, last=3) == list(ARRIVES.values())
+    assert verdicts(env, FALLS, last=2) == list(FALLS.values())
+    assert verdicts(env, [(3, 3), (1, 1)], last=9) == [(0, False)] * 2
+
+
+def test_relabelled_rewards_pass_through_the_reward_wrappers():
+    wrappers = gymnasium.wrappers
+    env = jaxrl.make_env(
+        lambda: wrappers.ClipReward(wrappers.TransformReward(Line(), lambda r: 10 * r + 3), -5, 5)
+    )
+    assert [reward for reward, _ in verdicts(env, [(1, 1), (1, 2)], last=3)] == [3, -5]
+    with pytest.raises(jaxrl.InputError, match="cannot take NormalizeReward"):
+        jaxrl.train("td3+her", lambda: wrappers.NormalizeReward(Line()))
 
 
 @pytest.mark.slow

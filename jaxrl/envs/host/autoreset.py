@@ -1,9 +1,11 @@
 """Steps a vector environment of Gymnasium's, in any of its autoreset modes."""
 
 import contextlib
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
@@ -21,6 +23,15 @@ from jaxrl.ops.trees import take
 GymVector = VectorEnv[Any, Any, Any]
 
 
+class _KeepsFinalObs(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A reset in the same step would write over it, if the environment reuses its arrays."""
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs = copy.deepcopy(obs) if terminated or truncated else obs
+        return obs, reward, terminated, truncated, info
+
+
 class Autoreset:
     """A `HostVector` that hides when and where a vector environment resets its copies."""
 
@@ -36,7 +47,11 @@ class Autoreset:
         self._envs, self.spec, self._adds_mask, self._closes = envs, spec, adds_mask, closes
         self._normalizers = VectorNormalizers(envs, normalizers_of_copy)
         self._space, self._count = spec.observation_space, envs.num_envs
-        self._mode = _autoreset_mode(envs)
+        self._mode = autoreset_mode(envs)
+        inner = envs.unwrapped
+        is_same_step = self._mode is AutoresetMode.SAME_STEP
+        self._singles = inner.envs if is_same_step and isinstance(inner, SyncVectorEnv) else []
+        self._singles[:] = map(_KeepsFinalObs, self._singles)
         self._is_resetting = np.zeros(self._count, bool)
         self._shown: PyTree = None
 
@@ -99,6 +114,7 @@ class Autoreset:
 
     def close(self, *, has_failed: bool) -> None:
         self._normalizers.release()
+        self._singles[:] = [getattr(single, "env", single) for single in self._singles]
         inner = self._envs.unwrapped
         if isinstance(inner, AsyncVectorEnv) and (has_failed or self._closes):
             _end_processes(inner, at_once=has_failed)
@@ -132,7 +148,7 @@ class Autoreset:
         return flat_mask(mask, mask_size(self.spec))
 
 
-def _autoreset_mode(envs: GymVector) -> AutoresetMode:
+def autoreset_mode(envs: GymVector) -> AutoresetMode:
     """The metadata comes last: all vector environments over one class write into the same."""
     mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
     return AutoresetMode(mode or AutoresetMode.NEXT_STEP)

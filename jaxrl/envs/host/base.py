@@ -4,12 +4,10 @@ import abc
 import contextlib
 import copy
 import random
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
-from gymnasium.utils import EzPickle
 
 from jaxrl.core.errors import EnvError, InputError
 from jaxrl.core.spec import EnvSpec
@@ -158,21 +156,3 @@ def keeping_global_generators() -> Iterator[None]:
     finally:
         np.random.set_state(of_numpy)
         random.setstate(of_python)
-
-
-@contextlib.contextmanager
-def copying(singles: Iterable[Any]) -> Iterator[None]:
-    """Explains why the user's object, which holds `singles`, is copied, where that may go wrong."""
-    if any(isinstance(env.unwrapped, EzPickle) for env in singles):
-        warnings.warn(
-            "eval_every plays a copy that is built from the environment's arguments, so it lacks "
-            "any change made since; to be sure, pass a function that builds the environment",
-            stacklevel=3,
-        )
-    try:
-        yield
-    except Exception as error:
-        raise InputError(
-            f"eval_every needs a second environment, and this one cannot be copied ({error}); "
-            "pass a function that builds it"
-        ) from error

@@ -8,6 +8,7 @@ import gymnasium
 
 from jaxrl.core.errors import EnvError
 from jaxrl.envs.host.normalizers import Normalizers, Statistics
+from jaxrl.envs.host.parallel import ParallelEnv, with_cut_agents
 from jaxrl.envs.quiet import log_mujoco_warnings
 
 GymEnv = gymnasium.Env[Any, Any]
@@ -99,8 +100,12 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         total: Any = 0.0
+        obs: Any = None
         for _ in range(self._repeat):
+            earlier = obs
             obs, reward, terminated, truncated, info = self.env.step(action)
+            if earlier is not None and isinstance(self.unwrapped, ParallelEnv):
+                obs = with_cut_agents(obs, earlier)
             total = total + reward
             if terminated or truncated:
                 break

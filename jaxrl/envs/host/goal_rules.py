@@ -1,16 +1,19 @@
 """Asks a Gymnasium goal environment what steps would have given for other goals."""
 
 import contextlib
+import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from jaxrl.core.errors import EnvError, InputError
 from jaxrl.core.goals import Question, Verdict
 from jaxrl.core.spaces import ArraySpace
 from jaxrl.envs.host.base import blaming_the_environment
+from jaxrl.envs.host.normalizers import RETURNS
 from jaxrl.envs.host.options import HostOptions
 
 Method = Callable[[Any, Any, Any], Any]
@@ -50,17 +53,31 @@ class _Rule:
 class GoalRules:
     """The methods get an empty `info`: the replay keeps none."""
 
-    def __init__(self, reward: Method, terminated: Method | None, options: HostOptions) -> None:
+    def __init__(
+        self,
+        reward: Method,
+        terminated: Method | None,
+        options: HostOptions,
+        reward_wrappers: Sequence[Any],
+    ) -> None:
         self._reward = _Rule(reward, np.float32)
         self._terminated = None if terminated is None else _Rule(terminated, bool)
         self._success_terminates = options.success_terminates
+        self._is_guessing = terminated is None and options.success_terminates is None
+        self._reward_wrappers = reward_wrappers
         self.action_repeat = options.action_repeat
 
     def try_out(self, space: ArraySpace) -> None:
         """Refuses methods that fail on a plain goal, before any time is spent."""
+        for wrapper in self._reward_wrappers:
+            if not isinstance(wrapper, gymnasium.RewardWrapper):
+                raise InputError(
+                    f"+her changes the rewards, so it cannot take {type(wrapper).__name__}"
+                )
         goal = np.clip(np.zeros(space.shape, space.dtype), space.low, space.high)[None]
         try:
-            self.judge(Question(goal, goal, goal, np.zeros(1, bool), np.ones(1, bool)))
+            # On a copy, since this made-up step must not count towards a guess.
+            copy.copy(self).judge(Question(goal, goal, goal, np.zeros(1, bool), np.ones(1, bool)))
         except EnvError as error:
             raise InputError(
                 "compute_reward and compute_terminated must give a number from two goals and an "
@@ -74,7 +91,10 @@ class GoalRules:
         verdict = Verdict(np.zeros(asked.shape, np.float32), np.zeros(asked.shape, bool))
         with blaming_the_environment():
             rewards = self._reward(achieved, desired)
-            self._warn_of_stale_flags(achieved[terminated], original[terminated])
+            for wrapper in self._reward_wrappers:
+                rewards = np.array([wrapper.reward(reward) for reward in rewards], np.float32)
+            if self._is_guessing:
+                self._guess_whether_success_terminates(achieved, original, terminated)
             terminated[terminated] = ~self._ends(achieved[terminated], original[terminated])
             terminated |= self._ends(achieved, desired)
         if not np.isfinite(rewards).all():
@@ -95,25 +115,43 @@ class GoalRules:
         """Where a sparse reward is that of the goal itself."""
         return self._reward(achieved, desired) >= self._reward(desired, desired)
 
-    def _warn_of_stale_flags(self, achieved: np.ndarray, original: np.ndarray) -> None:
-        is_unknown = self._terminated is None and self._success_terminates is None
-        if is_unknown and self._is_success(achieved, original).any():
+    def _guess_whether_success_terminates(
+        self, achieved: np.ndarray, original: np.ndarray, terminated: np.ndarray
+    ) -> None:
+        """It does once a success has terminated, unless one ever goes on."""
+        is_success = self._is_success(achieved, original)
+        if (is_success & ~terminated).any():
             self._success_terminates = False
-            warnings.warn(
-                "episodes terminate at their goal, but the environment has no compute_terminated, "
-                "so relabelled steps keep their old flags; set env.success_terminates=true",
-                stacklevel=2,
-            )
+            self._is_guessing = False
+        elif is_success.any():
+            self._success_terminates = True
 
 
-def rules_of(env: Any, options: HostOptions) -> GoalRules | None:
-    """From the outermost of its wrappers that has each method. They outlive its `close`."""
+def rules_of(env: Any, options: HostOptions, vector: Any = None) -> GoalRules | None:
+    """From the outermost of its wrappers that has each method. They outlive its `close`.
 
-    def find(name: str) -> Method | None:
+    `vector` is the vector environment that it is a copy in, if any.
+    """
+
+    def find(name: str) -> tuple[Method | None, list[Any]]:
+        """The method, and the wrappers around it from the inside out."""
         layer = env
+        around: list[Any] = []
         while not hasattr(layer, name) and hasattr(layer, "env"):
+            around.insert(0, layer)
             layer = layer.env
-        return getattr(layer, name, None)
+        return getattr(layer, name, None), around
 
-    reward = find("compute_reward")
-    return None if reward is None else GoalRules(reward, find("compute_terminated"), options)
+    reward, around = find("compute_reward")
+    if reward is None:
+        return None
+    while isinstance(vector, gymnasium.vector.VectorWrapper):
+        around.append(vector)
+        vector = vector.env
+    reward_wrappers = [layer for layer in around if _changes_rewards(layer)]
+    return GoalRules(reward, find("compute_terminated")[0], options, reward_wrappers)
+
+
+def _changes_rewards(wrapper: Any) -> bool:
+    kinds = gymnasium.RewardWrapper, gymnasium.vector.VectorRewardWrapper
+    return isinstance(wrapper, kinds) or RETURNS in vars(wrapper)

@@ -12,5 +12,5 @@ class HostOptions(Settings):
     workers: int = static(0, "Processes that share the copies; 0 is the run's own.", NON_NEGATIVE)
     action_mask: bool = static(True, "Uses the mask in `info` or from `action_masks()`, if any.")
     success_terminates: bool | None = static(
-        None, "Whether reaching the goal ends an episode. Default: ask `compute_terminated`."
+        None, "Whether reaching the goal ends an episode. Default: the environment tells."
     )

@@ -43,3 +43,8 @@ class ParallelEnv(gymnasium.Env[Any, Any]):
     def _seen(self, obs: Any, infos: Any, agents: list[Any]) -> dict[str, tuple[Any, Any, bool]]:
         acting = set(self.inner.agents)
         return {str(x): (obs[x], infos.get(x, {}), x in acting) for x in agents}
+
+
+def with_cut_agents(obs: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+    """Keeps those who were truncated within a repeated action, or they would seem terminated."""
+    return {name: seen for name, seen in earlier.items() if not seen[2]} | obs

@@ -12,9 +12,10 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK
 from jaxrl.envs.host import arrays
-from jaxrl.envs.host.base import HostEnv, HostVector, blaming_the_environment, copying
+from jaxrl.envs.host.base import HostEnv, HostVector, blaming_the_environment
 from jaxrl.envs.host.copies import Copies, GymEnv, build, wrap
 from jaxrl.envs.host.copies_vector import CopiesVector
+from jaxrl.envs.host.duplicates import copy_whole, copying
 from jaxrl.envs.host.goal_rules import rules_of
 from jaxrl.envs.host.masks import can_take_mask, with_mask_space
 from jaxrl.envs.host.normalizers import find_normalizers, read_standardization
@@ -83,9 +84,10 @@ class SingleEnvs(HostEnv):
         if self._object is None:
             return self
         twin = copy.copy(self)
-        with copying([self._object]):
-            copy.deepcopy(self._object)
-        vars(twin).update(_make=functools.partial(copy.deepcopy, self._object), is_borrowed=False)
+        make = functools.partial(copy_whole, self._object, [self._object])
+        with copying():
+            make()
+        vars(twin).update(_make=make, is_borrowed=False)
         return twin
 
     def _vector(self, copies: Copies | Workers, count: int) -> CopiesVector:

@@ -6,13 +6,16 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+import jax
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, DESIRED_GOAL
-from jaxrl.envs.host.autoreset import Autoreset, GymVector
-from jaxrl.envs.host.base import HostEnv, HostVector, blaming_the_environment, copying
+from jaxrl.envs.host.autoreset import Autoreset, GymVector, autoreset_mode
+from jaxrl.envs.host.base import HostEnv, HostVector, blaming_the_environment
+from jaxrl.envs.host.duplicates import copy_whole, copying
 from jaxrl.envs.host.goal_rules import rules_of
 from jaxrl.envs.host.masks import can_take_mask, with_mask_space
 from jaxrl.envs.host.normalizers import (
@@ -49,10 +52,12 @@ class VectorEnvs(HostEnv):
             raise InputError("a vector environment's info must be a dict; leave out DictInfoToList")
         has_goals = self.spec.has_part(DESIRED_GOAL)
         inner = first.unwrapped
+        if isinstance(inner, AsyncVectorEnv) and autoreset_mode(first) is AutoresetMode.SAME_STEP:
+            _refuse_reused_arrays(inner)
         is_asked = has_goals or any(_copies_have(inner, x) for x in (OBSERVATIONS, RETURNS))
         single = _one_copy(first) if is_asked else inner
         if has_goals:
-            self.goal_rules = rules_of(single, options)
+            self.goal_rules = rules_of(single, options, vector=first)
         self._normalizers_of_copy = find_normalizers(single)
         self.normalizers = tuple(find_normalizers(first, single))
         self.standardization = read_standardization(first, single)
@@ -80,7 +85,7 @@ class VectorEnvs(HostEnv):
         if not self.is_borrowed:
             return self
         twin, make = copy.copy(self), functools.partial(_copy, self._make())
-        with copying(getattr(self._make().unwrapped, "envs", [])):
+        with copying():
             make().close()
         vars(twin).update(_make=make, is_borrowed=False)
         return twin
@@ -90,6 +95,16 @@ def _copies_have(envs: GymVector, attribute: str) -> bool:
     if not isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
         return False
     return any(envs.call("has_wrapper_attr", attribute))
+
+
+def _refuse_reused_arrays(envs: AsyncVectorEnv) -> None:
+    with blaming_the_environment(), envs.env_fns[0]() as single:
+        first, second = (jax.tree.leaves(single.reset(seed=0)[0]) for _ in range(2))
+    if any(map(np.shares_memory, first, second)):
+        raise InputError(
+            "the environment reuses its observation's array, so in SAME_STEP mode a reset writes "
+            "over the final one; return a copy, or use NEXT_STEP"
+        )
 
 
 def _one_copy(envs: GymVector) -> Any:
@@ -115,6 +130,6 @@ def _copy(envs: GymVector) -> GymVector:
     """Processes cannot be copied, so their environments are built anew, in the same wrappers."""
     inner = envs.unwrapped
     if not isinstance(inner, AsyncVectorEnv):
-        return copy.deepcopy(envs)
+        return copy_whole(envs, getattr(inner, "envs", []))
     stand_in = SyncVectorEnv(inner.env_fns, autoreset_mode=inner.autoreset_mode)
     return copy.deepcopy(envs, {id(inner): stand_in})

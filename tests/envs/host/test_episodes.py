@@ -133,8 +133,27 @@ def test_a_reset_that_a_worker_still_owes_is_no_step():
 def test_what_may_differ_from_the_users_intent_warns():
     with pytest.warns(UserWarning, match="action_masks"):
         jaxrl.make_env(vector(AutoresetMode.NEXT_STEP, DoorsByMethod))
-    with pytest.warns(UserWarning, match="lacks any change"):
-        jaxrl.make_env(gymnasium.make("Hopper-v5")).spare()
+
+
+def test_the_copy_of_a_mujoco_task_has_the_users_changes_and_a_state_of_its_own():
+    def height_after_a_step(env):
+        with env.open(1) as copies:
+            return HostEpisodes(copies, [0]).step(np.zeros((1, 3)))[0].obs[0, 0]
+
+    hopper = gymnasium.make("Hopper-v5")
+    env = jaxrl.make_env(hopper)
+    usual = height_after_a_step(env)
+    hopper.unwrapped.model.opt.gravity[2] = -100
+    heavy = height_after_a_step(env)
+    hopper.reset()
+    assert height_after_a_step(env.spare()) == heavy < usual
+    assert hopper.unwrapped.data.time == 0
+
+
+def test_processes_that_would_lose_the_final_observation_are_refused():
+    envs = AsyncVectorEnv([tagged], context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
+    with contextlib.closing(envs), pytest.raises(jaxrl.InputError, match="reuses"):
+        jaxrl.make_env(envs)
 
 
 def altered(**attributes):

@@ -6,6 +6,8 @@ from pettingzoo.test.example_envs import generated_agents_parallel_v0
 import jaxrl
 from jaxrl.envs.host.episodes import HostEpisodes
 from tests.multi_probes import PAY, RETURNS, ParallelRelay, Relay
+from tests.probes import small
+from tests.runs.tools import saved_arrays, train
 
 ACTIONS = {"runner_0": np.array([3]), "runner_1": np.array([3]), "judge": np.full((1, 2), 3.0)}
 
@@ -36,6 +38,21 @@ def test_an_agent_that_is_cut_keeps_its_last_observation_for_one_step():
     assert [x.obs["status"][0].tolist() for x in steps] == [[2, 1, 1], [0, 1, 0], [0, 2, 0]]
     assert [x.obs["groups"]["runner"][0, 0].sum() for x in steps] == [1, 0, 0]
     assert (steps[-1].terminated[0], steps[-1].truncated[0]) == (False, True)
+
+
+def test_an_agent_that_is_cut_within_a_repeated_action_keeps_its_last_observation():
+    ((step, _),), _ = play(jaxrl.make_env(ParallelRelay(cut=("runner_0",)), action_repeat=2), 1)
+    assert step.obs["status"][0].tolist() == [2, 1, 0]
+    assert step.obs["groups"]["runner"][0, 0].tolist() == [0, 1, 0, 0]
+
+
+@pytest.mark.slow
+def test_an_n_step_window_ends_where_an_agent_is_cut(tmp_path):
+    agent = small("maddpg", n_step=3, update_every=1, warmup_steps=3)
+    with pytest.warns(UserWarning, match="nothing will be learned"):
+        train(agent, ParallelRelay(cut=("runner_0",)), steps=3, out=tmp_path)
+    truncated = saved_arrays(tmp_path)["state.memory.storage.truncated"]
+    assert truncated[0, :3, 0].tolist() == [True, False, False]
 
 
 def test_the_time_limit_and_repeats_apply():
