@@ -21,13 +21,14 @@ import cloudpickle
 import gymnasium
 
 from jaxrl.core.errors import EnvError, InputError
+from jaxrl.core.streams import make_output_expendable
 from jaxrl.envs.host.copies import Copies, GymEnv
+from jaxrl.envs.host.guard import SECONDS_TO_CLOSE, killing_afterwards, start_guard
 
 _PROGRAM = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     f"from {__name__} import serve; serve()"
 )
-_SECONDS_TO_CLOSE = 3.0
 
 
 class WorkerError(Exception):
@@ -42,10 +43,11 @@ class Workers:
     ) -> None:
         recipe, registered = pickled(make), _registrations()
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._guard: subprocess.Popen[bytes] | None = None
         self._shares = [list(range(first, count, workers)) for first in range(min(workers, count))]
         with contextlib.ExitStack() as unfinished:
             unfinished.callback(self.close)
-            for share in self._shares:
+            for _ in self._shares:
                 # In a session of its own, Ctrl-C reaches the run alone, which then ends it.
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-c", _PROGRAM],
@@ -54,6 +56,9 @@ class Workers:
                     start_new_session=True,
                 )
                 self._processes.append(process)
+            # Before any environment is built, which may hang too.
+            self._guard = start_guard([process.pid for process in self._processes])
+            for process, share in zip(self._processes, self._shares, strict=True):
                 _send(process, sys.path)
                 _send(process, (registered, recipe, share, asks_mask))
             for process in self._processes:
@@ -61,33 +66,35 @@ class Workers:
             unfinished.pop_all()
 
     def reset(self, seeds: dict[int, int | None]) -> dict[int, tuple[Any, ...]]:
-        return self._ask("reset", seeds)
+        return self.call("reset", seeds)
 
     def step(self, actions: dict[int, Any]) -> dict[int, tuple[Any, ...]]:
-        return self._ask("step", actions)
+        return self.call("step", actions)
 
     def close(self) -> None:
         """A worker ends with its input. One that lingers is killed, with all that it started."""
+        with killing_afterwards([process.pid for process in self._processes]):
+            for process in self._processes:
+                for pipe in (process.stdin, process.stdout):
+                    with contextlib.suppress(OSError):
+                        _opened(pipe).close()
+            deadline = time.monotonic() + SECONDS_TO_CLOSE
+            for process in self._processes:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(max(deadline - time.monotonic(), 0))
         for process in self._processes:
-            for pipe in (process.stdin, process.stdout):
-                with contextlib.suppress(OSError):
-                    _opened(pipe).close()
-        deadline = time.monotonic() + _SECONDS_TO_CLOSE
-        for process in self._processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(deadline - time.monotonic(), 0))
-            if hasattr(os, "killpg"):
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
             process.wait()
         self._processes = []
+        if self._guard:
+            self._guard.kill()
+            self._guard.wait()
 
-    def _ask(self, method: str, arguments: dict[int, Any]) -> dict[int, tuple[Any, ...]]:
+    def call(self, method: str, arguments: dict[int, Any]) -> dict[int, Any]:
+        """Calls a method of `Copies` that takes and returns a dict by the index of a copy."""
         asked = []
         for process, share in zip(self._processes, self._shares, strict=True):
-            if own := {index: arguments[index] for index in share if index in arguments}:
-                _send(process, (method, own))
+            if of_share := {index: arguments[index] for index in share if index in arguments}:
+                _send(process, (method, of_share))
                 asked.append(process)
         answers = {index: x for process in asked for index, x in _receive(process).items()}
         return {index: answers[index] for index in arguments}
@@ -113,6 +120,7 @@ def serve() -> None:
     # What an environment prints or reads must not mix with the messages.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    make_output_expendable()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=functools.partial(_leave_worker, answers.fileno()))
     # A scheduler may signal every process of a job; the run saves first, and then ends this one.
@@ -175,7 +183,7 @@ def _receive(process: subprocess.Popen[bytes]) -> Any:
         failure, content = pickle.load(_opened(process.stdout))
     except (EOFError, pickle.UnpicklingError) as error:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_SECONDS_TO_CLOSE)
+            process.wait(SECONDS_TO_CLOSE)
         status = process.returncode or 0
         how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"status {status}"
         raise EnvError(f"the environment's worker {process.pid} died with {how}") from error
