@@ -4,7 +4,6 @@ import contextlib
 import os
 from typing import Any
 
-from jaxrl.cli.launch import has_joined_processes
 from jaxrl.core.machine import usable_cores
 from jaxrl.core.values import SIZE, read_value
 
@@ -23,7 +22,7 @@ def provide_cpu_devices(env: Any, settings: dict[str, Any], trials: int = 1) -> 
     # A total is enough for each of several processes, whose number only the back end tells.
     count = read_value("devices", settings.get("devices"), int | None, SIZE)
     members = trials * read_value("num_seeds", settings.get("num_seeds", 1), int, SIZE)
-    count = count or (1 if has_joined_processes() else fastest_cpu_devices(env, members))
+    count = count or (1 if jax.distributed.is_initialized() else fastest_cpu_devices(env, members))
     # Too late, if the command was called from a program that has used JAX.
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", min(count, _MAX_CPU_DEVICES))

@@ -1,14 +1,17 @@
-"""Holds Ctrl-C and SIGTERM back until the run can be saved."""
+"""Holds Ctrl-C, SIGTERM and SIGHUP back until the run can be saved."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any, Self
 
+from jaxrl.core.interrupts import Interruption
 from jaxrl.training import processes
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# By name, since Windows has no SIGHUP.
+_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class Stop(BaseException):
@@ -19,18 +22,21 @@ class StopSignals:
     """A context in which these signals raise `Stop`, in `check` and within `at_once` only.
 
     When it ends, the signal takes its course: the program's own handler if it has one, and then
-    `KeyboardInterrupt` or `SystemExit(143)`. Several processes stop in `check` only, all together.
+    `KeyboardInterrupt`, or `SystemExit` with 128 plus its number. One that is ignored, as under
+    `nohup`, stays so. Several processes stop in `check` only, all together.
     """
 
     def __init__(self) -> None:
         self._received: int | None = None
-        self._is_at_once = False
+        self._at_once = Interruption(Stop)
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         # Python runs handlers in the main thread only.
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+            for number in _SIGNALS:
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    self._previous[number] = signal.signal(number, self._receive)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -51,20 +57,25 @@ class StopSignals:
             self._received = received[0]
             raise Stop
 
-    @contextlib.contextmanager
-    def at_once(self) -> Iterator[None]:
-        """For long work that changes nothing, and so may be dropped."""
-        try:
-            if not processes.are_several():
-                self._is_at_once = True
-                self.check()
-            yield
-        finally:
-            self._is_at_once = False
+    def at_once(self) -> contextlib.AbstractContextManager[None]:
+        """A context for long work that changes nothing, and so may be dropped."""
+        if processes.are_several():
+            return contextlib.nullcontext()
+        self._at_once = Interruption(Stop)
+        self.check()
+        return self._at_once
 
-    def _receive(self, number: int, _: object) -> None:
+    def _receive(self, number: int, frame: FrameType | None) -> None:
         # Launchers often send a signal twice; the second must not cut the save short.
         self._received = self._received or number
-        if self._is_at_once:
-            self._is_at_once = False
-            raise Stop
+        self._at_once(number, frame)
+
+
+@contextlib.contextmanager
+def ignoring_hangups() -> Iterator[None]:
+    """As `nohup` does, for work that cannot be saved before it ends."""
+    with contextlib.ExitStack() as stack:
+        if hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+            stack.callback(signal.signal, signal.SIGHUP, previous)
+        yield

@@ -3,6 +3,7 @@
 import datetime
 import math
 import statistics
+import sys
 from collections.abc import Sequence
 from typing import Self
 
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from jaxrl.core.streams import expendable
 from jaxrl.core.text import printable
 from jaxrl.runs.logs.notebook_bar import DrawCurve, NotebookBar
 from jaxrl.runs.logs.rows import Row
@@ -39,7 +41,13 @@ class ProgressDisplay:
     ) -> None:
         self._total, self._last_line, self._has_new_score = total_steps, 0.0, False
         self._returns: dict[str, float] = {}
-        self._console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False)
+        self._console = Console(
+            file=expendable(sys.stderr),
+            stderr=True,
+            quiet=not enabled,
+            markup=False,
+            highlight=False,
+        )
         self._bar: NotebookBar | _TerminalBar | None = None
         if enabled and self._console.is_jupyter:
             self._bar = NotebookBar(done_steps / total_steps, draw_curve)
