@@ -3,12 +3,12 @@
 import contextlib
 import ipaddress
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
 
+from jaxrl.cli.local_gpus import local_device_ids
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import SIZE, Range, read_value
 
@@ -58,6 +58,7 @@ def join_processes(flags: dict[str, Any]) -> None:
             address,
             count,
             index,
+            local_device_ids=local_device_ids(),
             coordinator_bind_address=listens_on,
             shutdown_timeout_seconds=_PARTING_SECONDS,
         )
@@ -66,11 +67,6 @@ def join_processes(flags: dict[str, Any]) -> None:
             f"cannot find the other processes ({error}); give --coordinator, --num-processes and "
             "--process-id, or --no-distributed"
         ) from error
-
-
-def has_joined_processes() -> bool:
-    """Says whether `join_processes` has found others, without importing JAX for it."""
-    return "jax" in sys.modules and bool(sys.modules["jax"].distributed.is_initialized())
 
 
 def _launched_several() -> bool:
