@@ -1,31 +1,40 @@
 """`jaxrl.train`."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.core.errors import InputError
+from jaxrl.core.interrupts import interruptible
 from jaxrl.core.values import read_value
 from jaxrl.envs.registry import AnyEnv, EnvLike
 from jaxrl.runs.config import Config, resolve
 from jaxrl.runs.config_file import read_config_file
-from jaxrl.runs.job import TrainingJob
+from jaxrl.runs.job import TrainingJob, what_is_saved
 from jaxrl.runs.output import Callback, RunOutput
 from jaxrl.runs.run import Run
+from jaxrl.runs.signals import StopSignals
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import encode_config, without_objects
 from jaxrl.runs.warm_start import inherited_settings
 from jaxrl.runs.wave import Wave
 from jaxrl.training import processes
 from jaxrl.training.devices import choose_layout, usual_count
+from jaxrl.training.footprint import check_fits
+from jaxrl.training.loop import Loop
 
 _LENGTHS = ("steps", "schedule_steps")
 _CADENCE = {"num_envs", "update_every", "updates_per_step"}
+# More are weighed before `Wave` lists them, which by itself can fill the memory.
+_FEW_SEEDS = 1000
 
 
+@interruptible
 def train(
     algorithm: str | Agent[Any] | None = None,
     env: EnvLike = None,
@@ -38,8 +47,8 @@ def train(
 ) -> Run:
     """Trains one or more seeds.
 
-    Ctrl-C and SIGTERM save the run, and then raise `KeyboardInterrupt` and `SystemExit`. After
-    `jax.distributed.initialize`, all processes must make the same call.
+    Ctrl-C saves the run and then raises `KeyboardInterrupt`; SIGTERM and SIGHUP, `SystemExit`.
+    After `jax.distributed.initialize`, all processes must make the same call.
 
     Args:
         algorithm: A name that `jaxrl list algorithms` shows, such as "ppo" or "td3+her",
@@ -132,9 +141,18 @@ def start(
     beginning = job.plan_start()
     if folder is None:
         return job.run(beginning)[0]
-    with folder.locked():
-        folder.start_on_leader(lambda: folder.create(config, env.spec))
+    with creating(folder, lambda: folder.create(config, env.spec)):
         return job.run(beginning)[0]
+
+
+@contextlib.contextmanager
+def creating(folder: RunFolder, create: Callable[[], None]) -> Iterator[None]:
+    """Keeps a new folder locked. A signal waits until `resume` could go on from it."""
+    with contextlib.ExitStack() as stack:
+        with StopSignals():
+            stack.enter_context(folder.locked())
+            folder.start_on_leader(create)
+        yield
 
 
 def single_job(output: RunOutput, *, progress: bool) -> TrainingJob:
@@ -144,6 +162,9 @@ def single_job(output: RunOutput, *, progress: bool) -> TrainingJob:
     )
     seeds, devices = output.config.run.num_seeds, output.config.run.devices
     layout = choose_layout(devices, seeds, output.env, data_parallel=seeds == 1)
+    if seeds > _FEW_SEEDS:
+        loop = Loop(output.config.agent, output.env, output.config.run.num_envs)
+        check_fits(output.config.agent, loop, layout, what_is_saved(output.config, output.folder))
     return TrainingJob(Wave([output]), layout, output.folder, progress=progress)
 
 

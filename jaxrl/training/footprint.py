@@ -1,26 +1,43 @@
 """Weighs a run against the memory that is free, without compiling or allocating it."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.core.errors import InputError
 from jaxrl.core.machine import free_memory
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
 from jaxrl.core.values import SIZE, read_value
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.registry import AnyEnv
+from jaxrl.envs.vector import CompiledVector
+from jaxrl.ops import replicas
+from jaxrl.ops.random import fused
+from jaxrl.ops.trees import take
 from jaxrl.training.layout import Layout
-from jaxrl.training.loop import Loop, RunState
+from jaxrl.training.loop import Block, Loop, RunState
+from jaxrl.training.working_memory import peak_bytes, tree_bytes
 
 # The snapshot, and its encoding on the way to the disk.
 _COPIES_IN_A_SAVE = 2
 # While an agent learns: its gradients, and its last, last logged and best states.
 _COPIES_OF_AN_AGENT = 4
-# The rest is for activations and for XLA.
+# The rest is for XLA, and for the arrays that the estimates leave out.
 _SHARE_FOR_A_WAVE = 0.7
+# So many episodes are not weighed, which would trace a simulator once more in every run.
+_FEW_EPISODES = 1000
+# The least that Python takes: for a copy of an environment with its spaces and its generator, for
+# an episode's seed and results, and for the rows that a seed logs.
+_BYTES_OF_A_HOST_COPY = 2000
+_BYTES_OF_A_HOST_EPISODE = 64
+_BYTES_OF_A_LOG = 20_000
+# The settings that size an update, as far as an agent has them.
+_UPDATE_SIZES = ("batch_size", "n_step", "epochs", "update_every", "gan_batch_size", "hidden")
 
 # Gives what checkpoints will hold of a state.
 SavedPart = Callable[[RunState], PyTree]
@@ -31,10 +48,12 @@ class TooLargeError(InputError):
 
 
 class _Need(NamedTuple):
-    """The bytes that each member takes, and those that are free for all together."""
+    """The bytes that each member takes at some moment, and how to lower them."""
 
-    each: int
-    free: int
+    what: str
+    remedy: str
+    on_device: int = 0
+    on_host: int = 0
 
 
 def check_fits(
@@ -42,45 +61,53 @@ def check_fits(
     loop: Loop,
     layout: Layout | None = None,
     saved_part: SavedPart = lambda state: None,
-    known_shapes: RunState | None = None,
+    eval_episodes: int = 0,
 ) -> None:
-    """Refuses a run whose state, or its checkpoint, exceeds the memory of the layout's devices.
-
-    `known_shapes`, which start with the axis `[seed]`, spare it the tracing.
-    """
-    num_seeds = layout.slots if layout else 1
-    if known_shapes is None:
-        state = _state_shapes(agent, loop)
-    else:
-        state = jax.tree.map(lambda leaf: leaf.update(shape=leaf.shape[1:]), known_shapes)
-    if _bytes(state.memory) < _bytes(state) / 2:
-        part, cure = "the run", "lower hidden, num_envs or num_seeds"
-    elif isinstance(agent, OffPolicyAgent):
-        part, cure = "the replay", "lower replay_size or num_seeds"
-    else:
-        part, cure = "the rollout", "lower update_every, num_envs or num_seeds"
-    needs = _needs(_bytes(state), _bytes(saved_part(state)), len(layout.devices) if layout else 1)
-    parts = part, f"a checkpoint of {part}"
-    cures = cure, f"set checkpoint_replay=false, or {cure}"
-    for part, need, cure in zip(parts, needs, cures, strict=True):
-        if num_seeds * need.each > need.free:
-            raise TooLargeError(
-                f"{part} will not fit in memory: {num_seeds * need.each / 1e9:,.1f} GB needed for "
-                f"{num_seeds} seed(s), {need.free / 1e9:,.1f} GB free; {cure}"
-            )
+    """Refuses a run that exceeds the memory of the layout's devices, at any point of its work."""
+    seeds = layout.slots if layout else 1
+    devices = len(layout.devices) if layout else 1
+    with_replicas = bool(layout and layout.data_parallel)
+    state = _state_shapes(agent, loop)
+    # The state comes first, since it is the likelier fault and the quickest to weigh.
+    for need in _needs_of_state(agent, loop, state, saved_part):
+        _require(need, seeds, devices)
     if isinstance(agent, OffPolicyAgent):
-        # Checked this late so that the likelier fault, a lack of memory, is the one reported.
         read_value("replay_size", agent.replay_size, int, SIZE)
+    for need in _needs_of_work(agent, loop, state, eval_episodes, with_replicas=with_replicas):
+        _require(need._replace(on_device=need.on_device + tree_bytes(state)), seeds, devices)
 
 
-def members_that_fit(agent: Agent[Any], loop: Loop, devices: int, saved_part: SavedPart) -> int:
+def check_episodes_fit(
+    agent: Agent[Any], state: PyTree, env: AnyEnv, episodes: int, *, seeds: int | None = None
+) -> None:
+    """Refuses to play more episodes than fit. With `seeds`, the states are stacked."""
+    episodes = read_value("episodes", episodes, int, SIZE)
+    if episodes <= _FEW_EPISODES:
+        return
+    if seeds:
+        state = jax.eval_shape(lambda states: take(states, 0), state)
+    _require(_need_of_episodes(agent, state, env, episodes, "lower episodes"), seeds or 1, 1)
+
+
+def check_bytes_fit(what: str, needed: int, remedy: str) -> None:
+    """Refuses other work that takes so many bytes on one device."""
+    _require(_Need(what, remedy, needed), 1, 1)
+
+
+def members_that_fit(
+    agent: Agent[Any], loop: Loop, devices: int, saved_part: SavedPart, eval_episodes: int
+) -> int:
     """How many can train at once on so many devices, with room to work in. At least 1."""
     state = _state_shapes(agent, loop)
-    working = _bytes(state) + _COPIES_OF_AN_AGENT * _bytes(state.agent)
-    saved = _bytes(saved_part(state))
+    held, saving = _needs_of_state(agent, loop, state, saved_part)
+    work = _needs_of_work(agent, loop, state, eval_episodes, with_replicas=False)
+    on_device = held.on_device + _COPIES_OF_AN_AGENT * tree_bytes(state.agent)
+    on_device += max(need.on_device for need in work)
+    on_host = max(need.on_host for need in (held, saving, *work))
+    pairs = _against_free(on_device, on_host, devices)
     # However many machines train a wave, one reads its checkpoint whole.
-    needs = *_needs(working, saved, devices), _Need(saved, free_memory())
-    count = min(int(_SHARE_FOR_A_WAVE * need.free / need.each) for need in needs if need.each)
+    pairs.append((tree_bytes(saved_part(state)), free_memory()))
+    count = min(int(_SHARE_FOR_A_WAVE * free / each) for each, free in pairs if each)
     return max(count // devices * devices or count, 1)
 
 
@@ -89,14 +116,98 @@ def _state_shapes(agent: Agent[Any], loop: Loop) -> RunState:
     return state
 
 
-def _needs(held: int, saved: int, devices: int) -> tuple[_Need, _Need]:
-    """For training and for saving. Other devices and machines are taken to be like this one."""
-    in_memory, stats = free_memory() * jax.process_count(), jax.local_devices()[0].memory_stats()
+def _needs_of_state(
+    agent: Agent[Any], loop: Loop, state: RunState, saved_part: SavedPart
+) -> tuple[_Need, _Need]:
+    """For holding it, and for saving it."""
+    held = tree_bytes(state)
+    in_python = _BYTES_OF_A_LOG
+    if isinstance(loop.env, HostEnv):
+        in_python += _BYTES_OF_A_HOST_COPY * loop.num_envs
+    if tree_bytes(state.memory) < (held + in_python) / 2:
+        what, remedy = "the run", "lower hidden, num_envs or num_seeds"
+    elif isinstance(agent, OffPolicyAgent):
+        what, remedy = "the replay", "lower replay_size or num_seeds"
+    else:
+        what, remedy = "the rollout", "lower update_every, num_envs or num_seeds"
+    saving = _Need(
+        f"a checkpoint of {what}",
+        f"set checkpoint_replay=false, or {remedy}",
+        on_device=held,
+        on_host=in_python + _COPIES_IN_A_SAVE * tree_bytes(saved_part(state)),
+    )
+    return _Need(what, remedy, held, in_python), saving
+
+
+def _needs_of_work(
+    agent: Agent[Any], loop: Loop, state: RunState, eval_episodes: int, *, with_replicas: bool
+) -> list[_Need]:
+    """Beside the state: for acting, for an update and for an evaluation."""
+    acting = _bytes_of_acting(agent, state.agent, loop.env.spec, loop.num_envs)
+    updating = _bytes_of_updating(agent, loop, state, with_replicas=with_replicas)
+    sizes = ", ".join(name for name in _UPDATE_SIZES if name in agent.names())
+    needs = [
+        _Need("a step of all environments", "lower num_envs, hidden or num_seeds", acting),
+        _Need("an update", f"lower {sizes} or num_seeds", updating),
+    ]
+    if eval_episodes > _FEW_EPISODES:
+        remedy = "lower eval_episodes or num_seeds"
+        needs.append(_need_of_episodes(agent, state.agent, loop.env, eval_episodes, remedy))
+    return needs
+
+
+def _need_of_episodes(
+    agent: Agent[Any], state: PyTree, env: AnyEnv, episodes: int, remedy: str
+) -> _Need:
+    what = f"an evaluation of {episodes:,} episodes"
+    if isinstance(env, HostEnv):
+        return _Need(what, remedy, on_host=_BYTES_OF_A_HOST_EPISODE * episodes)
+    envs = CompiledVector(env, episodes)
+    started = jax.eval_shape(lambda: envs.reset(jax.random.key(0), envs.repeated()))
+    acting = _bytes_of_acting(agent, state, env.spec, episodes)
+    return _Need(what, remedy, tree_bytes(started) + acting)
+
+
+def _bytes_of_acting(agent: Agent[Any], state: PyTree, spec: EnvSpec, rows: int) -> int:
+    def act(agent: Agent[Any], state: PyTree) -> Any:
+        carry = agent.init_carry(rows, spec)
+        key = fused(jax.random.key(0))
+        return agent.act(state, spec.example_obs(rows), carry, key, explore=False)
+
+    return peak_bytes(jax.make_jaxpr(act)(agent, state).jaxpr)
+
+
+def _bytes_of_updating(
+    agent: Agent[Any], loop: Loop, state: RunState, *, with_replicas: bool
+) -> int:
+    def update(agent: Agent[Any], state: RunState) -> Any:
+        collector: PyTree = state.collector
+        shapes = loop.collector.shapes(agent, state.agent, collector, loop.keys(state)[0])
+        collected = jax.tree.map(jnp.zeros_like, shapes)
+        verdict = loop.relabeller.blank() if loop.relabeller else None
+        verdicts = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), verdict)
+        tally = loop.empty_tally(agent, state)
+        return loop.improve(agent, state, Block(jnp.int32(1)), tally, collected, verdicts)
+
+    # An agent's own update may name the axis. One replica has the sizes of all together.
+    axes = [(replicas.REPLICA_AXIS, 1)] if with_replicas else []
+    return peak_bytes(jax.make_jaxpr(update, axis_env=axes)(agent, state).jaxpr)
+
+
+def _require(need: _Need, seeds: int, devices: int) -> None:
+    for each, free in _against_free(need.on_device, need.on_host, devices):
+        if seeds * each > free:
+            raise TooLargeError(
+                f"{need.what} will not fit in memory: {seeds * each / 1e9:,.1f} GB needed for "
+                f"{seeds} seed(s), {free / 1e9:,.1f} GB free; {need.remedy}"
+            )
+
+
+def _against_free(on_device: int, on_host: int, devices: int) -> list[tuple[int, int]]:
+    """Pairs them with the free bytes. Other devices and machines are taken to be like this one."""
+    in_memory = free_memory() * jax.process_count()
+    stats = jax.local_devices()[0].memory_stats()
     if not (stats and "bytes_limit" in stats):
-        return _Need(held, in_memory), _Need(held + _COPIES_IN_A_SAVE * saved, in_memory)
+        return [(on_device + on_host, in_memory)]
     on_devices = devices * int(stats["bytes_limit"] - stats["bytes_in_use"])
-    return _Need(held, on_devices), _Need(_COPIES_IN_A_SAVE * saved, in_memory)
-
-
-def _bytes(tree: PyTree) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    return [(on_device, on_devices), (on_host, in_memory)]

@@ -1,8 +1,9 @@
 """Trains what remains of a sweep, wave by wave."""
 
+import contextlib
 import dataclasses
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
@@ -12,6 +13,7 @@ from jaxrl.runs.job import TrainingJob, what_is_saved
 from jaxrl.runs.logs.rows import read_rows
 from jaxrl.runs.output import Callback, RunOutput
 from jaxrl.runs.run import Run
+from jaxrl.runs.signals import StopSignals
 from jaxrl.runs.snapshot import Snapshot
 from jaxrl.runs.storage import checkpoints
 from jaxrl.runs.storage.folder import RunFolder
@@ -23,6 +25,9 @@ from jaxrl.training import processes
 from jaxrl.training.devices import check_available, choose_layout, usual_count
 from jaxrl.training.footprint import TooLargeError, check_fits, members_that_fit
 from jaxrl.training.loop import Loop
+
+# However small its waves, a sweep lists all members, and keeps the scores of all.
+_MAX_MEMBERS = 1_000_000
 
 
 class SweepRunner:
@@ -45,6 +50,11 @@ class SweepRunner:
         self._shows_progress, self._callback = progress, callback
         self.runs: dict[str, Run] = {}
         check_available(record.devices)
+        if (members := sum(trial.config.run.num_seeds for trial in trials)) > _MAX_MEMBERS:
+            raise InputError(
+                f"{len(trials):,} trial(s) with their seeds make {members:,} members, and a sweep "
+                f"has at most {_MAX_MEMBERS:,}; lower num_seeds"
+            )
         # A wave that has no checkpoint is planned anew, perhaps smaller.
         self._resumed = record.under_way if folder and checkpoints.oldest_first(folder) else []
         self._waves = [
@@ -80,18 +90,28 @@ class SweepRunner:
             taken = sum(part.num_seeds for part in resumed if part.trial == trial.number)
             if taken < rest.num_seeds:
                 pending.append(Part(trial.number, rest.seed + taken, rest.num_seeds - taken))
-        planned = plan_waves(pending, self._most_members(group.trials[0])) if pending else []
+        planned = self._plan_waves(group.trials[0], pending) if pending else []
         return [resumed, *planned] if resumed else planned
 
-    def _most_members(self, trial: Trial) -> int:
+    def _plan_waves(self, trial: Trial, pending: list[Part]) -> list[list[Part]]:
+        """Weighs the largest too, so that no wave is refused after others have trained."""
         agent, settings, env = trial.config.agent, trial.config.run, trial.env
-        loop, saved = Loop(agent, env, settings.num_envs), what_is_saved(trial.config, self._folder)
+        loop = Loop(agent, env, settings.num_envs)
+        saved = what_is_saved(trial.config, self._folder)
         with processes.failing_together():
-            check_fits(agent, loop, None, saved)
-        fitting = members_that_fit(agent, loop, usual_count(self._record.devices), saved)
+            check_fits(agent, loop, None, saved, settings.eval_episodes)
+        devices = usual_count(self._record.devices)
+        fitting = members_that_fit(agent, loop, devices, saved, settings.eval_episodes)
         if isinstance(env, HostEnv) and env.size:
             fitting = settings.num_seeds
-        return self._record.wave_size or int(min(processes.gather(fitting)))
+        fitting = int(min(processes.gather(fitting)))
+        waves = plan_waves(pending, self._record.wave_size or fitting)
+        largest = max(sum(part.num_seeds for part in wave) for wave in waves)
+        if largest > fitting:
+            layout = choose_layout(self._record.devices, largest, env, data_parallel=False)
+            with processes.failing_together(), self._blaming_the_wave_size():
+                check_fits(agent, loop, layout, saved, settings.eval_episodes)
+        return waves
 
     def _prepare(self, index: int, last: TrainingJob | None) -> TrainingJob | None:
         if index == len(self._waves):
@@ -104,10 +124,15 @@ class SweepRunner:
             last and self._waves[index - 1][0] is group and len(last.programs.members) == size
         )
         programs = last.programs if last and is_alike else None
-        try:
+        with self._blaming_the_wave_size():
             return TrainingJob(
                 wave, layout, self._folder, progress=self._shows_progress, programs=programs
             )
+
+    @contextlib.contextmanager
+    def _blaming_the_wave_size(self) -> Iterator[None]:
+        try:
+            yield
         except TooLargeError as error:
             cause = str(error).partition(";")[0]
             raise InputError(f"{cause}; {self._how_to_shrink()}") from error
@@ -154,7 +179,8 @@ class SweepRunner:
             for own, output in runs:
                 own.create(output.config, output.env.spec)
 
-        self._write(create)
+        with StopSignals():
+            self._write(create)
         return start
 
     def _restore(self, job: TrainingJob) -> Snapshot:
@@ -180,7 +206,9 @@ class SweepRunner:
             if self._folder is None:
                 self.runs[name] = run
         self._record.under_way = []
-        self._write(self._record.write_progress)
+        # A signal must not leave half of the wave's checkpoints behind.
+        with StopSignals():
+            self._write(self._record.write_progress)
 
     def _write(self, change: Callable[[RunFolder], None]) -> None:
         with processes.failing_together():
