@@ -188,8 +188,7 @@ def _prepare_programs(wave: Wave, layout: Layout, saved: SavedPart) -> Programs:
     agent, settings = wave.config.agent, wave.config.run
     loop = Loop(agent, wave.env, settings.num_envs)
     cache = _cache_entry(wave, layout)
-    prepared = cache.prepared if cache else None
-    check_fits(agent, loop, layout, saved, prepared.shapes if prepared else None)
+    check_fits(agent, loop, layout, saved, settings.eval_episodes)
     arguments = wave.members, loop, layout, settings.eval_episodes
     if isinstance(loop.env, HostEnv):
         return HostPrograms(*arguments, evaluates_early=bool(settings.eval_every))
