@@ -13,6 +13,7 @@ from jaxrl.agents.base import Agent
 from jaxrl.agents.multi.match import Match, MatchState
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
+from jaxrl.core.interrupts import interruptible
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.values import SEED, read_path, read_value
@@ -35,6 +36,7 @@ from jaxrl.runs.views.goal_map import GoalMap
 from jaxrl.runs.views.page import run_page
 from jaxrl.runs.views.recording import Recording, record
 from jaxrl.training.evaluation import evaluate_seeds, evaluation_key
+from jaxrl.training.footprint import check_episodes_fit
 from jaxrl.training.goal_rates import rate_seeds
 from jaxrl.training.members import Members
 from jaxrl.training.outcomes import Outcomes
@@ -229,12 +231,15 @@ class Run:
         check_compatible(self.agent_state.spec, env.spec, "the run's networks")
         return env
 
+    @interruptible
     def _play(self, episodes: int | None, explore: bool, env: EnvLike, eval_seed: int) -> Outcomes:
         chosen = self._choose_env(env)
+        episodes = self._config.run.eval_episodes if episodes is None else episodes
+        check_episodes_fit(self.agent, self.agent_state, chosen, episodes, seeds=len(self.seeds))
         play = functools.partial(
             evaluate_seeds,
             env=chosen,
-            episodes=self._config.run.eval_episodes if episodes is None else episodes,
+            episodes=episodes,
             explore=explore,
             eval_seed=read_value("eval_seed", eval_seed, int, SEED),
         )
@@ -244,6 +249,7 @@ class Run:
         return scores.as_scored(outcomes, chosen.spec, self._config.run.eval_agents)
 
 
+@interruptible
 def load(path: str | Path, *, agent: Agent[Any] | None = None, env: EnvLike = None) -> Run:
     """Opens a run at its newest whole checkpoint, whether it is finished, stopped or under way.
 

@@ -20,6 +20,7 @@ from jaxrl.envs.vector import CompiledVector, Episodes
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.trees import merge_leading_axes, select, take
+from jaxrl.training.footprint import check_episodes_fit
 from jaxrl.training.host.evaluation import play_on_host
 from jaxrl.training.members import Members
 from jaxrl.training.outcomes import Outcomes
@@ -54,6 +55,7 @@ def evaluate(
     """
     built = make_env(env)
     check_compatible(state.spec, built.spec, "the agent's networks")
+    check_episodes_fit(agent, state, built, episodes)
     if not isinstance(built, HostEnv):
         return jnp.asarray(play(agent, state, built, key, episodes, explore).returns)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, key))):

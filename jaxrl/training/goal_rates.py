@@ -17,6 +17,7 @@ from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.goal_rules import check_takes_goals
 from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
 from jaxrl.training.evaluation import evaluation_key, play
+from jaxrl.training.footprint import check_episodes_fit
 from jaxrl.training.seeds import over_seeds
 
 
@@ -40,6 +41,7 @@ def success_rates(
     check_compatible(state.spec, built.spec, "the agent's networks")
     if not isinstance(goals, jax.core.Tracer):
         goals = read_goals(goals, built.spec, "success_rates")
+    check_episodes_fit(agent, state, built, len(goals) * episodes)
     each = jnp.repeat(goals, episodes, axis=0)
     success = play(agent, state, built, key, len(each), explore, goals=each).success
     if success is None:

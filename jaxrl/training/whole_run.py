@@ -13,8 +13,11 @@ from jaxrl.core.values import POSITIVE, SIZE, read_value
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.training import plan
-from jaxrl.training.footprint import check_fits
+from jaxrl.training.footprint import check_bytes_fit, check_fits
 from jaxrl.training.loop import Loop, RunState
+
+# Its mark in Python, and a float32 for each metric.
+_BYTES_OF_AN_ENTRY = 80
 
 
 def make_train(
@@ -49,7 +52,12 @@ def make_train(
         raise InputError("make_train needs a pure-JAX environment; for this one, use jaxrl.train")
     check_fits(agent, loop)
     plan.warn_if_idle(agent, loop, steps)
-    lengths = plan.chunk_lengths(loop, steps, log_every or plan.default_log_every(loop, steps))
+    log_every = log_every or plan.default_log_every(loop, steps)
+    entries = steps // max(log_every, loop.steps_per_iteration)
+    check_bytes_fit(
+        f"{entries:,} entries of metrics", _BYTES_OF_AN_ENTRY * entries, "raise log_every"
+    )
+    lengths = plan.chunk_lengths(loop, steps, log_every)
 
     def run_chunk(state: RunState, iterations: jax.Array) -> tuple[RunState, Metrics]:
         state, metrics = loop.chunk(agent, state, iterations)
