@@ -40,6 +40,7 @@ def control(
 ) -> None:
     """Switch, mix and distil experts for vanderpol, poly3d, poly3d-reduced or cartpole."""
     from jaxrl.control.recipe import split_parts
+    from jaxrl.runs.signals import ignoring_hangups
 
     split_parts(settings)  # Before a name can meet one of the pipeline's own arguments.
     if activations and not experts:
@@ -50,7 +51,9 @@ def control(
         jaxrl.load(x) if Path(x).is_dir() else jaxrl.export.read_controller(x, activations)
         for x in experts
     ]
-    result = jaxrl.control.run_pipeline(plant, given or None, out=out, seed=seed, **settings)
+    # It has no checkpoints, so only going on without the terminal keeps its work.
+    with ignoring_hangups():
+        result = jaxrl.control.run_pipeline(plant, given or None, out=out, seed=seed, **settings)
     show(*repr(result).splitlines(), f"Table, portraits and students: {out}")
 
 

@@ -14,6 +14,7 @@ from jaxrl.control.simulation import (
     Episode,
     Trajectories,
     as_trajectories,
+    check_paths_fit,
     draw_episodes,
     play_episode,
 )
@@ -69,6 +70,7 @@ def assess(
         seed: Fixes the starts and the disturbances, for all controllers and conditions alike.
     """
     plant, episodes = make_plant(plant), read_value("episodes", episodes, int, SIZE)
+    check_paths_fit(plant, len(CONDITIONS) * episodes, "lower episodes")
     given = plant.sensor_error if sensor_error is None else sensor_error
     error = read_amplitudes("sensor_error", given, plant.starts.size)
     function = as_controller(plant, controller)

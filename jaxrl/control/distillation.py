@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.control.lessons import Teacher, record_lesson
+from jaxrl.control.lessons import Teacher, check_lesson_fits, record_lesson
 from jaxrl.control.student import Lesson, Student, StudentState
 from jaxrl.core.errors import InputError, RunError, refuse_unknown
 from jaxrl.core.functions import traced_shape
+from jaxrl.core.interrupts import interruptible
 from jaxrl.core.spaces import Choices, zeros
 from jaxrl.core.spec import EnvSpec, check_compatible
 from jaxrl.core.types import Key, PyTree
@@ -23,6 +24,8 @@ from jaxrl.ops.random import fused
 from jaxrl.ops.trees import take
 from jaxrl.runs.policy import Policy
 from jaxrl.runs.run import Run
+from jaxrl.training.footprint import check_bytes_fit
+from jaxrl.training.working_memory import tree_bytes
 
 SETTINGS = (
     "hidden", "activation", "actor", "cnn", "cnn_features", "samples", "epochs", "batch_size",
@@ -32,6 +35,7 @@ SETTINGS = (
 _ROBUST = {"weight_decay": 5e-5, "perturbed_share": 0.3}
 
 
+@interruptible
 def distill(
     teacher: Any, env: EnvLike = None, *, robust: bool = False, seed: int = 0, **settings: Any
 ) -> Policy:
@@ -96,6 +100,9 @@ def make_student(env: AnyEnv, robust: bool, settings: dict[str, Any]) -> Student
         student.amplitudes(env.spec)
     if student.samples < student.batch_size:
         raise InputError(f"samples must be at least batch_size, which is {student.batch_size}")
+    check_lesson_fits(env, student.samples)
+    weights = jax.eval_shape(lambda: student.init(jax.random.key(0), env.spec))
+    check_bytes_fit("the student", tree_bytes(weights), "lower hidden")
     return student
 
 

@@ -13,6 +13,7 @@ from jaxrl.core.values import SEED, SIZE, read_value
 from jaxrl.envs.plants.built_in import make_plant
 from jaxrl.envs.plants.plant import Plant
 from jaxrl.ops.random import fused
+from jaxrl.training.footprint import check_bytes_fit
 
 # The first and last round's deviation of a move, as a share of the starts' width.
 _MOVES = (0.25, 0.002)
@@ -40,8 +41,12 @@ def falsify(
     plant = make_plant(plant)
     function, low, high = as_controller(plant, controller), plant.starts.low, plant.starts.high
     climbers = read_value("climbers", climbers, int, SIZE)
+    rounds = read_value("rounds", rounds, int, SIZE)
+    # All float32 moves are drawn at once.
+    needed = 4 * climbers * (rounds + 1) * len(low)
+    check_bytes_fit("the search", needed, "lower climbers or rounds")
     # The first round only judges the draws.
-    moves = np.r_[0, np.geomspace(*_MOVES, read_value("rounds", rounds, int, SIZE))]
+    moves = np.r_[0, np.geomspace(*_MOVES, rounds)]
 
     def climb(start: jax.Array, key: Key) -> Any:
         def try_move(best: Any, move: jax.Array) -> tuple[Any, None]:

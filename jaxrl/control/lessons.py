@@ -31,12 +31,16 @@ _HOST_COPIES = 8
 _COPIES_IN_MEMORY = 3
 
 
-def record_lesson(teacher: Teacher, env: AnyEnv, samples: int, key: Key) -> Lesson:
-    """At least `samples` rows, less those that are not finite."""
+def check_lesson_fits(env: AnyEnv, samples: int) -> None:
+    """Refuses more samples than there is memory for."""
     parts = array_spaces(env.spec.observation_space).values()
     needed = _COPIES_IN_MEMORY * samples * sum(x.size * x.dtype.itemsize for x in parts)
     if needed > free_memory():
         raise InputError(f"{samples:,} observations need {needed / 1e9:.1f} GB; lower samples")
+
+
+def record_lesson(teacher: Teacher, env: AnyEnv, samples: int, key: Key) -> Lesson:
+    """At least `samples` rows, less those that are not finite."""
     play: Any = _on_host if isinstance(env, HostEnv) else _compiled
     lesson = merge_leading_axes(play(teacher, env, samples, key))
     is_finite = np.asarray(jax.jit(finite_rows)((lesson, jnp.zeros(len(lesson.action)))))

@@ -17,13 +17,17 @@ from jaxrl.control.recipe import read_recipe
 from jaxrl.control.result import STUDENTS, PipelineResult, check_empty
 from jaxrl.control.stage import safest
 from jaxrl.core.errors import InputError
+from jaxrl.core.interrupts import interruptible
+from jaxrl.core.streams import expendable
 from jaxrl.core.values import SEED, read_path, read_value
 from jaxrl.envs.plants.built_in import make_plant
 from jaxrl.envs.plants.plant import Plant
+from jaxrl.runs.signals import StopSignals
 
 _EXPERTS = 2
 
 
+@interruptible
 def run_pipeline(
     plant: str | Plant,
     experts: Sequence[Any] | None = None,
@@ -56,7 +60,8 @@ def run_pipeline(
 
     def announce(stage: str) -> None:
         if progress:
-            print(f"{time.monotonic() - began:4.0f} s  {stage}", file=sys.stderr, flush=True)
+            line = f"{time.monotonic() - began:4.0f} s  {stage}"
+            print(line, file=expendable(sys.stderr), flush=True)
 
     if experts is None:
         announce("training the experts")
@@ -97,5 +102,6 @@ def run_pipeline(
     )
     if out is not None:
         announce("saving")
-        result.save(out)
+        with StopSignals():
+            result.save(out)
     return result

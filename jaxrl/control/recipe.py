@@ -6,13 +6,16 @@ from importlib import resources
 from typing import Any
 
 from jaxrl.agents.registry import make_agent
+from jaxrl.control.assessment import CONDITIONS
 from jaxrl.control.combining import Mixing, Switching
 from jaxrl.control.distillation import make_student
+from jaxrl.control.simulation import check_paths_fit
 from jaxrl.control.stage import Stage
 from jaxrl.control.student_pair import Students
 from jaxrl.core.errors import InputError, refuse_unknown
 from jaxrl.core.values import FRACTION, POSITIVE, SIZE, read_value
 from jaxrl.envs.plants.plant import Plant, Reward
+from jaxrl.training.footprint import TooLargeError, check_fits
 from jaxrl.training.loop import Loop
 from jaxrl.training.plan import with_schedule
 
@@ -112,6 +115,16 @@ def _students(plant: Plant, for_both: dict[str, Any], for_robust: dict[str, Any]
 
 def _check(plant: Plant, recipe: Recipe) -> None:
     stand_ins = [lambda _: plant.inputs.low] * 2
-    Loop(recipe.expert.agent, plant, recipe.expert.num_envs)
-    Loop(recipe.switching.agent, Switching(plant, stand_ins), recipe.switching.num_envs)
-    Loop(recipe.mixing.agent, Mixing(plant, stand_ins), recipe.mixing.num_envs)
+    stages: dict[str, tuple[Stage, Any]] = {
+        "expert": (recipe.expert, plant),
+        "switching": (recipe.switching, Switching(plant, stand_ins)),
+        "mixing": (recipe.mixing, Mixing(plant, stand_ins)),
+    }
+    for part, (stage, env) in stages.items():
+        try:
+            check_fits(stage.agent, Loop(stage.agent, env, stage.num_envs))
+        except TooLargeError as error:
+            raise InputError(f"{part}: {error}") from None
+        check_paths_fit(plant, stage.validation_episodes, f"lower {part}.validation_episodes")
+    episodes = len(CONDITIONS) * recipe.students.validation_episodes
+    check_paths_fit(plant, episodes, "lower robust.validation_episodes")

@@ -17,6 +17,7 @@ from jaxrl.core.values import SEED, read_value
 from jaxrl.envs.plants.built_in import make_plant
 from jaxrl.envs.plants.plant import Plant
 from jaxrl.ops.random import fused
+from jaxrl.training.footprint import check_bytes_fit
 
 # What a controller sees of a state.
 Sensor = Callable[[jax.Array, Key], jax.Array]
@@ -64,6 +65,12 @@ def play_episode(
     margin = jnp.where((own := plant.margin(start)) < 0, own, jnp.inf)
     (_, margin), (states, inputs) = jax.lax.scan(step, (start, margin), jnp.arange(plant.horizon))
     return Episode(jnp.concatenate([start[None], states]), inputs, margin)
+
+
+def check_paths_fit(plant: Plant, episodes: int, remedy: str) -> None:
+    """Refuses more episodes than there is memory for their float32 states and inputs."""
+    needed = 4 * episodes * plant.horizon * (plant.starts.size + plant.inputs.size)
+    check_bytes_fit(f"{episodes:,} episodes of {plant.horizon:,} steps", needed, remedy)
 
 
 def draw_episodes(plant: Plant, key: Key, count: int) -> tuple[jax.Array, Key]:

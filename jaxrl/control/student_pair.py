@@ -54,7 +54,8 @@ class Students:
         return direct, min(tried, key=lambda each: each[0])[1]
 
     def _ever_milder(self) -> Iterator[Student]:
-        for share in 0.5 ** np.arange(self.tries):
+        for halvings in range(self.tries):
+            share = 0.5**halvings
             yield self.robust.replace(
                 weight_decay=share * self.robust.weight_decay,
                 perturbation=[share * each for each in self.robust.perturbation],
