@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import signal
 from pathlib import Path
 
 import jax
@@ -24,6 +25,9 @@ FLAGS = [f"--{name}={value}" for name, value in QUICKLY.items()]
 os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+# A shell starts a background job with Ctrl-C ignored, which the runs here would respect.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Tracing makes millions of short-lived objects, each batch of which would set off a collection.
 gc.set_threshold(100_000, 20, 20)

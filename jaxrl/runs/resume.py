@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
+from jaxrl.core.interrupts import interruptible
 from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.config import Config, resolve_changes
 from jaxrl.runs.job import TrainingJob
@@ -32,6 +33,7 @@ _FIXED = (
 _START_ANEW = "start a new run with --init-from"
 
 
+@interruptible
 def resume(
     path: str | Path,
     *,

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
+from jaxrl.core.interrupts import interruptible
 from jaxrl.core.values import SEED, SIZE, read_value
 from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.output import Callback
-from jaxrl.runs.start import free_folder, gather_settings
+from jaxrl.runs.start import creating, free_folder, gather_settings
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import decode_config, encode_config, has_objects
 from jaxrl.runs.sweeps.record import Record
@@ -35,6 +36,7 @@ class Search(NamedTuple):
     own: list[dict[str, Any]]
 
 
+@interruptible
 def sweep(
     algorithm: str | Agent[Any] | None = None,
     env: EnvLike = None,
@@ -123,12 +125,11 @@ def start_sweep(
             raise InputError(f"a folder cannot hold the objects swept as {name}; leave out `out`")
     _require_same(record, folder)
     runner = SweepRunner(trials, record, folder, progress=progress, callback=callback)
-    with folder.locked() if folder else contextlib.nullcontext():
-        if folder:
-            folder.start_on_leader(lambda: record.create(folder))
+    with creating(folder, lambda: record.create(folder)) if folder else contextlib.nullcontext():
         return _run(runner, record, folder, own_code)
 
 
+@interruptible
 def resume_sweep(
     path: str | Path,
     *,
