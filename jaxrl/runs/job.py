@@ -192,7 +192,7 @@ def what_is_saved(config: Config, folder: RunFolder | None) -> SavedPart:
 def _prepare_programs(wave: Wave, layout: Layout, saved: SavedPart) -> Programs:
     agent, settings = wave.config.agent, wave.config.run
     loop = Loop(agent, wave.env, settings.num_envs)
-    check_fits(agent, loop, layout, saved)
+    check_fits(agent, loop, layout, saved, settings.eval_episodes)
     arguments = wave.members, loop, layout, settings.eval_episodes
     if isinstance(loop.env, HostEnv):
         return HostPrograms(*arguments, evaluates_early=bool(settings.eval_every))
