@@ -15,13 +15,25 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
 
 
+def command_lines(page):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    return [line for line in lines if line.startswith("jaxrl ")]
+
+
+def as_arguments(lines):
+    return [shlex.split(line, comments=True)[1:] for line in lines]
+
+
 def commands(page):
     """The arguments of each `jaxrl` command."""
-    lines = "".join(blocks(page, "sh")).splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("jaxrl ")]
+    return as_arguments(command_lines(page))
+
+
+def run_blocks(program):
+    """One after another. Returns the names that they define."""
+    exec("\n".join(program), names := {"__name__": __name__})
+    return names
 
 
 def run_python(page):
-    """Its blocks, one after another. Returns the names that they define."""
-    exec("\n".join(blocks(page, "python")), names := {"__name__": __name__})
-    return names
+    return run_blocks(blocks(page, "python"))

@@ -1,4 +1,7 @@
-"""Each page's Python runs as it stands, and its commands with as few steps as they allow."""
+"""Each page's Python runs as it stands, and its commands with as few steps as they allow.
+
+So do the examples of the released manuals, where today's no longer has them.
+"""
 
 import contextlib
 import itertools
@@ -10,10 +13,18 @@ import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
-from tests.docs.pages import PAGES, blocks, commands, run_python
+from tests.docs.pages import PAGES, as_arguments, blocks, commands, run_blocks
+from tests.docs.releases import released, with_released_commands, with_released_programs
 
 pytestmark = pytest.mark.slow
 
+PROGRAMS = with_released_programs(
+    {page: blocks(page, "python") for page in PAGES if blocks(page, "python")}, released("python")
+)
+COMMANDS = with_released_commands(
+    {page: commands(page) for page in PAGES if commands(page)},
+    {page: as_arguments(lines) for page, lines in released("commands").items()},
+)
 # By tests/runs/test_driving_runs.py, which also checks what it gives.
 RUN_ELSEWHERE = ["docs/driving.md"]
 # The runs that a page takes for granted.
@@ -49,13 +60,11 @@ def _in_an_empty_folder(tmp_path):
     sys.modules.pop("my_module", None)
 
 
-@pytest.mark.parametrize(
-    "page", [x for x in PAGES if blocks(x, "python") and x not in RUN_ELSEWHERE]
-)
+@pytest.mark.parametrize("page", [page for page in PROGRAMS if page not in RUN_ELSEWHERE])
 def test_the_python_runs(page, request):
-    if page == "README.md":
+    if page.rpartition(":")[2] == "README.md":
         request.getfixturevalue("full_compiler")
-    run_python(page)
+    run_blocks(PROGRAMS[page])
 
 
 def shortened(name, *arguments):
@@ -70,15 +79,15 @@ def shortened(name, *arguments):
     return [name, *arguments, *shlex.split(flags.get(name, ""))]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+@pytest.mark.parametrize("page", COMMANDS)
 def test_the_commands_run(page, request):
-    if page == "docs/control.md":
+    if page.endswith("docs/control.md"):
         request.getfixturevalue("full_compiler")
     Path("my_module.py").write_text(MY_MODULE)
     gains = [[[0.1, -0.1], [0.2, -0.2], [3, -3], [0.5, -0.5]], [[1], [-1]]]
     theirs = jaxrl.export.DenseController(gains, [[0, 0], [0]], "ReLU_tanh")
     jaxrl.export.write_controller(theirs, "theirs.txt", format="reachnn")
-    for arguments in commands(page):
+    for arguments in COMMANDS[page]:
         for before, path in itertools.pairwise(arguments):
             if path in EARLIER and before != "--out" and not Path(path).exists():
                 assert main(shortened("train", *EARLIER[path].split(), "--out", path)) == 0

@@ -8,6 +8,7 @@ from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
 from jaxrl.runs.config import RunSettings
 from jaxrl.runs.start import configure
 from tests.docs.pages import PAGES, ROOT, blocks
+from tests.docs.releases import released
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -37,8 +38,9 @@ def test_the_peers_names_stand_beside_names_that_we_have():
     assert set(re.findall(r"`(\w+)`", ours)) - known - {*RunSettings.names()} == {"callback"}
 
 
-def test_the_config_example_is_read(tmp_path):
-    (text,) = blocks("docs/usage.md", "toml")
+@pytest.mark.parametrize("page", ["docs/usage.md", *released("toml")])
+def test_the_config_example_is_read(page, tmp_path):
+    (text,) = blocks(page, "toml") if page in PAGES else released("toml")[page]
     (tmp_path / "example.toml").write_text(text)
     config, _ = configure(None, None, tmp_path / "example.toml", {})
     assert (config.title, config.run.steps) == ("PPO on brax:hopper", 2_000_000)
