@@ -1,6 +1,7 @@
 """The suite for a GPU or TPU: agreement with the CPU, throughput, and Brax's hopper and ant.
 
-It runs on JAX's default device, and needs nothing but jaxrl. `--small` tries it out on a CPU.
+It runs on JAX's default device, and needs nothing but jaxrl. `--small` tries it out on a CPU,
+where there is no agreement to check.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import math
 import time
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 import jaxrl
 from benchmarks.kept_runs import FIRST_SEED
@@ -31,19 +32,25 @@ class EnoughError(Exception):
     """Ends a run from its callback."""
 
 
-def disagreement(algorithm):
+def find_accelerator():
+    """JAX's default device, or None if that is a CPU, which would agree with itself."""
+    device = jax.devices()[0]
+    return None if device.platform == "cpu" else device
+
+
+def disagreement(algorithm, device):
     """The largest difference from the CPU's in the losses of a few updates, relative beyond 1."""
     agent = ALGORITHMS[algorithm](matmul_precision="float32", update_every=16, batch_size=64)
     agent = agent if algorithm == "ppo" else agent.replace(warmup_steps=0, replay_size=1000)
-    run = jaxrl.make_train(agent, "Pendulum-v1", steps=256, num_envs=4)
 
     def losses(device):
         with jax.default_device(device):
+            run = jaxrl.make_train(agent, "Pendulum-v1", steps=256, num_envs=4)
             _, metrics = jax.jit(run)(jax.random.key(0))
-        return jax.device_get([metrics["actor_loss"], metrics["critic_loss"]])
+        return np.array([metrics["actor_loss"], metrics["critic_loss"]])
 
-    here, on_cpu = map(jnp.array, map(losses, (jax.devices()[0], jax.devices("cpu")[0])))
-    return float((jnp.abs(here - on_cpu) / jnp.maximum(jnp.abs(on_cpu), 1)).max())
+    here, on_cpu = losses(device), losses(jax.devices("cpu")[0])
+    return float((np.abs(here - on_cpu) / np.maximum(np.abs(on_cpu), 1)).max())
 
 
 def throughput(num_envs, num_seeds, iterations):
@@ -81,8 +88,17 @@ def main(arguments=None):
     asked, began = parser.parse_args(arguments), time.perf_counter()
     show = functools.partial(print, flush=True)
 
-    show(f"{this_machine(1)}\n\n| Algorithm | Difference from the CPU |\n|---|--:|")
-    differences = {name: disagreement(name) for name in asked.algorithms}
+    device = find_accelerator()
+    if device is None and not asked.small:
+        raise SystemExit("JAX finds no GPU or TPU; --small tries the suite out on a CPU")
+
+    show(f"{this_machine(1)}\n")
+    if device is None:
+        differences = {}
+        show("Agreement was not checked: JAX finds no GPU or TPU to compare with the CPU.")
+    else:
+        differences = {name: disagreement(name, device) for name in asked.algorithms}
+        show("| Algorithm | Difference from the CPU |\n|---|--:|")
     for name, difference in differences.items():
         show(f"| {name} | {difference:.1e} |")
 

@@ -1,12 +1,14 @@
 import re
 
+import jax
 import pytest
 
 from benchmarks import accelerator
+from jaxrl.envs.classic import Pendulum
 
 
 @pytest.mark.slow
-def test_the_suite_runs_at_a_small_size(capsys, monkeypatch):
+def test_the_suite_runs_at_a_small_size_and_claims_no_agreement_on_a_cpu(capsys, monkeypatch):
     # A task that compiles in seconds stands in for Brax's, under the hopper's preset.
     train = accelerator.train
     monkeypatch.setattr(
@@ -16,13 +18,51 @@ def test_the_suite_runs_at_a_small_size(capsys, monkeypatch):
     )
     accelerator.main(["--small", "--algorithms", "td3", "--tasks", "brax:hopper"])
     printed = capsys.readouterr().out
-    assert "| td3 | 0.0e+00 |" in printed
+    assert "Agreement was not checked" in printed
+    assert "Difference from the CPU" not in printed
     assert re.search(r"\| 4 \| 2 \| [\d,]+ \|", printed)
     assert re.search(r"\| brax:hopper \| td3 \| 64 \| -\d+ \|", printed)
 
 
-def test_the_suite_fails_on_a_device_that_disagrees(monkeypatch):
-    monkeypatch.setattr(accelerator, "disagreement", lambda algorithm: float("nan"))
+def test_the_full_suite_refuses_a_machine_without_an_accelerator():
+    with pytest.raises(SystemExit, match="no GPU or TPU"):
+        accelerator.main([])
+
+
+@pytest.fixture
+def second_device(monkeypatch):
+    """Stands in for an accelerator, in a suite that checks agreement only."""
+    device = jax.devices()[1]
+    monkeypatch.setattr(accelerator, "find_accelerator", lambda: device)
     monkeypatch.setattr(accelerator, "throughput", lambda *sizes: 1.0)
-    with pytest.raises(SystemExit, match="differ"):
-        accelerator.main(["--small", "--tasks"])
+    return device
+
+
+@pytest.mark.slow
+def test_the_suite_passes_a_sound_device_and_fails_one_that_rounds_to_bfloat16(
+    second_device, capsys, monkeypatch
+):
+    arguments = ["--algorithms", "td3", "--tasks"]
+    accelerator.main(arguments)
+    assert "| td3 | 0.0e+00 |" in capsys.readouterr().out
+
+    step = Pendulum.step
+
+    def rounding_step(*arguments):
+        state, timestep = step(*arguments)
+        if jax.config.jax_default_device == second_device:
+            state = jax.tree.map(lambda x: jax.lax.reduce_precision(x, 8, 7), state)
+        return state, timestep
+
+    monkeypatch.setattr(Pendulum, "step", rounding_step)
+    with pytest.raises(SystemExit, match="differ by more than"):
+        accelerator.main(arguments)
+    difference = float(re.search(r"\| td3 \| (\S+) \|", capsys.readouterr().out)[1])
+    assert accelerator.TOLERANCE < difference < 1
+
+
+@pytest.mark.usefixtures("second_device")
+def test_the_suite_fails_on_a_device_that_gives_nan(monkeypatch):
+    monkeypatch.setattr(accelerator, "disagreement", lambda algorithm, device: float("nan"))
+    with pytest.raises(SystemExit, match="differ by more than"):
+        accelerator.main(["--tasks"])
