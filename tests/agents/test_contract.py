@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.agents.registry import make_agent
+from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
 from jaxrl.training.loop import Loop
 from tests.probes import DISTINCT, KEY, SINGLE, flat, small, task_for
 
@@ -21,12 +21,23 @@ OTHERS = {
     "maddpg": ("maddpg", "Spread-v0", {}),
     "i3q": ("i3q", "MatrixGame-v0", {"opponent": "tit_for_tat"}),
     "add-ons": ("td3+her+icm+goals", "PointReach-v0", {"icm_hidden": 8}),
+    "goalgan": ("ddpg+goalgan", "PointUMaze-v0", {}),
+    "ppo-add-ons": ("ppo+icm+goals", "PointReach-v0", {"icm_hidden": 8}),
+    "dqn-add-ons": ("dqn+her+icm", "BitFlip-v0", {"icm_hidden": 8}),
 }
+EVERY = VARIANTS | OTHERS
+
+
+def small_with_add_ons(algorithm, settings):
+    base = algorithm.partition("+")[0]
+    usual = make_agent(base).as_dict()
+    sizes = {name: value for name, value in small(base).as_dict().items() if value != usual[name]}
+    return make_agent(algorithm).replace(**sizes | settings)
 
 
 class Case:
     def __init__(self, algorithm, env_id, settings):
-        self.agent, self.env = small(algorithm, **settings), jaxrl.make_env(env_id)
+        self.agent, self.env = small_with_add_ons(algorithm, settings), jaxrl.make_env(env_id)
         self.loop = Loop(self.agent, self.env, num_envs=4)
         self.init = jax.jit(self.loop.init)
         self.chunk = jax.jit(self.loop.chunk)
@@ -44,19 +55,24 @@ class Case:
     ],
 )
 def case(request):
-    return Case(*VARIANTS[request.param])
+    return Case(*EVERY[request.param])
 
 
-@pytest.mark.slow(in_ci="^(td3|ppo|maddpg)$")
-@pytest.mark.parametrize("variant", [*VARIANTS, *OTHERS])
+def test_every_algorithm_and_add_on_has_a_case():
+    covered = {part for algorithm, _, _ in EVERY.values() for part in algorithm.split("+")}
+    assert covered == {*ALGORITHMS, *ADD_ONS}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", EVERY)
 def test_the_public_checks_pass(variant):
-    algorithm, env_id, settings = (VARIANTS | OTHERS)[variant]
+    algorithm, env_id, settings = EVERY[variant]
     agent = make_agent(algorithm).replace(hidden=(16,), **settings)
     assert jaxrl.testing.check_agent(agent, env_id) is None
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
+@pytest.mark.parametrize("case", EVERY, indirect=True, scope="module")
 def test_scan_and_vmap_give_what_single_calls_give(case):
     keys = jax.random.split(KEY, (2, 3))
 
@@ -67,6 +83,7 @@ def test_scan_and_vmap_give_what_single_calls_give(case):
     state = case.state
     for key in keys[1]:
         state, _ = case.update(case.agent, state, case.batch, key)
+    assert not np.allclose(flat(state.learned()), flat(case.state.learned()), rtol=1e-3, atol=1e-5)
     second = jax.tree.map(lambda leaf: leaf[1], jax.jit(jax.vmap(scanned))(keys))
     chex.assert_trees_all_close(second, state, rtol=1e-3, atol=1e-5)
 

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxrl
-from tests.probes import DISTINCT, KEY, fit, flat, is_finite, small
+from tests.probes import DISTINCT, KEY, fit, flat, is_finite, small, task_for
 
 
 class Network(nn.Module):
@@ -27,14 +27,19 @@ def kernels_only(rate):
     return optax.adamw(rate, mask=lambda params: jax.tree.map(lambda p: p.ndim == 2, params))
 
 
-@pytest.mark.exhaustive
+OWN = {name: {"actor": Network(), "critic": Network()} for name in DISTINCT} | {
+    "dqn": {"critic": Network(outputs=2)},
+    "sac": {"actor": Network(outputs=2), "critic": Network()},
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", DISTINCT)
+@pytest.mark.parametrize("algorithm", OWN)
 def test_own_modules_and_optimizer_train(algorithm):
-    agent = small(algorithm, actor=Network(), critic=Network(), optimizer=kernels_only)
-    before, after = (fit(agent, "Pendulum-v1", steps)[0].agent for steps in (48, 96))
+    agent = small(algorithm, **OWN[algorithm], optimizer=kernels_only)
+    before, after = (fit(agent, task_for(algorithm), steps)[0].agent for steps in (48, 96))
     assert is_finite(after)
-    for part in ("actor", "critic"):
+    for part in OWN[algorithm]:
         assert "own" in str(getattr(after, part).params)
         assert (flat(getattr(after, part).params) != flat(getattr(before, part).params)).any()
 

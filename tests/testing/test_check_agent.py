@@ -78,7 +78,7 @@ def test_a_sound_agent_passes():
     assert check_agent(Bandit(), Lamps()) is None
 
 
-@pytest.mark.slow(in_ci="^(state|pair|column|if|rank|dtype|metric|impure|own step|raw update)-")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

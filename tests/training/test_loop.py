@@ -65,7 +65,7 @@ def test_counters_pass_32_bits_and_restart_no_schedule(start):
     assert len(np.unique(end.memory.storage.action[:1000])) == 1
 
 
-@pytest.mark.slow(in_ci="ppo")
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", DISTINCT)
 def test_vmapped_seeds_match_single_runs_and_a_seed_repeats(algorithm):
     train = jaxrl.make_train(small(algorithm), "Pendulum-v1", steps=128, num_envs=2)
@@ -77,15 +77,16 @@ def test_vmapped_seeds_match_single_runs_and_a_seed_repeats(algorithm):
     chex.assert_trees_all_close(second, alone.agent, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
-def test_a_learning_rate_can_be_swept_under_vmap():
-    def final_loss(rate):
-        train = jaxrl.make_train(small("td3", learning_rate=rate), counter(), steps=200)
-        return train(KEY)[1]["critic_loss"][-1]
+@pytest.mark.parametrize("algorithm", DISTINCT)
+def test_a_learning_rate_can_be_swept_under_vmap(algorithm):
+    def losses(rate):
+        train = jaxrl.make_train(small(algorithm, learning_rate=rate), counter(), steps=192)
+        return train(KEY)[1]["critic_loss"]
 
-    slow, fast = jax.jit(jax.vmap(final_loss))(jnp.array([1e-6, 1e-2]))
-    assert fast < slow / 2
+    slow, fast = jax.jit(jax.vmap(losses))(jnp.array([1e-6, 1e-2]))
+    assert fast[-1] < slow[-1] / 2
+    np.testing.assert_allclose(fast, jax.jit(lambda: losses(1e-2))(), rtol=1e-2, atol=1e-4)
 
 
 def test_evaluation_counts_whole_episodes_of_any_length():
