@@ -5,8 +5,17 @@ INSTALLED := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+# Training, saving, resuming, Brax, Gymnasium and the command.
+ON_LOWEST := \
+	tests/runs/test_stored_formats.py \
+	tests/runs/test_resume_on_brax.py \
+	tests/runs/test_resume.py::test_an_extended_run_equals_one_that_was_long_from_the_start \
+	tests/runs/test_host_runs.py::test_a_resume_starts_fresh_episodes_and_joins_none \
+	tests/envs/test_adapters.py::test_ends_actions_and_evaluation \
+	tests/cli/test_command.py::test_bad_input_gets_one_line_before_anything_compiles \
+	tests/cli/test_command.py::test_a_run_reports_exports_and_is_never_overwritten
 
-.PHONY: demo test test-slow test-newest test-all matrix lint notebooks api benchmark
+.PHONY: demo test test-slow test-newest test-lowest test-all matrix lint notebooks api benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/jaxrl train td3 --env Pendulum-v1 --num-seeds 3
@@ -24,6 +33,14 @@ test-newest: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade jax
 	.venv-newest/bin/python -c 'import jax, sys; print("Python", sys.version, "JAX", jax.__version__)'
 	.venv-newest/bin/python $(PYTEST) -m "not slow"
+
+# The tests' own tools have no bounds, and keep their pins. The command's tests read ONNX files.
+test-lowest: $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable '.[onnx]' \
+		$$(grep -E '^(hypothesis|pytest|pytest-xdist|tensorboard)==' constraints.txt)
+	.venv-lowest/bin/python .ci/check_lowest.py
+	.venv-lowest/bin/python $(PYTEST) -m "not exhaustive" -k "not playground and not gymnax" $(ON_LOWEST)
 
 test-all: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m ""
