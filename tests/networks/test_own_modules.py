@@ -5,7 +5,8 @@ import optax
 import pytest
 
 import jaxrl
-from tests.probes import DISTINCT, KEY, fit, flat, is_finite, small, task_for
+from jaxrl.ops.trees import named_leaves
+from tests.probes import DISTINCT, KEY, fit, is_finite, small, task_for
 
 
 class Network(nn.Module):
@@ -14,7 +15,8 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, *inputs):
-        x = nn.Dense(8, name="own")(jnp.concatenate(inputs, -1))
+        rows = [x.reshape(len(x), -1) for x in jax.tree.leaves(inputs)]
+        x = nn.Dense(8, name="own")(jnp.concatenate(rows, -1))
         if self.layer == "batch_norm":
             x = nn.BatchNorm(use_running_average=False)(x)
         if self.layer == "dropout":
@@ -29,6 +31,7 @@ def kernels_only(rate):
 
 OWN = {name: {"actor": Network(), "critic": Network()} for name in DISTINCT} | {
     "dqn": {"critic": Network(outputs=2)},
+    "maddpg": {"actor": Network(outputs=5), "critic": Network()},
     "sac": {"actor": Network(outputs=2), "critic": Network()},
 }
 
@@ -36,12 +39,15 @@ OWN = {name: {"actor": Network(), "critic": Network()} for name in DISTINCT} | {
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", OWN)
 def test_own_modules_and_optimizer_train(algorithm):
-    agent = small(algorithm, **OWN[algorithm], optimizer=kernels_only)
+    agent = small(algorithm, **OWN[algorithm], optimizer=kernels_only, update_every=16)
     before, after = (fit(agent, task_for(algorithm), steps)[0].agent for steps in (48, 96))
     assert is_finite(after)
+    old, new = named_leaves(before), named_leaves(after)
     for part in OWN[algorithm]:
-        assert "own" in str(getattr(after, part).params)
-        assert (flat(getattr(after, part).params) != flat(getattr(before, part).params)).any()
+        own = [name for name in new if part in name and name.endswith("own.kernel")]
+        own = [name for name in own if "target" not in name and "optimizer_state" not in name]
+        assert own
+        assert [name for name in own if (new[name] == old[name]).all()] == []
 
 
 @pytest.mark.slow
