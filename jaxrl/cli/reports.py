@@ -21,12 +21,15 @@ def report_run(summary: dict[str, Any], folder: Path) -> None:
 
 
 def report_sweep(sweep: "Sweep", folder: Path) -> None:
-    """Fails if a seed has diverged in every trial."""
+    """Fails if no trial has a score, or a seed has diverged in every one."""
     from jaxrl.runs.sweeps.record import BEST, PICTURE
 
     if _is_leader():
         show(*repr(sweep).splitlines())
         show(f"Sweep: {folder}", f"Picture: {folder / PICTURE}")
+    if not sweep.has_winner:
+        raise click.ClickException("no trial has a score: evaluations kept giving NaN or infinity")
+    if _is_leader():
         show(f"Best run: {folder / sweep.ranking[0]['runs'][0]}")
         show(f"Best config: {folder / BEST}")
     if all(entry["diverged_seeds"] for entry in sweep.ranking):
@@ -61,4 +64,6 @@ def _show_run(summary: dict[str, Any], folder: Path) -> None:
     )
     if summary["dropped_transitions"]:
         show(f"Dropped {summary['dropped_transitions']:,} non-finite transitions.")
+    if dropped := sum(summary.get("eval_dropped_episodes", ())):
+        show(f"Left out {dropped:,} evaluation episode(s) that gave infinity or NaN.")
     show(f"Run: {folder}", f"Learning curve: {folder / 'curve.png'}")

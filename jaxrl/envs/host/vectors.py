@@ -34,8 +34,10 @@ class VectorEnvs(HostEnv):
     def __init__(
         self, first: GymVector, make: Callable[[], GymVector] | None, options: HostOptions
     ) -> None:
-        for name in ("max_episode_steps", "action_repeat", "workers"):
-            if getattr(options, name) != getattr(HostOptions(), name):
+        limit = _longest_limit(first.unwrapped)
+        as_it_is = {"max_episode_steps": (None, limit), "action_repeat": (1,), "workers": (0,)}
+        for name, values in as_it_is.items():
+            if getattr(options, name) not in values:
                 raise InputError(
                     f"{name} cannot reach the copies inside a vector environment; "
                     "pass a function that builds a single one"
@@ -43,7 +45,7 @@ class VectorEnvs(HostEnv):
         self._make: Callable[[], GymVector] = make or (lambda: first)
         self.is_borrowed, self.size = make is None, first.num_envs
         spaces = first.single_observation_space, first.single_action_space
-        self.spec = EnvSpec(*spaces, _longest_limit(first.unwrapped))
+        self.spec = EnvSpec(*spaces, limit)
         if frames_per_second := first.metadata.get("render_fps"):
             self.dt = 1 / frames_per_second
         with blaming_the_environment():
