@@ -3,14 +3,16 @@
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from gymnasium.utils import EzPickle
 
 from jaxrl.core.errors import InputError
 
+Env = TypeVar("Env")
 
-def copy_whole(env: Any, singles: Iterable[Any]) -> Any:
+
+def copy_whole(env: Env, singles: Iterable[Any]) -> Env:
     """`copy.deepcopy` of an environment that holds `singles`, with the changes made to them.
 
     An `EzPickle`, such as a MuJoCo task, is only built anew from its arguments.
