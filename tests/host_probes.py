@@ -172,3 +172,13 @@ def normalized():
     env = wrappers.NormalizeObservation(Name())
     env = wrappers.TransformObservation(env, lambda obs: obs.clip(-10, 10), env.observation_space)
     return wrappers.ClipReward(wrappers.NormalizeReward(env), -10, 10)
+
+
+class Bytes(Name):
+    """Observes 100 or 110 in a space of integers that need 64 bits."""
+
+    observation_space = spaces.Box(0, 10**10, (1,), np.int64)
+
+
+gymnasium.register("Bytes-v0", Bytes, disable_env_checker=True)
+BYTES = "gym:tests.host_probes:Bytes-v0"

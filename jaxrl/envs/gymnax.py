@@ -16,6 +16,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import read_value
 from jaxrl.envs.canvas import figure_pixels, plane_pixels
+from jaxrl.ops.trees import replace_leaves
 
 _LIMIT = "max_steps_in_episode"
 
@@ -110,7 +111,7 @@ def _as_flag(value: Any) -> jax.Array:
 
 
 def _rewound(state: Any) -> Any:
-    return state.replace(time=jnp.zeros_like(state.time))
+    return replace_leaves(state, {"time": jnp.zeros_like(state.time)})
 
 
 def _like(value: Any, model: Any) -> jax.Array:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from gymnasium.vector import VectorEnv
+
 from jaxrl.core.errors import InputError, refuse_unknown, unknown_name
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spec import EnvSpec
@@ -173,7 +175,7 @@ def _from_code(
         function = env
         env, is_users_own = first_copy(function, _is_host)
         make = None if is_users_own else function
-    if make is None:
+    if make is None or isinstance(env, VectorEnv):
         inherited = {name: value for name, value in inherited.items() if name != "workers"}
     if gym.is_gymnasium(env):
         settings = inherited | settings

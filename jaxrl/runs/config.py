@@ -128,7 +128,7 @@ class Config:
         """Those of the run's ID that an environment object does not show to have."""
         shown = named_leaves(getattr(env, "params", None)) | {"backend": backend_of(env)}
         if isinstance(env, HostEnv):
-            shown |= env.recipe[1]
+            shown |= {**env.arguments, **env.recipe[1]}
         elif isinstance(params := getattr(env, "params", None), Settings):
             shown |= params.as_dict()
         return [

@@ -24,6 +24,7 @@ from jaxrl.runs.storage import checkpoints
 from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import encode_config
+from jaxrl.runs.stored_spec import was_cut_to_32_bits
 from jaxrl.training import plan, processes
 from jaxrl.training.devices import still_available
 
@@ -103,11 +104,13 @@ def resume_with(
         with processes.failing_together(), folder.writing("the config"):
             if processes.is_leader():
                 _prepare(folder, changes, standing.steps, is_done=is_done)
+                folder.change_spec(built_env.spec)
         return (job.finish(snapshot) if snapshot and is_done else job.run(start))[0]
 
 
 def _check_same_env(folder: RunFolder, config: Config, given: EnvLike, built: AnyEnv) -> None:
-    if built.spec != (spec := folder.read_spec()):
+    spec = folder.read_spec()
+    if built.spec != spec and not was_cut_to_32_bits(spec, built.spec):
         raise InputError(f"the run's environment had the {spec}, not the {built.spec}")
     if not isinstance(given, str | None) and (missing := config.settings_missing_in(built)):
         raise InputError(

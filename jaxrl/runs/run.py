@@ -292,12 +292,16 @@ def load(path: str | Path, *, agent: Agent[Any] | None = None, env: EnvLike = No
     folder = RunFolder(path)
     config, spec = folder.read_config(agent), folder.read_spec()
     built_env: Any = None if env is None else config.make_env(env)
-    if not isinstance(env, str | None) and (missing := config.settings_missing_in(built_env)):
-        warnings.warn(
-            f"the run had {missing[0]}, which cannot reach an environment object; leave out env= "
-            "to score it on its own",
-            stacklevel=2,
-        )
+    if not isinstance(env, str | None):
+        missing = config.settings_missing_in(built_env)
+        if built_env.spec.max_episode_steps != spec.max_episode_steps:
+            missing.append(f"a time limit of {spec.max_episode_steps} actions")
+        if missing:
+            warnings.warn(
+                f"the run had {' and '.join(missing)}, which the environment given as env= does "
+                "not show, and cannot be given",
+                stacklevel=2,
+            )
 
     def init_all() -> AgentState:
         keys = jax.random.split(jax.random.key(0), config.run.num_seeds)

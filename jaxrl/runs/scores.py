@@ -7,7 +7,7 @@ import numpy as np
 from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import EnvSpec
-from jaxrl.training.outcomes import Outcomes
+from jaxrl.training.outcomes import Outcomes, refuse_misfits
 
 
 def scored_agents(spec: EnvSpec, eval_agents: tuple[str, ...]) -> list[str]:
@@ -19,6 +19,7 @@ def scored_agents(spec: EnvSpec, eval_agents: tuple[str, ...]) -> list[str]:
 
 def as_scored(outcomes: Outcomes, spec: EnvSpec, eval_agents: tuple[str, ...]) -> Outcomes:
     """With the returns of those agents only, if any are named."""
+    refuse_misfits(spec, outcomes.misfits)
     own = [outcomes.agent_returns[agent] for agent in scored_agents(spec, eval_agents)]
     return outcomes._replace(returns=np.mean(own, axis=0)) if own else outcomes
 

@@ -26,11 +26,16 @@ def standardizing(
         return agent, state
     if how is None:
         warnings.warn(
-            "wrappers change what NormalizeObservation gives, so the policy cannot apply its "
+            "wrappers may change what NormalizeObservation gives, so the policy cannot apply its "
             "statistics, and takes normalised observations; train with that wrapper outermost",
             stacklevel=3,
         )
         return agent, state
+    warnings.warn(
+        "the policy applies the statistics of NormalizeObservation itself, so give it "
+        "observations from the environment without that wrapper",
+        stacklevel=3,
+    )
     moments = statistics[OBSERVATIONS]
     std = np.sqrt(np.array(moments["var"]) + how["epsilon"])
     return with_standardizing(agent, state, moments["mean"], std, how["clip"])

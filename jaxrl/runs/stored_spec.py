@@ -5,7 +5,17 @@ from typing import Any
 import numpy as np
 
 from jaxrl.core.multi_agent import MultiAgentSpec
-from jaxrl.core.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from jaxrl.core.spaces import (
+    ArraySpace,
+    Box,
+    Dict,
+    Discrete,
+    MultiBinary,
+    MultiDiscrete,
+    Space,
+    Tuple,
+    array_spaces,
+)
 from jaxrl.core.spec import EnvSpec
 
 _SPACES: dict[str, type[Space]] = {
@@ -36,6 +46,22 @@ def decode_spec(stored: dict[str, Any]) -> EnvSpec:
         )
     spaces = (_decode_space(stored[name]) for name in ("observation_space", "action_space"))
     return EnvSpec(next(spaces), next(spaces), stored["max_episode_steps"])
+
+
+def was_cut_to_32_bits(stored: EnvSpec, spec: EnvSpec) -> bool:
+    """Says whether they differ only in Boxes whose integers the first release cut to 32 bits."""
+    old, new = (array_spaces(each.observation_space) for each in (stored, spec))
+    if old.keys() != new.keys() or stored.action_space != spec.action_space:
+        return False
+
+    def is_alike(before: ArraySpace, now: ArraySpace) -> bool:
+        was_cut = before.dtype in (np.int32, np.uint32) and now.dtype == np.float32
+        return before == now or (
+            was_cut and before.shape == now.shape and np.abs([now.low, now.high]).max() >= 2**31
+        )
+
+    is_same_limit = stored.max_episode_steps == spec.max_episode_steps
+    return is_same_limit and all(is_alike(old[path], new[path]) for path in old)
 
 
 def _encode_space(space: Space) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, SUCCESS, PyTree, Transition
 from jaxrl.envs.checked import changed_by_cast, checked_reset, checked_step
 from jaxrl.envs.goal_rules import check_judges_goals, judge
-from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.host.base import HostEnv, keeping_global_generators
 from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
 from jaxrl.envs.wrappers import unwrapped
 from jaxrl.networks.inputs import dotted, part_at
@@ -46,7 +46,7 @@ def check_env(env: EnvLike) -> None:
     """
     built = make_env(env)
     steps = min(built.spec.max_episode_steps or _MAX_STEPS, _MAX_STEPS)
-    with failing_on(InputError):
+    with failing_on(InputError), keeping_global_generators():
         played = (_check_host if isinstance(built, HostEnv) else _check_compiled)(built, steps)
         rows = take(played, played.valid)
         _require_within_bounds(built.spec, rows.obs)

@@ -14,7 +14,7 @@ from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import Choices
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, Metrics, PyTree, Transition
-from jaxrl.envs.host.base import HostEnv, HostVector, keeping_global_generators
+from jaxrl.envs.host.base import HostEnv, HostVector
 from jaxrl.envs.host.episodes import HostEpisodes
 from jaxrl.networks.heads import MultiCategoricalHead
 from jaxrl.training.collection import Collector
@@ -85,7 +85,7 @@ def play_on_host(env: HostEnv, steps: int) -> Transition:
 
     # A simulator may exist only once, so one copy plays all seeds in turn.
     rounds = [list(range(env.size))] if env.size else [[seed] for seed in range(_COPIES)]
-    with keeping_global_generators(), env.open(len(rounds[0])) as vector:
+    with env.open(len(rounds[0])) as vector:
         played = [play(vector, seeds) for seeds in rounds]
     joined: Transition = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *played)
     return joined

@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
+from jaxrl.core.observations import MISFIT
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.types import SUCCESS, Key, PyTree
@@ -23,7 +24,7 @@ from jaxrl.ops.trees import merge_leading_axes, select, take
 from jaxrl.training.footprint import check_episodes_fit
 from jaxrl.training.host.evaluation import play_on_host
 from jaxrl.training.members import Members
-from jaxrl.training.outcomes import ATTEMPTS, Outcomes
+from jaxrl.training.outcomes import ATTEMPTS, Outcomes, refuse_misfits
 from jaxrl.training.seeds import over_seeds
 
 # Far from the indices that `split` uses, so that training never sees these starts.
@@ -60,7 +61,10 @@ def evaluate(
     check_compatible(state.spec, built.spec, "the agent's networks")
     check_episodes_fit(agent, state, built, episodes)
     if not isinstance(built, HostEnv):
-        return jnp.asarray(play(agent, state, built, key, episodes, explore).returns)
+        outcomes = play(agent, state, built, key, episodes, explore)
+        if outcomes.misfits is not None:
+            jax.debug.callback(functools.partial(refuse_misfits, built.spec), outcomes.misfits)
+        return jnp.asarray(outcomes.returns)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, key))):
         raise InputError("Python steps this environment, so evaluate it outside jit and vmap")
     return jnp.asarray(play_on_host([(agent, state, key)], built, episodes, explore).returns[0])
@@ -196,6 +200,6 @@ def _step(
         select(is_whole, episodes.total_reward, jnp.full_like(episodes.total_reward, jnp.nan)),
         episodes.length,
         outcome.info.get(SUCCESS),
-        dropped=(~is_whole).astype(jnp.int32),
-    )
+        dropped=(~is_whole & jnp.isneginf(outcome.info.get(MISFIT, -jnp.inf))).astype(jnp.int32),
+    )._replace(misfits=outcome.info.get(MISFIT))
     return now._replace(episodes=episodes, carry=carry, time=now.time + 1, playing=playing), so_far

@@ -2,6 +2,10 @@
 
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
+from jaxrl.core.errors import EnvError
+from jaxrl.core.observations import describe_misfit
 from jaxrl.core.spec import EnvSpec
 
 # How often an evaluation starts an episode that keeps giving infinity or NaN.
@@ -17,6 +21,7 @@ class Outcomes(NamedTuple):
         success: `None` if none is reported.
         agent_returns: By name, if there are several.
         dropped: The attempts that gave infinity or NaN, and so do not count.
+        misfits: An observed value that the space cannot hold, or -inf; `None` if there can be none.
     """
 
     returns: Any
@@ -24,6 +29,7 @@ class Outcomes(NamedTuple):
     success: Any
     agent_returns: dict[str, Any]
     dropped: Any
+    misfits: Any = None
 
     @classmethod
     def of(
@@ -32,6 +38,12 @@ class Outcomes(NamedTuple):
         """From sums that end in the spec's `reward_shape`."""
         returns, by_agent = split_returns(spec, total_rewards)
         return cls(returns, lengths, success, by_agent, dropped)
+
+
+def refuse_misfits(spec: EnvSpec, misfits: Any) -> None:
+    """Raises for the first that is not -inf, since the compiled step that found it could not."""
+    if misfits is not None and (found := np.asarray(misfits)[~np.isneginf(misfits)]).size:
+        raise EnvError(describe_misfit(found[0], spec))
 
 
 def split_returns(spec: EnvSpec, total_rewards: Any) -> tuple[Any, dict[str, Any]]:

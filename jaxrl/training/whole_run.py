@@ -1,15 +1,15 @@
 """A whole run as one pure function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl.agents.base import Agent
-from jaxrl.core.errors import EnvError, InputError
-from jaxrl.core.observations import MISFIT, describe_misfit
+from jaxrl.core.errors import InputError
+from jaxrl.core.observations import MISFIT
 from jaxrl.core.types import Key, Metrics
 from jaxrl.core.values import POSITIVE, SIZE, read_value
 from jaxrl.envs.host.base import HostEnv
@@ -17,6 +17,7 @@ from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.training import plan
 from jaxrl.training.footprint import check_bytes_fit, check_fits
 from jaxrl.training.loop import Loop, RunState
+from jaxrl.training.outcomes import refuse_misfits
 
 # Its mark in Python, and a float32 for each metric.
 _BYTES_OF_AN_ENTRY = 80
@@ -70,12 +71,9 @@ def make_train(
         state, metrics = jax.lax.scan(run_chunk, loop.init(agent, key), iterations)
         # Only observations of integers can misfit, so other programs have no callback.
         if MISFIT in metrics:
-            jax.debug.callback(refuse_misfits, metrics.pop(MISFIT))
+            misfits = metrics.pop(MISFIT)
+            misfits = jnp.where(jnp.isnan(misfits), -jnp.inf, misfits)
+            jax.debug.callback(functools.partial(refuse_misfits, loop.env.spec), misfits)
         return state, metrics
-
-    def refuse_misfits(misfits: jax.Array) -> None:
-        values = np.asarray(misfits)[~np.isnan(misfits)]
-        if values.size:
-            raise EnvError(describe_misfit(values[0], loop.env.spec))
 
     return train

@@ -1,5 +1,6 @@
 """Environments of Brax, Playground, gymnax and Atari as people write and use them."""
 
+import collections
 import types
 
 import brax.envs
@@ -176,6 +177,19 @@ def test_a_time_limit_within_gymnaxs_done_is_no_termination(falls):
             return jnp.zeros(3), state, 1.0, done, {}
 
     assert gymnax_ends(OldStyle, 3) == [[2] if falls else [], [2]]
+
+
+def test_a_gymnax_state_may_be_a_named_tuple():
+    state_class = collections.namedtuple("State", ["time"])
+
+    class Counts(pendulum.Pendulum):
+        def reset_env(self, key, params):
+            return jnp.zeros(3), state_class(0)
+
+        def step_env(self, key, state, action, params):
+            return jnp.zeros(3), state_class(state.time + 1), 1.0, state.time == 2, {}
+
+    assert gymnax_ends(Counts, 3) == [[], [2]]
 
 
 def test_fire_is_pressed_after_a_lost_life_so_that_an_idle_game_of_breakout_ends():

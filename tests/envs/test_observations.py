@@ -107,6 +107,9 @@ def test_check_env_names_such_a_value_of_a_compiled_environment(kind, method):
 def test_training_on_a_compiled_environment_is_stopped_by_such_a_value():
     with pytest.raises(jaxrl.EnvError, match=r"observation 0\.5 is no value of Box"):
         train(small("ppo"), compiled(*MISFITS["fraction"]), steps=32)
+    run = train(small("ppo"), compiled(spaces.Discrete(3), 2, 2), steps=16)
+    with pytest.raises(jaxrl.EnvError, match="observation 3 is no value of Discrete"):
+        run.score(env=compiled(*MISFITS["choice"]))
     whole_run = jaxrl.make_train(small("ppo"), compiled(*MISFITS["choice"]), steps=16)
     with pytest.raises(jax.errors.JaxRuntimeError, match="observation 3 is no value of Discrete"):
         jax.block_until_ready(jax.jit(whole_run)(KEY))
@@ -163,9 +166,12 @@ def test_a_slip_in_what_step_returns_is_named(result, message, limit):
 
 
 def test_the_older_mark_of_a_time_limit_is_no_termination():
-    result = [0], 1.0, True, False, {"TimeLimit.truncated": True}
-    step = first_step(in_python(spaces.Box(0, 9, (1,)), [0], result))
-    assert (step.terminated.item(), step.truncated.item()) == (False, True)
+    obs = np.float32([0])
+    result = obs, 1.0, True, False, {"TimeLimit.truncated": True}
+    single = in_python(spaces.Box(0, 9, (1,)), obs, result)
+    for env in (single, vector("NextStep", single, 1), vector("SameStep", single, 1)):
+        step = first_step(env)
+        assert (step.terminated.item(), step.truncated.item()) == (False, True)
 
 
 def test_success_in_an_array_counts():

@@ -17,6 +17,7 @@ import numpy as np
 import jaxrl
 from jaxrl.core.spaces import map_space
 from jaxrl.runs.storage.checkpoint import sealed
+from tests.host_probes import BYTES
 from tests.runs.tools import StopHereError, resume, stop_at, train
 
 STEPS = 64
@@ -39,6 +40,7 @@ RUNS = {
     "sac-two-seeds": ("sac", "Pendulum-v1", REPLAY | {"num_seeds": 2}),
     "td3-distributional": ("td3", "Pendulum-v1", REPLAY | ATOMS),
     "dqn-gymnasium": ("dqn", "gym:CartPole-v1", REPLAY),
+    "dqn-int64": ("dqn", BYTES, REPLAY),
     "ddpg-her-icm": ("ddpg+her+icm", "PointReach-v0", REPLAY | {"icm_hidden": (4,)}),
     "maddpg": ("maddpg", "SpeakerListener-v0", REPLAY | {"update_every": 1}),
     "ppo-brax": ("ppo", "brax:inverted_pendulum", ROLLOUT),
@@ -52,7 +54,9 @@ def actions(run):
     space = jaxrl.Dict(spec.observation_spaces) if spec.agents else spec.observation_space
 
     def observations(part):
-        return np.sin(1.7 * np.arange(12 * part.size)).reshape(12, *part.shape) / 4
+        wave = np.sin(1.7 * np.arange(12 * part.size)).reshape(12, *part.shape)
+        is_counting = 1e9 < part.high.max() < 1e11
+        return np.round(105 + 5 * wave) if is_counting else wave / 4
 
     obs = map_space(observations, space)
     taken = jax.tree.leaves([run.policy(seed)(obs) for seed in run.seeds])

@@ -107,6 +107,18 @@ def test_the_commands_read_false_as_false(tmp_path, capsys):
         assert json.loads(capsys.readouterr().out)["mean_return"] == total
 
 
+def test_a_function_that_shows_the_settings_of_the_runs_id_resumes_it(tmp_path):
+    settings = {"env.generous": True, "env.max_episode_steps": 5}
+    train(AGENT, "gym:Switch-v0", steps=16, out=tmp_path, **settings)
+
+    def make(limit):
+        return lambda: gymnasium.make("Switch-v0", generous=True, max_episode_steps=limit)
+
+    assert resume(tmp_path, env=make(5), steps=32).summary["steps"] == 32
+    with pytest.warns(UserWarning, match="a time limit of 5"):
+        jaxrl.load(tmp_path, env=make(4))
+
+
 def test_a_setting_that_was_an_object_costs_no_other(tmp_path):
     settings = {"env.table": {"a": 1}, "env.max_episode_steps": 2}
     train(AGENT, "gym:Switch-v0", steps=16, out=tmp_path, **settings)

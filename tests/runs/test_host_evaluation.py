@@ -1,5 +1,6 @@
 """Evaluation and the training of a Python environment must not disturb each other."""
 
+import functools
 import random
 import warnings
 
@@ -55,6 +56,19 @@ def test_evaluation_leaves_the_global_generators_to_training():
     assert training_starts(eval_every=16) == alone
 
 
+def test_eval_seed_chooses_the_episodes_of_an_environment_that_draws_from_them():
+    class Lottery(Walk):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, np.random.random() + random.random(), *rest
+
+    run = train(AGENT, Lottery, steps=16)
+    first, again, other = (run.evaluate(eval_seed=seed).tolist() for seed in (0, 0, 1))
+    assert first == again != other
+    with pytest.raises(AssertionError, match="the same seed and actions give other episodes"):
+        jaxrl.testing.check_env(jaxrl.make_env(Lottery, max_episode_steps=4))
+
+
 def test_building_an_environment_leaves_the_global_generators_alone():
     class Seeding(Walk):
         def __init__(self):
@@ -87,12 +101,17 @@ def counted(limit=np.inf):
     return Counted
 
 
-@pytest.mark.parametrize("way", ["class", "function", "id"])
+@pytest.mark.parametrize("way", ["class", "function", "wrapped", "id"])
 def test_one_copy_at_a_time_is_open(way, monkeypatch):
     kind = counted()
     registration = gymnasium.envs.registration.EnvSpec("Once-v0", kind)
     monkeypatch.setitem(gymnasium.registry, "Once-v0", registration)
-    env = {"class": kind, "function": lambda: kind(), "id": "gym:Once-v0"}[way]
+    env = {
+        "class": kind,
+        "function": lambda: kind(),
+        "wrapped": lambda: gymnasium.make("Once-v0", max_episode_steps=9),
+        "id": "gym:Once-v0",
+    }[way]
     run = train(AGENT, env, steps=32, eval_every=0, eval_episodes=5)
     assert run.summary["eval_return"] == [3]
     assert run.evaluate(episodes=9).tolist() == [[3] * 9]
@@ -123,6 +142,25 @@ def test_the_users_object_is_not_closed_when_a_function_hands_it_out():
     env = kind()
     assert jaxrl.make_env(lambda: env).is_borrowed
     assert kind.open == 1
+    assert jaxrl.make_env(functools.cache(lambda: kind())).is_borrowed
+    assert kind.open == 2
+
+
+def test_a_simulator_that_connects_as_it_is_reset_is_found_out_too():
+    connected = set()
+
+    class Connects(Walk):
+        def reset(self, **options):
+            if connected - {self}:
+                raise RuntimeError("the device is busy")
+            connected.add(self)
+            return super().reset(**options)
+
+        def close(self):
+            connected.discard(self)
+
+    with pytest.raises(jaxrl.InputError, match=r"the device is busy.*eval_every=0"):
+        train(AGENT, Connects, steps=64, eval_every=32)
 
 
 @pytest.mark.parametrize(

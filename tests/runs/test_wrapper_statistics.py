@@ -46,7 +46,9 @@ def test_the_statistics_hold_in_evaluation_and_in_a_policy_and_returns_are_raw(w
     assert run.summary["eval_return"] == [20]
     assert run.metrics["episode_return_max"][0] == pytest.approx(20)
     assert run.metrics["episode_return_min"][0, 0] == pytest.approx(0, abs=1e-6)
-    assert jaxrl.load(tmp_path).policy()(RAW).tolist() == [0, 1]
+    with pytest.warns(UserWarning, match="without that wrapper"):
+        policy = jaxrl.load(tmp_path).policy()
+    assert policy(RAW).tolist() == [0, 1]
     assert jaxrl.load(tmp_path, env=make).best().evaluate(eval_seed=1).tolist() == [[20] * 8]
 
 
@@ -112,3 +114,10 @@ def test_a_policy_takes_over_a_clip_around_the_wrapper_and_nothing_else():
     assert read_standardization(plain) == {"epsilon": 1e-8, "clip": None}
     assert read_standardization(normalized()) == {"epsilon": 1e-8, "clip": 10}
     assert read_standardization(doubled) is read_standardization(stacked) is None
+
+    class Own(gymnasium.Wrapper):
+        def step(self, action):
+            obs, *rest = self.env.step(action)
+            return -obs, *rest
+
+    assert read_standardization(Own(plain)) is None

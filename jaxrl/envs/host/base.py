@@ -4,7 +4,7 @@ import abc
 import contextlib
 import copy
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -84,6 +84,7 @@ class HostEnv(abc.ABC):
         eval_copies: The most copies that an evaluation opens.
         eval_statistics: For each player of an evaluation, the statistics that it trained under.
         recipe: What `make_env` built it from, and the settings.
+        arguments: Those that `gymnasium.make` has passed to it.
     """
 
     spec: EnvSpec
@@ -97,6 +98,7 @@ class HostEnv(abc.ABC):
     eval_copies = 1
     eval_statistics: Sequence[Statistics] = ()
     recipe: tuple[Any, dict[str, Any]]
+    arguments: Mapping[str, Any] = {}
 
     @abc.abstractmethod
     def start(self, count: int, *, to_render: bool) -> HostVector:

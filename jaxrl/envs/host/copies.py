@@ -53,9 +53,6 @@ class Copies:
         for index, action in actions.items():
             obs, reward, terminated, truncated, info = self.envs[index].step(action)
             info = self._checked_info(index, "step", info)
-            # That is how the older Gym marks a time limit within its `done`.
-            if info.get("TimeLimit.truncated"):
-                terminated, truncated = False, True
             raw_reward = self._normalizers[index].raw_reward()
             results[index] = obs, reward, raw_reward, terminated, truncated, info
         return results

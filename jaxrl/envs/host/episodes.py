@@ -14,6 +14,7 @@ from jaxrl.envs.host.base import HostStep, HostVector, blaming_the_environment
 
 # The figures that each agent has for itself come first.
 _REWARDS = 2
+_OLD_TIME_LIMIT = "TimeLimit.truncated"
 
 
 class Figures(NamedTuple):
@@ -84,7 +85,7 @@ class HostEpisodes:
     ) -> tuple[HostStep, Figures]:
         """Takes `[env, ...]` actions in the environment's own space."""
         with blaming_the_environment():
-            step = self._vector.step(actions, wanted)
+            step = _with_old_time_limit(self._vector.step(actions, wanted))
             is_over = step.terminated | step.truncated
             if self._has_choices:
                 # Nothing looks at the observation of a termination.
@@ -123,6 +124,14 @@ class HostEpisodes:
 def draw_seeds(entropy: list[int], count: int) -> list[int]:
     """Seeds for resets, of 31 bits, which every environment takes."""
     return [int(word >> 1) for word in np.random.SeedSequence(entropy).generate_state(count)]
+
+
+def _with_old_time_limit(step: HostStep) -> HostStep:
+    """The older Gym has the time limit within `done`, and marks it in the info."""
+    if _OLD_TIME_LIMIT not in step.info:
+        return step
+    is_cut = (step.info[_OLD_TIME_LIMIT] > 0) & step.terminated
+    return step._replace(terminated=step.terminated & ~is_cut, truncated=step.truncated | is_cut)
 
 
 def _is_finite(step: HostStep) -> np.ndarray:

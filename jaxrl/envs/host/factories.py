@@ -1,7 +1,9 @@
 """Tells a function that builds an environment from one that hands out the user's own object."""
 
+import contextlib
 import gc
 from collections.abc import Callable
+from types import FrameType, MethodType
 from typing import Any
 
 from jaxrl.envs.host.base import blaming_the_environment
@@ -11,24 +13,42 @@ def first_copy(make: Callable[[], Any], is_host: Callable[[Any], bool]) -> tuple
     """What `make` gives, and whether that is a host environment which it gives every time.
 
     `lambda: env` builds nothing, and its object must not be closed. A function that does build may
-    start a simulator that exists only once, so it never has two copies open here.
+    start a simulator that exists only once, so a copy that nothing else holds is closed before
+    the next is built.
     """
-    older = gc.get_objects()
     with blaming_the_environment():
         first = make()
-        if not is_host(first):
+        if not is_host(first) or isinstance(make, type):
             return first, False
-        inner = _unwrapped(first)
-        is_new = not any(each is inner for each in older)
-        if is_new:
-            first.close()
+        if _is_held_elsewhere(first):
+            # If a second cannot be built, the first was no object that is handed out.
+            with contextlib.suppress(Exception):
+                second = make()
+                if _layers(second)[-1] is _layers(first)[-1]:
+                    return first, True
+                second.close()
+            return first, False
+        first.close()
         second = make()
-        if _unwrapped(second) is inner:
-            return second, True
-        if not is_new:
-            first.close()
-        return second, False
+        return second, _layers(second)[-1] is _layers(first)[-1]
 
 
-def _unwrapped(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)
+def _is_held_elsewhere(env: Any) -> bool:
+    """Says whether anything but its own wrappers refers to it, and so could hand it out again."""
+    layers = _layers(env)
+    holders = [holder for layer in layers for holder in gc.get_referrers(layer)]
+    own = [layers, *layers, *(getattr(layer, "__dict__", None) for layer in layers)]
+    own_ids = set(map(id, own))
+    return any(
+        id(holder) not in own_ids and not isinstance(holder, FrameType | MethodType)
+        for holder in holders
+    )
+
+
+def _layers(env: Any) -> list[Any]:
+    """From the outermost wrapper to the environment itself."""
+    inner = getattr(env, "unwrapped", env)
+    layers = [env]
+    while layers[-1] is not inner:
+        layers.append(getattr(layers[-1], "env", inner))
+    return layers

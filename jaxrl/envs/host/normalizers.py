@@ -92,8 +92,8 @@ def find_normalizers(*envs: Any) -> dict[str, Any]:
 def read_standardization(*envs: Any) -> dict[str, float | None] | None:
     """The `epsilon` and `clip` with which statistics turn raw observations into the final ones.
 
-    It is `None` without a running `NormalizeObservation`, or if the wrappers around that do more
-    than clip.
+    It is `None` without a running `NormalizeObservation`, or if the wrappers around that may do
+    more than clip.
     """
     wrapper = find_normalizers(*envs).get(OBSERVATIONS)
     if wrapper is None or not is_running(wrapper):
@@ -101,7 +101,7 @@ def read_standardization(*envs: Any) -> dict[str, float | None] | None:
     layers = list(_layers(*envs))
     outer = layers[: layers.index(wrapper)][::-1]
     shape = _single_shape(wrapper)
-    if any(_single_shape(layer) != shape for layer in outer):
+    if any(_single_shape(layer) != shape or _is_opaque(layer) for layer in outer):
         return None
 
     def through_outer(obs: np.ndarray) -> np.ndarray:
@@ -141,6 +141,12 @@ def _layers(*envs: Any) -> Iterator[Any]:
         while env is not env.unwrapped:
             yield env
             env = env.env
+
+
+def _is_opaque(layer: Any) -> bool:
+    """A `step` or `reset` of the user's own may do anything to an observation."""
+    methods = type(layer).step, type(layer).reset
+    return not all(method.__module__.startswith("gymnasium.") for method in methods)
 
 
 def _single_shape(layer: Any) -> Any:

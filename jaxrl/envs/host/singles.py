@@ -62,6 +62,7 @@ class SingleEnvs(HostEnv):
         if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
             raise InputError("the environment's reset must return (obs, info), as Gymnasium's do")
         arrays.check_first_obs(self.spec, start[0])
+        self.arguments = getattr(first.unwrapped.spec, "kwargs", {})
         self.goal_rules = rules_of(first, options)
         self.normalizers = tuple(find_normalizers(first))
         self.standardization = read_standardization(first)

@@ -1,13 +1,13 @@
 """Takes a vector environment of Gymnasium's, or a function that builds one."""
 
+import contextlib
 import copy
 import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from jaxrl.core.errors import InputError
@@ -101,8 +101,14 @@ def _copies_have(envs: GymVector, attribute: str) -> bool:
 
 def _refuse_reused_arrays(envs: AsyncVectorEnv) -> None:
     with blaming_the_environment(), envs.env_fns[0]() as single:
-        first, second = (jax.tree.leaves(single.reset(seed=0)[0]) for _ in range(2))
-    if any(map(np.shares_memory, first, second)):
+        single.reset(seed=0)
+        obs = None
+        # A random action may be one that the environment does not allow.
+        with contextlib.suppress(Exception):
+            obs = single.step(single.action_space.sample())[0]
+        kept = copy.deepcopy(obs)
+        single.reset(seed=1)
+    if not data_equivalence(obs, kept):
         raise InputError(
             "the environment reuses its observation's array, so in SAME_STEP mode a reset writes "
             "over the final one; return a copy, or use NEXT_STEP"

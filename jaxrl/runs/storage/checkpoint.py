@@ -27,6 +27,8 @@ FORMER = ".former"
 _INDEX = "checkpoint.json"
 # The paths of arrays that the first release did not store. Where one is missing, it is zeros.
 ADDED_LATER = re.compile(r".*\.((mean|variance|total)_remainder|info\.steps)")
+# The first release kept the observations of a Box of 64-bit integers in 32 bits.
+_WIDENED = (("int32", "float32"), ("uint32", "float32"))
 
 
 class DamagedCheckpointError(InputError):
@@ -166,7 +168,9 @@ class Checkpoint:
         wanted = {name: leaf for name, leaf in leaves.items() if not self.predates(name)}
         for name, leaf in wanted.items():
             stored = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
-            if (self.shapes.get(name), self._dtypes.get(name)) != (stored.shape, stored.dtype.name):
+            dtypes = self._dtypes.get(name), stored.dtype.name
+            is_alike = dtypes[0] == dtypes[1] or dtypes in _WIDENED
+            if self.shapes.get(name) != stored.shape or not is_alike:
                 raise InputError(
                     f"the checkpoint {self.path} has no {name} "
                     f"of type {stored.dtype.name}{list(stored.shape)}; {cure}"
@@ -175,6 +179,8 @@ class Checkpoint:
         for name, leaf in wanted.items():
             if is_key(leaf):
                 arrays[name] = jax.random.wrap_key_data(arrays[name], dtype=leaf.dtype)
+            else:
+                arrays[name] = arrays[name].astype(leaf.dtype, copy=False)
         added = host_zeros({name: leaf for name, leaf in leaves.items() if name not in wanted})
         return replace_leaves(like, arrays | added)
 

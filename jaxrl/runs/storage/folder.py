@@ -128,6 +128,11 @@ class RunFolder:
         write_json(self.manifest, manifest)
         write_json(self.config, stored | changes)
 
+    def change_spec(self, spec: EnvSpec) -> None:
+        """Stores it, if the run has had another so far."""
+        if spec != self.read_spec():
+            write_json(self.manifest, self.read_manifest() | {"spec": encode_spec(spec)})
+
     def read_manifest(self) -> dict[str, Any]:
         """Refuses what is not a run in a format that this version reads."""
         if self.sweep.exists():

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import random
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
@@ -88,7 +89,9 @@ def film_on_host(
     player = _Player(agent, state, jax.random.fold_in(key, 0), count, explore)
     with _open_to_play(env, count, to_render=True) as vector:
         _freeze_statistics(vector, env, 0, count)
-        under_way, total, is_last = HostEpisodes(vector, _start_seeds(key, 0, count)), 0.0, False
+        under_way = _start_episodes(vector, _start_seeds(key, 0, count))
+        total = 0.0
+        is_last = False
         for time in itertools.count():
             if is_last or time % stride == 0:
                 with blaming_the_environment():
@@ -152,6 +155,13 @@ def _start_seeds(key: Key, first: int, count: int) -> list[int]:
     return draw_seeds(np.asarray(jax.random.key_data(key)).tolist(), first + count)[first:]
 
 
+def _start_episodes(vector: HostVector, seeds: list[int]) -> HostEpisodes:
+    """The seeds also fix the episodes of an environment that draws from the global generators."""
+    np.random.seed(seeds[0])
+    random.seed(seeds[0])
+    return HostEpisodes(vector, seeds)
+
+
 def _play_episodes(
     make_player: Callable[[Key], _Player],
     key: Key,
@@ -170,7 +180,7 @@ def _play_episodes(
         seeds = np.array(_start_seeds(key, first, episodes))
         for turn, start in enumerate(range(0, len(pending), count)):
             chosen = pending[start : start + count]
-            under_way = HostEpisodes(vector, seeds[np.resize(chosen, count)].tolist())
+            under_way = _start_episodes(vector, seeds[np.resize(chosen, count)].tolist())
             player = make_player(jax.random.fold_in(key, turn))
             played = _play_round(player, under_way, np.arange(count) < len(chosen), vector.spec)
             results[1:, chosen] = played[:, : len(chosen)]

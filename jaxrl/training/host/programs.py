@@ -89,8 +89,10 @@ class HostPrograms(Programs):
 
     def try_evaluating(self) -> None:
         env = self._eval_env.for_evaluation(self.loop.num_envs, ())
-        with keeping_global_generators(), env.open(count_copies(env, self._eval_episodes)):
-            pass
+        count = count_copies(env, self._eval_episodes)
+        # A simulator may connect only as it is reset.
+        with keeping_global_generators(), env.open(count) as vector:
+            HostEpisodes(vector, list(range(count)))
 
     def chunk(
         self, states: RunState, tally: Tally, iterations: int, droppable: Droppable
