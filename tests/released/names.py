@@ -15,7 +15,7 @@ import click
 import jaxrl
 from docs import make_api
 from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
-from jaxrl.cli.main import command
+from jaxrl.cli.commands import command
 from jaxrl.control import distillation
 from jaxrl.control.recipe import read_recipe
 from jaxrl.envs.plants.built_in import PLANTS
