@@ -80,6 +80,7 @@ def test_the_safest_snapshot_wins_and_then_the_thriftiest():
     assert safest([Candidate("a", 0.9, 1), Candidate("b", 1, 5), Candidate("c", 1, 4)], "it") == "c"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLANTS)
 def test_every_recipe_resolves_for_both_mixers(name):
     for algorithm, max_weight in {"ppo": 2, "ddpg": 1}.items():
@@ -89,6 +90,7 @@ def test_every_recipe_resolves_for_both_mixers(name):
         assert (recipe.max_weight, recipe.mixing.plant.params.leaving) == (max_weight, -7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -4,6 +4,7 @@ So do the examples of the released manuals, where today's no longer has them.
 """
 
 import contextlib
+import functools
 import itertools
 import shlex
 import sys
@@ -13,6 +14,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
+from jaxrl.control import pipeline
 from tests.docs.pages import PAGES, as_arguments, blocks, commands, run_blocks
 from tests.docs.releases import released, with_released_commands, with_released_programs
 
@@ -80,9 +82,10 @@ def shortened(name, *arguments):
 
 
 @pytest.mark.parametrize("page", COMMANDS)
-def test_the_commands_run(page, request):
-    if page.endswith("docs/control.md"):
-        request.getfixturevalue("full_compiler")
+def test_the_commands_run(page, monkeypatch):
+    # The pipeline has no settings for these sizes.
+    monkeypatch.setattr(pipeline, "assess", functools.partial(pipeline.assess, episodes=20))
+    monkeypatch.setattr(pipeline, "falsify", functools.partial(pipeline.falsify, climbers=10))
     Path("my_module.py").write_text(MY_MODULE)
     gains = [[[0.1, -0.1], [0.2, -0.2], [3, -3], [0.5, -0.5]], [[1], [-1]]]
     theirs = jaxrl.export.DenseController(gains, [[0, 0], [0]], "ReLU_tanh")

@@ -23,6 +23,7 @@ def test_no_name_is_gone(section):
     assert {key: lost for key, lost in gone.items() if lost} == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixing", RELEASED["pipeline_settings_by_mixing"])
 def test_the_pipeline_takes_every_released_setting(mixing):
     released = RELEASED["pipeline_settings_by_mixing"][mixing]

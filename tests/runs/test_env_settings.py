@@ -77,6 +77,7 @@ def test_an_object_that_lacks_a_setting_of_the_runs_id_is_named(on_the_moon):
         jaxrl.load(on_the_moon.path, env=jaxrl.make_env("Pendulum-v1"))
 
 
+@pytest.mark.slow
 def test_the_runs_own_environment_is_not_wrapped_twice(tmp_path):
     run = train(AGENT, counter(ends_on=None), out=tmp_path, **SHORT)
     for env in (counter(ends_on=None), run.make_env()):
@@ -84,6 +85,7 @@ def test_the_runs_own_environment_is_not_wrapped_twice(tmp_path):
         assert run.score(env=env)["mean_length"] == 6
 
 
+@pytest.mark.slow
 def test_a_resume_with_other_params_is_refused(tmp_path):
     train(AGENT, jaxrl.make_env("Pendulum-v1", gravity=2), steps=16, out=tmp_path)
     before = contents(tmp_path)
@@ -100,6 +102,7 @@ class Switch(Tagged):
 gymnasium.register("Switch-v0", Switch, max_episode_steps=3, disable_env_checker=True)
 
 
+@pytest.mark.slow
 def test_the_commands_read_false_as_false(tmp_path, capsys):
     train(AGENT, "gym:Switch-v0", steps=16, out=tmp_path, **{"env.generous": True})
     for text, total in {"false": 3, "true": 15}.items():
@@ -107,6 +110,7 @@ def test_the_commands_read_false_as_false(tmp_path, capsys):
         assert json.loads(capsys.readouterr().out)["mean_return"] == total
 
 
+@pytest.mark.slow
 def test_a_function_that_shows_the_settings_of_the_runs_id_resumes_it(tmp_path):
     settings = {"env.generous": True, "env.max_episode_steps": 5}
     train(AGENT, "gym:Switch-v0", steps=16, out=tmp_path, **settings)
@@ -119,6 +123,7 @@ def test_a_function_that_shows_the_settings_of_the_runs_id_resumes_it(tmp_path):
         jaxrl.load(tmp_path, env=make(4))
 
 
+@pytest.mark.slow
 def test_a_setting_that_was_an_object_costs_no_other(tmp_path):
     settings = {"env.table": {"a": 1}, "env.max_episode_steps": 2}
     train(AGENT, "gym:Switch-v0", steps=16, out=tmp_path, **settings)

@@ -50,6 +50,7 @@ def training_starts(eval_every):
     return max(starts.values(), key=len)
 
 
+@pytest.mark.slow
 def test_evaluation_leaves_the_global_generators_to_training():
     alone = training_starts(eval_every=0)
     assert len(set(alone)) == 33
@@ -101,6 +102,7 @@ def counted(limit=np.inf):
     return Counted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["class", "function", "wrapped", "id"])
 def test_one_copy_at_a_time_is_open(way, monkeypatch):
     kind = counted()
@@ -120,12 +122,14 @@ def test_one_copy_at_a_time_is_open(way, monkeypatch):
     assert (kind.most, kind.open) == (1, 0)
 
 
+@pytest.mark.slow
 def test_evaluation_opens_no_more_copies_than_num_envs():
     kind = counted()
     train(AGENT, kind, steps=64, num_envs=2, eval_every=32, eval_episodes=8)
     assert (kind.most, kind.open) == (2 + 2, 0)
 
 
+@pytest.mark.slow
 def test_a_simulator_that_exists_once_is_found_out_before_training():
     kind = counted(limit=1)
     with pytest.raises(jaxrl.InputError, match=r"the device is busy.*eval_every=0"):
@@ -163,6 +167,7 @@ def test_a_simulator_that_connects_as_it_is_reset_is_found_out_too():
         train(AGENT, Connects, steps=64, eval_every=32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flag", [True, np.array([True]), np.array([1.0, 1.0])], ids=["bool", "array", "several"]
 )
@@ -181,6 +186,7 @@ def test_an_episode_that_reports_no_success_has_failed(flag, step):
     assert run.score(episodes=3)["success_rate"] == 0
 
 
+@pytest.mark.slow
 def test_rows_without_a_success_have_the_rate_0_once_one_was_reported(tmp_path):
     class Lucky(Walk):
         is_first = True

@@ -21,6 +21,7 @@ def paying(scale):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_returns", [True, False])
 @pytest.mark.parametrize("after_zeros", [False, True])
 def test_ppos_first_rewards_are_scaled_in_ones_own_loop(has_returns, after_zeros):
