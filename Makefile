@@ -14,6 +14,12 @@ ON_LOWEST := \
 	tests/envs/test_adapters.py::test_ends_actions_and_evaluation \
 	tests/cli/test_command.py::test_bad_input_gets_one_line_before_anything_compiles \
 	tests/cli/test_command.py::test_a_run_reports_exports_and_is_never_overwritten
+# All that computes in JAX, and saving, resuming and the command.
+ON_NEWEST := \
+	$(addprefix tests/,agents control core envs export memory networks ops testing training) \
+	tests/runs/test_stored_formats.py \
+	tests/runs/test_resume.py::test_an_extended_run_equals_one_that_was_long_from_the_start \
+	tests/cli/test_command.py
 
 .PHONY: demo test test-slow test-newest test-lowest test-all matrix lint notebooks api benchmark
 
@@ -32,7 +38,7 @@ test-newest: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python .venv-newest --editable '.[dev]'
 	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade jax
 	.venv-newest/bin/python -c 'import jax, sys; print("Python", sys.version, "JAX", jax.__version__)'
-	.venv-newest/bin/python $(PYTEST) -m "not slow"
+	.venv-newest/bin/python $(PYTEST) -m "not slow" $(ON_NEWEST)
 
 # The tests' own tools have no bounds, and keep their pins. The command's tests read ONNX files.
 test-lowest: $(INSTALLED)

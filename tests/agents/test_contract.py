@@ -1,5 +1,7 @@
 """What every agent must do. A new single agent joins by itself, an option through `VARIANTS`."""
 
+import re
+
 import chex
 import jax
 import numpy as np
@@ -26,6 +28,8 @@ OTHERS = {
     "dqn-add-ons": ("dqn+her+icm", "BitFlip-v0", {"icm_hidden": 8}),
 }
 EVERY = VARIANTS | OTHERS
+# CI leaves out those whose algorithm and add-ons other cases have.
+IN_CI = "^(?!ppo-beta|ppo-add-ons|dqn-add-ons)"
 
 
 def small_with_add_ons(algorithm, settings):
@@ -58,12 +62,13 @@ def case(request):
     return Case(*EVERY[request.param])
 
 
-def test_every_algorithm_and_add_on_has_a_case():
-    covered = {part for algorithm, _, _ in EVERY.values() for part in algorithm.split("+")}
+def test_every_algorithm_and_add_on_has_a_case_in_ci():
+    names = [EVERY[variant][0] for variant in EVERY if re.search(IN_CI, variant)]
+    covered = {part for name in names for part in name.split("+")}
     assert covered == {*ALGORITHMS, *ADD_ONS}
 
 
-@pytest.mark.slow
+@pytest.mark.slow(in_ci=IN_CI)
 @pytest.mark.parametrize("variant", EVERY)
 def test_the_public_checks_pass(variant):
     algorithm, env_id, settings = EVERY[variant]
@@ -71,7 +76,7 @@ def test_the_public_checks_pass(variant):
     assert jaxrl.testing.check_agent(agent, env_id) is None
 
 
-@pytest.mark.slow
+@pytest.mark.slow(in_ci=IN_CI)
 @pytest.mark.parametrize("case", EVERY, indirect=True, scope="module")
 def test_scan_and_vmap_give_what_single_calls_give(case):
     keys = jax.random.split(KEY, (2, 3))

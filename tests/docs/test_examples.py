@@ -29,9 +29,9 @@ COMMANDS = with_released_commands(
 )
 # By tests/runs/test_driving_runs.py, which also checks what it gives.
 RUN_ELSEWHERE = ["docs/driving.md"]
-# The runs that a page takes for granted.
+# The runs that a page takes for granted, on tasks that compile quickly.
 EARLIER = {
-    "runs/hopper": "ppo --env brax:hopper",
+    "runs/hopper": "ppo --env Pendulum-v1",
     "runs/mine": "td3 --env plant:cartpole",
     "runs/other": "maddpg --env Tag-v0 --seed 1",
     "runs/ppo": "ppo --env CartPole-v1",

@@ -51,7 +51,10 @@ class Cell(NamedTuple):
         return None
 
     def pairs(self):
-        return set(itertools.combinations(enumerate(self), 2))
+        """An add-on meets a family of algorithms here, since each pair of theirs is traced."""
+        is_on_policy = self.algorithm == "ppo"
+        pairs = set(itertools.combinations(enumerate(self), 2))
+        return pairs - {((0, self.algorithm), (1, self.add_on))} | {(is_on_policy, self.add_on)}
 
 
 AXES = ALGORITHMS, ["", *ADD_ONS], ["compiled", "host"], [1, 2]

@@ -1,4 +1,4 @@
-"""The commands on each cell of the matrix. `make matrix` runs all, and CI a pairwise cover."""
+"""The commands on each cell of the matrix. `make matrix` runs all, and CI a cover."""
 
 import json
 from unittest import mock
@@ -15,9 +15,15 @@ from jaxrl.envs.registry import BUILT_INS
 from tests.export.policies import draw_observations, run_model
 from tests.matrix.cells import CELLS, WORKING, pairwise_cover
 from tests.matrix.envs import PointHop
-from tests.probes import flat
+from tests.probes import KEY, flat
 
 COVER = pairwise_cover(WORKING)
+# The algorithms and add-ons that the cover does not join.
+TRACED = {
+    cell.name: cell
+    for cell in WORKING
+    if cell.add_on and cell.kind == "compiled" and all(cell.name != x.name for x in COVER)
+}
 # Each agent takes those that it has.
 SIZES = {
     "hidden": 8, "batch_size": 8, "update_every": 4, "updates_per_step": 1, "epochs": 1,
@@ -49,6 +55,15 @@ def test_a_cell_that_cannot_work_is_refused_by_name(cell, tmp_path, capsys):
 def test_the_cover_has_every_pair_that_works():
     assert len(COVER) < len(WORKING) / 2
     assert all(any(pair in each.pairs() for each in COVER) for x in WORKING for pair in x.pairs())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cell", TRACED.values(), ids=str)
+def test_a_whole_run_traces_with_every_add_on(cell):
+    agent = make_agent(cell.name)
+    agent = agent.replace(**{x: SIZES[x] for x in SIZES if x in agent.names()})
+    run = jaxrl.make_train(agent, cell.env, steps=64, num_envs=2)
+    assert "scan" in [eqn.primitive.name for eqn in jax.make_jaxpr(run)(KEY).eqns]
 
 
 @pytest.mark.slow
