@@ -39,6 +39,11 @@ def _with_discrete_goal_task():
         yield
 
 
+def sizes_for(cell):
+    names = make_agent(cell.name).names()
+    return {name: size for name, size in SIZES.items() if name in names}
+
+
 def train(cell, out, settings=()):
     sizes = f"--steps 64 --num-envs 2 --num-seeds {cell.seeds} --devices 1 {RUN}".split()
     return main(["train", cell.name, "--env", cell.env, "--out", str(out), *sizes, *settings])
@@ -60,8 +65,7 @@ def test_the_cover_has_every_pair_that_works():
 @pytest.mark.slow
 @pytest.mark.parametrize("cell", TRACED.values(), ids=str)
 def test_a_whole_run_traces_with_every_add_on(cell):
-    agent = make_agent(cell.name)
-    agent = agent.replace(**{x: SIZES[x] for x in SIZES if x in agent.names()})
+    agent = make_agent(cell.name).replace(**sizes_for(cell))
     run = jaxrl.make_train(agent, cell.env, steps=64, num_envs=2)
     assert "scan" in [eqn.primitive.name for eqn in jax.make_jaxpr(run)(KEY).eqns]
 
@@ -78,8 +82,8 @@ def test_a_cell_trains_resumes_scores_plots_and_exports(cell, tmp_path, capsys):
         assert main([name, str(out), *map(str, arguments)]) == 0
         return capsys.readouterr().out
 
-    out, names = tmp_path / "run", make_agent(cell.name).names()
-    assert train(cell, out, [f"--set={x}={SIZES[x]}" for x in SIZES if x in names]) == 0
+    out = tmp_path / "run"
+    assert train(cell, out, [f"--set={x}={size}" for x, size in sizes_for(cell).items()]) == 0
     before = jaxrl.load(out)
 
     command("resume", "--steps", 128)
