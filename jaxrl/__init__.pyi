@@ -34,6 +34,7 @@ from .core.types import Batch as Batch
 from .core.types import TimeStep as TimeStep
 from .core.types import Transition as Transition
 from .envs.registry import make_env as make_env
+from .kernels.fuse import fuse as fuse
 from .ops.replicas import REPLICA_AXIS as REPLICA_AXIS
 from .runs.compare import plot as plot
 from .runs.policy import Policy as Policy

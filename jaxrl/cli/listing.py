@@ -83,6 +83,7 @@ def _environments() -> None:
 
 def _environment(env_id: str) -> None:
     from jaxrl.core.settings import Settings
+    from jaxrl.envs.brax_family import physics_of
     from jaxrl.envs.registry import env_settings, make_env
 
     env = make_env(env_id)
@@ -92,7 +93,11 @@ def _environment(env_id: str) -> None:
         for prefix, spec in specs.items()
         for name in ("observation_space", "action_space")
     ]
-    _section(env_id, [*spaces, ("max_episode_steps", str(env.spec.max_episode_steps))])
+    facts = [*spaces, ("max_episode_steps", str(env.spec.max_episode_steps))]
+    if physics := physics_of(env):
+        physics.lower()
+        facts.append(("physics", physics.path()))
+    _section(env_id, facts)
     params = getattr(env, "params", None)
     rows = _describe(params, "env.") if isinstance(params, Settings) else []
     others = [f"env.{name}" for name in env_settings(env_id)[len(rows) :]]

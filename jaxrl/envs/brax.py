@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
 from jaxrl.envs.patches import patch_brax
-from jaxrl.envs.physics import PhysicsEnv
+from jaxrl.envs.physics import KERNEL, PhysicsEnv
 from jaxrl.envs.quiet import quiet_mujoco
 
 Backend = Literal["generalized", "spring", "positional", "mjx"]
@@ -18,7 +18,7 @@ _WITHOUT_SPRING = ("fast", "swimmer")
 class BraxEnv(PhysicsEnv):
     """Adapts an unwrapped `brax.envs.Env`, whose actions lie in [-1, 1]."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, kernel: bool | str = True) -> None:
         if _has_training_wrapper(env):
             raise InputError(
                 "the Brax environment has Brax's training wrappers, which hide episode ends; "
@@ -29,7 +29,7 @@ class BraxEnv(PhysicsEnv):
         # An environment without physics may have any name there, or none.
         backend = getattr(env, "backend", None)
         self.backend: str | None = backend if backend in get_args(Backend) else None
-        super().__init__(env, _EPISODE_STEPS)
+        super().__init__(env, _EPISODE_STEPS, kernel if self.backend else False)
 
     def viewer(self, states: list[Any], steps_per_state: int) -> str:
         """Brax's interactive HTML page for an episode."""
@@ -68,8 +68,8 @@ def names() -> list[str]:
 
 
 def settings(name: str) -> list[str]:
-    """The arguments of the environment's class."""
-    return list(_kinds(_classes()[name]))
+    """The arguments of the environment's class, and ours."""
+    return [*_kinds(_classes()[name]), KERNEL]
 
 
 def has_spring(name: str) -> bool:
@@ -96,9 +96,11 @@ def make(name: str, given: dict[str, Any]) -> BraxEnv:
     """Builds a Brax environment from settings that may still be text."""
     env_class = _classes()[name]
     kinds = _kinds(env_class)
+    kernel = read_value(KERNEL, given.get(KERNEL, True), bool)
     given = {
         key: read_value(key, value, kinds[key], SIZE if key == "n_frames" else ANY_NUMBER)
         for key, value in given.items()
+        if key != KERNEL
     }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Brax System.* not actively being maintained")
@@ -106,7 +108,7 @@ def make(name: str, given: dict[str, Any]) -> BraxEnv:
             env = env_class(**given)
         except (ValueError, NotImplementedError) as error:
             raise InputError(f"brax:{name} cannot be built with {given}: {error}") from error
-    return BraxEnv(env)
+    return BraxEnv(env, kernel)
 
 
 def _has_training_wrapper(env: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 from jaxrl.core.protocols import Environment
 from jaxrl.envs import brax
 from jaxrl.envs.brax_goals import GOAL_TASKS, BraxTask
+from jaxrl.envs.physics import PhysicsEnv
 from jaxrl.envs.wrappers import unwrapped
 
 
@@ -30,7 +31,14 @@ def has_spring(name: str) -> bool:
     return brax.has_spring(GOAL_TASKS[name].body if name in GOAL_TASKS else name)
 
 
+def physics_of(env: Any) -> PhysicsEnv | None:
+    """The Brax or Playground environment inside any other."""
+    inner = unwrapped(env)
+    inner = inner.physics if isinstance(inner, BraxTask) else inner
+    return inner if isinstance(inner, PhysicsEnv) else None
+
+
 def backend_of(env: Any) -> str | None:
     """The back end of any environment that runs on Brax's physics."""
-    inner = unwrapped(env)
-    return inner.backend if isinstance(inner, brax.BraxEnv | BraxTask) else None
+    physics = physics_of(env)
+    return physics.backend if isinstance(physics, brax.BraxEnv) else None

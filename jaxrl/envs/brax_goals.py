@@ -39,27 +39,26 @@ class BraxTask(GoalTask):
     def __init__(self, given: dict[str, Any]) -> None:
         own = {name: value for name, value in given.items() if name in self.params.names()}
         self.params = self.params.replace(**own)
-        self._body = brax.make(self.body, {key: x for key, x in given.items() if key not in own})
-        self.backend = self._body.backend
-        seen, _ = jax.eval_shape(lambda: self.look(self._body.reset(jax.random.key(0), None)[0]))
+        self.physics = brax.make(self.body, {key: x for key, x in given.items() if key not in own})
+        seen, _ = jax.eval_shape(lambda: self.look(self.physics.reset(jax.random.key(0), None)[0]))
         goals = Box(-self.radius, self.radius, (2,))
         spaces = goal_observations(Box(-math.inf, math.inf, seen.shape), goals)
-        self.spec = EnvSpec(spaces, self._body.spec.action_space, self.max_episode_steps)
+        self.spec = EnvSpec(spaces, self.physics.spec.action_space, self.max_episode_steps)
 
     def start(self, key: Key, params: Any) -> GoalState:
         world_key, goal_key = jax.random.split(key)
         area, turn = jax.random.uniform(goal_key, (2,))
         direction = jnp.stack([jnp.cos(2 * math.pi * turn), jnp.sin(2 * math.pi * turn)])
-        world, _ = self._body.reset(world_key, None)
+        world, _ = self.physics.reset(world_key, None)
         return GoalState(world, self.radius * jnp.sqrt(area) * direction)
 
     def advance(self, world: Any, action: jax.Array, params: Any) -> tuple[Any, Any]:
-        world, outcome = self._body.step(world, action, jax.random.key(0), None)
+        world, outcome = self.physics.step(world, action, jax.random.key(0), None)
         return world, outcome.terminated
 
     def viewer(self, states: list[GoalState], steps_per_state: int) -> str:
         """Brax's interactive HTML page for an episode."""
-        return self._body.viewer([self._shown(state) for state in states], steps_per_state)
+        return self.physics.viewer([self._shown(state) for state in states], steps_per_state)
 
     def _shown(self, state: GoalState) -> Any:
         return state.world

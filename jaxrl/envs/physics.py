@@ -2,6 +2,8 @@
 
 import functools
 import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +13,12 @@ from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import Box, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
+from jaxrl.core.values import read_value
+from jaxrl.kernels.fuse import fuse_or_report
 from jaxrl.ops.precision import at_full_precision
 
+# The setting that chooses between a kernel and XLA.
+KERNEL = "kernel"
 # Keys of a state's `info`, as Brax's training wrappers fill them.
 _STEPS = "steps"
 _TRUNCATION = "truncation"
@@ -22,16 +28,19 @@ class PhysicsEnv(Environment):
     """Adapts `reset(key)` and `step(state, action)`, with actions in [-1, 1].
 
     As under Brax's training wrappers, `info["steps"]` counts the episode's steps, and a `done` with
-    `info["truncation"]` is no termination.
+    `info["truncation"]` is no termination. With `kernel`, each of the two functions is fused whole,
+    so that neither library needs a patch, and observations and rewards cost nothing extra.
     """
 
     has_costly_steps = True
 
-    def __init__(self, env: Any, max_episode_steps: int | None) -> None:
+    def __init__(self, env: Any, max_episode_steps: int | None, kernel: bool | str) -> None:
         self._env = env
+        self.kernel: bool = read_value(KERNEL, kernel, bool)
+        self._refusals: dict[str, str] = {}
         # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
-        self._reset = jax.jit(at_full_precision(env.reset))
-        self._step = jax.jit(at_full_precision(self._counted_step))
+        self._reset = jax.jit(self._fused("resets", env.reset))
+        self._step = jax.jit(self._fused("steps", self._counted_step))
         self._first = jax.eval_shape(self._reset, self._own_key(jax.random.key(0)))
         self._has_own_count = _STEPS in self._first.info
         observations = jax.tree.map(
@@ -49,6 +58,30 @@ class PhysicsEnv(Environment):
         truncated = is_done & (after.info.get(_TRUNCATION, 0) > 0)
         terminated = is_done & ~truncated
         return after, TimeStep(after.obs, after.reward, terminated, truncated, after.metrics)
+
+    def lower(self) -> None:
+        """Finds out, without running anything, whether the kernels can be built."""
+        self._reset.lower(self._own_key(jax.random.key(0)))
+        self._step.lower(self._stepped, zeros(self.spec.action_space))
+
+    def path(self) -> str:
+        """What runs the physics, and why if it is XLA. It is known once that has been lowered."""
+        if not self.kernel:
+            return "XLA"
+        if len(self._refusals) == 1:
+            ((part, reason),) = self._refusals.items()
+            return f"kernel, but XLA for {part}: {reason}"
+        return f"XLA: {self._refusals['steps']}" if self._refusals else "kernel"
+
+    def _fused(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def report(reason: str) -> None:
+            is_news = reason not in self._refusals.values()
+            self._refusals[part] = reason
+            if is_news:
+                warnings.warn(f"XLA runs the physics, without a kernel: {reason}", stacklevel=1)
+
+        precise = at_full_precision(function)
+        return fuse_or_report(precise, report) if self.kernel else precise
 
     def _own_key(self, key: Key) -> Key:
         return key

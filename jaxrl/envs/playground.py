@@ -11,7 +11,7 @@ from jaxrl.core.types import Key
 from jaxrl.core.values import read_value
 from jaxrl.envs.brax import viewer_page
 from jaxrl.envs.patches import patch_playground
-from jaxrl.envs.physics import PhysicsEnv
+from jaxrl.envs.physics import KERNEL, PhysicsEnv
 from jaxrl.envs.quiet import quiet_mujoco
 
 # Playground's names for `max_episode_steps` and `action_repeat`.
@@ -24,7 +24,7 @@ class PlaygroundEnv(PhysicsEnv):
     An observation that is a dict stays one, so its `privileged_state` reaches the critics alone.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, kernel: bool | str = True) -> None:
         _playground()
         if _has_training_wrapper(env):
             raise InputError(
@@ -34,7 +34,7 @@ class PlaygroundEnv(PhysicsEnv):
         self.playground_env = env
         config = vars(env.unwrapped).get("_config", {})
         self.action_repeat: int = config.get(_REPEAT, 1)
-        super().__init__(env, config.get(_LIMIT))
+        super().__init__(env, config.get(_LIMIT), kernel)
 
     def _own_key(self, key: Key) -> Key:
         # Playground keeps the key in its state, and a checkpoint takes plain arrays best.
@@ -64,20 +64,21 @@ def names() -> list[str]:
 
 
 def settings(name: str) -> list[str]:
-    """The entries of the environment's config, nested ones with dots."""
-    return list(_defaults(name))
+    """The entries of the environment's config, nested ones with dots, and ours."""
+    return [*_defaults(name), KERNEL]
 
 
 def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
     """Builds an environment from settings that may still be text."""
     defaults = _defaults(name)
-    overrides = {key: _read(key, value, defaults[key]) for key, value in given.items()}
+    kernel = read_value(KERNEL, given.get(KERNEL, True), bool)
+    overrides = {key: _read(key, x, defaults[key]) for key, x in given.items() if key != KERNEL}
     # Playground's own default, Warp, needs an NVIDIA card, and state that is not batched by rows.
     registry = _playground().registry
     if "impl" in registry.get_default_config(name):
         overrides["impl"] = "jax"
     try:
-        return PlaygroundEnv(registry.load(name, config_overrides=overrides))
+        return PlaygroundEnv(registry.load(name, config_overrides=overrides), kernel)
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"playground:{name} cannot be built with {given}: {error}") from error
 

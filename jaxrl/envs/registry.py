@@ -21,6 +21,7 @@ from jaxrl.envs.host.factories import first_copy
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.matrix_games import Coordination, MatchingPennies, MatrixGame, PrisonersDilemma
 from jaxrl.envs.particles.tasks import SpeakerListener, Spread, Tag
+from jaxrl.envs.physics import KERNEL, PhysicsEnv
 from jaxrl.envs.plants.built_in import PLANTS, make_plant
 from jaxrl.envs.plants.plant import Reward
 from jaxrl.envs.points import PointReach, PointUMaze
@@ -49,7 +50,12 @@ BUILT_INS: dict[str, type[BuiltIn]] = {
 # In order of wrapping: the limit counts the environment's own steps.
 _WRAPPERS = {"max_episode_steps": TimeLimit, "action_repeat": ActionRepeat}
 # Those that jaxrl applies itself, whoever builds the environment.
-COMMON_SETTINGS = tuple(HostOptions.names())
+COMMON_SETTINGS = (*HostOptions.names(), KERNEL)
+# By the module of the class that such an environment inherits from.
+_PHYSICS: dict[str, Callable[[Any, Any], PhysicsEnv]] = {
+    "brax.envs.base": brax.BraxEnv,
+    "mujoco_playground._src.mjx_env": playground.PlaygroundEnv,
+}
 
 
 class Family(NamedTuple):
@@ -88,8 +94,9 @@ def make_env(env: EnvLike, /, **settings: Any) -> Any:
         env: An ID such as "Pendulum-v1", "brax:hopper" or "gym:Hopper-v5"; an `Environment`; an
             environment of Gymnasium (single or vector), PettingZoo (parallel), Brax, Playground or
             gymnax; or a function that builds one.
-        **settings: `max_episode_steps` and `action_repeat` for any environment, and `workers` for
-            those that Python steps. With an ID, also its own arguments, such as `backend`.
+        **settings: `max_episode_steps` and `action_repeat` for any environment, `workers` for
+            those that Python steps, and `kernel` for Brax and Playground. With an ID, also its own
+            arguments, such as `backend`.
 
     Returns:
         An `Environment` if it is pure JAX, and otherwise an object with a `spec` that `train` and
@@ -102,6 +109,7 @@ def remake_env(env: EnvLike, settings: dict[str, Any], inherited: dict[str, Any]
     """`make_env`, with those of a run's `COMMON_SETTINGS` that `env` takes and still lacks."""
     inherited = _among(COMMON_SETTINGS, inherited)
     if isinstance(env, HostEnv):
+        inherited.pop(KERNEL, None)
         if settings:
             raise InputError(f"give {min(settings)} to the make_env that built this environment")
         if not inherited or inherited.keys() <= env.recipe[1].keys():
@@ -178,13 +186,18 @@ def _from_code(
     if make is None or isinstance(env, VectorEnv):
         inherited = {name: value for name, value in inherited.items() if name != "workers"}
     if gym.is_gymnasium(env):
-        settings = inherited | settings
+        settings = _among(HostOptions.names(), inherited) | settings
         return gym.adapt(env, make, settings), settings
     if _is_host(env):
         settings = _among(pettingzoo.OPTIONS, inherited) | settings
         return pettingzoo.adapt(env, make, settings), settings
-    refuse_unknown("setting for an environment object", settings, _WRAPPERS)
-    compiled = _from_object(env)
+    modules = [base.__module__ for base in type(env).__mro__]
+    adapter = next((_PHYSICS[module] for module in modules if module in _PHYSICS), None)
+    known = [*_WRAPPERS, KERNEL] if adapter else _WRAPPERS
+    refuse_unknown("setting for an environment object", settings, known)
+    compiled = (
+        adapter(env, (inherited | settings).get(KERNEL, True)) if adapter else _from_object(env)
+    )
     settings = _missing_wrappers(compiled, inherited) | settings
     return _wrapped(compiled, settings), settings
 
@@ -226,12 +239,7 @@ def _is_factory(env: Any) -> bool:
 
 
 def _from_object(env: Any) -> Environment:
-    modules = {base.__module__ for base in type(env).__mro__}
-    if "brax.envs.base" in modules:
-        return brax.BraxEnv(env)
-    if "mujoco_playground._src.mjx_env" in modules:
-        return playground.PlaygroundEnv(env)
-    if "gymnax.environments.environment" in modules:
+    if any(base.__module__ == "gymnax.environments.environment" for base in type(env).__mro__):
         return gymnax.GymnaxEnv(env, env.default_params)
     if isinstance(env, tuple) and len(env) == 2 and hasattr(env[0], "step_env"):
         return gymnax.GymnaxEnv(*env)

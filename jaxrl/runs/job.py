@@ -9,7 +9,7 @@ import jax
 
 from jaxrl.core.errors import EnvError
 from jaxrl.core.values import or_default
-from jaxrl.envs.brax_family import backend_of
+from jaxrl.envs.brax_family import backend_of, physics_of
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.runs.config import Config
 from jaxrl.runs.driver import Driver
@@ -138,6 +138,8 @@ class TrainingJob:
         start.standing.compile_seconds += self._tracing_seconds + time.perf_counter() - began
         start.standing.machine = this_machine(len(self.programs.layout.devices))
         start.standing.backend = backend_of(self.loop.env)
+        if physics := physics_of(self.loop.env):
+            start.standing.physics = physics.path()
         if isinstance(self.loop.env, HostEnv):
             start.standing.standardization = self.loop.env.standardization
         return start

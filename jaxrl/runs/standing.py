@@ -32,6 +32,7 @@ class Standing:
         seconds: On the clock, without compilation.
         machine: The `device`, its numbers, and the package `versions` that trained last.
         backend: That of Brax's physics, if the environment has it.
+        physics: Whether a kernel or XLA ran Brax's or Playground's physics last, and why.
         reports_success: Whether the environment has ever done so.
         env_statistics: Those of a host environment's normalising wrappers, if it has any.
         best_env_statistics: The same at the best evaluations.
@@ -51,6 +52,7 @@ class Standing:
     seconds: float = 0.0
     machine: dict[str, Any] = dataclasses.field(default_factory=dict)
     backend: str | None = None
+    physics: str | None = None
     reports_success: bool = False
     env_statistics: list[Statistics] = dataclasses.field(default_factory=list)
     best_env_statistics: list[Statistics] = dataclasses.field(default_factory=list)
@@ -115,6 +117,7 @@ class Standing:
             "algorithm": config.algorithm,
             "env": config.env_id,
             **({"backend": self.backend} if self.backend else {}),
+            **({"physics": self.physics} if self.physics else {}),
             "seeds": list(config.run.seeds),
             "steps": self.steps,
             "finished": self.is_finished(config),

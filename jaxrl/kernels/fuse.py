@@ -1,0 +1,214 @@
+"""`fuse`, and the JAX primitive behind it."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jaxrl.kernels import cpu, cuda
+from jaxrl.kernels.cache import Kernel
+from jaxrl.kernels.graph import NoKernelError
+from jaxrl.kernels.program import Program
+from jaxrl.kernels.rules import is_key
+
+_LAUNCHERS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}
+
+
+def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles a function of one environment's small arrays into one kernel.
+
+    Under any number of `vmap`s, the kernel runs one environment in each SIMD lane of a CPU or each
+    thread of an NVIDIA GPU. It also works under `jit`, `scan` and `shard_map`. Each call traces
+    `function` again, as `vmap` does, so call it under `jit`.
+
+    Arrays that `function` closes over are folded into the code if they are constant, and become
+    inputs if they are traced. Integers, booleans and random bits are exact. Floats are rounded in
+    another order than XLA's, and a product with a constant zero is zero even for NaN. Derivatives
+    are those of `function`, and XLA computes them.
+
+    Where there can be no kernel, it warns with the reason, and XLA runs `function`.
+
+    Args:
+        function: Takes and returns pytrees of arrays.
+
+    Returns:
+        A function with the same arguments and results.
+    """
+    name = getattr(function, "__name__", "the function")
+
+    def warn(reason: str) -> None:
+        warnings.warn(f"XLA runs {name}, without a kernel: {reason}", stacklevel=1)
+
+    return fuse_or_report(function, warn)
+
+
+def fuse_or_report(
+    function: Callable[..., Any], report: Callable[[str], None]
+) -> Callable[..., Any]:
+    """`fuse`, which calls `report` with the reason for XLA's path, when it is traced or lowered."""
+
+    @functools.wraps(function)
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+
+        def on_leaves(*leaves: Any) -> Any:
+            args, kwargs = structure.unflatten(leaves)
+            return function(*args, **kwargs)
+
+        jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
+        jaxpr, operands = _with_traced_constants_as_inputs(jaxpr, leaves)
+        try:
+            program = Program(jaxpr)
+        except NoKernelError as refusal:
+            report(str(refusal))
+            results = core.jaxpr_as_fun(jaxpr)(*operands)
+        else:
+            results = _fused_p.bind(*operands, program=program, batch=(), report=report)
+        return jax.tree.structure(shapes).unflatten(results)
+
+    return fused
+
+
+def _with_traced_constants_as_inputs(jaxpr: Any, operands: list[Any]) -> tuple[Any, list[Any]]:
+    traced = {i: x for i, x in enumerate(jaxpr.consts) if isinstance(x, jax.core.Tracer)}
+    if not traced:
+        return jaxpr, operands
+
+    def run(given: dict[int, Any], *operands: Any) -> Any:
+        constants = [given.get(i, x) for i, x in enumerate(jaxpr.consts)]
+        return jax.core.eval_jaxpr(jaxpr.jaxpr, constants, *operands)
+
+    return jax.make_jaxpr(run)(traced, *operands), [*traced.values(), *operands]
+
+
+# Applies `program` to each environment. Every operand and result has the leading axes `batch`.
+_fused_p = core.Primitive("fused")
+_fused_p.multiple_results = True
+
+
+def _run_eagerly(*operands: Any, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return _jitted_bind(*operands, **params)
+
+
+@functools.partial(jax.jit, static_argnames=("program", "batch", "report"))
+def _jitted_bind(*operands: Any, **params: Any) -> Any:
+    return _fused_p.bind(*operands, **params)
+
+
+def _result_types(*_: Any, program: Program, batch: tuple[int, ...], **__: Any) -> list[Any]:
+    types = list(program.jaxpr.out_avals)
+    for size in reversed(batch):
+        types = [core.unmapped_aval(size, 0, aval) for aval in types]
+    return types
+
+
+def _plain(*operands: Any, program: Program, batch: tuple[int, ...], **_: Any) -> Any:
+    function = core.jaxpr_as_fun(program.jaxpr)
+    for size in reversed(batch):
+        function = jax.vmap(function, axis_size=size)
+    return function(*operands)
+
+
+def _batched(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+    if all(dim is None for dim in dims):
+        results = _fused_p.bind(*operands, **params)
+        return results, [None] * len(results)
+    # A kernel is opaque to XLA's partitioner, so along a sharded axis the plain function runs.
+    if axis.explicit_mesh_axis:
+        params["report"]("its batch is sharded; call it under shard_map")
+        results = jax.vmap(functools.partial(_plain, **params), tuple(dims))(*operands)
+        return results, [0] * len(results)
+    pairs = zip(operands, dims, strict=True)
+    operands = [batching.bdim_at_front(operand, dim, axis.size) for operand, dim in pairs]
+    results = _fused_p.bind(*operands, **params | {"batch": (axis.size, *params["batch"])})
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
+
+    def of_moving(given: dict[int, Any]) -> Any:
+        return _plain(*(given.get(i, primal) for i, primal in enumerate(primals)), **params)
+
+    results, changes = jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
+    return results, [
+        ad.Zero(jax.typeof(change)) if change.dtype == jax.float0 else change for change in changes
+    ]
+
+
+@functools.lru_cache(maxsize=64)
+def _prepared(program: Program, platform: str) -> Kernel:
+    kernel: Kernel = _LAUNCHERS[platform].prepare(program)
+    return kernel
+
+
+def _on_other_platforms(*operands: Any, **params: Any) -> Any:
+    params["report"]("kernels run on CPUs and NVIDIA GPUs only")
+    return _plain(*operands, **params)
+
+
+def _on_platform(platform: str, *operands: Any, **params: Any) -> Any:
+    program = params["program"]
+    batch = params["batch"]
+    try:
+        kernel = _prepared(program, platform)
+    except NoKernelError as refusal:
+        params["report"](str(refusal))
+        return _plain(*operands, **params)
+
+    interface = kernel.interface
+    types = _result_types(**params)
+    envs = math.prod(batch)
+    written = {}
+    if envs and interface.writes:
+        arguments = [_as_words(operands[i], envs) for i in interface.reads]
+        wanted = [_type_as_words(types[i], envs) for i in interface.writes]
+        words = _LAUNCHERS[platform].launch(kernel, arguments, wanted)
+        written = dict(zip(interface.writes, words, strict=True))
+
+    def result(index: int, aval: Any) -> Any:
+        if index in written:
+            return _from_words(written[index], aval)
+        forward = interface.forwards[index]
+        return jnp.zeros(aval.shape, aval.dtype) if forward is None else operands[forward]
+
+    return [result(index, aval) for index, aval in enumerate(types)]
+
+
+def _as_words(array: jax.Array, envs: int) -> jax.Array:
+    """`[env, number]` of 32 bits each, where true has all bits set."""
+    if is_key(array):
+        array = jax.random.key_data(array)
+    elif array.dtype == bool:
+        array = -array.astype(jnp.int32)
+    return jax.lax.reshape(array, (envs, array.size // envs))
+
+
+def _type_as_words(aval: Any, envs: int) -> jax.ShapeDtypeStruct:
+    if is_key(aval):
+        return jax.ShapeDtypeStruct((envs, 2 * aval.size // envs), jnp.uint32)
+    dtype = jnp.int32 if aval.dtype == bool else aval.dtype
+    return jax.ShapeDtypeStruct((envs, aval.size // envs), dtype)
+
+
+def _from_words(words: jax.Array, aval: Any) -> jax.Array:
+    if is_key(aval):
+        return jax.random.wrap_key_data(words.reshape(*aval.shape, 2), impl="threefry2x32")
+    return jax.lax.reshape(words != 0 if aval.dtype == bool else words, aval.shape)
+
+
+_fused_p.def_impl(_run_eagerly)
+_fused_p.def_abstract_eval(_result_types)
+batching.fancy_primitive_batchers[_fused_p] = _batched
+ad.primitive_jvps[_fused_p] = _jvp
+mlir.register_lowering(_fused_p, mlir.lower_fun(_on_other_platforms))
+for _platform in _LAUNCHERS:
+    _rule = mlir.lower_fun(functools.partial(_on_platform, _platform))
+    mlir.register_lowering(_fused_p, _rule, _platform)

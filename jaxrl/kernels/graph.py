@@ -1,0 +1,413 @@
+"""A program as a graph of scalar operations, simplified as it is built.
+
+Constants fold, zeros and ones vanish, and equal operations are one node. An array is a NumPy array
+of nodes, so slicing, reshaping and constant indexing leave nothing in the graph.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+FLOAT = "float32"
+INT = "int32"
+UINT = "uint32"
+BOOL = "bool"
+DTYPES = (FLOAT, INT, UINT, BOOL)
+# A random key is a node of two words, so that an array of keys has its own shape.
+KEY = "key<fry>"
+
+# Beyond this, LLVM takes longer than XLA, and the code overflows a core's caches.
+MAX_NODES = 600_000
+
+# A NumPy array of nodes.
+Array = np.ndarray[Any, np.dtype[Any]]
+
+
+class NoKernelError(Exception):
+    """The function is left to XLA. The message says why."""
+
+
+@dataclasses.dataclass(eq=False)
+class Scope:
+    """The whole program, or the body of a loop.
+
+    Attributes:
+        depth: How many loops enclose its nodes.
+        count: The number of iterations, where it is fixed.
+        running: Otherwise, the carry that says which environments go on.
+        initial: The value of each carry before the first iteration.
+        following: The value of each carry after an iteration.
+    """
+
+    depth: int = 0
+    count: int | None = None
+    running: Node | None = None
+    initial: dict[Node, Node] = dataclasses.field(default_factory=dict)
+    following: dict[Node, Node] = dataclasses.field(default_factory=dict)
+
+
+class Node:
+    """One scalar. Python's operators build more, except `==`, which stays identity.
+
+    Attributes:
+        value: That of a constant, and otherwise `None`.
+        scope: The outermost loop that can compute it.
+        detail: A matmul's shape, or the place of one of its elements.
+    """
+
+    __slots__ = ("args", "detail", "dtype", "graph", "index", "op", "scope", "value")
+
+    def __init__(
+        self, graph: Graph, op: str, dtype: str, args: tuple[Node, ...], scope: Scope
+    ) -> None:
+        self.graph = graph
+        self.op = op
+        self.dtype = dtype
+        self.args = args
+        self.scope = scope
+        self.value: Any = None
+        self.detail: Any = None
+        self.index = graph.size
+        graph.size += 1
+        if graph.size > MAX_NODES:
+            raise too_large()
+
+    def like(self, other: Operand) -> Node:
+        """A number as a constant of this node's dtype."""
+        return other if isinstance(other, Node) else self.graph.constant(other, self.dtype)
+
+    def to(self, dtype: str) -> Node:
+        """The same number in another dtype. A float is truncated and saturates, and NaN gives 0."""
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return not_equal(self, 0)
+        if {dtype, self.dtype} == {INT, UINT}:
+            return self.view(dtype)
+        return self.graph.apply("convert", dtype, self)
+
+    def view(self, dtype: str) -> Node:
+        """The same bits in another dtype."""
+        return self if dtype == self.dtype else self.graph.apply("bitcast", dtype, self)
+
+    def __add__(self, other: Operand) -> Node:
+        return _commutative("add", self, self.like(other), identity=0)
+
+    def __sub__(self, other: Operand) -> Node:
+        other = self.like(other)
+        if other.value == 0:
+            return self
+        if self.value == 0:
+            return -other
+        return self.graph.apply("sub", self.dtype, self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Node:
+        # Even NaN times a constant zero is zero: most of a model's matrices are such zeros.
+        return _commutative("mul", self, self.like(other), identity=1, absorbing=0)
+
+    def __truediv__(self, other: Operand) -> Node:
+        other = self.like(other)
+        if other.value is not None and self.value is None and 1e-37 < abs(other.value) < 1e37:
+            return self * (1 / other.value)
+        return self.graph.apply("div", self.dtype, self, other)
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return self.like(other) / self
+
+    def __neg__(self) -> Node:
+        return self.args[0] if self.op == "neg" else self.graph.apply("neg", self.dtype, self)
+
+    def __abs__(self) -> Node:
+        if self.dtype == FLOAT:
+            return self.graph.apply("abs", FLOAT, self)
+        return where(self < 0, -self, self)
+
+    def __and__(self, other: Operand) -> Node:
+        identity = True if self.dtype == BOOL else None
+        return _commutative("and", self, self.like(other), identity, absorbing=0)
+
+    def __or__(self, other: Operand) -> Node:
+        absorbing = True if self.dtype == BOOL else None
+        return _commutative("or", self, self.like(other), 0, absorbing)
+
+    def __xor__(self, other: Operand) -> Node:
+        return _commutative("xor", self, self.like(other), identity=0)
+
+    def __invert__(self) -> Node:
+        return self ^ ~np.zeros((), self.dtype)[()]
+
+    def __lshift__(self, bits: Operand) -> Node:
+        """By fewer than 32 bits."""
+        return self.graph.apply("shift_left", self.dtype, self, self.like(bits))
+
+    def __rshift__(self, bits: Operand) -> Node:
+        """By fewer than 32 bits. A signed integer keeps its sign."""
+        return self.graph.apply("shift_right", self.dtype, self, self.like(bits))
+
+    def __lt__(self, other: Operand) -> Node:
+        return self.graph.apply("lt", BOOL, self, self.like(other))
+
+    def __le__(self, other: Operand) -> Node:
+        return self.graph.apply("le", BOOL, self, self.like(other))
+
+    def __gt__(self, other: Operand) -> Node:
+        return self.like(other) < self
+
+    def __ge__(self, other: Operand) -> Node:
+        return self.like(other) <= self
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Operand = Node | float | np.generic
+
+
+def too_large() -> NoKernelError:
+    """Builds the error for a program that would not gain."""
+    return NoKernelError(f"it is too large to gain, with over {MAX_NODES:,} scalar operations")
+
+
+def equal(left: Node, right: Operand) -> Node:
+    """False for NaN."""
+    return left.graph.apply("eq", BOOL, left, left.like(right))
+
+
+def not_equal(left: Node, right: Operand) -> Node:
+    """True for NaN."""
+    return left.graph.apply("ne", BOOL, left, left.like(right))
+
+
+def is_nan(x: Node) -> Node:
+    """Of a node of any dtype."""
+    return not_equal(x, x) if x.dtype == FLOAT else x.graph.constant(False, BOOL)
+
+
+def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
+    """A plain number takes the dtype of the other choice, and two of them are floats."""
+    if not isinstance(if_true, Node):
+        dtype = if_false.dtype if isinstance(if_false, Node) else FLOAT
+        if_true = condition.graph.constant(if_true, dtype)
+    if_false = if_true.like(if_false)
+    if condition.value is not None:
+        return if_true if condition.value else if_false
+    if if_true is if_false:
+        return if_true
+    if if_true.dtype == KEY:
+        words = zip(if_true.args, if_false.args, strict=True)
+        return key_of(*(where(condition, *choices) for choices in words))
+    return condition.graph.apply("where", if_true.dtype, condition, if_true, if_false)
+
+
+def fma(left: Node, right: Operand, addend: Operand) -> Node:
+    """`left * right + addend`, rounded once."""
+    return left.graph.apply("fma", FLOAT, left, left.like(right), left.like(addend))
+
+
+def key_of(*words: Node) -> Node:
+    """The random key of two uint32 words, which are its `args`."""
+    return Node(words[0].graph, "key", KEY, words, words[0].scope)
+
+
+def array_of(nodes: Sequence[Node], shape: Sequence[int]) -> Array:
+    """The nodes in row-major order."""
+    return np.fromiter(nodes, object, len(nodes)).reshape(shape)
+
+
+def _commutative(op: str, left: Node, right: Node, identity: Any, absorbing: Any = None) -> Node:
+    if left.value is None and (right.value is not None or left.index > right.index):
+        left, right = right, left
+    if left.value is not None and right.value is None:
+        if left.value == identity:
+            return right
+        if left.value == absorbing:
+            return left
+    return left.graph.apply(op, left.dtype, left, right)
+
+
+def _converted(value: Any, dtype: str) -> Any:
+    if value.dtype != FLOAT:
+        return value.astype(dtype)
+    limits = np.iinfo(dtype)
+    return np.clip(np.nan_to_num(np.float64(value)), limits.min, limits.max).astype(dtype)
+
+
+def _quotient(left: Any, right: Any) -> Any:
+    return left / right if left.dtype == FLOAT else (left - np.fmod(left, right)) // right
+
+
+# Each operation on constants. `emit.py` has the same on vectors.
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _quotient,
+    "fma": lambda left, right, addend: np.float64(left) * right + addend,
+    "mul_high": lambda left, right: int(left) * int(right) >> 32,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "rint": np.rint,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+}
+
+
+class Graph:
+    """Makes the nodes of one program, and knows which loop is being built."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.root = Scope()
+        self._constants: dict[tuple[str, bytes], Node] = {}
+        self._operations: dict[tuple[Any, ...], Node] = {}
+        self._open = self.root
+        # The innermost branch. Work that left it would be done even when nobody takes it.
+        self._branch = self.root
+        # The environments for which the open scope's results count.
+        self._active = self.constant(True, BOOL)
+
+    def constant(self, value: Any, dtype: str) -> Node:
+        """One node for each dtype and bit pattern."""
+        number = np.dtype(dtype).type(value)
+        identity = dtype, number.tobytes()
+        if identity not in self._constants:
+            node = Node(self, "constant", dtype, (), self.root)
+            # Python's numbers compare many times faster than NumPy's.
+            node.value = number.item()
+            self._constants[identity] = node
+        return self._constants[identity]
+
+    def constants(self, values: Any, dtype: str) -> Array:
+        """An array of them."""
+        values = np.asarray(values, dtype)
+        return array_of([self.constant(value, dtype) for value in values.flat], values.shape)
+
+    def input(self, dtype: str) -> Node:
+        """A value that the kernel is given."""
+        return Node(self, "input", dtype, (), self.root)
+
+    def apply(self, op: str, dtype: str, *args: Node) -> Node:
+        """The node of an operation: a constant, one that exists, or a new one."""
+        identity = op, dtype, args
+        node = self._operations.get(identity)
+        if node is not None:
+            return node
+        scope = self._branch
+        is_constant = op != "copy"
+        for arg in args:
+            if arg.value is None:
+                is_constant = False
+                if arg.scope.depth > scope.depth:
+                    scope = arg.scope
+        node = self._folded(op, dtype, args) if is_constant else Node(self, op, dtype, args, scope)
+        self._operations[identity] = node
+        return node
+
+    def in_memory(self, node: Node) -> Node:
+        """The same value with an address, which a constant lacks."""
+        return node if node.value is None else self.apply("copy", node.dtype, node)
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        """`[m, k] @ [k, n]` as a call of a loop, where straight-line code would be too long."""
+        operands = tuple(self.in_memory(node) for node in (*left.flat, *right.flat))
+        call = Node(self, "matmul", FLOAT, operands, self._open)
+        call.detail = *left.shape, right.shape[1]
+        result = np.empty((left.shape[0], right.shape[1]), object)
+        for place in np.ndindex(result.shape):
+            result[place] = Node(self, "element", FLOAT, (call,), self._open)
+            result[place].detail = place
+        return result
+
+    def repeat(
+        self, count: int, body: Callable[[list[Node]], list[Node]], initial: list[Node]
+    ) -> list[Node]:
+        """Applies `body` to `initial`, `count` times and at least once."""
+        return self._loop(Scope(self._open.depth + 1, count), body, initial)
+
+    def repeat_while(
+        self,
+        running: Node,
+        body: Callable[[list[Node]], tuple[Node, list[Node]]],
+        initial: list[Node],
+    ) -> list[Node]:
+        """Applies `body`, which also says whether to go on, until every environment is done.
+
+        One that is done keeps its values, so none depends on its neighbours.
+        """
+        loop = Scope(self._open.depth + 1)
+        outer_active = self._active
+
+        def masked_body(carries: list[Node]) -> list[Node]:
+            running, *old = carries
+            loop.running = running
+            self._active = running
+            goes_on, new = body(old)
+            self._active = outer_active
+            kept = [where(running, *choices) for choices in zip(new, old, strict=True)]
+            return [running & goes_on, *kept]
+
+        return self._loop(loop, masked_body, [running & outer_active, *initial])[1:]
+
+    def branch(
+        self, taken: Node, body: Callable[[], list[Node]], otherwise: list[Node]
+    ) -> list[Node]:
+        """`body()` where it is `taken`. It costs nothing when no environment takes it."""
+        outer_branch = self._branch
+
+        def once(_: list[Node]) -> tuple[Node, list[Node]]:
+            self._branch = self._open
+            return self.constant(False, BOOL), body()
+
+        results = self.repeat_while(taken, once, otherwise)
+        self._branch = outer_branch
+        return results
+
+    def _loop(
+        self, loop: Scope, body: Callable[[list[Node]], list[Node]], initial: list[Node]
+    ) -> list[Node]:
+        outer = self._open
+        known = len(self._operations)
+        carries = [Node(self, "carry", node.dtype, (), loop) for node in initial]
+        self._open = loop
+        following = body(carries)
+        for carry, first, node in zip(carries, initial, following, strict=True):
+            loop.initial[carry] = first
+            # Carries are overwritten one by one, so one that moves to another is copied first.
+            is_moved = node.op == "carry" and node is not carry
+            loop.following[carry] = self.apply("copy", node.dtype, node) if is_moved else node
+        self._open = outer
+        while len(self._operations) > known:
+            self._operations.popitem()
+
+        def result(carry: Node, last: Node) -> Node:
+            if last is carry:
+                return loop.initial[carry]
+            if loop.count and last.scope is not loop:
+                return last
+            return Node(self, "result", carry.dtype, (carry,), outer)
+
+        return [result(carry, last) for carry, last in zip(carries, following, strict=True)]
+
+    def _folded(self, op: str, dtype: str, args: tuple[Node, ...]) -> Node:
+        values = [np.dtype(arg.dtype).type(arg.value) for arg in args]
+        if op == "convert":
+            return self.constant(_converted(values[0], dtype), dtype)
+        if op == "bitcast":
+            return self.constant(values[0].view(dtype), dtype)
+        return self.constant(_FOLDS[op](*values), dtype)

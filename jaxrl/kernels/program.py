@@ -1,0 +1,146 @@
+"""A traced function of one environment, and its way from a jaxpr to a schedule."""
+
+import dataclasses
+import functools
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxrl.kernels.graph import UINT, Graph, NoKernelError
+from jaxrl.kernels.rules import RULES, check_type, evaluate, flatten, is_key, unflatten
+from jaxrl.kernels.schedule import UNUSED_SLOT, Schedule, schedule
+
+
+@dataclasses.dataclass(frozen=True)
+class Interface:
+    """Which of a program's arrays its kernel takes and gives.
+
+    Attributes:
+        reads: The arguments that it needs.
+        writes: The results that it computes.
+        forwards: For each result, the argument that it equals, if any.
+    """
+
+    reads: list[int]
+    writes: list[int]
+    forwards: list[int | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A schedule, with the slots of each array that it reads and writes, in row-major order."""
+
+    interface: Interface
+    schedule: Schedule
+    input_slots: list[list[int]]
+    output_slots: list[list[int]]
+    operations: int
+
+
+class Program:
+    """A closed jaxpr with concrete constants. Two are equal if they compute the same.
+
+    Raises:
+        NoKernelError: If it is plain at sight that there can be no kernel.
+    """
+
+    def __init__(self, jaxpr: Any) -> None:
+        if jax.config.values["jax_enable_x64"]:
+            raise NoKernelError("JAX is in 64-bit mode")
+        if not jax.config.values["jax_threefry_partitionable"]:
+            raise NoKernelError("jax_threefry_partitionable is off")
+        self.jaxpr = jaxpr
+        self.digest = _Digests().of_jaxpr(jaxpr)
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.digest == other.digest
+
+    def __repr__(self) -> str:
+        return self.digest
+
+    def plan(self) -> Plan:
+        """Builds the graph and schedules it, which takes up to seconds."""
+        graph = Graph()
+        inputs = []
+        for aval in self.jaxpr.in_avals:
+            check_type(aval)
+            dtypes = [UINT, UINT] if is_key(aval) else [aval.dtype.name]
+            inputs += unflatten([graph.input(dtype) for dtype in dtypes * aval.size], [aval])
+        with np.errstate(all="ignore"):
+            outputs = evaluate(graph, self.jaxpr, *inputs)
+
+        arguments = {(array.shape, *array.flat): i for i, array in enumerate(inputs) if array.size}
+        forwards = [arguments.get((array.shape, *array.flat)) for array in outputs]
+        writes = [i for i, array in enumerate(outputs) if array.size and forwards[i] is None]
+        written = [[graph.in_memory(node) for node in flatten([outputs[i]])] for i in writes]
+        order = schedule(graph.root, [node for nodes in written for node in nodes])
+
+        input_slots = [[order.slot(node) for node in flatten([array])] for array in inputs]
+        reads = [i for i, slots in enumerate(input_slots) if set(slots) - {UNUSED_SLOT}]
+        return Plan(
+            Interface(reads, writes, forwards),
+            order,
+            input_slots=[input_slots[i] for i in reads],
+            output_slots=[[order.slot(node) for node in nodes] for nodes in written],
+            operations=order.operations(),
+        )
+
+
+class _Digests:
+    """Hashes all that a kernel depends on. A jaxpr's text lacks its constants, and is slow."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, str] = {}
+        self._describe_type = functools.cache(str)
+
+    def of_jaxpr(self, program: Any) -> str:
+        if id(program) not in self._known:
+            self._known[id(program)] = hashlib.sha256(self._text(program).encode()).hexdigest()
+        return self._known[id(program)]
+
+    def _text(self, program: Any) -> str:
+        jaxpr = getattr(program, "jaxpr", program)
+        numbers: dict[Any, int] = {}
+
+        def define(variable: Any) -> str:
+            numbers[variable] = len(numbers)
+            return self._describe_type(variable.aval)
+
+        def use(atom: Any) -> Any:
+            if isinstance(atom, core.Literal):
+                return self._describe_type(atom.aval), self._of_array(atom.val)
+            return numbers[atom]
+
+        lines: list[Any] = [define(variable) for variable in (*jaxpr.constvars, *jaxpr.invars)]
+        lines += [self._of_array(value) for value in getattr(program, "consts", ())]
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name not in RULES:
+                raise NoKernelError(f"the primitive {eqn.primitive.name} has no rule")
+            operands = [use(atom) for atom in eqn.invars]
+            params = [(name, self._of_param(value)) for name, value in sorted(eqn.params.items())]
+            lines.append((eqn.primitive.name, operands, params, [*map(define, eqn.outvars)]))
+        return repr([*lines, *map(use, jaxpr.outvars)])
+
+    def _of_param(self, value: Any) -> Any:
+        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+            return self.of_jaxpr(value)
+        if isinstance(value, tuple | list):
+            return [self._of_param(part) for part in value]
+        # Functions, such as rules for derivatives, are printed with their addresses.
+        is_code = callable(value) or hasattr(value, "call_wrapped")
+        return None if is_code else repr(value)
+
+    def _of_array(self, value: Any) -> str:
+        if isinstance(value, jax.core.Tracer):
+            raise NoKernelError("an inner function keeps a traced value as a constant")
+        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            with jax.ensure_compile_time_eval():
+                value = jax.random.key_data(value)
+        array = np.asarray(value)
+        return array.dtype.str + hashlib.sha256(array.tobytes()).hexdigest()

@@ -1,0 +1,260 @@
+"""Puts a graph's live nodes in order, cuts them into segments, and gives values slots in memory.
+
+LLVM's time grows faster than the length of a function, so each segment is a function of its own.
+A value that outlives its segment has a slot, which holds one number for each environment in hand.
+"""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from jaxrl.kernels.graph import Node, Scope
+
+_SEGMENT_LENGTH = 400
+# Receives what nobody reads.
+UNUSED_SLOT = 0
+
+
+class Assign(NamedTuple):
+    """Sets a loop's carry."""
+
+    carry: Node
+    value: Node
+
+
+class Enter(NamedTuple):
+    """The start of a loop."""
+
+    loop: Scope
+
+
+class Leave(NamedTuple):
+    """The end of a loop's body."""
+
+    loop: Scope
+
+
+class Matmul(NamedTuple):
+    """A call, and those elements of its result that are used."""
+
+    call: Node
+    elements: list[Node]
+
+
+Step = Node | Assign | Enter | Leave | Matmul
+Segment = list[Node | Assign]
+Stage = Segment | Enter | Leave | Matmul
+
+
+@dataclasses.dataclass
+class Schedule:
+    """A program that is ready to be emitted."""
+
+    stages: list[Stage]
+    slots: dict[Node, int]
+    num_slots: int
+
+    def slot(self, node: Node) -> int:
+        """Where a value is kept."""
+        return self.slots.get(_holder(node), UNUSED_SLOT)
+
+    def operations(self) -> int:
+        """About how many it runs for an environment, with one iteration of each open-ended loop."""
+        counts = [0]
+        for stage in self.stages:
+            if isinstance(stage, Enter):
+                counts.append(0)
+            elif isinstance(stage, Leave):
+                body = counts.pop()
+                counts[-1] += body * (stage.loop.count or 1)
+            else:
+                counts[-1] += (
+                    len(stage) if isinstance(stage, list) else math.prod(stage.call.detail)
+                )
+        return counts[0]
+
+
+def schedule(root: Scope, outputs: Sequence[Node]) -> Schedule:
+    """For computing `outputs`, none of which is a constant."""
+    carries = _live_carries(outputs)
+    stages = _in_segments(_Order(carries, outputs).steps(root))
+    return Schedule(stages, *_allocate(stages, outputs))
+
+
+def _holder(node: Node) -> Node:
+    """A loop's result stays where its carry was."""
+    return node.args[0] if node.op == "result" else node
+
+
+def _live_carries(outputs: Iterable[Node]) -> dict[Scope, dict[Node, bool]]:
+    """The carries of each loop that matter, and whether their initial values do."""
+    carries: dict[Scope, dict[Node, bool]] = defaultdict(dict)
+    seen: set[Node] = set()
+    pending = list(outputs)
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if node.op not in ("carry", "result"):
+            pending += node.args
+            continue
+        carry = _holder(node)
+        loop = carry.scope
+        pending.append(loop.following[carry])
+        if loop.running:
+            pending.append(loop.running)
+        # Most of a simulator's state is recomputed in each sub-step, and never read.
+        if node is carry or not loop.count:
+            carries[loop][carry] = True
+            pending.append(loop.initial[carry])
+        else:
+            carries[loop].setdefault(carry, False)
+    return carries
+
+
+class _Order:
+    """Depth first, so that a value is computed just before its first use."""
+
+    def __init__(self, carries: dict[Scope, dict[Node, bool]], outputs: Sequence[Node]) -> None:
+        self._carries = carries
+        self._members: dict[Scope, list[Node | Scope]] = defaultdict(list)
+        self._elements: dict[Node, list[Node]] = defaultdict(list)
+        self._seen: set[Node | Scope] = set()
+        self._visit(outputs)
+
+    def _visit(self, roots: Iterable[Node]) -> None:
+        pending = [(node, False) for node in sorted(roots, key=lambda node: -node.index)]
+        while pending:
+            node, is_ready = pending.pop()
+            if is_ready and node.op == "element":
+                self._elements[node.args[0]].append(node)
+            elif is_ready:
+                self._members[node.scope].append(node)
+            elif node.args and node not in self._seen:
+                self._seen.add(node)
+                if node.op == "result":
+                    self._visit_loop(node.args[0].scope, node.scope)
+                else:
+                    pending.append((node, True))
+                    pending += [(arg, False) for arg in reversed(node.args)]
+
+    def _visit_loop(self, loop: Scope, outer: Scope) -> None:
+        if loop not in self._seen:
+            self._seen.add(loop)
+            carries = self._carries[loop]
+            self._visit(loop.initial[carry] for carry in carries if carries[carry])
+            self._visit(loop.following[carry] for carry in carries)
+            self._members[outer].append(loop)
+
+    def steps(self, scope: Scope) -> list[Step]:
+        """All that a scope does, with its loops spelt out."""
+        carries = self._carries.get(scope, {})
+        groups = [self._steps_of(member) for member in self._members[scope]]
+        # A carry is set as soon as its next value exists and its last one has been read.
+        last_touched: dict[Node, int] = {}
+        for position, group in enumerate(groups if carries else ()):
+            for step in group:
+                last_touched.update((node, position) for node in _writes(step))
+                last_touched.update((node, position) for node in _reads(step) if node in carries)
+        first: list[Step] = []
+        for carry in carries:
+            value = scope.following[carry]
+            position = max(last_touched.get(carry, -1), last_touched.get(_holder(value), -1))
+            if value.op == "result" and value.scope is scope:
+                position = max(position, self._members[scope].index(_holder(value).scope))
+            if value is not carry:
+                (groups[position] if position >= 0 else first).append(Assign(carry, value))
+        return first + [step for group in groups for step in group]
+
+    def _steps_of(self, member: Node | Scope) -> list[Step]:
+        if isinstance(member, Node):
+            return [Matmul(member, self._elements[member]) if member.op == "matmul" else member]
+        carries = self._carries[member]
+        start = [Assign(carry, member.initial[carry]) for carry in carries if carries[carry]]
+        return [*start, Enter(member), *self.steps(member), Leave(member)]
+
+
+def _reads(step: Step) -> Sequence[Node]:
+    if isinstance(step, Node):
+        return step.args
+    if isinstance(step, Assign):
+        return [step.value]
+    if isinstance(step, Matmul):
+        return step.call.args
+    return [step.loop.running] if step.loop.running else []
+
+
+def _writes(step: Step) -> Sequence[Node]:
+    if isinstance(step, Node):
+        return [step]
+    if isinstance(step, Assign):
+        return [step.carry]
+    return step.elements if isinstance(step, Matmul) else []
+
+
+def _in_segments(steps: list[Step]) -> list[Stage]:
+    stages: list[Stage] = []
+    for step in steps:
+        if not isinstance(step, Node | Assign):
+            stages.append(step)
+        elif stages and isinstance(stages[-1], list) and len(stages[-1]) < _SEGMENT_LENGTH:
+            stages[-1].append(step)
+        else:
+            stages.append([step])
+    return stages
+
+
+def _lifetimes(stages: list[Stage], outputs: Sequence[Node]) -> dict[Node, tuple[int, int]]:
+    """The first and the last stage of each value that needs a slot. Inputs start at -1."""
+    first: dict[Node, int] = {}
+    last: dict[Node, int] = {}
+    # For each open loop, its first stage and the values that every iteration needs.
+    loops: list[tuple[int, list[Node]]] = []
+
+    def touch(node: Node, time: int) -> None:
+        start = first.setdefault(node, -1)
+        if start < time or node.op == "carry":
+            last[node] = time
+            for loop_start, kept in loops:
+                if start < loop_start:
+                    kept.append(node)
+                    break
+
+    for time, stage in enumerate(stages):
+        if isinstance(stage, Enter):
+            loops.append((time, []))
+        for step in stage if isinstance(stage, list) else [stage]:
+            for node in _reads(step):
+                if node.value is None:
+                    touch(_holder(node), time)
+            for node in _writes(step):
+                first.setdefault(node, time)
+                touch(node, time)
+        if isinstance(stage, Leave):
+            last.update((node, time) for node in loops.pop()[1])
+    for node in outputs:
+        touch(_holder(node), len(stages))
+    return {node: (first[node], end) for node, end in last.items()}
+
+
+def _allocate(stages: list[Stage], outputs: Sequence[Node]) -> tuple[dict[Node, int], int]:
+    """The slot that was freed last is used next, since it is still in the cache."""
+    starting: dict[int, list[Node]] = defaultdict(list)
+    ending: dict[int, list[Node]] = defaultdict(list)
+    for node, (first, last) in _lifetimes(stages, outputs).items():
+        starting[first].append(node)
+        ending[last].append(node)
+    slots: dict[Node, int] = {}
+    free: list[int] = []
+    count = UNUSED_SLOT + 1
+    for time in range(-1, len(stages)):
+        for node in starting[time]:
+            if not free:
+                free.append(count)
+                count += 1
+            slots[node] = free.pop()
+        free += [slots[node] for node in ending[time]]
+    return slots, count

@@ -1,0 +1,42 @@
+"""JAX's default random numbers, bit for bit: Threefry-2x32 with 20 rounds (Salmon et al. 2011)."""
+
+import math
+from collections.abc import Sequence
+
+from jaxrl.kernels.graph import UINT, Array, Node, array_of, key_of
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_KEY_PARITY = 0x1BD11BDA
+
+
+def seed(number: Node) -> Node:
+    """As `jax.random.key`."""
+    word = number.to(UINT)
+    return key_of(word.like(0), word)
+
+
+def fold_in(key: Node, data: Node | int) -> Node:
+    """As `jax.random.fold_in`: the encryption of the block (0, data)."""
+    first, second = key.args
+    words = first, second, first ^ second ^ _KEY_PARITY
+    left = first
+    right = second + data
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            left = left + right
+            right = ((right << bits) | (right >> (32 - bits))) ^ left
+        left = left + words[group % 3]
+        right = right + (words[(group + 1) % 3] + group)
+    return key_of(left, right)
+
+
+def split(keys: Array, shape: Sequence[int]) -> Array:
+    """As `jax.random.split`, with `shape` after that of the keys."""
+    new = [fold_in(key, counter) for key in keys.flat for counter in range(math.prod(shape))]
+    return array_of(new, (*keys.shape, *shape))
+
+
+def bits(keys: Array, shape: Sequence[int]) -> Array:
+    """As `jax.random.bits`, of 32 bits each."""
+    new = split(keys, shape)
+    return array_of([key.args[0] ^ key.args[1] for key in new.flat], new.shape)
