@@ -98,9 +98,8 @@ def _register(kernel: Kernel) -> Any:
 
 def _mover(name: str, width: int, numbers: int, body: list[str]) -> str:
     """A function whose body has the addresses `%row{lane}` in a buffer, and `%slot{number}`."""
-    lines = [
-        f"define internal void @{name}(ptr %corner, i64 %size, i64 %last, ptr %slots, ptr %places) {{"
-    ]
+    parameters = "ptr %corner, i64 %size, i64 %last, ptr %slots, ptr %places"
+    lines = [f"define internal void @{name}({parameters}) {{"]
     for lane in range(width):
         lines += [
             f"%env{lane} = call i64 @llvm.umin(i64 {lane}, i64 %last)",

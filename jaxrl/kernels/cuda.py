@@ -85,7 +85,9 @@ def thread_function(plan: Plan) -> str:
 def ptx(plan: Plan) -> str:
     """Segments are inlined, so that slots become registers as far as there are any."""
     entry = """
-        define ptx_kernel void @kernel(ptr addrspace(1) noalias %in, ptr addrspace(1) noalias %out) {
+        define ptx_kernel void @kernel(
+            ptr addrspace(1) noalias %in, ptr addrspace(1) noalias %out
+        ) {
           %block.32 = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
           %thread.32 = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
           %block = zext i32 %block.32 to i64

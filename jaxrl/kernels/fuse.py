@@ -58,7 +58,7 @@ def fuse_or_report(
         leaves, structure = jax.tree.flatten((args, kwargs))
 
         def on_leaves(*leaves: Any) -> Any:
-            args, kwargs = structure.unflatten(leaves)
+            args, kwargs = jax.tree.unflatten(structure, leaves)
             return function(*args, **kwargs)
 
         jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
@@ -70,7 +70,7 @@ def fuse_or_report(
             results = core.jaxpr_as_fun(jaxpr)(*operands)
         else:
             results = _fused_p.bind(*operands, program=program, batch=(), report=report)
-        return jax.tree.structure(shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return fused
 
@@ -198,7 +198,7 @@ def _type_as_words(aval: Any, envs: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((envs, aval.size // envs), dtype)
 
 
-def _from_words(words: jax.Array, aval: Any) -> jax.Array:
+def _from_words(words: jax.Array, aval: Any) -> Any:
     if is_key(aval):
         return jax.random.wrap_key_data(words.reshape(*aval.shape, 2), impl="threefry2x32")
     return jax.lax.reshape(words != 0 if aval.dtype == bool else words, aval.shape)

@@ -115,7 +115,7 @@ class Node:
     def __truediv__(self, other: Operand) -> Node:
         other = self.like(other)
         if other.value is not None and self.value is None and 1e-37 < abs(other.value) < 1e37:
-            return self * (1 / other.value)
+            return self * float(1 / other.value)
         return self.graph.apply("div", self.dtype, self, other)
 
     def __rtruediv__(self, other: Operand) -> Node:
@@ -141,7 +141,7 @@ class Node:
         return _commutative("xor", self, self.like(other), identity=0)
 
     def __invert__(self) -> Node:
-        return self ^ ~np.zeros((), self.dtype)[()]
+        return self ^ self.graph.constant(~np.zeros((), self.dtype), self.dtype)
 
     def __lshift__(self, bits: Operand) -> Node:
         """By fewer than 32 bits."""
@@ -330,8 +330,9 @@ class Graph:
         call.detail = *left.shape, right.shape[1]
         result = np.empty((left.shape[0], right.shape[1]), object)
         for place in np.ndindex(result.shape):
-            result[place] = Node(self, "element", FLOAT, (call,), self._open)
-            result[place].detail = place
+            element = Node(self, "element", FLOAT, (call,), self._open)
+            element.detail = place
+            result[place] = element
         return result
 
     def repeat(

@@ -16,7 +16,7 @@ from jaxrl.kernels.graph import BOOL, FLOAT, INT, Array, Node, equal, is_nan, wh
 Start = list[Node | int]
 Window = tuple[Any, ...]
 
-select = np.frompyfunc(where, 3, 1)
+select: Callable[..., Any] = np.frompyfunc(where, 3, 1)
 
 
 def dynamic_slice(operand: Array, start: Start, sizes: Sequence[int]) -> Array:
@@ -45,7 +45,7 @@ def gather(
     """XLA's gather. With a `fill`, that stands for a slice out of range."""
     dropped = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
     batch_shape = indices.shape[:-1]
-    slices = np.empty((*batch_shape, *sizes), object)
+    slices: Any = np.empty((*batch_shape, *sizes), object)
     batching = numbers.operand_batching_dims, numbers.start_indices_batching_dims
     for place, start in _starts(operand.ndim, indices, numbers.start_index_map, *batching):
         piece = dynamic_slice(operand, start, sizes)
@@ -53,7 +53,9 @@ def gather(
             piece = select(_fits(fill, operand.shape, start, sizes), piece, fill)
         slices[(*place, ...)] = piece
     slices = slices.squeeze(tuple(len(batch_shape) + axis for axis in dropped))
-    return np.moveaxis(slices, range(len(batch_shape), slices.ndim), numbers.offset_dims)
+    return np.moveaxis(
+        np.asarray(slices), range(len(batch_shape), slices.ndim), numbers.offset_dims
+    )
 
 
 def scatter(
@@ -66,15 +68,15 @@ def scatter(
 ) -> Array:
     """XLA's scatter, in the order of the indices. Unless it `clips`, a misfit is dropped."""
     batch_rank = indices.ndim - 1
-    updates = np.moveaxis(updates, numbers.update_window_dims, range(batch_rank, updates.ndim))
+    windows: Any = np.moveaxis(updates, numbers.update_window_dims, range(batch_rank, updates.ndim))
     inserted = *numbers.inserted_window_dims, *numbers.operand_batching_dims
-    updates = np.expand_dims(updates, tuple(batch_rank + axis for axis in inserted))
+    windows = np.expand_dims(windows, tuple(batch_rank + axis for axis in inserted))
     batching = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
     result = operand.copy()
     for place, start in _starts(
         operand.ndim, indices, numbers.scatter_dims_to_operand_dims, *batching
     ):
-        update = updates[(*place, ...)]
+        update = windows[(*place, ...)]
         is_kept = None if clips else _fits(update.flat[0], operand.shape, start, update.shape)
         _write(result, update, start, combine, is_kept)
     return result

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.kernels import indexing, maths
-from jaxrl.kernels.graph import FLOAT, INT, Array, Graph, Node, array_of, equal, where
+from jaxrl.kernels.graph import BOOL, FLOAT, INT, Array, Graph, Node, array_of, equal, where
 
 # A matmul with this many multiplications is a loop, unless it is narrow or mostly zeros.
 _LOOP_FROM = 1000
@@ -40,12 +40,18 @@ def cholesky(matrix: Array) -> Array:
     size = len(matrix)
     zero = matrix[0, 0].like(0)
     factor = np.full((size, size), zero)
+    is_definite = zero.graph.constant(True, BOOL)
     for j in range(size):
         pivot = matrix[j, j] - _dot(factor[j, :j], factor[j, :j], zero)
-        factor[j, j] = where(pivot > 0, maths.sqrt(pivot), math.nan)
+        factor[j, j] = maths.sqrt(pivot)
+        is_definite = is_definite & (pivot > 0)
         inverse = 1 / factor[j, j]
         for i in range(j + 1, size):
             factor[i, j] = (matrix[i, j] - _dot(factor[i, :j], factor[j, :j], zero)) * inverse
+    for place in zip(*np.tril_indices(size), strict=True):
+        # A constant zero stays one, which keeps the solves sparse.
+        if factor[place].value != 0 or is_definite.value is False:
+            factor[place] = where(is_definite, factor[place], math.nan)
     return factor
 
 

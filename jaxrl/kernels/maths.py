@@ -223,7 +223,7 @@ def acos(x: Node) -> Node:
 
 
 def erf_inv(x: Node) -> Node:
-    """Two polynomials in w = -log(1 - x²), after Giles (2010), "Approximating the erfinv function"."""
+    """Two polynomials in w = -log(1 - x²), after Giles (2010)."""
     w = -log(fma(-x, x, 1))
     central, tail = _erf_inv_coefficients()
     ratio = where(w < 5, _polynomial(w - 2.5, central), _polynomial(sqrt(w) - 3, tail))

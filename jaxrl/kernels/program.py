@@ -6,6 +6,7 @@ import hashlib
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -139,7 +140,7 @@ class _Digests:
     def _of_array(self, value: Any) -> str:
         if isinstance(value, jax.core.Tracer):
             raise NoKernelError("an inner function keeps a traced value as a constant")
-        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             with jax.ensure_compile_time_eval():
                 value = jax.random.key_data(value)
         array = np.asarray(value)

@@ -73,13 +73,25 @@ def evaluate(graph: Graph, program: Any, *args: Array) -> list[Array]:
         equation = Equation(graph, eqn.params, [variable.aval for variable in eqn.outvars])
         for result in equation.results:
             check_type(result)
-        if any(result.size for result in equation.results):
-            results = RULES[eqn.primitive.name](equation, *map(read, eqn.invars))
-            results = results if eqn.primitive.multiple_results else [results]
-        else:
-            results = [np.empty(result.shape, object) for result in equation.results]
-        values.update(zip(eqn.outvars, map(np.asarray, results), strict=True))
+        results = _apply(eqn.primitive.name, equation, [read(atom) for atom in eqn.invars])
+        values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _apply(name: str, equation: Equation, operands: list[Array]) -> list[Array]:
+    """A later JAX may change a primitive. Its rule then refuses, and does not guess."""
+    if not any(aval.size for aval in equation.results):
+        return [np.empty(aval.shape, object) for aval in equation.results]
+    try:
+        given = RULES[name](equation, *operands)
+        results = [np.asarray(x) for x in (given if isinstance(given, list | tuple) else [given])]
+        for result, aval in zip(results, equation.results, strict=True):
+            has_dtype = not result.size or result.flat[0].dtype == _dtype_name(aval.dtype)
+            if result.shape != aval.shape or not has_dtype:
+                raise TypeError(f"its result should be {aval}")
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise NoKernelError(f"the rule for {name} does not cover this use: {error!r}") from error
+    return results
 
 
 def check_type(aval: Any) -> None:
@@ -242,10 +254,11 @@ def _cumulative(function: Callable[[Node, Node], Node]) -> Rule:
 def _gather(equation: Equation, operand: Array, indices: Array) -> Array:
     params = equation.params
     fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    fill = None
     if fills and equation.dtype == KEY:
-        fill = threefry.seed(equation.graph.constant(0, UINT))
-    else:
-        fill = equation.constant(params["fill_value"]) if fills else None
+        fill = key_of(*[equation.graph.constant(np.iinfo(UINT).max, UINT)] * 2)
+    elif fills:
+        fill = equation.constant(params["fill_value"])
     numbers = params["dimension_numbers"]
     return indexing.gather(operand, indices, numbers, params["slice_sizes"], fill)
 
@@ -304,7 +317,7 @@ def _for_each_matrix(function: Callable[..., Any]) -> Rule:
             parts = function(*(operand[place] for operand in operands), **equation.params)
             for result, part in zip(results, parts if len(results) > 1 else [parts], strict=True):
                 result[place] = part
-        return results if len(results) > 1 else results[0]
+        return results
 
     return rule
 

@@ -76,7 +76,7 @@ def is_precise(function, *arguments):
 
 @pytest.mark.slow
 def test_physics_is_traced_at_the_highest_precision():
-    robot = jaxrl.make_env("brax:inverted_pendulum", backend="spring")
+    robot = jaxrl.make_env("brax:inverted_pendulum", backend="spring", kernel=False)
     state, _ = jax.eval_shape(robot.reset, KEY, None)
     assert is_precise(robot.reset, KEY, None)
     assert is_precise(robot.step, state, jnp.zeros(1), KEY, None)

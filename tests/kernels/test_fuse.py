@@ -1,0 +1,305 @@
+"""`fuse` under JAX's transformations, and where it leaves a function to XLA."""
+
+import ctypes
+import warnings
+
+import jax
+import jax.numpy as jnp
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxrl
+from benchmarks.kernel_agreement import assemble
+from jaxrl.kernels import cpu, cuda, fuse, graph, schedule
+from jaxrl.kernels.program import Program
+from jaxrl.kernels.rules import RULES
+from tests.kernels.cases import CASES
+from tests.kernels.test_rules import as_numbers, assert_agree, draw
+
+pytestmark = pytest.mark.filterwarnings("error:XLA runs")
+
+
+def swing(state, torque):
+    def substep(_, carry):
+        angle, speed = carry
+        speed = speed + 0.1 * (torque - jnp.sin(angle))
+        return angle + 0.1 * speed, speed
+
+    angle, speed = lax.fori_loop(0, 4, substep, (state["angle"], state["speed"]))
+    after = {"angle": angle, "speed": speed, "count": state["count"] + 2**24 + 1}
+    return after, {"is_up": jnp.abs(angle) > 1, "torque": torque, "none": angle[:0], "one": 1.0}
+
+
+def swings(*batch):
+    rng = np.random.default_rng(0)
+    angle, speed, torque = rng.normal(size=(3, *batch, 11)).astype(np.float32)
+    return {"angle": angle, "speed": speed, "count": np.ones(batch, np.int32)}, torque
+
+
+def assert_same(ours, theirs):
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for leaf, expected in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
+        assert_agree(as_numbers(jnp.asarray(leaf)), as_numbers(jnp.asarray(expected)))
+
+
+def kernels_in(function, *arguments, platform="cpu"):
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+    return text.count("custom_call @jaxrl_" if platform == "cpu" else "xla.gpu.ptx")
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """Counts them, with nothing cached in memory or on disk."""
+    plans = []
+    compile_plan = cpu._compile  # noqa: SLF001
+    monkeypatch.setattr(cpu, "_compile", lambda plan: plans.append(plan) or compile_plan(plan))
+    shared = jax.config.values["jax_compilation_cache_dir"]
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    forget()
+    yield plans
+    jax.config.update("jax_compilation_cache_dir", shared)
+    forget()
+
+
+def forget():
+    fuse._prepared.cache_clear()  # noqa: SLF001
+
+
+def test_one_kernel_serves_any_nesting_of_vmap_and_any_number_of_environments(compilations):
+    for batch in [(), (1,), (0,), (9,), (2, 3, 5), (1000,)]:
+        ours, theirs = jaxrl.fuse(swing), swing
+        for _ in batch:
+            ours, theirs = jax.vmap(ours), jax.vmap(theirs)
+        assert_same(jax.jit(ours)(*swings(*batch)), jax.jit(theirs)(*swings(*batch)))
+        assert kernels_in(ours, *swings(*batch)) == (0 not in batch)
+    assert len(compilations) == 1
+
+
+def test_it_takes_any_axes_and_keywords_and_runs_without_jit():
+    def run(step):
+        inner = jax.vmap(lambda torque: step(swings()[0], torque=torque), 1, -1)
+        return jax.vmap(inner)(swings(2, 3)[1].swapaxes(1, 2))
+
+    assert_same(run(jaxrl.fuse(swing)), jax.jit(lambda: run(swing))())
+
+
+def test_it_runs_under_scan():
+    def run(step):
+        state, torques = swings(6, 5)
+        return lax.scan(jax.vmap(step), jax.tree.map(lambda x: x[0], state), torques)
+
+    assert_same(run(jaxrl.fuse(swing)), run(swing))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_it_runs_under_shard_map(check_vma):
+    mesh = jax.make_mesh((2,), ("envs",), (AxisType.Auto,))
+    rows = PartitionSpec("envs")
+
+    def share(states, torque):
+        return jax.vmap(jaxrl.fuse(swing), (0, None))(states, torque)
+
+    spread = jax.shard_map(
+        share, mesh=mesh, in_specs=(rows, PartitionSpec()), out_specs=rows, check_vma=check_vma
+    )
+    arguments = swings(20)[0], swings()[1]
+    assert_same(jax.jit(spread)(*arguments), jax.jit(jax.vmap(swing, (0, None)))(*arguments))
+    assert kernels_in(spread, *arguments) == 1
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_arguments_give_the_same_results(kind):
+    mesh = jax.make_mesh((2,), ("envs",), (kind,))
+    arguments = jax.device_put(swings(20), NamedSharding(mesh, PartitionSpec("envs")))
+    with jax.set_mesh(mesh), warnings.catch_warnings(action="ignore"):
+        ours = jax.jit(jax.vmap(jaxrl.fuse(swing)))(*arguments)
+    assert_same(ours, jax.jit(jax.vmap(swing))(*swings(20)))
+
+
+def test_constants_are_folded_and_traced_arrays_become_inputs(compilations):
+    def pull(masses, forces):
+        return jax.vmap(jaxrl.fuse(lambda force: force / masses))(forces)
+
+    masses = np.float32([[1, 2], [4, 8]])
+    forces = np.ones((3, 2), np.float32)
+    randomised = jax.jit(jax.vmap(pull, (0, None)))
+    np.testing.assert_array_equal(randomised(masses, forces)[:, 0], 1 / masses)
+    np.testing.assert_array_equal(randomised(2 * masses, forces)[:, 0], 0.5 / masses)
+    for own in masses:
+        np.testing.assert_array_equal(pull(own, forces)[0], 1 / own)
+    assert [len(plan.interface.reads) for plan in compilations] == [2, 1, 1]
+
+
+def test_derivatives_are_those_of_the_plain_function():
+    def derivatives(wrap):
+        def loss(gain, torques):
+            step = jax.jit(wrap(lambda state, torque: swing(state, gain * torque)))
+            return jax.vmap(step)(swings(2)[0], torques)[0]["angle"].sum()
+
+        return jax.grad(loss, (0, 1))(0.5, swings(2)[1]), jax.hessian(loss)(0.5, swings(2)[1])
+
+    assert_same(*(jax.jit(lambda w=wrap: derivatives(w))() for wrap in (jaxrl.fuse, lambda f: f)))
+
+
+def test_an_environment_gets_the_same_bits_in_any_lane_and_on_any_thread():
+    def settle(x):
+        # Long enough to be shared out, of a length that differs by lane, and down to subnormals.
+        y = lax.fori_loop(0, 3000, lambda _, y: jnp.sin(y) + x, x)
+        return y * 1e-38, lax.while_loop(lambda z: jnp.abs(z) > 1e-3, lambda z: z * 0.9, y)
+
+    run = jax.jit(jax.vmap(jaxrl.fuse(settle)))
+    numbers = np.random.default_rng(0).normal(size=5).astype(np.float32)
+    picks = np.random.default_rng(1).integers(5, size=700)
+    alone = [np.concatenate([run(numbers[i : i + 1])[part] for i in range(5)]) for part in (0, 1)]
+    for _ in range(3):
+        for together, expected in zip(run(numbers[picks]), alone, strict=True):
+            assert np.asarray(together).tobytes() == expected[picks].tobytes()
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_any_vector_width_and_any_cut_into_segments_works(lanes, monkeypatch, compilations):
+    monkeypatch.setattr(cpu, "lanes", lambda: lanes)
+    monkeypatch.setattr(schedule, "_SEGMENT_LENGTH", lanes // 4)
+    function, arguments = zip(*(draw(x, 0) for x in ("cond", "scan", "while")), strict=True)
+
+    def several(arguments, state, torque):
+        return [f(x) for f, x in zip(function, arguments, strict=True)], swing(state, torque)
+
+    given = arguments, *swings(37)
+    theirs = jax.jit(lambda: lax.map(lambda row: several(*row), given))()
+    assert_same(jax.jit(jax.vmap(jaxrl.fuse(several)))(*given), theirs)
+    assert len(compilations) == 1
+
+
+def test_only_a_constant_zero_hides_nan():
+    fused = jaxrl.fuse(lambda x, zero: (x * zero, jnp.maximum(x, 0), jnp.clip(x, -1, 1), x * 0))
+    np.testing.assert_array_equal(fused(np.nan, 0.0), [np.nan, np.nan, np.nan, 0])
+
+
+def _with_print(x):
+    jax.debug.callback(lambda _: None, x)
+    return x
+
+
+REFUSED = {
+    "the primitive erf has no rule": lax.erf,
+    "the primitive debug_callback has no rule": _with_print,
+    "it computes in float16": lambda x: x.astype(jnp.float16) * 2,
+    "it computes in key<rbg>": lambda x: jax.random.key_data(
+        jax.random.key(x.argmax(), impl="rbg")
+    ),
+    "it is too large to gain": lambda x: jnp.sin(jnp.outer(x, jnp.arange(100.0))).sum(),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_xla_runs_what_has_no_kernel_and_one_line_says_why(reason, monkeypatch):
+    monkeypatch.setattr(graph, "MAX_NODES", 5000)
+    rows = np.linspace(0, 1, 12, dtype=np.float32).reshape(4, 3)
+    with pytest.warns(UserWarning, match=f"^XLA runs .*, without a kernel: {reason}") as said:
+        ours = jax.jit(jax.vmap(jaxrl.fuse(REFUSED[reason])))(rows)
+    assert len(said) == 1
+    np.testing.assert_array_equal(ours, jax.jit(jax.vmap(REFUSED[reason]))(rows))
+
+
+def test_a_rule_that_misreads_its_primitive_gives_no_result(monkeypatch, compilations):
+    monkeypatch.setitem(RULES, "cumsum", lambda _, x: x[:1])
+    with pytest.warns(UserWarning, match="the rule for cumsum does not cover"):
+        assert jaxrl.fuse(jnp.cumsum)(np.float32([1, 2])).tolist() == [1, 3]
+
+
+def test_xla_runs_it_in_64_bit_mode_and_on_a_tpu():
+    with jax.enable_x64(True), pytest.warns(UserWarning, match="64-bit mode"):
+        assert jaxrl.fuse(lambda x: x + 1)(1e-12) == 1 + 1e-12
+    with pytest.warns(UserWarning, match="CPUs and NVIDIA GPUs only"):
+        assert not kernels_in(jax.vmap(jaxrl.fuse(swing)), *swings(3), platform="tpu")
+
+
+def test_xla_refuses_a_handler_whose_structs_differ(monkeypatch, compilations):
+    def with_a_field_more(text, *context, parse=llvm.parse_assembly):
+        fields = "%Buffers = type { i64, ptr, i64, ptr, ptr"
+        return parse(text.replace(fields, f"{fields}, ptr"), *context)
+
+    monkeypatch.setattr(llvm, "parse_assembly", with_a_field_more)
+    with pytest.warns(UserWarning, match="another FFI"):
+        assert jaxrl.fuse(lambda x: x * 123.5)(2.0) == 247
+
+
+def test_a_kernel_is_read_from_disk_and_a_damaged_one_is_rebuilt(compilations, tmp_path):
+    def run(factor):
+        forget()
+        inner = jax.jit(lambda x: x * np.float32([1, factor]))
+        return jaxrl.fuse(lambda x: inner(x))(np.float32([3, 3])).tolist()
+
+    assert run(2) == run(2) == [3, 6]
+    assert len(compilations) == 1
+    (entry,) = (tmp_path / "kernels").iterdir()
+    whole = entry.read_bytes()
+    for damaged in (b"", whole[:-9], whole[:-300] + bytes(x ^ 1 for x in whole[-300:])):
+        entry.write_bytes(damaged)
+        assert run(2) == [3, 6]
+        assert entry.read_bytes() == whole
+    assert len(compilations) == 4
+    # A jaxpr's text is the same for any value of a constant.
+    assert run(5) == [3, 15]
+
+
+def test_a_cache_that_cannot_be_written_stops_nothing(compilations, tmp_path):
+    (tmp_path / "kernels").write_text("in the way")
+    assert jaxrl.fuse(lambda x: x - 7)(8.0) == 1
+
+
+def on_simulated_gpu(plan):
+    """Stands for XLA's launch: this CPU runs the code of each thread in turn."""
+    machine = cpu._machine()  # noqa: SLF001
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(cuda.thread_function(plan)), machine)
+    engine.finalize_object()
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
+
+    def launch(packed, rows):
+        packed = np.ascontiguousarray(packed)
+        result = np.zeros((len(packed), rows, cuda.BLOCK), np.uint32)
+        thread = signature(engine.get_function_address("thread"))
+        for place in np.ndindex(len(packed), cuda.BLOCK):
+            thread(packed.ctypes.data, result.ctypes.data, *place)
+        return result
+
+    def call(_, packed, rows):
+        like = jax.ShapeDtypeStruct((len(packed), rows, cuda.BLOCK), np.uint32)
+        return jax.pure_callback(lambda packed: launch(packed, rows), like, packed)
+
+    return call
+
+
+def of_many_rules():
+    names = "cond", "convert_element_type", "div", "dot_general", "random_split", "sin", "while"
+    assert CASES.keys() >= set(names)
+    functions, arguments = zip(*(draw(name, 0) for name in names), strict=True)
+    return lambda given: [f(x) for f, x in zip(functions, given, strict=True)], arguments
+
+
+def test_the_code_and_the_layout_for_a_gpu_give_what_jax_gives(monkeypatch, compilations):
+    function, arguments = of_many_rules()
+    plan = Program(jax.make_jaxpr(function)(jax.tree.map(lambda x: x[0], arguments))).plan()
+    assemble(cuda.ptx(plan))
+    monkeypatch.setattr(cuda, "_call", on_simulated_gpu(plan))
+    monkeypatch.setattr(cpu, "launch", cuda.launch)
+    ours = jax.jit(jax.vmap(jaxrl.fuse(function)))(arguments)
+    assert_same(ours, jax.jit(lambda rows: lax.map(function, rows))(arguments))
+
+
+def test_it_lowers_for_a_gpu_unless_a_thread_would_need_too_much(monkeypatch, compilations):
+    assert kernels_in(jax.vmap(jaxrl.fuse(swing)), *swings(40), platform="cuda") == 1
+    monkeypatch.setattr(cuda, "_MAX_SLOTS", 5)
+    with pytest.warns(UserWarning, match="too large for a GPU's thread"):
+        assert not kernels_in(jaxrl.fuse(jnp.cumsum), np.ones(9, np.float32), platform="cuda")
+
+
+def test_a_gpu_that_fails_the_trial_launch_gets_xlas_path(monkeypatch):
+    # The trial runs on this CPU, which knows no PTX.
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with pytest.warns(UserWarning, match="cannot launch PTX"):
+        assert not kernels_in(jaxrl.fuse(jnp.cumprod), np.ones(2, np.float32), platform="cuda")
