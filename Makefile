@@ -4,6 +4,7 @@ INSTALLED := .venv/.installed
 # Modules are compiled on first use: most of those installed are never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # Training, saving, resuming, Brax, Gymnasium and the command.
 ON_LOWEST := \
@@ -16,7 +17,7 @@ ON_LOWEST := \
 	tests/cli/test_command.py::test_a_run_reports_exports_and_is_never_overwritten
 # All that computes in JAX, and saving, resuming and the command.
 ON_NEWEST := \
-	$(addprefix tests/,agents control core envs export memory networks ops testing training) \
+	$(addprefix tests/,agents control core envs export kernels memory networks ops testing training) \
 	tests/runs/test_stored_formats.py \
 	tests/runs/test_resume.py::test_an_extended_run_equals_one_that_was_long_from_the_start \
 	tests/cli/test_command.py
@@ -24,7 +25,8 @@ ON_NEWEST := \
 .PHONY: demo test test-slow test-newest test-lowest test-all matrix lint notebooks api benchmark
 
 demo: $(INSTALLED)
-	$(BIN)/jaxrl train td3 --env Pendulum-v1 --num-seeds 3
+	$(BIN)/jaxrl train ppo --env brax:ant --out $(DEMO)
+	$(BIN)/jaxrl render $(DEMO)
 
 test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m "not slow"

@@ -157,14 +157,12 @@ class _Order:
         last_touched: dict[Node, int] = {}
         for position, group in enumerate(groups if carries else ()):
             for step in group:
-                last_touched.update((node, position) for node in _writes(step))
-                last_touched.update((node, position) for node in _reads(step) if node in carries)
+                for node in (*_writes(step), *filter(carries.__contains__, _reads(step))):
+                    last_touched[node] = position
         first: list[Step] = []
         for carry in carries:
             value = scope.following[carry]
             position = max(last_touched.get(carry, -1), last_touched.get(_holder(value), -1))
-            if value.op == "result" and value.scope is scope:
-                position = max(position, self._members[scope].index(_holder(value).scope))
             if value is not carry:
                 (groups[position] if position >= 0 else first).append(Assign(carry, value))
         return first + [step for group in groups for step in group]

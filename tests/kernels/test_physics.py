@@ -25,7 +25,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Brax System")
 SLIDER = """
 <mujoco>
   <option timestep="0.01"/>
-  <worldbody><body><joint name="x" type="slide" axis="1 0 0"/><geom size="0.1" mass="2"/></body></worldbody>
+  <worldbody>
+    <body><joint name="x" type="slide" axis="1 0 0"/><geom size="0.1" mass="2"/></body>
+  </worldbody>
   <actuator><motor joint="x" gear="4"/></actuator>
 </mujoco>
 """
@@ -80,7 +82,9 @@ def test_a_users_own_robot_gets_kernels_and_keeps_its_state(kind):
     assert [physics_of(env).path() for env in (fused, plain)] == ["kernel", "XLA"]
     # 4 N on 2 kg for 0.02 s.
     np.testing.assert_allclose(push(fused)[1].obs, [0.04], rtol=1e-5)
-    assert jax.eval_shape(lambda: push(fused)) == jax.eval_shape(lambda: push(plain))
+    states = (jax.eval_shape(lambda env=env: push(env)) for env in (fused, plain))
+    ours, theirs = map(jax.tree.leaves_with_path, states)
+    assert ours == theirs
     assert mjx.step is step
 
 
@@ -98,7 +102,8 @@ def test_a_run_says_its_path_and_may_change_it_on_a_resume(tmp_path):
     assert path_of(run) == f"kernel, but XLA for steps: {reason}"
     run = resume(run.path, env=without_a_rule(), steps=64, **{"env.kernel": False})
     assert path_of(run) == "XLA"
-    assert not physics_of(jaxrl.load(run.path).config.make_env(without_a_rule())).kernel
+    # The stored setting reaches an environment object.
+    assert path_of(resume(run.path, env=without_a_rule(), steps=96)) == "XLA"
 
 
 def test_a_seed_repeats_bit_for_bit_on_all_threads(tmp_path):
@@ -130,7 +135,9 @@ def shaking(task):
 def assert_blow_ups_show(fused, plain, state, action):
     """Each environment gets one bad number, in one of the arrays that a step starts from."""
     rng = np.random.default_rng(0)
-    names = ".q", ".qd", ".qpos", ".qvel", ".x_i.pos", ".xd_i.ang"
+    # Spring and positional derive q and qd from the links' poses.
+    has_links = hasattr(getattr(state, "pipeline_state", None), "x_i")
+    names = (".x_i.pos", ".xd_i.ang") if has_links else (".q", ".qd", ".qpos", ".qvel")
     leaves = {
         jax.tree_util.keystr(path): np.array(x) for path, x in jax.tree.leaves_with_path(state)
     }
