@@ -158,7 +158,7 @@ def check(task, steps=204_800):
     ratio, leaf = error_ratio(task, fused, plain, xla.samples)
     slots = assemble_task(fused)
     passes = ratio <= MAX_ERROR_RATIO and distance <= MAX_STANDARD_ERRORS
-    passes = passes and fused.env.path() == "kernel"
+    passes = passes and fused.env.runs_on() == "kernel"
     returns = (
         f"{x.returns.mean():.1f} ± {x.returns.std(ddof=1) / EPISODES**0.5:.1f}" for x in (ours, xla)
     )

@@ -59,7 +59,7 @@ def physics_row(task):
     runs = {name: rollout(env, actions) for name, env in envs.items()}
     keys = jax.random.split(jax.random.key(0), ENVS)
     states = runs["kernel"](jax.jit(jax.vmap(lambda key: fused.reset(key, None)[0]))(keys))
-    assert fused.path() == "kernel", fused.path()
+    assert fused.runs_on() == "kernel", fused.path()
     if getattr(fused, "backend", "mjx") == "mjx":
         runs["C"] = rollout_in_c(fused, states, actions)
 

@@ -96,7 +96,7 @@ def _environment(env_id: str) -> None:
     facts = [*spaces, ("max_episode_steps", str(env.spec.max_episode_steps))]
     if physics := physics_of(env):
         physics.lower()
-        facts.append(("physics", physics.path()))
+        facts.append(("physics", physics.runs_on()))
     _section(env_id, facts)
     params = getattr(env, "params", None)
     rows = _describe(params, "env.") if isinstance(params, Settings) else []

@@ -64,7 +64,7 @@ class PhysicsEnv(Environment):
         self._reset.lower(self._own_key(jax.random.key(0)))
         self._step.lower(self._stepped, zeros(self.spec.action_space))
 
-    def path(self) -> str:
+    def runs_on(self) -> str:
         """What runs the physics, and why if it is XLA. It is known once that has been lowered."""
         if not self.kernel:
             return "XLA"

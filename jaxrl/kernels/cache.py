@@ -18,6 +18,7 @@ from jaxrl.kernels.graph import NoKernelError
 from jaxrl.kernels.program import Interface, Plan, Program
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_IN_MEMORY: dict[str, bytes] = {}
 
 
 class Kernel(NamedTuple):
@@ -31,13 +32,14 @@ class Kernel(NamedTuple):
 def cached_kernel(program: Program, target: str, compile_plan: Callable[[Plan], bytes]) -> Kernel:
     """Reads a kernel, or builds and stores it. A refusal is stored too, since it takes as long."""
     versions = _compiler_digest(), llvmlite.__version__, jax.__version__
-    name = hashlib.sha256(repr((program.digest, target, versions)).encode()).hexdigest()
+    name = hashlib.sha256(repr((program.digest(), target, versions)).encode()).hexdigest()
     path = _path(name)
-    entry = _read(path) if path else None
+    entry = _IN_MEMORY.get(name) or (_read(path) if path else None)
     if entry is None:
         entry = _build(program, compile_plan)
         if path:
             _write(path, entry)
+    _IN_MEMORY[name] = entry
     line, _, code = entry.partition(b"\n")
     header = json.loads(line)
     if "refusal" in header:

@@ -1,8 +1,10 @@
 ; The XLA FFI handler of a kernel, and the threads that run it. `cpu.py` appends the rest:
-;   %Lanes, @lanes, @scratch_bytes   the vector of one slot, its width, and the size of all slots
-;   @inputs, @outputs                for each buffer, its numbers per environment and their slots
-;   @read_block, @write_block        transpose @lanes numbers of @lanes environments
-;   @program                         the computation, on the slots
+;   @lanes, @scratch_bytes       the environments in a block, and the size of its slots
+;   @blocks_per_thread           the fewest that are worth waking a thread
+;   @inputs, @outputs            for each buffer, its numbers per environment and their slots
+;   @read_block, @write_block    transpose @lanes numbers of a block's environments
+;   @read_number, @write_number  move one number of each
+;   @program                     the computation, on the slots
 
 ; The structs of xla/ffi/api/c_api.h, version 0.3, as far as they are used.
 %Extension = type { i64, i32, ptr }               ; size, type, next

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import threading
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
@@ -19,6 +20,7 @@ _OPERATIONS_PER_THREAD = 60_000
 
 # XLA's handlers are never unregistered, so their code must stay.
 _ENGINES: dict[str, Any] = {}
+_REGISTERING = threading.Lock()
 
 
 def lanes() -> int:
@@ -32,8 +34,9 @@ def prepare(program: Program) -> Kernel:
     processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     target = repr((llvm.get_process_triple(), *processor, lanes()))
     kernel = cached_kernel(program, target, _compile)
-    if kernel.name not in _ENGINES:
-        _ENGINES[kernel.name] = _register(kernel)
+    with _REGISTERING:
+        if kernel.name not in _ENGINES:
+            _ENGINES[kernel.name] = _register(kernel)
     return kernel
 
 
@@ -92,7 +95,7 @@ def _register(kernel: Kernel) -> Any:
     try:
         jax.ffi.register_ffi_target(f"jaxrl_{kernel.name}", jax.ffi.pycapsule(handler))
     except jax.errors.JaxRuntimeError as error:
-        raise NoKernelError(f"JAX {jax.__version__} has another FFI than kernels use") from error
+        raise NoKernelError(f"XLA refuses the kernel's FFI handler: {error}") from error
     return engine
 
 

@@ -58,6 +58,7 @@ class _Emitter:
         self._volatile = "" if inline else "volatile "
         self._types = {dtype: self._vector(scalar) for dtype, scalar in _SCALARS.items()}
         self._definitions: list[str] = []
+        self._tables: dict[int, str] = {}
         # The function being written, and what it has in registers.
         self._lines: list[str] = []
         self._names: dict[Node, str] = {}
@@ -182,6 +183,8 @@ class _Emitter:
                 return self._add(f"{_CASTS.get((source, node.dtype), 'zext')} {first} to {result}")
             case "bitcast":
                 return self._add(f"bitcast {first} to {result}")
+            case "lookup":
+                return self._lookup(node, first)
             case "mul_high":
                 wide = self._vector("i64")
                 left, right = (self._add(f"zext {result} {name} to {wide}") for name in names)
@@ -190,6 +193,21 @@ class _Emitter:
                 return self._add(f"trunc {wide} {high} to {result}")
         assert node.op == "copy"
         return names[0]
+
+    def _lookup(self, node: Node, index: str) -> str:
+        if id(node.detail) not in self._tables:
+            name = self._tables[id(node.detail)] = f"table{len(self._tables)}"
+            words = node.detail.astype(INT) if node.dtype == BOOL else node.detail.view(INT)
+            self._definitions.append(table(name, words.tolist()))
+        words = self._types[INT]
+        at = self._add(f"getelementptr i32, ptr @{self._tables[id(node.detail)]}, {index}")
+        if self._lanes == 1:
+            loaded = self._add(f"load i32, ptr {at}")
+        else:
+            operands = f"{self._vector('ptr')} align 4 {at}, {self._types[BOOL]} splat (i1 true)"
+            loaded = self._add(f"call {words} @llvm.masked.gather({operands}, {words} poison)")
+        cast = "trunc" if node.dtype == BOOL else "bitcast"
+        return self._add(f"{cast} {words} {loaded} to {self._types[node.dtype]}")
 
     def _matmul_call(self, stage: Matmul, number: int) -> str:
         """Operands stay in their slots: tables hold their offsets in bytes, tile by tile."""

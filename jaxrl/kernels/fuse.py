@@ -18,6 +18,8 @@ from jaxrl.kernels.program import Program
 from jaxrl.kernels.rules import is_key
 
 _LAUNCHERS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}
+# An input that environments share is copied for each, which must not dwarf their states.
+_MAX_SHARED = 20_000
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,6 +57,9 @@ def fuse_or_report(
 
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
+        if mode := _debugging_mode():
+            report(f"{mode} is on")
+            return function(*args, **kwargs)
         leaves, structure = jax.tree.flatten((args, kwargs))
 
         def on_leaves(*leaves: Any) -> Any:
@@ -75,6 +80,12 @@ def fuse_or_report(
     return fused
 
 
+def _debugging_mode() -> str | None:
+    """One of those in which JAX runs primitives one by one."""
+    modes = "jax_debug_nans", "jax_debug_infs", "jax_disable_jit"
+    return next((mode for mode in modes if jax.config.values[mode]), None)
+
+
 def _with_traced_constants_as_inputs(jaxpr: Any, operands: list[Any]) -> tuple[Any, list[Any]]:
     traced = {i: x for i, x in enumerate(jaxpr.consts) if isinstance(x, jax.core.Tracer)}
     if not traced:
@@ -93,13 +104,9 @@ _fused_p.multiple_results = True
 
 
 def _run_eagerly(*operands: Any, **params: Any) -> Any:
-    with jax.disable_jit(False):
-        return _jitted_bind(*operands, **params)
-
-
-@functools.partial(jax.jit, static_argnames=("program", "batch", "report"))
-def _jitted_bind(*operands: Any, **params: Any) -> Any:
-    return _fused_p.bind(*operands, **params)
+    if _debugging_mode():
+        return _plain(*operands, **params)
+    return jax.jit(functools.partial(_fused_p.bind, **params))(*operands)
 
 
 def _result_types(*_: Any, program: Program, batch: tuple[int, ...], **__: Any) -> list[Any]:
@@ -120,15 +127,27 @@ def _batched(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: 
     if all(dim is None for dim in dims):
         results = _fused_p.bind(*operands, **params)
         return results, [None] * len(results)
-    # A kernel is opaque to XLA's partitioner, so along a sharded axis the plain function runs.
-    if axis.explicit_mesh_axis:
-        params["report"]("its batch is sharded; call it under shard_map")
+    if reason := _why_not_batched(axis, operands, dims, params["batch"]):
+        params["report"](reason)
         results = jax.vmap(functools.partial(_plain, **params), tuple(dims))(*operands)
         return results, [0] * len(results)
     pairs = zip(operands, dims, strict=True)
     operands = [batching.bdim_at_front(operand, dim, axis.size) for operand, dim in pairs]
     results = _fused_p.bind(*operands, **params | {"batch": (axis.size, *params["batch"])})
     return results, [0] * len(results)
+
+
+def _why_not_batched(
+    axis: Any, operands: Sequence[Any], dims: Sequence[Any], batch: tuple[int, ...]
+) -> str | None:
+    # A kernel is opaque to XLA's partitioner.
+    if axis.explicit_mesh_axis:
+        return "its batch is sharded; call it under shard_map"
+    pairs = zip(operands, dims, strict=True)
+    shared = sum(math.prod(jnp.shape(x)[len(batch) :]) for x, dim in pairs if dim is None)
+    if shared > _MAX_SHARED:
+        return f"every environment would need a copy of {shared:,} traced numbers"
+    return None
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
@@ -143,7 +162,18 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     ]
 
 
-@functools.lru_cache(maxsize=64)
+def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+
+    def of_linear(given: dict[int, Any]) -> Any:
+        return _plain(*(given.get(i, operand) for i, operand in enumerate(operands)), **params)
+
+    (pulled,) = jax.linear_transpose(of_linear, linear)([*map(ad.instantiate_zeros, cotangents)])
+    return [pulled.get(i) for i in range(len(operands))]
+
+
+# A run lowers a program for each of its own, and hashing it takes a while.
+@functools.lru_cache(maxsize=16)
 def _prepared(program: Program, platform: str) -> Kernel:
     kernel: Kernel = _LAUNCHERS[platform].prepare(program)
     return kernel
@@ -208,6 +238,7 @@ _fused_p.def_impl(_run_eagerly)
 _fused_p.def_abstract_eval(_result_types)
 batching.fancy_primitive_batchers[_fused_p] = _batched
 ad.primitive_jvps[_fused_p] = _jvp
+ad.primitive_transposes[_fused_p] = _transpose
 mlir.register_lowering(_fused_p, mlir.lower_fun(_on_other_platforms))
 for _platform in _LAUNCHERS:
     _rule = mlir.lower_fun(functools.partial(_on_platform, _platform))

@@ -56,7 +56,7 @@ class Node:
     Attributes:
         value: That of a constant, and otherwise `None`.
         scope: The outermost loop that can compute it.
-        detail: A matmul's shape, or the place of one of its elements.
+        detail: A matmul's shape, the place of one of its elements, or a lookup's table.
     """
 
     __slots__ = ("args", "detail", "dtype", "graph", "index", "op", "scope", "value")
@@ -75,6 +75,11 @@ class Node:
         graph.size += 1
         if graph.size > MAX_NODES:
             raise too_large()
+
+    @property
+    def is_zero(self) -> bool:
+        """Says whether it is the constant 0."""
+        return bool(self.value == 0)
 
     def like(self, other: Operand) -> Node:
         """A number as a constant of this node's dtype."""
@@ -99,10 +104,8 @@ class Node:
 
     def __sub__(self, other: Operand) -> Node:
         other = self.like(other)
-        if other.value == 0:
+        if other.is_zero:
             return self
-        if self.value == 0:
-            return -other
         return self.graph.apply("sub", self.dtype, self, other)
 
     def __rsub__(self, other: Operand) -> Node:
@@ -323,6 +326,12 @@ class Graph:
         """The same value with an address, which a constant lacks."""
         return node if node.value is None else self.apply("copy", node.dtype, node)
 
+    def lookup(self, table: np.ndarray[Any, Any], index: Node) -> Node:
+        """`table[index]`, for a flat array of numbers and an index that is in range."""
+        node = Node(self, "lookup", table.dtype.name, (index,), self._open)
+        node.detail = table
+        return node
+
     def matmul(self, left: Array, right: Array) -> Array:
         """`[m, k] @ [k, n]` as a call of a loop, where straight-line code would be too long."""
         operands = tuple(self.in_memory(node) for node in (*left.flat, *right.flat))
@@ -393,12 +402,14 @@ class Graph:
             is_moved = node.op == "carry" and node is not carry
             loop.following[carry] = self.apply("copy", node.dtype, node) if is_moved else node
         self._open = outer
+        # What the body computed may not exist outside it.
         while len(self._operations) > known:
             self._operations.popitem()
 
         def result(carry: Node, last: Node) -> Node:
             if last is carry:
                 return loop.initial[carry]
+            # Every iteration gives the same, and there is at least one.
             if loop.count and last.scope is not loop:
                 return last
             return Node(self, "result", carry.dtype, (carry,), outer)

@@ -1,16 +1,36 @@
 """Reads, writes and sorts arrays of nodes.
 
-A constant index only picks nodes. One that depends on the state becomes a chain of selections.
+A constant index only picks nodes. One that depends on the state becomes a chain of selections, or
+for a large constant array a load from memory.
 """
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jax import lax
 
-from jaxrl.kernels.graph import BOOL, FLOAT, INT, Array, Node, equal, is_nan, where
+from jaxrl.kernels import maths
+from jaxrl.kernels.graph import (
+    BOOL,
+    FLOAT,
+    INT,
+    Array,
+    Node,
+    NoKernelError,
+    array_of,
+    equal,
+    is_nan,
+    where,
+)
+
+# A constant array of this size is a table in memory.
+_TABLE_FROM = 64
+# Each place that an index may mean costs a selection, where XLA has one load.
+_MAX_WINDOWS = 1024
 
 # Where a window starts along each axis.
 Start = list[Node | int]
@@ -21,11 +41,7 @@ select: Callable[..., Any] = np.frompyfunc(where, 3, 1)
 
 def dynamic_slice(operand: Array, start: Start, sizes: Sequence[int]) -> Array:
     """A start out of range is moved into it."""
-    (_, first), *others = _windows(operand.shape, start, sizes)
-    result = operand[first]
-    for is_here, window in others:
-        result = np.asarray(select(is_here, operand[window], result))
-    return result
+    return _slicer(operand, sizes)(start)
 
 
 def dynamic_update_slice(operand: Array, update: Array, start: Start) -> Array:
@@ -47,8 +63,9 @@ def gather(
     batch_shape = indices.shape[:-1]
     slices: Any = np.empty((*batch_shape, *sizes), object)
     batching = numbers.operand_batching_dims, numbers.start_indices_batching_dims
+    slice_at = _slicer(operand, sizes)
     for place, start in _starts(operand.ndim, indices, numbers.start_index_map, *batching):
-        piece = dynamic_slice(operand, start, sizes)
+        piece = slice_at(start)
         if fill is not None:
             piece = select(_fits(fill, operand.shape, start, sizes), piece, fill)
         slices[(*place, ...)] = piece
@@ -87,7 +104,7 @@ def sort(operands: Sequence[Array], axis: int, num_keys: int) -> list[Array]:
     rows = [np.moveaxis(operand, axis, -1) for operand in operands]
     results = [np.empty_like(row) for row in rows]
     for place in np.ndindex(rows[0].shape[:-1]):
-        keys = [[_sort_key(node) for node in row[place]] for row in rows[:num_keys]]
+        keys = [[sort_key(node) for node in row[place]] for row in rows[:num_keys]]
         order = _smallest(list(zip(*keys, strict=True)), rows[0].shape[-1])
         for row, result in zip(rows, results, strict=True):
             result[place] = [_pick(row[place], index) for index in order]
@@ -100,7 +117,7 @@ def top_k(operand: Array, k: int, axis: int) -> list[Array]:
     values = np.empty((*rows.shape[:-1], k), object)
     indices = np.empty_like(values)
     for place in np.ndindex(rows.shape[:-1]):
-        indices[place] = _smallest([(~_total_order(node),) for node in rows[place]], k)
+        indices[place] = _smallest([(~total_order(node),) for node in rows[place]], k)
         values[place] = [_pick(rows[place], index) for index in indices[place]]
     return [np.moveaxis(values, -1, axis), np.moveaxis(indices, -1, axis)]
 
@@ -114,6 +131,38 @@ def arg_best(row: Sequence[Node], beats: Callable[[Node, Node], Node]) -> Node:
         best = where(is_better, node, best)
         index = where(is_better, place, index)
     return index
+
+
+def _slicer(operand: Array, sizes: Sequence[int]) -> Callable[[Start], Array]:
+    """A function from a window's start to its contents."""
+
+    @functools.cache
+    def table() -> Any:
+        dtype = operand.flat[0].dtype
+        if operand.size < _TABLE_FROM or any(node.value is None for node in operand.flat):
+            return None
+        return np.array([node.value for node in operand.flat], dtype)
+
+    def slice_at(start: Start) -> Array:
+        varies = any(isinstance(index, Node) and index.value is None for index in start)
+        if varies and table() is not None:
+            return _looked_up(table(), operand, start, sizes)
+        (_, first), *others = _windows(operand.shape, start, sizes)
+        result = operand[first]
+        for is_here, window in others:
+            result = np.asarray(select(is_here, operand[window], result))
+        return result
+
+    return slice_at
+
+
+def _looked_up(table: Any, operand: Array, start: Start, sizes: Sequence[int]) -> Array:
+    graph = operand.flat[0].graph
+    corner = graph.constant(0, INT)
+    for index, length, size in zip(start, operand.shape, sizes, strict=True):
+        corner = corner * length + maths.clip(corner.like(index), 0, length - size).to(INT)
+    offsets = np.ravel_multi_index(tuple(np.indices(sizes)), operand.shape)
+    return array_of([graph.lookup(table, corner + int(x)) for x in np.ravel(offsets)], sizes)
 
 
 def _starts(
@@ -141,6 +190,10 @@ def _windows(
         _positions(index, length - size)
         for index, length, size in zip(start, shape, sizes, strict=True)
     ]
+    if (count := math.prod(map(len, choices))) > _MAX_WINDOWS:
+        raise NoKernelError(
+            f"an index picks among {count:,} places of an array that is not constant"
+        )
     for choice in itertools.product(*choices):
         is_here = None
         window = []
@@ -188,7 +241,7 @@ def _pick(row: Array, index: Node) -> Node:
     return picked
 
 
-def _total_order(x: Node) -> Node:
+def total_order(x: Node) -> Node:
     """An integer that orders floats as -NaN < -∞ < -0 < 0 < ∞ < NaN."""
     if x.dtype != FLOAT:
         return x
@@ -196,10 +249,11 @@ def _total_order(x: Node) -> Node:
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
-def _sort_key(x: Node) -> Node:
+def sort_key(x: Node) -> Node:
+    """An integer in the order of `jnp.sort`, where zeros are equal and NaN comes last."""
     if x.dtype != FLOAT:
         return x
-    return _total_order(where(is_nan(x), np.nan, where(equal(x, 0), 0, x)))
+    return total_order(where(is_nan(x), np.nan, where(equal(x, 0), 0, x)))
 
 
 def _smallest(keys: Sequence[tuple[Node, ...]], count: int) -> list[Node]:

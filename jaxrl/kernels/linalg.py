@@ -19,7 +19,7 @@ _SPARSEST_LOOP = 0.3
 
 def total(terms: Sequence[Node], zero: Node) -> Node:
     """A long sum is split, so that its additions need not wait for one another."""
-    terms = [term for term in terms if term.value != 0]
+    terms = [term for term in terms if not term.is_zero]
     if len(terms) > 12:
         half = len(terms) // 2
         return total(terms[:half], zero) + total(terms[half:], zero)
@@ -50,7 +50,7 @@ def cholesky(matrix: Array) -> Array:
             factor[i, j] = (matrix[i, j] - _dot(factor[i, :j], factor[j, :j], zero)) * inverse
     for place in zip(*np.tril_indices(size), strict=True):
         # A constant zero stays one, which keeps the solves sparse.
-        if factor[place].value != 0 or is_definite.value is False:
+        if not factor[place].is_zero or is_definite.value is False:
             factor[place] = where(is_definite, factor[place], math.nan)
     return factor
 
@@ -108,7 +108,7 @@ def _as_rows(array: Array, batch: Sequence[int], summed: Sequence[int]) -> Array
 
 def _dot(left: Any, right: Any, zero: Node) -> Node:
     pairs = zip(left, right, strict=True)
-    return total([a * b for a, b in pairs if a.value != 0 and b.value != 0], zero)
+    return total([a * b for a, b in pairs if not (a.is_zero or b.is_zero)], zero)
 
 
 def _matmul(left: Array, right: Array, zero: Node) -> Array:
@@ -123,6 +123,6 @@ def _is_worth_a_loop(left: Array, right: Array) -> bool:
     dense = left.size * right.shape[1]
     if dense < _LOOP_FROM or min(*left.shape, *right.shape) < _NARROWEST_LOOP:
         return False
-    is_used = np.vectorize(lambda node: node.value != 0, otypes=[int])
+    is_used = np.vectorize(lambda node: not node.is_zero, otypes=[int])
     needed = int(is_used(left).sum(axis=0) @ is_used(right).sum(axis=1))
     return needed >= max(_LOOP_FROM, _SPARSEST_LOOP * dense)

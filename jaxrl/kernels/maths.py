@@ -79,6 +79,14 @@ def round_away(x: Node) -> Node:
     return _with_sign_of(where(abs(x) - whole >= 0.5, whole + 1, whole), x)
 
 
+def next_after(x: Node, target: Node) -> Node:
+    """The neighbouring float in the direction of `target`."""
+    is_outward = (x < target) ^ (x < 0)
+    moved = (x.view(INT) + where(is_outward, x.view(INT).like(1), -1)).view(FLOAT)
+    moved = where(equal(x, 0), _negated_like(x.like(2.0**-149), target), moved)
+    return where(is_nan(x) | is_nan(target), math.nan, where(equal(x, target), target, moved))
+
+
 def divide(left: Node, right: Node) -> Node:
     """Integers round towards zero, and as in XLA, division by zero sets all bits."""
     if left.dtype == FLOAT:
@@ -220,6 +228,13 @@ def asin(x: Node) -> Node:
 def acos(x: Node) -> Node:
     """In [0, π]."""
     return atan2(sqrt(fma(-x, x, 1)), x)
+
+
+def erf(x: Node) -> Node:
+    """A polynomial below 1, and from there 1 minus the exponential of another."""
+    central, tail = _erf_coefficients()
+    far = 1 - exp(_polynomial(minimum(abs(x), 4) - 2.5, tail))
+    return where(abs(x) < 1, fma(x, _polynomial(x * x, central), x), _with_sign_of(far, x))
 
 
 def erf_inv(x: Node) -> Node:
@@ -367,6 +382,16 @@ def _fitted(
 def _atan_coefficients() -> tuple[float, ...]:
     """Of (atan t - t) / t³, in t²."""
     return _fitted(lambda square: (np.arctan(square**0.5) / square**0.5 - 1) / square, 0, 1, 7)
+
+
+@functools.cache
+def _erf_coefficients() -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Of erf(x) / x - 1 in x², and of log erfc(x) in x - 2.5."""
+    from scipy import special
+
+    central = _fitted(lambda square: special.erf(square**0.5) / square**0.5 - 1, 0, 1, 6)
+    tail = _fitted(lambda offset: np.log(special.erfc(offset + 2.5)), -1.5, 1.5, 9)
+    return central, tail
 
 
 @functools.cache

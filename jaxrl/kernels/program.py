@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from jaxrl.kernels.graph import UINT, Graph, NoKernelError
 from jaxrl.kernels.rules import RULES, check_type, evaluate, flatten, is_key, unflatten
@@ -22,7 +22,7 @@ class Interface:
     Attributes:
         reads: The arguments that it needs.
         writes: The results that it computes.
-        forwards: For each result, the argument that it equals, if any.
+        forwards: For each result, the argument that it equals, if any. The rest are empty.
     """
 
     reads: list[int]
@@ -42,7 +42,7 @@ class Plan:
 
 
 class Program:
-    """A closed jaxpr with concrete constants. Two are equal if they compute the same.
+    """A closed jaxpr with concrete constants.
 
     Raises:
         NoKernelError: If it is plain at sight that there can be no kernel.
@@ -53,17 +53,15 @@ class Program:
             raise NoKernelError("JAX is in 64-bit mode")
         if not jax.config.values["jax_threefry_partitionable"]:
             raise NoKernelError("jax_threefry_partitionable is off")
+        _check_rules(jaxpr.jaxpr, set())
         self.jaxpr = jaxpr
-        self.digest = _Digests().of_jaxpr(jaxpr)
-
-    def __hash__(self) -> int:
-        return hash(self.digest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self.digest == other.digest
 
     def __repr__(self) -> str:
-        return self.digest
+        return f"Program({len(self.jaxpr.eqns)} equations)"
+
+    def digest(self) -> str:
+        """A hash of what it computes now: a NumPy array among its constants may have changed."""
+        return _Digests().of_jaxpr(self.jaxpr)
 
     def plan(self) -> Plan:
         """Builds the graph and schedules it, which takes up to seconds."""
@@ -91,6 +89,17 @@ class Program:
             output_slots=[[order.slot(node) for node in nodes] for nodes in written],
             operations=order.operations(),
         )
+
+
+def _check_rules(jaxpr: Any, checked: set[int]) -> None:
+    checked.add(id(jaxpr))
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name not in RULES:
+            place = source_info_util.summarize(eqn.source_info)
+            raise NoKernelError(f"the primitive {eqn.primitive.name} has no rule, at {place}")
+    for inner in core.subjaxprs(jaxpr):
+        if id(inner) not in checked:
+            _check_rules(inner, checked)
 
 
 class _Digests:
@@ -121,14 +130,14 @@ class _Digests:
         lines: list[Any] = [define(variable) for variable in (*jaxpr.constvars, *jaxpr.invars)]
         lines += [self._of_array(value) for value in getattr(program, "consts", ())]
         for eqn in jaxpr.eqns:
-            if eqn.primitive.name not in RULES:
-                raise NoKernelError(f"the primitive {eqn.primitive.name} has no rule")
             operands = [use(atom) for atom in eqn.invars]
             params = [(name, self._of_param(value)) for name, value in sorted(eqn.params.items())]
             lines.append((eqn.primitive.name, operands, params, [*map(define, eqn.outvars)]))
         return repr([*lines, *map(use, jaxpr.outvars)])
 
     def _of_param(self, value: Any) -> Any:
+        if isinstance(value, Program):
+            return self.of_jaxpr(value.jaxpr)
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             return self.of_jaxpr(value)
         if isinstance(value, tuple | list):

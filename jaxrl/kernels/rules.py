@@ -225,13 +225,17 @@ def _reduction(reduce_row: Callable[[Equation, list[Node]], Node]) -> Rule:
     return rule
 
 
-def _fold(function: Callable[[Node, Node], Node], of_nothing: int | None = None) -> Rule:
+def _fold(function: Callable[[Node, Node], Node], identity: Callable[[str], Any]) -> Rule:
     def reduce_row(equation: Equation, row: list[Node]) -> Node:
-        if row:
-            return functools.reduce(function, row)
-        return equation.constant(np.int32(of_nothing or 0).astype(equation.dtype))
+        return functools.reduce(function, row or [equation.constant(identity(equation.dtype))])
 
     return _reduction(reduce_row)
+
+
+def _limits(dtype: str) -> tuple[Any, Any]:
+    if dtype in (INT, UINT):
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype == BOOL else (-math.inf, math.inf)
 
 
 def _arg_best(beats: Callable[[Node, Node], Node]) -> Rule:
@@ -425,11 +429,13 @@ def _scan(equation: Equation, *operands: Array) -> list[Array]:
     constants = operands[: first_x - num_carries]
     carries = list(operands[first_x - num_carries : first_x])
 
+    carry_types = equation.results[:num_carries]
+
     def step(nodes: list[Node]) -> list[Node]:
-        return flatten(evaluate(graph, body, *constants, *unflatten(nodes, equation.results)))
+        return flatten(evaluate(graph, body, *constants, *unflatten(nodes, carry_types)))
 
     if length > 1 and not num_xs and not num_ys:
-        return unflatten(graph.repeat(length, step, flatten(carries)), equation.results)
+        return unflatten(graph.repeat(length, step, flatten(carries)), carry_types)
     ys = [np.empty(result.shape, object) for result in equation.results[num_carries:]]
     for time in reversed(range(length)) if equation.params["reverse"] else range(length):
         results = evaluate(
@@ -474,6 +480,7 @@ _ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "cosh": maths.cosh,
     "div": maths.divide,
     "eq": equal,
+    "erf": maths.erf,
     "erf_inv": maths.erf_inv,
     "exp": maths.exp,
     "expm1": maths.expm1,
@@ -482,15 +489,18 @@ _ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "gt": operator.gt,
     "is_finite": maths.is_finite,
     "le": operator.le,
+    "le_to": lambda x, y: indexing.total_order(x) <= indexing.total_order(y),
     "log": maths.log,
     "log1p": maths.log1p,
     "logistic": maths.logistic,
     "lt": operator.lt,
+    "lt_to": lambda x, y: indexing.total_order(x) < indexing.total_order(y),
     "max": maths.maximum,
     "min": maths.minimum,
     "mul": operator.mul,
     "ne": not_equal,
     "neg": operator.neg,
+    "nextafter": maths.next_after,
     "not": operator.invert,
     "or": operator.or_,
     "pow": maths.power,
@@ -540,11 +550,11 @@ RULES: dict[str, Rule] = {
     "cummin": _cumulative(maths.minimum),
     "cumprod": _cumulative(operator.mul),
     "cumsum": _cumulative(operator.add),
-    "reduce_and": _fold(operator.and_, of_nothing=-1),
-    "reduce_max": _fold(maths.maximum),
-    "reduce_min": _fold(maths.minimum),
-    "reduce_or": _fold(operator.or_, of_nothing=0),
-    "reduce_prod": _fold(operator.mul, of_nothing=1),
+    "reduce_and": _fold(operator.and_, lambda dtype: ~np.zeros((), dtype)),
+    "reduce_max": _fold(maths.maximum, lambda dtype: _limits(dtype)[0]),
+    "reduce_min": _fold(maths.minimum, lambda dtype: _limits(dtype)[1]),
+    "reduce_or": _fold(operator.or_, lambda _: 0),
+    "reduce_prod": _fold(operator.mul, lambda _: 1),
     "reduce_sum": _reduction(lambda e, row: linalg.total(row, e.constant(0))),
     # Indexing
     "dynamic_slice": _dynamic_slice,

@@ -89,7 +89,10 @@ def _holder(node: Node) -> Node:
 
 
 def _live_carries(outputs: Iterable[Node]) -> dict[Scope, dict[Node, bool]]:
-    """The carries of each loop that matter, and whether their initial values do."""
+    """The carries of each loop that matter, each with whether it needs its initial value.
+
+    One that only leaves a counted loop does not, since the last iteration overwrites it.
+    """
     carries: dict[Scope, dict[Node, bool]] = defaultdict(dict)
     seen: set[Node] = set()
     pending = list(outputs)
@@ -122,32 +125,30 @@ class _Order:
         self._carries = carries
         self._members: dict[Scope, list[Node | Scope]] = defaultdict(list)
         self._elements: dict[Node, list[Node]] = defaultdict(list)
-        self._seen: set[Node | Scope] = set()
-        self._visit(outputs)
+        seen: set[Node | Scope] = set()
+        # With a scope, a node or loop has all that it needs and joins that scope.
+        pending: list[tuple[Node | Scope, Scope | None]] = []
 
-    def _visit(self, roots: Iterable[Node]) -> None:
-        pending = [(node, False) for node in sorted(roots, key=lambda node: -node.index)]
+        def visit(nodes: Iterable[Node]) -> None:
+            pending.extend((node, None) for node in sorted(nodes, key=lambda node: -node.index))
+
+        visit(outputs)
         while pending:
-            node, is_ready = pending.pop()
-            if is_ready and node.op == "element":
-                self._elements[node.args[0]].append(node)
-            elif is_ready:
-                self._members[node.scope].append(node)
-            elif node.args and node not in self._seen:
-                self._seen.add(node)
-                if node.op == "result":
-                    self._visit_loop(node.args[0].scope, node.scope)
-                else:
-                    pending.append((node, True))
-                    pending += [(arg, False) for arg in reversed(node.args)]
-
-    def _visit_loop(self, loop: Scope, outer: Scope) -> None:
-        if loop not in self._seen:
-            self._seen.add(loop)
-            carries = self._carries[loop]
-            self._visit(loop.initial[carry] for carry in carries if carries[carry])
-            self._visit(loop.following[carry] for carry in carries)
-            self._members[outer].append(loop)
+            item, scope = pending.pop()
+            if isinstance(item, Node) and item.op == "element" and scope:
+                self._elements[item.args[0]].append(item)
+            elif scope:
+                self._members[scope].append(item)
+            elif isinstance(item, Node) and item.args and item not in seen:
+                seen.add(item)
+                if item.op != "result":
+                    pending.append((item, item.scope))
+                    pending += [(arg, None) for arg in reversed(item.args)]
+                elif (loop := _holder(item).scope) not in seen:
+                    seen.add(loop)
+                    pending.append((loop, item.scope))
+                    visit(loop.following[carry] for carry in carries[loop])
+                    visit(loop.initial[carry] for carry in carries[loop] if carries[loop][carry])
 
     def steps(self, scope: Scope) -> list[Step]:
         """All that a scope does, with its loops spelt out."""
@@ -214,8 +215,10 @@ def _lifetimes(stages: list[Stage], outputs: Sequence[Node]) -> dict[Node, tuple
 
     def touch(node: Node, time: int) -> None:
         start = first.setdefault(node, -1)
+        # What is used in its own segment only stays in a register.
         if start < time or node.op == "carry":
             last[node] = time
+            # What comes from outside a loop must outlast it.
             for loop_start, kept in loops:
                 if start < loop_start:
                     kept.append(node)

@@ -139,7 +139,7 @@ class TrainingJob:
         start.standing.machine = this_machine(len(self.programs.layout.devices))
         start.standing.backend = backend_of(self.loop.env)
         if physics := physics_of(self.loop.env):
-            start.standing.physics = physics.path()
+            start.standing.physics = physics.runs_on()
         if isinstance(self.loop.env, HostEnv):
             start.standing.standardization = self.loop.env.standardization
         return start

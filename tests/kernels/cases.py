@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import primitives
 
 import jaxrl
 
@@ -85,7 +86,12 @@ def along_axis(function, dtypes=ALL):
 def over_axes(function, dtypes):
     def make(rng, shape):
         axes = tuple(axis for axis in range(len(shape)) if axis == 0 or rng.random() < 0.5)
-        return lambda x: (function(x, axes), function(jnp.tile(x.ravel(), 5)[:29], (0,)))
+
+        def reduce(x):
+            long = jnp.tile(x.ravel(), 5)[:29]
+            return function(x, axes), function(long, (0,)), function(long[:0], (0,))
+
+        return reduce
 
     return on_array(make, dtypes, special=0.03)
 
@@ -139,7 +145,13 @@ def _window(rng, dtype):
 
 
 def _dynamic_slice(rng, dtype):
-    return lambda x, like, start: lax.dynamic_slice(x, start, like.shape), _window(rng, dtype)
+    table = values(rng, (3,), dtype)
+
+    def take(x, like, start):
+        from_table = jnp.asarray(table).at[start * 9].get(mode="fill")
+        return from_table, [lax.dynamic_slice(y, start, like.shape) for y in (x, table)]
+
+    return take, _window(rng, dtype)
 
 
 def _dynamic_update_slice(rng, dtype):
@@ -283,13 +295,15 @@ def with_keys(function):
     return calls(function, draw=lambda rng: [keys(rng, (2,)), values(rng, (), np.int32)])
 
 
-_OF_A_FLOAT = "acos asin atan ceil cos cosh erf_inv exp expm1 floor is_finite log log1p logistic"
+_OF_A_FLOAT = (
+    "acos asin atan ceil cos cosh erf erf_inv exp expm1 floor is_finite log log1p logistic"
+)
 _OF_A_FLOAT += " rsqrt sin sqrt tan tanh"
 _SHIFTS = "shift_left", "shift_right_arithmetic", "shift_right_logical"
 
 CASES = {
     **{name: elementwise(getattr(lax, name), 1, FLOATS) for name in _OF_A_FLOAT.split()},
-    **{name: elementwise(getattr(lax, name), 2, FLOATS) for name in ("atan2",)},
+    **{name: elementwise(getattr(lax, name), 2, FLOATS) for name in ("atan2", "nextafter")},
     **{name: elementwise(getattr(lax, name), 1, NUMBERS) for name in ("neg", "sign", "square")},
     **{x: elementwise(getattr(lax, x), 2, NUMBERS) for x in ("add", "sub", "mul", "div", "rem")},
     **{x: elementwise(getattr(lax, x), 2, ALL) for x in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -302,6 +316,8 @@ CASES = {
     "clamp": elementwise(lax.clamp, 3, NUMBERS),
     "convert_element_type": elementwise(_conversions, 1, ALL),
     "integer_pow": elementwise(lambda x: [lax.integer_pow(x, n) for n in (-3, 0, 5)], 1, FLOATS),
+    "le_to": elementwise(primitives.le_to_p.bind, 2, FLOATS),
+    "lt_to": elementwise(primitives.lt_to_p.bind, 2, FLOATS),
     "not": elementwise(lax.bitwise_not, 1, BITS),
     "pow": elementwise(lambda x, y: [x**e for e in (y, 2.0, 0.5, -1.0)], 2, FLOATS),
     "round": elementwise(lambda x: (lax.round(x), jnp.round(x)), 1, FLOATS),

@@ -13,10 +13,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxrl
 from benchmarks.kernel_agreement import assemble
-from jaxrl.kernels import cpu, cuda, fuse, graph, schedule
+from jaxrl.kernels import cache, cpu, cuda, fuse, graph, schedule
 from jaxrl.kernels.program import Program
 from jaxrl.kernels.rules import RULES
-from tests.kernels.cases import CASES
 from tests.kernels.test_rules import as_numbers, assert_agree, draw
 
 pytestmark = pytest.mark.filterwarnings("error:XLA runs")
@@ -66,6 +65,7 @@ def compilations(monkeypatch, tmp_path):
 
 def forget():
     fuse._prepared.cache_clear()  # noqa: SLF001
+    cache._IN_MEMORY.clear()  # noqa: SLF001
 
 
 def test_one_kernel_serves_any_nesting_of_vmap_and_any_number_of_environments(compilations):
@@ -179,14 +179,47 @@ def test_only_a_constant_zero_hides_nan():
     np.testing.assert_array_equal(fused(np.nan, 0.0), [np.nan, np.nan, np.nan, 0])
 
 
+def test_a_difference_of_zeros_is_positive():
+    assert jaxrl.fuse(lambda x, y: jnp.arctan2(0 - y, 0 - x))(1.0, 0.0) == np.float32(np.pi)
+
+
+def test_jaxs_debugging_modes_see_the_plain_function():
+    says_so = pytest.warns(UserWarning, match="jax_debug_nans is on")
+    with jax.debug_nans(True), says_so, pytest.raises(FloatingPointError, match="log"):
+        jax.jit(jaxrl.fuse(lambda x: jnp.log(x) + 1))(-np.ones(2, np.float32))
+    with jax.disable_jit(), pytest.warns(UserWarning, match="jax_disable_jit is on"):
+        assert jaxrl.fuse(lambda x: x if x > 0 else -x)(jnp.float32(-2)) == 2
+
+
+def test_a_linear_function_transposes():
+    ones = np.ones(3, np.float32)
+    assert jax.linear_transpose(jaxrl.fuse(jnp.cumsum), ones)(ones)[0].tolist() == [3, 2, 1]
+
+
+def test_a_large_shared_input_is_not_copied_for_each_environment():
+    product = jax.vmap(jaxrl.fuse(jnp.dot), (None, 0))
+    with pytest.warns(UserWarning, match="a copy of 40,000 traced numbers"):
+        assert (jax.jit(product)(np.ones((200, 200)), np.ones((3, 200))) == 200).all()
+
+
+def test_a_long_chain_of_branches_compiles():
+    def add_or_flip(total, x):
+        return lax.cond(x > 0, lambda: total + x, lambda: -total), None
+
+    assert jaxrl.fuse(lambda xs: lax.scan(add_or_flip, 0.0, xs)[0])(np.ones(600)) == 600
+
+
 def _with_print(x):
     jax.debug.callback(lambda _: None, x)
     return x
 
 
+MUTABLE = jax.new_ref(np.ones(3, np.float32))
 REFUSED = {
-    "the primitive erf has no rule": lax.erf,
+    "the primitive lgamma has no rule": lax.lgamma,
     "the primitive debug_callback has no rule": _with_print,
+    "the primitive get has no rule": lambda x: x + MUTABLE[...],
+    "an index picks among 1,200 places": lambda x: jnp.tile(x, 400)[x.argmax()],
     "it computes in float16": lambda x: x.astype(jnp.float16) * 2,
     "it computes in key<rbg>": lambda x: jax.random.key_data(
         jax.random.key(x.argmax(), impl="rbg")
@@ -224,7 +257,7 @@ def test_xla_refuses_a_handler_whose_structs_differ(monkeypatch, compilations):
         return parse(text.replace(fields, f"{fields}, ptr"), *context)
 
     monkeypatch.setattr(llvm, "parse_assembly", with_a_field_more)
-    with pytest.warns(UserWarning, match="another FFI"):
+    with pytest.warns(UserWarning, match="XLA refuses the kernel's FFI handler"):
         assert jaxrl.fuse(lambda x: x * 123.5)(2.0) == 247
 
 
@@ -245,6 +278,17 @@ def test_a_kernel_is_read_from_disk_and_a_damaged_one_is_rebuilt(compilations, t
     assert len(compilations) == 4
     # A jaxpr's text is the same for any value of a constant.
     assert run(5) == [3, 15]
+
+
+def test_an_array_that_changes_after_tracing_leaves_no_wrong_kernel(compilations):
+    def scaling(factors):
+        return jax.jit(jaxrl.fuse(lambda x: x * factors))
+
+    factors = np.float32([1, 2])
+    traced = scaling(factors).trace(factors)
+    factors[:] = 7
+    traced.lower()
+    assert scaling(np.float32([1, 2]))(factors).tolist() == [7, 14]
 
 
 def test_a_cache_that_cannot_be_written_stops_nothing(compilations, tmp_path):
@@ -275,8 +319,7 @@ def on_simulated_gpu(plan):
 
 
 def of_many_rules():
-    names = "cond", "convert_element_type", "div", "dot_general", "random_split", "sin", "while"
-    assert CASES.keys() >= set(names)
+    names = "cond", "convert_element_type", "div", "dot_general", "dynamic_slice", "sin", "while"
     functions, arguments = zip(*(draw(name, 0) for name in names), strict=True)
     return lambda given: [f(x) for f, x in zip(functions, given, strict=True)], arguments
 

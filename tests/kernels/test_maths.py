@@ -46,6 +46,7 @@ FUNCTIONS = {
     "atan2": (np.arctan2, lambda: [floats(0), floats(1)]),
     "cos": (np.cos, angles),
     "cosh": (np.cosh, lambda: [floats(0)]),
+    "erf": (scipy.special.erf, lambda: [floats(0)]),
     "erf_inv": (scipy.special.erfinv, lambda: [floats(0, 1)]),
     "exp": (np.exp, lambda: [floats(0)]),
     "expm1": (np.expm1, lambda: [floats(0)]),

@@ -79,7 +79,7 @@ def test_a_users_own_robot_gets_kernels_and_keeps_its_state(kind):
     plain = jaxrl.make_env(kind(), max_episode_steps=9, kernel="false")
     assert kernels_in(lambda: push(fused)) == 2
     assert kernels_in(lambda: push(plain)) == 0
-    assert [physics_of(env).path() for env in (fused, plain)] == ["kernel", "XLA"]
+    assert [physics_of(env).runs_on() for env in (fused, plain)] == ["kernel", "XLA"]
     # 4 N on 2 kg for 0.02 s.
     np.testing.assert_allclose(push(fused)[1].obs, [0.04], rtol=1e-5)
     states = (jax.eval_shape(lambda env=env: push(env)) for env in (fused, plain))
@@ -93,13 +93,13 @@ def test_a_run_says_its_path_and_may_change_it_on_a_resume(tmp_path):
         return json.loads((run.path / "summary.json").read_text())["physics"]
 
     def without_a_rule():
-        return BraxSlider(jax.scipy.special.erf)
+        return BraxSlider(jax.lax.lgamma)
 
     settings = {"num_envs": 2, "eval_every": 0, "env.max_episode_steps": 5, "out": tmp_path / "a"}
-    reason = "the primitive erf has no rule"
+    reason = "the primitive lgamma has no rule"
     with pytest.warns(UserWarning, match=f"XLA runs the physics, without a kernel: {reason}"):
         run = train(small("ppo"), without_a_rule(), steps=32, **settings)
-    assert path_of(run) == f"kernel, but XLA for steps: {reason}"
+    assert path_of(run).startswith(f"kernel, but XLA for steps: {reason}")
     run = resume(run.path, env=without_a_rule(), steps=64, **{"env.kernel": False})
     assert path_of(run) == "XLA"
     # The stored setting reaches an environment object.
@@ -163,7 +163,7 @@ def test_a_step_with_contacts_is_as_exact_as_xlas_and_a_blow_up_shows(task):
     ratio, leaf = agreement.error_ratio(task, fused, plain, samples)
     assert ratio <= agreement.MAX_ERROR_RATIO, leaf
     assert_blow_ups_show(fused, plain, *samples[1][:2])
-    assert fused.env.path() == "kernel"
+    assert fused.env.runs_on() == "kernel"
     agreement.assemble_task(fused)
 
 
