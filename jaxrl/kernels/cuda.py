@@ -24,6 +24,8 @@ _ARCHITECTURE = "sm_70"
 # The driver reserves a thread's stack for every thread that the card could hold: 16 kB each come
 # to 4 GB on an H100, out of what XLA leaves free.
 _MAX_SLOTS = 4096
+# LLVM takes minutes for a function of many more operations.
+_MAX_INLINED = 50_000
 
 
 def prepare(program: Program) -> Kernel:
@@ -79,11 +81,13 @@ def thread_function(plan: Plan) -> str:
     copy("in", plan.input_slots)
     lines.append("call void @program(ptr %slots) alwaysinline")
     copy("out", plan.output_slots)
-    return "\n".join([*lines, "ret void", "}", emit(plan.schedule, 1, inline=True)])
+    length = sum(len(stage) for stage in plan.schedule.stages if isinstance(stage, list))
+    program = emit(plan.schedule, 1, inline=length <= _MAX_INLINED)
+    return "\n".join([*lines, "ret void", "}", program])
 
 
 def ptx(plan: Plan) -> str:
-    """Segments are inlined, so that slots become registers as far as there are any."""
+    """Where segments are inlined and no matmul indexes the slots, those become registers."""
     entry = """
         define ptx_kernel void @kernel(
             ptr addrspace(1) noalias %in, ptr addrspace(1) noalias %out

@@ -54,8 +54,8 @@ class _Emitter:
         self._schedule = schedule
         self._lanes = lanes
         self._attribute = "alwaysinline" if inline else "noinline nounwind"
-        # LLVM then keeps the schedule's order, and compiles a quarter sooner.
-        self._volatile = "" if inline else "volatile "
+        # For a CPU, LLVM then keeps the schedule's order, and compiles a quarter sooner.
+        self._volatile = "volatile " if lanes > 1 else ""
         self._types = {dtype: self._vector(scalar) for dtype, scalar in _SCALARS.items()}
         self._definitions: list[str] = []
         self._tables: dict[int, str] = {}
