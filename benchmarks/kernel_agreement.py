@@ -58,13 +58,18 @@ class Simulator:
         pairs = zip(jax.tree.leaves(state), jax.tree.leaves(like), strict=True)
         return jax.tree.structure(like).unflatten(jnp.asarray(x, own.dtype) for x, own in pairs)
 
-    def play(self, policy, steps, state=None):
-        state = self.reset(keys()) if state is None else state
+    def play(self, policy, steps):
+        state = self.reset(keys())
+        # Playground's humanoid has one initial state. Without noise, it would play one episode.
+        are_alike = all((part == part[0]).all() for part in jax.tree.leaves(state.obs))
+        rng = np.random.default_rng(0)
         returns = np.zeros(EPISODES)
         running = np.ones(EPISODES, bool)
         history = []
         while running.any() and len(history) < steps:
             action = policy(jax.device_get(state.obs))
+            if are_alike:
+                action = np.clip(action + rng.normal(0, 0.1, action.shape), -1, 1).astype("float32")
             history.append((state, action, running))
             state, outcome = self.step(state, action)
             returns += np.where(running, outcome.reward, 0)
@@ -108,11 +113,11 @@ def error_ratio(task, fused, plain, samples):
 
 
 def assemble(ptx):
-    """Raises if `ptxas` refuses it. Without optimisation, which takes minutes on large robots."""
+    """Raises if `ptxas` refuses it. Optimising and linking would take minutes on a humanoid."""
     (folder,) = importlib.util.find_spec("nvidia.cuda_nvcc").submodule_search_locations
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "kernel.ptx").write_text(ptx)
-        command = [Path(folder, "bin", "ptxas"), "-O0", "-arch=sm_90", "kernel.ptx"]
+        command = [Path(folder, "bin", "ptxas"), "-O0", "-c", "-arch=sm_90", "kernel.ptx"]
         subprocess.run(command, cwd=scratch, check=True)
 
 
