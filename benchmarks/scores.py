@@ -34,8 +34,10 @@ TASKS = [
     "ddpg/brax:inverted_pendulum",
     "ppo/brax:reacher",
     "ppo/brax:hopper",
+    "ppo/brax:ant",
     "ppo/gymnax:Breakout-MinAtar",
     "ppo/playground:CartpoleBalance",
+    "ppo/playground:CheetahRun",
 ]
 
 
