@@ -78,17 +78,28 @@ def _compile(plan: Plan) -> bytes:
         _mover("write_number", width, 1, _move_number(width, "%cell", "%row")),
         emit(plan.schedule, width, inline=False),
     ]
+    return object_code("\n".join(parts))
+
+
+def object_code(ir: str) -> bytes:
+    """Compiles LLVM IR for this processor."""
     # A context of its own, which frees the constants with the module.
-    module = llvm.parse_assembly("\n".join(parts), llvm.create_context())
+    module = llvm.parse_assembly(ir, llvm.create_context())
     code: bytes = _machine().emit_object(module)
     return code
 
 
-def _register(kernel: Kernel) -> Any:
+def load(code: bytes) -> Any:
+    """An engine that holds the object code, whose functions live as long as it does."""
     # The small code model needs all sections close together, which llvmlite's allocator ensures.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(), use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(kernel.code))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
+    return engine
+
+
+def _register(kernel: Kernel) -> Any:
+    engine = load(kernel.code)
     handler = ctypes.CFUNCTYPE(ctypes.c_void_p)(engine.get_function_address("handler"))
     # Until the back end has started, JAX would only queue the handler, and raise later.
     jax.local_devices(backend="cpu")

@@ -298,11 +298,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(compilations, tmp_path):
 
 def on_simulated_gpu(plan):
     """Stands for XLA's launch: this CPU runs the code of each thread in turn."""
-    machine = cpu._machine()  # noqa: SLF001
-    module = llvm.parse_assembly(cuda.thread_function(plan))
-    # LLVM's own allocator may put code and constants too far apart in a large process, and abort.
-    engine = llvm.create_mcjit_compiler(module, machine, use_lmm=True)
-    engine.finalize_object()
+    engine = cpu.load(cpu.object_code(cuda.thread_function(plan)))
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
 
     def launch(packed, rows):
