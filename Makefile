@@ -17,7 +17,8 @@ ON_LOWEST := \
 	tests/cli/test_command.py::test_a_run_reports_exports_and_is_never_overwritten
 # All that computes in JAX, and saving, resuming and the command.
 ON_NEWEST := \
-	$(addprefix tests/,agents control core envs export kernels memory networks ops testing training) \
+	$(addprefix tests/,agents control core envs export kernels memory networks ops platform testing training) \
+	tests/test_losses.py \
 	tests/runs/test_stored_formats.py \
 	tests/runs/test_resume.py::test_an_extended_run_equals_one_that_was_long_from_the_start \
 	tests/cli/test_command.py

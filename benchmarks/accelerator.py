@@ -16,7 +16,7 @@ import numpy as np
 import jaxrl
 from benchmarks.kept_runs import FIRST_SEED
 from jaxrl.runs.presets import ACCELERATOR
-from jaxrl.runs.standing import this_machine
+from jaxrl.runs.progress import this_machine
 
 ALGORITHMS = {"td3": jaxrl.TD3, "sac": jaxrl.SAC, "ppo": jaxrl.PPO}
 TOLERANCE = 1e-3
@@ -39,7 +39,7 @@ def find_accelerator():
 
 
 def disagreement(algorithm, device):
-    """The largest difference from the CPU's in the losses of a few updates, relative beyond 1."""
+    """The largest difference from the CPU's losses over a few updates; relative if above 1."""
     agent = ALGORITHMS[algorithm](matmul_precision="float32", update_every=16, batch_size=64)
     agent = agent if algorithm == "ppo" else agent.replace(warmup_steps=0, replay_size=1000)
 

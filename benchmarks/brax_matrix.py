@@ -1,4 +1,4 @@
-"""Trains a few PPO updates on every Brax environment with every back end, as a check."""
+"""Trains a few PPO updates on every Brax environment with every backend, as a check."""
 
 import argparse
 import itertools

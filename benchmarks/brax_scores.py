@@ -1,4 +1,4 @@
-"""Gives Brax's own trainers a fixed time on the spring back end, and prints their scores."""
+"""Gives Brax's own trainers a fixed time on the spring backend, and prints their scores."""
 
 import argparse
 import statistics
@@ -13,7 +13,7 @@ if __name__ == "__main__":
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=SETUPS)
     parser.add_argument("--seconds", type=float, default=300)
     arguments = parser.parse_args()
-    print("| Set-up | Steps | Median | Seeds | Seconds |\n|---|--:|--:|---|--:|")
+    print("| Configuration | Steps | Median | Seeds | Seconds |\n|---|--:|--:|---|--:|")
     for setup in arguments.setups:
         runs = [
             run_worker("brax", "brax_score.py", setup, seed, arguments.seconds)

@@ -49,7 +49,7 @@ def claims(controllers):
         "switching >= best expert": safe["switching"] >= max(experts),
         "mixing >= switching": safe["mixing"] >= safe["switching"],
         "students >= 97% safe": min(safe["direct student"], safe["robust student"]) >= 0.97,
-        "robust has the smaller bound": robust["lipschitz"] < direct["lipschitz"],
+        "robust has the smaller Lipschitz bound": robust["lipschitz"] < direct["lipschitz"],
     } | {
         f"robust >= direct under {name}": robust["safe_rate"][name] >= direct["safe_rate"][name]
         for name in ("noise", "attack")

@@ -1,6 +1,6 @@
 """Trains the driving preset on fresh seeds, with and without its schedule and its penalty.
 
-Every driver meets the same 200 layouts. Runs are kept in --out.
+Every policy is evaluated on the same 200 layouts. Runs are kept in --out.
 """
 
 import argparse
@@ -16,8 +16,7 @@ import jaxrl
 from benchmarks.kept_runs import FIRST_SEED, train_or_resume
 from benchmarks.peers import hardware
 from jaxrl.envs.driving.world import Boxes
-from jaxrl.runs.storage import checkpoints
-from jaxrl.runs.storage.checkpoint import MEMORY
+from jaxrl.runs.storage.checkpoint import MEMORY, read_newest
 from jaxrl.runs.storage.folder import RunFolder
 
 ENV = jaxrl.make_env("Driving-v0")
@@ -62,7 +61,7 @@ SIGHTS = {
 
 
 def play(driver):
-    """Means over the layouts: each ending, the steps, and the share of actions beyond ±0.9."""
+    """Means over the layouts: each outcome, the steps, and the fraction of actions beyond ±0.9."""
 
     def episode(key):
         def step(carried):
@@ -97,7 +96,7 @@ def figures(runs, sight=as_it_is):
 
 
 def bytes_per_distinct_byte(run):
-    """The stored replay's size, over that of the frames in it that differ in content."""
+    """The replay buffer's size, divided by that of the distinct frames in it."""
 
     def size(checkpoint):
         arrays = checkpoint.read(name for name in checkpoint.shapes if name.startswith(MEMORY))
@@ -111,7 +110,7 @@ def bytes_per_distinct_byte(run):
                 for x in ("obs", "next_obs")
             ]
     distinct = {frame.tobytes() for frames in stacks for frame in frames}
-    return checkpoints.read_newest(RunFolder(run.path), size) / sum(map(len, distinct)), rows
+    return read_newest(RunFolder(run.path), size) / sum(map(len, distinct)), rows
 
 
 def train(variant, out):
@@ -139,15 +138,15 @@ def report_variant(variant, runs):
 
 
 def report_preset(runs):
-    print("\n| Driver | Goal |\n|---|---|")
+    print("\n| Policy | Success rate |\n|---|---|")
     for name, sight in SIGHTS.items():
         print(f"| The preset, images {name} | {listed(figures(runs, sight)['is_success'])} |")
     steer = jax.jit(lambda speed: play(functools.partial(straight, speed))["is_success"])
     print(f"| Straight at the goal, at 2, 5 and 10 m/s | {listed(map(steer, (2, 5, 10)))} |")
     seconds = [run.summary["compile_seconds"] + run.summary["wall_seconds"] for run in runs]
-    print(f"\nSeconds a seed, with compilation: {listed(seconds, '.0f')}")
+    print(f"\nSeconds per seed, with compilation: {listed(seconds, '.0f')}")
     for ratio, rows in map(bytes_per_distinct_byte, runs):
-        print(f"Replay of {rows:,} transitions: {ratio:.3f} times its distinct frames")
+        print(f"Replay buffer of {rows:,} transitions: {ratio:.3f} times its distinct frames")
 
 
 if __name__ == "__main__":
@@ -156,7 +155,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("runs/driving"))
     arguments = parser.parse_args()
     trained = {variant: train(variant, arguments.out) for variant in arguments.variants}
-    print("| Variant | Goal | On the way | Collision | Stall | Steps | Saturated |")
+    print("| Variant | Success rate | In training | Collision | Stall | Steps | Saturated |")
     print("|---|---|---|--:|--:|--:|--:|")
     for variant, runs in trained.items():
         report_variant(variant, runs)

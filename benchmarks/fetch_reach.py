@@ -1,7 +1,7 @@
-"""Trains DDPG with HER on FetchReach in jaxrl and in Stable-Baselines3, in turns.
+"""Trains DDPG with HER on FetchReach in jaxrl and in Stable-Baselines3, alternately.
 
-Both get the preset's networks, batch, cadence and steps. A time is that of a fresh process from its
-start to its end, with its imports, compilation and last evaluation.
+Both get the preset's networks, batch size, update frequency and steps. Each is timed in a fresh
+process from start to exit, including imports, compilation and the final evaluation.
 """
 
 import argparse

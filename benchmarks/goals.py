@@ -56,7 +56,7 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--out", type=Path, default=Path("runs/goals"))
     arguments = parser.parse_args()
-    print("| Agent | Task | Steps | Success | Seeds | Met the reward in training |")
+    print("| Agent | Task | Steps | Success | Seeds | Reached the goal in training |")
     print("|---|---|--:|--:|---|---|")
     for task in arguments.tasks:
         for row in measure(task, arguments.out):

@@ -51,7 +51,7 @@ def rollout_in_c(env, states, actions):
 
 
 def physics_row(task):
-    """Random actions, from states that have had some. The contenders take turns."""
+    """Times random actions from warmed-up states, alternating between the simulators."""
     envs = {name: physics_of(robots.make(task, kernel=kernel)) for name, kernel in PATHS.items()}
     fused = envs["kernel"]
     shape = STEPS, ENVS, *fused.spec.action_space.shape
@@ -133,7 +133,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help="such as ant/spring or CheetahRun; by default all")
     parser.add_argument("--only", choices=["physics", "training"])
-    parser.add_argument("--repeats", type=int, default=1, help="of each training")
+    parser.add_argument("--repeats", type=int, default=1, help="repetitions of each training run")
     arguments = parser.parse_args()
     if arguments.only != "physics":
         report_training(arguments.repeats)

@@ -1,4 +1,4 @@
-"""Kills runs with SIGKILL, resumes them, and compares each with a twin that was never stopped.
+"""Kills runs with SIGKILL, resumes them, and compares each with an uninterrupted run.
 
 A task's first kill comes while it compiles, and the others at a uniformly random time of its
 training. Every second one then waits for a save to begin.
@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from jaxrl.runs.storage import checkpoints
+from jaxrl.runs.storage.checkpoint import oldest_first, read_newest
 from jaxrl.runs.storage.folder import RunFolder
 
 TASKS = {
@@ -50,7 +50,7 @@ def is_saving(folder):
 
 def outcome(folder):
     """The last checkpoint's bytes, and the logs without their times."""
-    arrays = checkpoints.read_newest(RunFolder(folder), lambda last: last.read(last.shapes))
+    arrays = read_newest(RunFolder(folder), lambda last: last.read(last.shapes))
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return (
         {name: array.tobytes() for name, array in arrays.items()},
@@ -81,9 +81,9 @@ def kill_once(task, folder, seconds, number):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--kills", type=int, default=6, help="per task")
+    parser.add_argument("--kills", type=int, default=6, help="kills per task")
     arguments, lost = parser.parse_args(), 0
-    print("| Task | Kills | During a save | Before any checkpoint | Equal to the twin |")
+    print("| Task | Kills | During a save | Before any checkpoint | Identical |")
     print("|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{scratch}/compiled")
@@ -96,11 +96,11 @@ def main():
                 if not kill_once(task, folder, seconds, kills):
                     continue
                 kills, saving = kills + 1, saving + is_saving(folder)
-                early += not checkpoints.oldest_first(RunFolder(folder))
+                early += not oldest_first(RunFolder(folder))
                 equal += launch("resume", folder).wait() == 0 and outcome(folder) == outcome(whole)
             lost += kills - equal
             print(f"| `{task}` | {kills} | {saving} | {early} | {equal} |", flush=True)
-    sys.exit(f"{lost} runs differ from their twins" if lost else 0)
+    sys.exit(f"{lost} runs differ from the uninterrupted run" if lost else 0)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from benchmarks.peers import hardware, run_worker
 EPISODES = 10
 # CleanRL reports the returns of training's last episodes; the other sources evaluate.
 LAST_TRAINING_STEPS = 50_000
-# task: (flags, the published mean and deviation, or "sb3" for a run beside SB3's)
+# task: (flags, the published mean and standard deviation, or "sb3" for a run beside SB3's)
 TASKS = {
     "td3/HalfCheetah": ("--steps 250k --num-seeds 3 --set eval_every=100k", None),
     "ppo/HalfCheetah": ("--num-seeds 3 --set eval_every=0", (1443, 46)),
@@ -67,7 +67,7 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--out", type=Path, default=Path("runs/mujoco"))
     arguments = parser.parse_args()
-    print("| Task | Steps | Mean | Seeds | Noise-free | Beside |\n|---|--:|--:|---|--:|---|")
+    print("| Task | Steps | Mean | Seeds | Deterministic | Reference |\n|---|--:|--:|---|--:|---|")
     for task in arguments.tasks:
         print(measure(task, arguments.out), flush=True)
     print(f"\nHardware: {hardware()}")

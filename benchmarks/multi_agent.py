@@ -48,7 +48,7 @@ def talk(out):
 
 
 def in_mpe2(policy, **arguments):
-    """The mean return over agents and episodes, from the same starts for every policy."""
+    """The mean return over agents and episodes, from the same initial states for every policy."""
     env, total = simple_spread_v4.parallel_env(**arguments), 0.0
     for seed in range(MPE2_EPISODES):
         obs, _ = env.reset(seed=seed)
@@ -83,7 +83,7 @@ def tag(out):
         train(out, "maddpg", "Tag-v0"),
         train(out, "maddpg", "Tag-v0", "0", steps=1),
     )
-    for explore, mode in ((False, "noise-free"), (True, "exploring")):
+    for explore, mode in ((False, "deterministic"), (True, "exploring")):
         for name, predators in {"trained": trained, "untrained": untrained}.items():
             match = predators.against(trained, "agent")
             catches = scores(match, "eval_return/adversary_0", explore=explore) / CATCH_REWARD
@@ -91,7 +91,7 @@ def tag(out):
 
 
 def accuracy(run, env, state):
-    """The share of the opponent's moves that the row player foresees in a noise-free episode."""
+    """The row player's accuracy in predicting the opponent's moves, in a deterministic episode."""
 
     def play(carried, key):
         world, seen = carried
@@ -114,7 +114,7 @@ def games(out):
 
     task, pennies = "Matching pennies, alternating opponent", "MatchingPennies-v0"
     run, env = train(out, "i3q", pennies, opponent="alternating"), jaxrl.make_env(pennies)
-    row(task, "moves foreseen", jax.vmap(lambda x: accuracy(run, env, x))(run.agent_state), 3)
+    row(task, "prediction accuracy", jax.vmap(lambda x: accuracy(run, env, x))(run.agent_state), 3)
     row(task, "I3Q's payoff", payoff(run), 3)
     run = train(out, "i3q", pennies, "stateless", player="stateless", opponent="alternating")
     row(task, "a stateless learner's payoff", payoff(run), 3)
@@ -133,7 +133,7 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--out", type=Path, default=Path("runs/multi_agent"))
     arguments = parser.parse_args()
-    print("| Task | Figure | Mean | Seeds |\n|---|---|--:|---|")
+    print("| Task | Metric | Mean | Seeds |\n|---|---|--:|---|")
     for name in arguments.tasks:
         TASKS[name](arguments.out)
     print(f"\nHardware: {hardware()}")

@@ -49,7 +49,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-    print("| Figure | First | Second | Ratio |\n|---|--:|--:|--:|")
+    print("| Metric | First | Second | Ratio |\n|---|--:|--:|--:|")
     for figure, (name, *sides) in FIGURES.items():
         rounds = [[measure(name, *side) for side in sides] for _ in range(repeats)]
         first, second = map(statistics.median, zip(*rounds, strict=True))

@@ -1,6 +1,6 @@
-"""What logging, evaluation and checkpoints cost at their default cadence, in time and in memory.
+"""What logging, evaluation and checkpoints cost at their default intervals, in time and in memory.
 
-Each task runs for about two minutes on two cores, and then for a tenth of the steps.
+Each task runs once in full, and then for a tenth of the steps.
 """
 
 import argparse

@@ -66,17 +66,17 @@ def python_for(library):
     return python
 
 
-def with_cache_in(folder):
-    """The environment variables of a process that has no other cache, and finds this jaxrl."""
+def with_cache_in(folder, source=HERE.parent):
+    """The environment variables of a process with no other cache, and the jaxrl in `source`."""
     inherited = {name: x for name, x in os.environ.items() if "CACHE" not in name}
-    return inherited | {"XDG_CACHE_HOME": str(folder), "PYTHONPATH": str(HERE.parent)}
+    return inherited | {"XDG_CACHE_HOME": str(folder), "PYTHONPATH": str(source)}
 
 
-def run_worker(library, script, *arguments, cache=None):
+def run_worker(library, script, *arguments, cache=None, source=HERE.parent):
     """Runs a script of `workers/` in a fresh process, and returns the JSON of its last line."""
     command = [python_for(library), HERE / "workers" / script, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as scratch:
-        variables = with_cache_in(cache or scratch)
+        variables = with_cache_in(cache or scratch, source)
         done = subprocess.run(
             command, cwd=scratch, env=variables, capture_output=True, text=True, check=False
         )

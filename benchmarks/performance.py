@@ -33,7 +33,7 @@ def draw(races):
         axes.axhline(RACES[task].score, color="gray", linestyle=":")
         axes.set(title=task, xlabel="seconds from process start", xlim=(0, None))
         axes.legend(fontsize="small")
-    figure.axes[0].set_ylabel("noise-free return")
+    figure.axes[0].set_ylabel("deterministic return")
     return figure
 
 

@@ -1,4 +1,4 @@
-"""How time and memory grow with ten times the steps, the replay, the environments or the seeds."""
+"""Measures time and memory with 10× the steps, replay buffer size, environments or seeds."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from benchmarks.works import PPO, TD3
 
 # Pendulum's two observations, action and reward as floats, and three flags.
 BYTES_PER_TRANSITION = 4 * (3 + 3 + 1 + 1) + 3
-# Each replay is full before the first update.
+# Each replay buffer is full before the first update.
 A = TD3 | {"steps": 2000, "replay_size": 100_000, "warmup_steps": 100_000}
 C = PPO | {"steps": 204_800}
 CASES = {
@@ -37,7 +37,7 @@ def measure(repeats=3):
 
 
 def report(results):
-    print("| Case | µs per step | Ratio | Peak MB beyond the replay | Ratio |")
+    print("| Case | µs per step | Ratio | Peak MB beyond the replay buffer | Ratio |")
     print("|---|--:|--:|--:|--:|")
     for case, runs in results.items():
         base, peak = results[case.partition(",")[0]], median(runs, "peak_bytes")

@@ -1,8 +1,8 @@
 """Trains the presets with the `jaxrl` command on fresh seeds, and prints their scores.
 
-Built-in tasks are judged on Gymnasium's own environments, with all seeds in one run. The others
-are judged on their own, with one process per seed. The seconds are the slowest process's: the first
-compiles from nothing, and the others reuse its programs.
+Built-in tasks are evaluated on Gymnasium's own environments, with all seeds in one run. The others
+are evaluated on the training environment, with one process per seed. The seconds are the slowest
+process's: the first compiles with a cold cache, and the others reuse its programs.
 """
 
 import argparse

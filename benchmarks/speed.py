@@ -1,4 +1,8 @@
-"""Runs the same work in jaxrl and its peers, in turns, and prints the ratios of their speeds."""
+"""Runs the same benchmarks in jaxrl and other libraries, interleaved, and compares throughput.
+
+The IDs are A: TD3 on Pendulum; B: wide TD3 on Pendulum; C: PPO on CartPole; D: PPO on Brax's
+inverted pendulum; E: TD3 on HalfCheetah; F: PPO on HalfCheetah; G: PPO on Pong.
+"""
 
 import argparse
 import json
@@ -43,7 +47,7 @@ def is_peer(library):
 
 
 def report(results):
-    print("| Work | Library | Steps/s | Range | Compile s | Against the fastest peer |")
+    print("| Benchmark | Library | Steps/s | Range | Compile s | Against the fastest peer |")
     print("|---|---|--:|--:|--:|--:|")
     for work, by_library in results.items():
         peer = max((median(runs) for x, runs in by_library.items() if is_peer(x)), default=0)
@@ -62,10 +66,12 @@ def report(results):
     for work, by_library in results.items():
         ours = by_library["jaxrl"]
         if LIMIT in by_library:
-            print(f"{work} runs at {median(ours) / median(by_library[LIMIT]):.0%} of its {LIMIT}.")
+            print(
+                f"Benchmark {work}: {median(ours) / median(by_library[LIMIT]):.0%} of its {LIMIT}."
+            )
         if "rejax" in by_library:
             share = median(ours, "compile_seconds") / median(by_library["rejax"], "compile_seconds")
-            print(f"{work} compiles in {share:.0%} of Rejax's time.")
+            print(f"Benchmark {work} compiles in {share:.0%} of Rejax's time.")
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def measure(repeats=3):
 
 def report(results):
     imports = statistics.median(results[IMPORTS])
-    print("| What | Seconds | Range | Beyond the imports |\n|---|--:|--:|--:|")
+    print("| What | Seconds | Range | Without imports |\n|---|--:|--:|--:|")
     for name, times in results.items():
         seconds = statistics.median(times)
         beyond = f"{seconds - imports:.2f}" if name.startswith(tuple(TASKS)) else ""

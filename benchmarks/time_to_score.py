@@ -76,7 +76,7 @@ def describe(result):
 
 
 def report(results):
-    print("| Task | Library | Median s | Seeds | jaxrl is sooner by |\n|---|---|--:|---|--:|")
+    print("| Task | Library | Median s | Seeds | jaxrl's speed-up |\n|---|---|--:|---|--:|")
     for task, race in results.items():
         ours = median_seconds(race["runs"]["jaxrl"])
         for name, runs in race["runs"].items():

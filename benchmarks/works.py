@@ -1,4 +1,4 @@
-"""The pieces of work that every library runs alike."""
+"""The throughput benchmarks, which every library runs with the same hyperparameters."""
 
 from benchmarks.peers import ON_PEERS_JAX
 
@@ -59,7 +59,7 @@ WORKS = {
 
 
 def td3_flops(settings):
-    """Those of the products in a step on Pendulum, where the actor learns on every second."""
+    """Matmul FLOPs of one step on Pendulum, with an actor update on every second step."""
     first, second = settings["hidden"]
     deeper = first * second + second
     actor, critic = 3 * first + deeper, 4 * first + deeper

@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 
 import jaxrl
+from jaxrl.agents.ppo import Minibatch
 from jaxrl.control.assessment import Assessment
 from jaxrl.control.result import PipelineResult
 from jaxrl.control.simulation import Trajectories
 from jaxrl.core.settings import Settings
+from jaxrl.envs.vector import Episodes
 from jaxrl.runs.views.recording import Recording
 from jaxrl.training.loop import RunState
 
@@ -18,21 +20,26 @@ INTRODUCTION = """# API reference
 Names that neither this page nor another shows are private, and may change. `make api` writes this
 page from the docstrings. The agents' settings are in [algorithms/](algorithms/README.md).
 """
-RESULTS = RunState, Recording, Assessment, Trajectories, PipelineResult
+RESULTS = RunState, Episodes, Minibatch, Recording, Assessment, Trajectories, PipelineResult
 # Users get these from functions, and do not build them.
-NOT_BUILT = jaxrl.Learner, jaxrl.Run, jaxrl.Sweep, jaxrl.Environment, *RESULTS
+NOT_BUILT = jaxrl.Learner, jaxrl.Run, jaxrl.Sweep, jaxrl.Environment, jaxrl.Memory, *RESULTS
 # The library's layers call these across modules.
 INTERNAL = {
-    "advance", "assert_action", "assert_obs", "check_spec", "clip", "create", "descend",
-    "draw_start", "groups", "has_part", "learned", "select_agents", "set_goal", "with_time_limit",
+    "advance", "assert_action", "assert_obs", "check_spec", "clip", "create", "descend", "draw",
+    "draw_start", "gather", "groups", "has_part", "init_networks", "learned", "mix_in_random",
+    "select_agents", "set_goal", "window", "with_time_limit",
 }  # fmt: skip
+# Overrides that say more than their bases do.
+RESTATED = {(jaxrl.ReplayBuffer, name) for name in ("init", "add", "sample")}
+RESTATED.add((jaxrl.PrioritizedReplayBuffer, "write_back"))
+PRIVATE_PARAMETERS = {"self", "cls", "frames", "multi_agent"}
 
 
 def signature(function):
     parameters = [
         each.replace(annotation=each.empty)
         for each in inspect.signature(function).parameters.values()
-        if each.name != "self"
+        if each.name not in PRIVATE_PARAMETERS
     ]
     text = str(inspect.Signature(parameters))
     return re.sub(r"<class '([\w.]+)'>", r"\1", re.sub(r"=Range\(.*?\)", "=any", text))
@@ -51,10 +58,12 @@ def members(kind):
     bases = [base for base in kind.__mro__[1:] if getattr(jaxrl, base.__name__, None) is base]
     for name in dict.fromkeys(name for base in kind.__mro__ for name in vars(base)):
         member = inspect.getattr_static(kind, name)
-        function = getattr(member, "fget", member)
+        function = getattr(member, "fget", getattr(member, "__func__", member))
         is_public = name == "__call__" or not (name.startswith("_") or name in INTERNAL)
+        is_public &= not isinstance(member, classmethod) or kind is jaxrl.AddOn
         is_ours = inspect.isfunction(function) and function.__module__.startswith("jaxrl")
-        if is_public and is_ours and not any(name in dir(base) for base in bases):
+        is_new = not any(name in dir(base) for base in bases) or (kind, name) in RESTATED
+        if is_public and is_ours and is_new:
             call = "" if isinstance(member, property) else signature(function)
             yield f"#### `{kind.__name__}.{name}{call}`\n\n{as_markdown(getattr(kind, name))}"
 
@@ -71,7 +80,7 @@ def entries(name, thing):
 
 def page():
     parts = [INTRODUCTION.strip()]
-    for package in (jaxrl, jaxrl.testing, jaxrl.control, jaxrl.export):
+    for package in (jaxrl, jaxrl.losses, jaxrl.testing, jaxrl.control, jaxrl.export):
         things = {name: getattr(package, name) for name in sorted(package.__all__, key=str.lower)}
         things = {name: thing for name, thing in things.items() if not inspect.ismodule(thing)}
         links = ", ".join(f"`{name}`" for name in things)

@@ -7,10 +7,10 @@ import numpy as np
 import jaxrl
 from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.agents.registry import ALGORITHMS
-from jaxrl.training.collection import Collector
-from jaxrl.training.devices import choose_layout
-from jaxrl.training.members import Members
-from jaxrl.training.tally import read
+from jaxrl.training.collect import Collector
+from jaxrl.training.metrics import read
+from jaxrl.training.population import Population
+from jaxrl.training.sharding import choose_layout
 
 KEY = jax.random.key(0)
 # For tests of code that all off-policy agents share.
@@ -81,16 +81,16 @@ def gather(agent, env, num_envs, steps, key=KEY, state=None):
 
     def run(state):
         state = agent.init(key, env.spec) if state is None else state
-        *collected, tally = collector.collect(agent, state, collector.init(agent, state, key), key)
-        return *collected, read(tally)
+        *collected, sums = collector.collect(agent, state, collector.init(agent, state, key), key)
+        return *collected, read(sums)
 
     return jax.jit(run)(state)
 
 
 def placed(agent, loop, seeds, devices=1):
-    """The first arguments of any `Programs`."""
+    """The first arguments of any `Trainer`."""
     layout = choose_layout(devices, seeds, loop.env, data_parallel=seeds == 1)
-    return Members.of(agent, range(seeds)), loop, layout
+    return Population.of(agent, range(seeds)), loop, layout
 
 
 def fit(agent, env, steps, num_envs=1, key=KEY):

@@ -1,4 +1,4 @@
-"""Trains with one of Brax's trainers on the spring back end, and logs noise-free scores."""
+"""Trains with one of Brax's trainers on the spring backend, and logs deterministic scores."""
 
 import importlib
 

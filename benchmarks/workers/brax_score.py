@@ -1,4 +1,4 @@
-"""Train with Brax's own trainer for a fixed time, then score the noise-free policy.
+"""Train with Brax's own trainer for a fixed time, then score the deterministic policy.
 
 Usage: brax_score.py SETUP SEED SECONDS. Prints one JSON line.
 """

@@ -1,4 +1,4 @@
-"""Measures the best rate that JAX reaches in a large float32 product."""
+"""Measures the best FLOP/s that JAX reaches in a large float32 matmul."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Trains Rejax in one compiled call, and logs noise-free scores from within it."""
+"""Trains Rejax in one compiled call, and logs deterministic scores from within it."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Trains Stable-Baselines3's DDPG with HER, and rates its noise-free policy."""
+"""Trains Stable-Baselines3's DDPG with HER, and evaluates its deterministic policy."""
 
 import gymnasium
 import gymnasium_robotics  # noqa: F401 - It registers the tasks.
@@ -20,7 +20,7 @@ model = DDPG(
     buffer_size=job["replay_size"],
     learning_starts=job["warmup_steps"],
     batch_size=job["batch_size"],
-    # Its targets move on every update.
+    # SB3 updates its target networks on every gradient step.
     tau=1 - (1 - job["tau"]) ** (1 / job["target_delay"]),
     gamma=job["gamma"],
     train_freq=job["update_every"],

@@ -1,4 +1,4 @@
-"""Trains Stable-Baselines3 or SBX, and logs noise-free scores. Evaluation is off the clock."""
+"""Trains Stable-Baselines3 or SBX, and logs deterministic scores. Evaluation is off the clock."""
 
 import importlib
 import time

@@ -1,4 +1,4 @@
-"""Trains Stable-Baselines3's SAC or DDPG, and scores its noise-free policy."""
+"""Trains Stable-Baselines3's SAC or DDPG, and scores its deterministic policy."""
 
 import numpy as np
 import stable_baselines3

@@ -1,4 +1,4 @@
-"""What all agents have in common: the four functions, and the settings that share a name."""
+"""What all agents have in common: their functions, their hooks, and shared hyperparameters."""
 
 import abc
 from collections.abc import Callable, Mapping
@@ -6,9 +6,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxrl._platform.keys import key_for
+from jaxrl._platform.precision import Precision
 from jaxrl.agents.learner import Learner, OptimizerFactory, clip_gradients
 from jaxrl.agents.normalizer import Normalizer
 from jaxrl.agents.state import AgentState
@@ -16,20 +19,26 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Settings, static, traced
 from jaxrl.core.spaces import Box
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import Key, Metrics, PyTree, Transition
+from jaxrl.core.types import TD_ERROR, Key, Metrics, PyTree, Transition, has_row_errors
 from jaxrl.core.values import FRACTION, POSITIVE, SIZE, SIZE_OR_ZERO, or_default
+from jaxrl.envs.registry import AnyEnv
+from jaxrl.memory.base import Memory
+from jaxrl.memory.rollout import Rollout
 from jaxrl.networks.cnn import Vision, keyed_entries, read_layers
 from jaxrl.networks.default import Network
 from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation, Style
 from jaxrl.ops import replicas
-from jaxrl.ops.precision import Precision
 from jaxrl.ops.schedules import Decay, decay_factor
 
 State = TypeVar("State", bound=AgentState)
 
 
+Learners = TypeVar("Learners", Learner, tuple[Learner, Learner])
 Loss = Callable[[PyTree], tuple[jax.Array, Metrics]]
+
+# Under Adam's square root, whose gradient at 0 would make meta-gradients NaN.
+_ADAM_EPS_ROOT = 1e-30
 
 
 class Agent(Settings, Generic[State], abc.ABC):
@@ -46,31 +55,47 @@ class Agent(Settings, Generic[State], abc.ABC):
     plays_several: ClassVar[bool] = False
 
     gamma: float = traced(0.99, "Discount factor.", FRACTION)
-    learning_rate: float = traced(3e-4, "Step size of the optimiser.", POSITIVE)
-    critic_learning_rate: float | None = traced(None, "Default: `learning_rate`.", POSITIVE)
-    learning_rate_decay: Decay | None = static(None, "Takes both learning rates to 0.")
-    schedule_steps: float | None = traced(None, "Length of the decay. Default: `steps`.", POSITIVE)
+    learning_rate: float = traced(3e-4, "Learning rate of the optimiser.", POSITIVE)
+    critic_learning_rate: float | None = traced(
+        None, "Learning rate of the critic. Default: `learning_rate`.", POSITIVE
+    )
+    learning_rate_decay: Decay | None = static(
+        None, "Schedule that anneals both learning rates to 0."
+    )
+    schedule_steps: float | None = traced(
+        None, "Environment steps over which schedules anneal. Default: `steps`.", POSITIVE
+    )
     max_grad_norm: float | None = traced(None, "Clips the gradient's global norm.", POSITIVE)
-    adam_epsilon: float = traced(1e-8, "Epsilon of the default optimiser.", POSITIVE)
-    batch_size: int = static(256, "Rows per gradient step.", SIZE)
+    adam_epsilon: float = traced(1e-8, "Epsilon of the default optimiser, Adam.", POSITIVE)
+    batch_size: int = static(256, "Transitions per gradient step.", SIZE)
     update_every: int = static(1, "Steps that each environment takes between updates.", SIZE)
-    hidden: tuple[int, ...] = static((256, 256), "Widths of the hidden layers.", SIZE)
-    critic_hidden: tuple[int, ...] | None = static(None, "Default: `hidden`.", SIZE)
+    hidden: tuple[int, ...] = static((256, 256), "Hidden layer sizes.", SIZE)
+    critic_hidden: tuple[int, ...] | None = static(
+        None, "Hidden layer sizes of the critic. Default: `hidden`.", SIZE
+    )
     activation: Activation = static("relu", "Activation of the hidden layers.")
-    layer_norm: bool = static(False, "Normalises the hidden layers before their activation.")
-    critic_layer_norm: bool | None = static(None, "Default: `layer_norm`.")
-    matmul_precision: Precision = static(None, "Of the default networks' products. Default: JAX's.")
+    layer_norm: bool = static(False, "Applies LayerNorm before each hidden layer's activation.")
+    critic_layer_norm: bool | None = static(
+        None, "Applies LayerNorm in the critic. Default: `layer_norm`."
+    )
+    matmul_precision: Precision = static(
+        None, "Precision of the default networks' matmuls. Default: JAX's."
+    )
     cnn: tuple[str, ...] | None = static(
         None,
         "Convolutions on images, as in `32/8/4,64/4/2`, or by key, as in `eye:16/4/2,map:8/3/1`. "
         "Default: by the image's size.",
     )
     cnn_features: int | None = static(
-        None, "Width of the layer after them; 0 for none. Default: likewise.", SIZE_OR_ZERO
+        None,
+        "Size of the dense layer after the convolutions; 0 for none. Default: by the image's size.",
+        SIZE_OR_ZERO,
     )
-    cnn_activation: Activation = static("relu", "Activation of those layers.")
+    cnn_activation: Activation = static("relu", "Activation of the CNN's layers.")
     normalize_obs: bool = static(False, "Standardises observations, clipped to ±5.")
-    normalize_reward: bool = static(False, "Scales rewards by the running return's deviation.")
+    normalize_reward: bool = static(
+        False, "Divides rewards by the standard deviation of the discounted return."
+    )
     actor: nn.Module | None = static(None, "A Flax module in place of the default actor.")
     critic: nn.Module | None = static(None, "A Flax module in place of the default critic.")
     optimizer: OptimizerFactory | None = static(
@@ -90,7 +115,7 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     @abc.abstractmethod
     def init(self, key: Key, spec: EnvSpec) -> State:
-        """Draws the networks and starts the optimisers."""
+        """Initialises the networks and the optimisers."""
 
     def init_carry(self, num_envs: int, spec: EnvSpec | None = None) -> PyTree:
         """What `act` keeps per environment, as it is at the start of an episode.
@@ -118,7 +143,7 @@ class Agent(Settings, Generic[State], abc.ABC):
             carry: From `init_carry` or the last call.
             key: Draws the exploration.
             step: Environment steps so far. Without it, there is no random warm-up.
-            explore: Static. False gives the noise-free action.
+            explore: Static. False gives the deterministic action.
 
         Returns:
             Actions in [-1, 1] or 0..n-1, extras to store with the transition, and the next carry.
@@ -136,6 +161,34 @@ class Agent(Settings, Generic[State], abc.ABC):
         self, state: State, batch: PyTree, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[State, Metrics]:
         """Learns from raw data. `learning_rate_decay` needs `step`, the steps taken so far."""
+
+    def make_memory(self, env: AnyEnv) -> Memory:
+        """The memory that the training loop fills, and samples the input of `update` from.
+
+        The loop calls this while it traces, so the memory may hold traced settings.
+        """
+        return Rollout()
+
+    def update_schedule(self) -> tuple[int, int]:
+        """The steps before the first update, and the updates after every `update_every` steps."""
+        return 0, 1
+
+    def draw_goals(self, state: State, key: Key, count: int) -> jax.Array | None:
+        """`[count, *goal_shape]` goals for new training episodes; `None` leaves the environment's.
+
+        If it is overridden, `observe` gets transitions with their `success`.
+        """
+        return None
+
+    @property
+    def chooses_goals(self) -> bool:
+        """Whether `draw_goals` is overridden."""
+        return type(self).draw_goals is not Agent.draw_goals
+
+    @property
+    def has_schedule(self) -> bool:
+        """Whether anything is annealed over `schedule_steps`."""
+        return self.learning_rate_decay is not None
 
     def check_spec(self, spec: EnvSpec) -> None:
         """Raises `InputError` if it is for another number of agents, or for other images."""
@@ -161,7 +214,7 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     def init_learner(self, params: PyTree, *, is_critic: bool = False) -> Learner:
         """For a subclass's `init`: parameters with the state of the agent's optimiser."""
-        return Learner.create(params, self._optimizer(self._learning_rate(is_critic)))
+        return Learner(params, self._optimizer(self._learning_rate(is_critic)).init(params))
 
     def make_network(
         self, spec: EnvSpec, outputs: int, *, is_critic: bool = False, privileged: bool = False
@@ -172,22 +225,77 @@ class Agent(Settings, Generic[State], abc.ABC):
         to `[batch, outputs]`. It reads a `privileged_state` only if it is `privileged`.
         """
         inputs = inputs_of(spec, privileged=privileged)
-        own, hidden, style = self.actor, self.hidden, self._style
-        if is_critic:
-            own, hidden, style = self.critic, self._critic_hidden, self._critic_style
-        return or_default(own, Network(inputs, self._vision(), hidden, outputs, style))
+        hidden = self._critic_hidden if is_critic else self.hidden
+        style = self._critic_style if is_critic else self._style
+        default = Network(inputs, self._vision(), hidden, outputs, style)
+        return or_default(self.critic if is_critic else self.actor, default)
 
     def minimize(
-        self, loss: Loss, learner: Learner, step: ArrayLike | None, *, is_critic: bool = False
-    ) -> tuple[Learner, Metrics]:
-        """For a subclass's `update`: one step of the optimiser, at the rate that is due at `step`.
+        self,
+        loss: Loss,
+        learner: Learners,
+        step: ArrayLike | None,
+        *,
+        is_critic: bool = False,
+        name: str | None = None,
+        weight: jax.Array | None = None,
+        learning_rate: ArrayLike | None = None,
+    ) -> tuple[Learners, Metrics]:
+        """For a subclass's `update`: one gradient step, averaged over devices and then clipped.
 
-        `loss` maps the learner's parameters to a scalar and a dict of metrics. The gradients and
-        the metrics are averaged over the devices, and the gradients then clipped.
+        Args:
+            loss: Maps the parameters to a scalar or `[batch]` loss, and a dict of scalar metrics.
+                A `td_error` among them may be `[..., batch]`. Beside a `[batch]` loss without a
+                `weight` it is dropped, so that an update reports scalars only.
+            learner: From `init_learner`; or an `(actor, critic)` pair, whose parameters `loss` gets
+                as a pair, and whose gradients are clipped together by `max_grad_norm`.
+            step: The environment steps so far, for `learning_rate_decay`.
+            is_critic: Applies the critic's own learning rate, clipping and weight decay.
+            name: Adds the mean loss to the metrics under this name.
+            weight: `batch.weight`: importance weights of a `[batch]` loss, or `None`.
+            learning_rate: For an auxiliary model: its own rate, without schedule or clipping.
+
+        Returns:
+            The learner after the step, and the metrics.
         """
-        (_, metrics), gradients = replicas.value_and_grad(loss, learner.params, has_aux=True)
+
+        def objective(params: PyTree) -> tuple[jax.Array, Metrics]:
+            value, metrics = loss(params)
+            if weight is None and jnp.ndim(value) and has_row_errors(metrics):
+                metrics = {key: metrics[key] for key in metrics if key != TD_ERROR}
+            value = _mean_loss(value, weight)
+            return value, metrics | ({name: value} if name else {})
+
+        if isinstance(learner, tuple):
+            if is_critic or learning_rate is not None:
+                raise InputError(
+                    "an (actor, critic) pair takes neither is_critic nor learning_rate"
+                )
+            actor, critic = learner
+            gradients, metrics = replicas.grad(objective, (actor.params, critic.params))
+            actor_gradients, critic_gradients = clip_gradients(gradients, self.max_grad_norm)
+            actor = self._descend(actor, actor_gradients, step, is_critic=False)
+            critic = self._descend(critic, critic_gradients, step, is_critic=True)
+            pair: Any = actor, critic
+            return pair, metrics
+        gradients, metrics = replicas.grad(objective, learner.params)
+        if learning_rate is not None:
+            return learner.descend(gradients, self._optimizer(learning_rate)), metrics
         gradients = clip_gradients(gradients, self._max_grad_norm(is_critic))
-        return learner.descend(gradients, self._optimizer_at(step, is_critic=is_critic)), metrics
+        return self._descend(learner, gradients, step, is_critic=is_critic), metrics
+
+    def learning_rate_at(self, step: ArrayLike | None, *, is_critic: bool = False) -> ArrayLike:
+        """The learning rate after so many environment steps."""
+        rate = self._learning_rate(is_critic)
+        if self.learning_rate_decay is None:
+            return rate
+        if step is None or self.schedule_steps is None:
+            raise InputError("learning_rate_decay needs schedule_steps and update(..., step=...)")
+        return decay_factor(self.learning_rate_decay, step / self.schedule_steps) * rate
+
+    def replica_key(self, key: Key) -> Key:
+        """For noise in `update`: a key under which each device's rows get noise of their own."""
+        return key_for(self, replicas.own(key))
 
     @property
     def _critic_hidden(self) -> tuple[int, ...]:
@@ -212,23 +320,16 @@ class Agent(Settings, Generic[State], abc.ABC):
             self.matmul_precision,
         )
 
-    def _decay(self, step: ArrayLike | None) -> ArrayLike:
-        """The schedule's factor on the learning rates."""
-        if self.learning_rate_decay is None:
-            return 1.0
-        if step is None or self.schedule_steps is None:
-            raise InputError("learning_rate_decay needs schedule_steps and update(..., step=...)")
-        return decay_factor(self.learning_rate_decay, step / self.schedule_steps)
-
     def _optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         if self.optimizer is not None:
             return self.optimizer(learning_rate)
-        return optax.adam(learning_rate, eps=self.adam_epsilon)
+        return optax.adam(learning_rate, eps=self.adam_epsilon, eps_root=_ADAM_EPS_ROOT)
 
-    def _optimizer_at(
-        self, step: ArrayLike | None, *, is_critic: bool = False
-    ) -> optax.GradientTransformation:
-        return self._optimizer(self._decay(step) * self._learning_rate(is_critic))
+    def _descend(
+        self, learner: Learner, gradients: PyTree, step: ArrayLike | None, *, is_critic: bool
+    ) -> Learner:
+        optimizer = self._optimizer(self.learning_rate_at(step, is_critic=is_critic))
+        return learner.descend(gradients, optimizer)
 
     def _learning_rate(self, is_critic: bool) -> float:
         return or_default(self.critic_learning_rate if is_critic else None, self.learning_rate)
@@ -237,4 +338,20 @@ class Agent(Settings, Generic[State], abc.ABC):
         return self.max_grad_norm
 
 
+def _mean_loss(loss: jax.Array, weight: jax.Array | None) -> jax.Array:
+    if jnp.ndim(loss) > 1:
+        raise InputError(f"a loss must be a scalar or [batch], not of the shape {loss.shape}")
+    if weight is None:
+        return jnp.mean(loss)
+    if jnp.shape(loss) != weight.shape:
+        raise InputError("importance weights need a loss for each row; return it without its mean")
+    return jnp.mean(weight * loss)
+
+
 AnyAgent = TypeVar("AnyAgent", bound=Agent[Any])
+
+
+def require_agent(given: object, needed_by: str) -> None:
+    """Refuses what is no agent, such as an algorithm's name or its class."""
+    if not isinstance(given, Agent):
+        raise InputError(f"{needed_by} needs an agent such as jaxrl.TD3(), not {given!r}")

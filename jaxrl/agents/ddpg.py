@@ -1,19 +1,21 @@
 """Deep deterministic policy gradient."""
 
-import functools
 from typing import ClassVar
 
+import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxrl import losses
 from jaxrl.agents.deterministic import DeterministicAgent, DeterministicState
-from jaxrl.core.types import Batch, Key, Metrics
+from jaxrl.core.types import Batch, Key, Metrics, PyTree
 
 
 class DDPG(DeterministicAgent):
     """DDPG (Lillicrap et al. 2016, arXiv:1509.02971).
 
     The critic regresses on y = r + discount * Q'(s', mu'(s')), where primes on networks mark
-    targets. The actor then ascends Q(s, mu(s)), and both targets move.
+    targets. The actor then ascends Q(s, mu(s)), and both target networks take a Polyak step.
     """
 
     num_critics: ClassVar[int] = 1
@@ -28,11 +30,56 @@ class DDPG(DeterministicAgent):
     def update(
         self, state: DeterministicState, batch: Batch, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[DeterministicState, Metrics]:
-        """One step of the critic, the actor and the targets."""
+        """One gradient step of the critic and the actor, and a Polyak step of their targets."""
         batch = self.prepare(state, batch)
-        next_action = self._policy(state.spec, state.actor_target, batch.next_obs)
-        backup = functools.partial(self._target, state, batch)
 
-        state, metrics = self._fit_critics(state, batch, next_action, backup, step)
-        state = self._improve_actor(state, batch.obs, step)
-        return state, {**metrics, "actor_loss": state.actor_loss}
+        next_action = jnp.tanh(self.apply_actor(state, state.actor_target, batch.next_obs))
+        if self.critic_atoms:
+            target = self.distributional_target(state, batch, next_action)
+        else:
+            (next_q,) = self.apply_critics(state, state.critic_target, batch.next_obs, next_action)
+            target = self.clip_target(state, losses.td_target(batch.reward, batch.discount, next_q))
+
+        critic, critic_metrics = self.minimize(
+            lambda params: self.critic_loss(params, state, batch, target),
+            state.critic,
+            step,
+            is_critic=True,
+            name="critic_loss",
+            weight=batch.weight,
+        )
+        state = state.replace(critic=critic, updates=state.updates.add(1))
+
+        actor, actor_metrics = self.minimize(
+            lambda params: self.actor_loss(params, state, batch, key),
+            state.actor,
+            step,
+            name="actor_loss",
+        )
+
+        tau = jnp.where(state.updates.is_multiple_of(self.target_delay), self.tau, 0.0)
+        state = state.replace(
+            actor=actor,
+            actor_loss=actor_metrics["actor_loss"],
+            actor_target=losses.polyak(state.actor_target, actor.params, tau),
+            critic_target=losses.polyak(state.critic_target, critic.params, tau),
+        )
+        return state, critic_metrics | actor_metrics
+
+    def critic_loss(
+        self, params: PyTree, state: DeterministicState, batch: Batch, target: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """The `[batch]` losses (Q(s, a) - y)^2 of the critic's `params`, and metrics."""
+        if self.critic_atoms:
+            return self.distributional_loss(params, state, batch, target)
+        (q_value,) = self.apply_critics(state, params, batch.obs, batch.action)
+        td_error = q_value - target
+        return td_error**2, {"q_value": q_value.mean(), "td_error": td_error}
+
+    def actor_loss(
+        self, params: PyTree, state: DeterministicState, batch: Batch, key: Key
+    ) -> tuple[jax.Array, Metrics]:
+        """The `[batch]` losses -Q(s, mu(s)) of the actor's `params`, and metrics."""
+        pre_tanh = self.apply_actor(state, params, batch.obs)
+        (q_value,) = self.apply_critics(state, state.critic.params, batch.obs, jnp.tanh(pre_tanh))
+        return -q_value + self.actor_penalty(pre_tanh), {}

@@ -20,11 +20,6 @@ class Learner(struct.PyTreeNode):
     params: PyTree
     optimizer_state: optax.OptState
 
-    @classmethod
-    def create(cls, params: PyTree, optimizer: optax.GradientTransformation) -> Self:
-        """Starts the optimiser on `params`."""
-        return cls(params, optimizer.init(params))
-
     def descend(self, gradients: PyTree, optimizer: optax.GradientTransformation) -> Self:
         """Takes one step of the optimiser."""
         updates, optimizer_state = optimizer.update(gradients, self.optimizer_state, self.params)

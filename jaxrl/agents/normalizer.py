@@ -24,11 +24,11 @@ Experience = TypeVar("Experience", Batch, Transition)
 
 
 class Normalizer(struct.PyTreeNode):
-    """Standardises observations, and divides rewards by the deviation of the running return.
+    """Standardises observations, and divides rewards by the standard deviation of the return.
 
     A part whose moments are `None` is off, and passes its input through. `obs` is laid out as an
     observation is; choices, masks and images of bytes have no moments. Achieved and desired goals
-    are pooled, so that equal goals stay equal, and relabelled ones lie within the statistics.
+    are pooled, so that equal goals stay equal, and relabelled ones are within the statistics.
     """
 
     obs: PyTree
@@ -101,7 +101,7 @@ class Normalizer(struct.PyTreeNode):
         A rollout is observed only after its update. So the first, and the first to find a sparse
         reward, would meet a standard deviation that has nothing to do with their rewards.
         """
-        if self.returns is None or isinstance(data, Batch) or data.running_return is None:
+        if self.returns is None or not isinstance(data, Transition) or data.running_return is None:
             return self
         updated = self.returns.update(*merge_leading_axes((data.running_return, data.valid)))
         has_scale = (self.returns.count.as_float() > 0) & (self.returns.variance > 0)

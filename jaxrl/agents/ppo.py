@@ -1,6 +1,5 @@
 """Proximal policy optimisation."""
 
-import functools
 from typing import ClassVar, Literal, NamedTuple
 
 import chex
@@ -9,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxrl import losses
+from jaxrl._platform.keys import shuffled_indices
 from jaxrl.agents.base import Agent
-from jaxrl.agents.learner import Learner, clip_gradients
+from jaxrl.agents.learner import Learner
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
@@ -25,28 +26,9 @@ from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation, Style
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
-from jaxrl.ops.random import shuffled_indices
-from jaxrl.ops.returns import generalized_advantages, running_returns, td_target
-from jaxrl.ops.statistics import masked_losses, standardize
+from jaxrl.ops.distributions import Distribution
+from jaxrl.ops.statistics import masked_losses, running_returns, standardize
 from jaxrl.ops.trees import merge_leading_axes, select, take
-
-
-def surrogate_loss(ratio: jax.Array, advantage: jax.Array, clip_range: float) -> jax.Array:
-    """-min(ratio * A, clip(ratio, 1 ± clip_range) * A) for each of `[batch]` rows."""
-    chex.assert_equal_shape([ratio, advantage])
-    clipped = jnp.clip(ratio, 1 - clip_range, 1 + clip_range)
-    return -jnp.minimum(ratio * advantage, clipped * advantage)
-
-
-def value_loss(
-    value: jax.Array, old_value: jax.Array, target: jax.Array, clip_range: float | None
-) -> jax.Array:
-    """(V - R)^2 for each of `[batch]` rows; with a clip, the worse of that and a clipped V's."""
-    chex.assert_equal_shape([value, old_value, target])
-    if clip_range is None:
-        return (value - target) ** 2
-    clipped = old_value + jnp.clip(value - old_value, -clip_range, clip_range)
-    return jnp.maximum((value - target) ** 2, (clipped - target) ** 2)
 
 
 class PPOState(AgentState):
@@ -56,7 +38,19 @@ class PPOState(AgentState):
     critic: Learner
 
 
-class _Rows(NamedTuple):
+class Minibatch(NamedTuple):
+    """What PPO's losses get: `[batch, ...]` rows of a rollout.
+
+    Attributes:
+        obs: Normalised.
+        sample: The policy's raw sample, from before any clipping.
+        log_prob: That of the sample, when it was drawn.
+        value: The critic's, from before the update.
+        target: The lambda-return.
+        advantage: Standardised within the minibatch.
+        valid: False for the rows whose losses are ignored.
+    """
+
     obs: PyTree
     sample: jax.Array
     log_prob: jax.Array
@@ -71,7 +65,7 @@ class PPO(Agent[PPOState]):
 
     Each rollout of `update_every` steps per environment is shuffled into minibatches of
     `batch_size`, `epochs` times over. Each minibatch descends
-    surrogate_loss + value_coef * value_loss - entropy_coef * entropy.
+    actor_loss + value_coef * critic_loss - entropy_coef * entropy.
     """
 
     network_settings: ClassVar[tuple[str, ...]] = (*Agent.network_settings, "head", "share_cnn")
@@ -85,23 +79,25 @@ class PPO(Agent[PPOState]):
     normalize_obs: bool = True
 
     epochs: int = static(10, "Passes over each rollout.", SIZE)
-    gae_lambda: float = traced(0.95, "Lambda of the advantage estimate.", FRACTION)
-    clip_range: float = traced(0.2, "How far the probability ratio may leave 1.", POSITIVE)
-    value_clip_range: float | None = traced(None, "The same for the value's change.", POSITIVE)
+    gae_lambda: float = traced(0.95, "Lambda of generalised advantage estimation.", FRACTION)
+    clip_range: float = traced(0.2, "Clips the probability ratio to 1 ± this.", POSITIVE)
+    value_clip_range: float | None = traced(
+        None, "Clips the value's change within an update, in the value loss.", POSITIVE
+    )
     value_coef: float = traced(1.0, "Weight of the value loss.", NON_NEGATIVE)
     entropy_coef: float = traced(0.0, "Weight of the entropy bonus.", NON_NEGATIVE)
     head: Literal["categorical", "gaussian", "beta"] | None = static(
         None, "The policy's distribution. Default: categorical or gaussian, by the action space."
     )
-    initial_log_std: float = traced(0.0, "Where the Gaussian head's log deviation starts.")
-    share_cnn: bool = static(True, "The default actor and critic encode images together.")
+    initial_log_std: float = traced(0.0, "Initial log standard deviation of the Gaussian policy.")
+    share_cnn: bool = static(True, "Whether the default actor and critic share their CNN.")
 
     def check_sizes(self, num_envs: int) -> None:
         """Refuses minibatches that cannot be standardised or do not tile the rollout."""
         self._count_minibatches(num_envs * self.update_every)
 
     def init(self, key: Key, spec: EnvSpec) -> PPOState:
-        """Draws the networks."""
+        """Initialises the networks."""
         self.check_spec(spec)
         actor, critic = self._networks(spec).init(key)
         return PPOState(
@@ -122,9 +118,10 @@ class PPO(Agent[PPOState]):
         explore: bool = True,
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Samples the policy. The extras are the raw `sample` and its `log_prob`."""
-        networks, actor = self._networks(state.spec), state.actor.params
-        policy = networks.policy(actor, networks.encode(actor, state.see(obs)))
-        sample = policy.sample(key) if explore else policy.noise_free()
+        networks = self._networks(state.spec)
+        features = networks.encode(state.actor.params, state.see(obs))
+        policy = networks.policy(state.actor.params, features)
+        sample = policy.sample(key) if explore else policy.mode()
         extras = {"sample": sample, "log_prob": policy.log_prob(sample)}
         return policy.to_action(sample), extras, carry
 
@@ -132,100 +129,135 @@ class PPO(Agent[PPOState]):
         self, state: PPOState, batch: Transition, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[PPOState, Metrics]:
         """Learns from one `[time, env]` rollout. The metrics are means over its minibatches."""
-        rows = self._estimate_advantages(state, batch)
-        of_actor, of_critic = self._optimizer_at(step), self._optimizer_at(step, is_critic=True)
-        size, keys = len(rows.valid), jax.random.split(replicas.own(key), self.epochs)
-        minibatches = jax.vmap(shuffled_indices, (0, None))(keys, size).reshape(
-            self.epochs * self._count_minibatches(size * replicas.count()),
-            replicas.share("batch_size", self.batch_size),
-        )
-        # For all minibatches at once, since replicas must exchange their moments.
-        advantages = jax.vmap(standardize)(rows.advantage[minibatches], rows.valid[minibatches])
+        rows = self.estimate_advantages(state, batch)
+        indices = self._shuffle(key, len(rows.valid))
+        # For all minibatches at once, since several devices must exchange their moments.
+        advantages = jax.vmap(standardize)(rows.advantage[indices], rows.valid[indices])
 
-        def descend(state: PPOState, minibatch: tuple[jax.Array, ...]) -> tuple[PPOState, Metrics]:
-            params, (indices, advantage) = (state.actor.params, state.critic.params), minibatch
-            own = take(rows, indices)._replace(advantage=advantage)
-            loss = functools.partial(self._loss, spec=state.spec, rows=own)
-            (_, metrics), gradients = replicas.value_and_grad(loss, params, has_aux=True)
-            actor_gradients, critic_gradients = clip_gradients(gradients, self.max_grad_norm)
-            actor = state.actor.descend(actor_gradients, of_actor)
-            critic = state.critic.descend(critic_gradients, of_critic)
+        def descend(state: PPOState, inputs: tuple[jax.Array, ...]) -> tuple[PPOState, Metrics]:
+            index, advantage = inputs
+            minibatch = take(rows, index)._replace(advantage=advantage)
+            (actor, critic), metrics = self.minimize(
+                lambda params: self.total_loss(params, state, minibatch),
+                (state.actor, state.critic),
+                step,
+            )
             return state.replace(actor=actor, critic=critic), metrics
 
-        state, metrics = jax.lax.scan(descend, state, (minibatches, advantages))
+        state, metrics = jax.lax.scan(descend, state, (indices, advantages))
         return state, jax.tree.map(jnp.mean, metrics)
 
-    def values(self, state: PPOState, obs: PyTree) -> jax.Array:
-        """The critic's `[batch]` values of raw observations."""
-        return self._values(state, state.see(obs))
-
-    def _values(self, state: PPOState, obs: PyTree) -> jax.Array:
-        networks = self._networks(state.spec)
-        return networks.value(state.critic.params, networks.encode(state.actor.params, obs))
-
-    def _rollout_values(self, state: PPOState, rollout: Transition) -> tuple[jax.Array, jax.Array]:
-        """The `[time, env]` values of the observations, and of the next ones where they count."""
-
-        def values(obs: PyTree) -> jax.Array:
-            return self._values(state, merge_leading_axes(obs)).reshape(-1, rollout.valid.shape[1])
-
-        # A next observation is the following step's, unless the rollout or an episode is cut there.
-        is_cut = (~jnp.roll(rollout.valid, -1, axis=0) | rollout.truncated).at[-1].set(False)
-        is_cut &= rollout.valid & ~rollout.terminated
-        length, envs = is_cut.shape
-        times = jnp.stack([jnp.full(envs, length - 1), is_cut.argmax(axis=0)])
-        value = values(rollout.obs)
-        next_obs = jax.tree.map(jnp.asarray, rollout.next_obs)
-        last, at_cut = values(take(next_obs, (times, np.arange(envs)[None])))
-        return value, jax.lax.cond(
-            any_in_any_seed(is_cut.sum(axis=0) > 1),
-            lambda: values(next_obs),
-            lambda: jnp.where(is_cut, at_cut[None], jnp.concatenate([value[1:], last[None]])),
-        )
-
-    def _estimate_advantages(self, state: PPOState, rollout: Transition) -> _Rows:
+    def estimate_advantages(self, state: PPOState, rollout: Transition) -> Minibatch:
+        """GAE on a raw `[time, env]` rollout, as `[time * env]` rows with raw advantages."""
         axes = rollout.action.shape[:2]
         state.spec.assert_obs(rollout.obs, *axes)
         state.spec.assert_obs(rollout.next_obs, *axes)
         chex.assert_shape(
             [rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], axes
         )
-        ended = rollout.terminated | rollout.truncated | ~rollout.valid
+        done = rollout.terminated | rollout.truncated | ~rollout.valid
         if self.normalize_reward and rollout.running_return is None:
-            returns = running_returns(rollout.reward, ended, self.gamma)
+            returns = running_returns(rollout.reward, done, self.gamma)
             rollout = rollout._replace(running_return=returns)
         rollout = state.normalizer.normalize(rollout)
+
         value, next_value = self._rollout_values(state, rollout)
         discount = jnp.where(rollout.terminated, 0.0, self.gamma)
-        td_errors = td_target(rollout.reward, discount, next_value) - value
-        advantage = generalized_advantages(
-            jnp.where(rollout.valid, td_errors, 0.0), ended, self.gamma * self.gae_lambda
+        advantage = losses.gae(
+            # An invalid step gets a TD error of 0.
+            reward=jnp.where(rollout.valid, rollout.reward, value),
+            discount=jnp.where(rollout.valid, discount, 0.0),
+            value=value,
+            next_value=next_value,
+            done=done,
+            gae_lambda=self.gae_lambda,
         )
-        sample, log_prob = rollout.extras["sample"], rollout.extras["log_prob"]
-        rows: _Rows = merge_leading_axes(
-            _Rows(rollout.obs, sample, log_prob, value, value + advantage, advantage, rollout.valid)
+        rows = Minibatch(
+            obs=rollout.obs,
+            sample=rollout.extras["sample"],
+            log_prob=rollout.extras["log_prob"],
+            value=value,
+            target=value + advantage,
+            advantage=advantage,
+            valid=rollout.valid,
         )
-        return rows
+        flat: Minibatch = merge_leading_axes(rows)
+        return flat
 
-    def _loss(self, params: PyTree, spec: EnvSpec, rows: _Rows) -> tuple[jax.Array, Metrics]:
-        (actor, critic), networks = params, self._networks(spec)
-        seen = networks.encode(actor, rows.obs)
-        policy = networks.policy(actor, seen)
-        # A hole's zero sample may be impossible, and its infinite slope would survive a mask.
-        sample = select(rows.valid, rows.sample, jax.lax.stop_gradient(policy.noise_free()))
-        log_ratio = jnp.where(rows.valid, policy.log_prob(sample) - rows.log_prob, 0.0)
+    def total_loss(
+        self, params: PyTree, state: PPOState, batch: Minibatch
+    ) -> tuple[jax.Array, Metrics]:
+        """The scalar objective of the `(actor, critic)` parameters, and scalar metrics."""
+        actor, critic = params
+        networks = self._networks(state.spec)
+        features = networks.encode(actor, batch.obs)
+        policy = networks.policy(actor, features)
+        # Padding can have log-probability -inf, whose gradient is NaN even when masked.
+        sample = select(batch.valid, batch.sample, jax.lax.stop_gradient(policy.mode()))
+        batch = batch._replace(sample=sample)
+
+        actor_loss, actor_metrics = self.actor_loss(policy, batch)
+        critic_loss, critic_metrics = self.critic_loss(networks.value(critic, features), batch)
+        terms = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": policy.entropy()}
+        means = masked_losses(actor_metrics | critic_metrics | terms, batch.valid)
+        loss = means["actor_loss"] + self.value_coef * means["critic_loss"]
+        return loss - self.entropy_coef * means["entropy"], means
+
+    def actor_loss(self, policy: Distribution, batch: Minibatch) -> tuple[jax.Array, Metrics]:
+        """The `[batch]` clipped surrogate losses, and metrics, `[batch]` or scalar.
+
+        The losses take the networks' outputs, since the networks may share a CNN. `policy` has
+        `log_prob(sample)` and `entropy()`, both `[batch]`.
+        """
+        log_ratio = jnp.where(batch.valid, policy.log_prob(batch.sample) - batch.log_prob, 0.0)
         ratio = jnp.exp(log_ratio)
-        value = networks.value(critic, seen)
-        per_row = {
-            "actor_loss": surrogate_loss(ratio, rows.advantage, self.clip_range),
-            "critic_loss": value_loss(value, rows.value, rows.target, self.value_clip_range),
-            "entropy": policy.entropy(),
+        metrics = {
             "kl": ratio - 1 - log_ratio,
             "clip_fraction": (jnp.abs(ratio - 1) > self.clip_range).astype(jnp.float32),
         }
-        means = masked_losses(per_row, rows.valid)
-        loss = means["actor_loss"] + self.value_coef * means["critic_loss"]
-        return loss - self.entropy_coef * means["entropy"], means
+        return losses.ppo_clip(ratio, batch.advantage, self.clip_range), metrics
+
+    def critic_loss(self, value: jax.Array, batch: Minibatch) -> tuple[jax.Array, Metrics]:
+        """The `[batch]` losses of the critic's `[batch]` values, and metrics."""
+        return losses.value_loss(value, batch.value, batch.target, self.value_clip_range), {}
+
+    def values(self, state: PPOState, obs: PyTree) -> jax.Array:
+        """The critic's `[batch]` values of raw observations."""
+        return self._values(state, state.see(obs))
+
+    def _rollout_values(self, state: PPOState, rollout: Transition) -> tuple[jax.Array, jax.Array]:
+        """The `[time, env]` values of the observations, and of the next ones where they count.
+
+        A next observation is the following step's, except after the last step and where an episode
+        is cut. With at most one cut per environment, only those two need a pass of their own.
+        """
+        length, num_envs = rollout.valid.shape
+
+        def values(obs: PyTree) -> jax.Array:
+            return self._values(state, merge_leading_axes(obs)).reshape(-1, num_envs)
+
+        is_cut = (~jnp.roll(rollout.valid, -1, axis=0) | rollout.truncated).at[-1].set(False)
+        is_cut &= rollout.valid & ~rollout.terminated
+        times = jnp.stack([jnp.full(num_envs, length - 1), is_cut.argmax(axis=0)])
+        value = values(rollout.obs)
+        next_obs = jax.tree.map(jnp.asarray, rollout.next_obs)
+        last, at_cut = values(take(next_obs, (times, np.arange(num_envs)[None])))
+        return value, jax.lax.cond(
+            any_in_any_seed(is_cut.sum(axis=0) > 1),
+            lambda: values(next_obs),
+            lambda: jnp.where(is_cut, at_cut[None], jnp.concatenate([value[1:], last[None]])),
+        )
+
+    def _values(self, state: PPOState, obs: PyTree) -> jax.Array:
+        networks = self._networks(state.spec)
+        return networks.value(state.critic.params, networks.encode(state.actor.params, obs))
+
+    def _shuffle(self, key: Key, rows: int) -> jax.Array:
+        """The `[minibatch, batch]` indices of all epochs, into this device's rows."""
+        keys = jax.random.split(self.replica_key(key), self.epochs)
+        minibatches = self.epochs * self._count_minibatches(rows * replicas.count())
+        size = replicas.share("batch_size", self.batch_size)
+        return jax.vmap(shuffled_indices, (0, None))(keys, rows).reshape(minibatches, size)
 
     def _count_minibatches(self, rows: int) -> int:
         if self.batch_size < 2:
@@ -238,15 +270,16 @@ class PPO(Agent[PPOState]):
         return rows // self.batch_size
 
     def _networks(self, spec: EnvSpec) -> ActorAndCritic:
-        head, vision = self._head(spec), self._vision(orthogonal=True)
+        head = self._head(spec)
+        vision = self._vision(orthogonal=True)
         shares = self.share_cnn and self.actor is None and self.critic is None
         shared = images_among(inputs_of(spec, privileged=False), vision) if shares else ()
 
         def default(
             hidden: tuple[int, ...], style: Style, size: int, gain: float, *, privileged: bool
         ) -> Network:
-            own = (part for part in inputs_of(spec, privileged=privileged) if part not in shared)
-            return Network(tuple(own), vision, hidden, size, style, gain)
+            parts = (part for part in inputs_of(spec, privileged=privileged) if part not in shared)
+            return Network(tuple(parts), vision, hidden, size, style, gain)
 
         actor = default(self.hidden, self._style, head.inputs, 0.01, privileged=False)
         critic = default(self._critic_hidden, self._critic_style, 1, 1.0, privileged=True)

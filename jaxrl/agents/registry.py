@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from jaxrl.agents.add_ons.base import AddOn, join, parts_of
+from jaxrl.agents.add_ons.base import AddOn, parts_of
 from jaxrl.agents.add_ons.goal_gan import GoalGAN
 from jaxrl.agents.add_ons.goal_sources import Goals
 from jaxrl.agents.add_ons.her import HER
 from jaxrl.agents.add_ons.icm import ICM
+from jaxrl.agents.add_ons.per import PER
 from jaxrl.agents.base import Agent
 from jaxrl.agents.ddpg import DDPG
 from jaxrl.agents.dqn import DQN
@@ -26,7 +27,9 @@ ALGORITHMS: dict[str, type[Agent[Any]]] = {
     "sac": SAC,
     "td3": TD3,
 }
-ADD_ONS: dict[str, type[AddOn]] = {add_on.name: add_on for add_on in (HER, ICM, Goals, GoalGAN)}
+ADD_ONS: dict[str, type[AddOn]] = {
+    add_on.name: add_on for add_on in (PER, HER, ICM, Goals, GoalGAN)
+}
 
 
 def make_agent(algorithm: str) -> Agent[Any]:
@@ -36,7 +39,7 @@ def make_agent(algorithm: str) -> Agent[Any]:
     refuse_unknown("add-on", add_ons, ADD_ONS)
     agent = ALGORITHMS[name]()
     for add_on in add_ons:
-        agent = join(agent, ADD_ONS[add_on], {})
+        agent = ADD_ONS[add_on].join(agent)
     return agent
 
 

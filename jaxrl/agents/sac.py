@@ -2,36 +2,22 @@
 
 from typing import ClassVar
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl.agents.critics import ActorCriticAgent, ActorCriticState
+from jaxrl import losses
+from jaxrl.agents.actor_critic import ActorCriticAgent, ActorCriticState
 from jaxrl.agents.learner import Learner
+from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
 from jaxrl.core.values import POSITIVE, or_default
-from jaxrl.ops import replicas
 from jaxrl.ops.distributions import SquashedGaussian
-from jaxrl.ops.returns import td_target
 
 # The authors' bounds.
 _LOG_STD_RANGE = (-20.0, 2.0)
-
-
-def soft_value(q_values: jax.Array, log_prob: jax.Array, temperature: ArrayLike) -> jax.Array:
-    """min_i Q_i(s, a) - temperature * log pi(a|s), from `[critic, batch]` and `[batch]`."""
-    chex.assert_shape(q_values, (None, *log_prob.shape))
-    return q_values.min(axis=0) - temperature * log_prob
-
-
-def temperature_loss(
-    log_temperature: jax.Array, entropy: ArrayLike, target_entropy: ArrayLike
-) -> jax.Array:
-    """Its descent raises the temperature while the entropy lies below its target."""
-    return log_temperature * jnp.subtract(entropy, target_entropy)
 
 
 class SACState(ActorCriticState):
@@ -41,25 +27,28 @@ class SACState(ActorCriticState):
 
 
 class SAC(ActorCriticAgent[SACState]):
-    """SAC with a tuned temperature (Haarnoja et al. 2018, arXiv:1812.05905).
+    """SAC with a tuned temperature alpha (Haarnoja et al. 2018, arXiv:1812.05905).
 
-    Two critics regress on y = r + discount * soft_value(Q'(s', a'), log pi(a'|s')), with a' drawn
-    from the actor. The actor ascends the soft value of its own reparameterised actions, the
-    temperature steers the entropy to `target_entropy`, and the critics' targets move.
+    Two critics regress on y = r + discount * (min_i Q_i'(s', a') - alpha * log pi(a'|s')), with a'
+    drawn from the actor. The actor ascends the soft value of its reparameterised actions, alpha
+    steers the entropy to `target_entropy`, and the target critics take a Polyak step.
     """
 
     num_critics: ClassVar[int] = 2
     outputs_per_action: ClassVar[int] = 2
 
-    temperature: float = traced(1.0, "Weight of the entropy; its start, if tuned.", POSITIVE)
+    temperature: float = traced(
+        1.0, "Entropy coefficient alpha; its initial value, if it is tuned.", POSITIVE
+    )
     tune_temperature: bool = static(True, "Learns the temperature, at `learning_rate`.")
-    target_entropy: float | None = traced(None, "Default: minus the action's size.")
+    target_entropy: float | None = traced(
+        None, "Entropy that the temperature is tuned for. Default: minus the action's size."
+    )
 
     def init(self, key: Key, spec: EnvSpec) -> SACState:
-        """Draws the networks; the critics' targets start as copies."""
-        start = jnp.log(jnp.asarray(self.temperature, jnp.float32))
-        log_temperature = self.init_learner(start)
-        return SACState(**vars(self._init_networks(key, spec)), log_temperature=log_temperature)
+        """Initialises the networks; the critics' targets start as copies."""
+        log_temperature = self.init_learner(jnp.log(jnp.asarray(self.temperature, jnp.float32)))
+        return SACState(**vars(self.init_networks(key, spec)), log_temperature=log_temperature)
 
     def act(
         self,
@@ -72,51 +61,95 @@ class SAC(ActorCriticAgent[SACState]):
         explore: bool = True,
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Samples the policy, or acts uniformly during the warm-up."""
-        policy = self._policy(state.spec, state.actor.params, state.see(obs))
+        policy = self.policy(state, state.actor.params, state.see(obs))
         if not explore:
-            return policy.noise_free(), (), carry
+            return policy.mode(), (), carry
         sample_key, warmup_key = jax.random.split(key)
-        return self._unless_random(policy.draw(sample_key)[0], warmup_key, step), (), carry
+        action, _ = policy.sample_and_log_prob(sample_key)
+        return self.mix_in_random(action, warmup_key, step), (), carry
 
     def update(
         self, state: SACState, batch: Batch, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[SACState, Metrics]:
-        """One step of the critics, the actor, the temperature and the targets."""
-        batch, spec = self.prepare(state, batch), state.spec
-        next_key, action_key = jax.random.split(replicas.own(key))
-        tuned = jnp.exp(state.log_temperature.params)
-        temperature = tuned if self.tune_temperature else jnp.asarray(self.temperature, tuned.dtype)
+        """One gradient step of the critics, the actor and the temperature, then the Polyak step."""
+        batch = self.prepare(state, batch)
+        target_key, actor_key = jax.random.split(self.replica_key(key))
+        temperature = self.current_temperature(state)
 
-        next_policy = self._policy(spec, state.actor.params, batch.next_obs)
-        next_action, next_log_prob = next_policy.draw(next_key)
+        next_policy = self.policy(state, state.actor.params, batch.next_obs)
+        next_action, next_log_prob = next_policy.sample_and_log_prob(target_key)
+        entropy_bonus = -temperature * next_log_prob
+        if self.critic_atoms:
+            target = self.distributional_target(state, batch, next_action, entropy_bonus)
+        else:
+            next_q = self.apply_critics(state, state.critic_target, batch.next_obs, next_action)
+            soft_value = losses.clipped_double_q(next_q) + entropy_bonus
+            target = losses.td_target(batch.reward, batch.discount, soft_value)
 
-        def backup(q_value: jax.Array) -> jax.Array:
-            next_value = soft_value(q_value[None], next_log_prob, temperature)
-            return td_target(batch.reward, batch.discount, next_value)
+        critic, critic_metrics = self.minimize(
+            lambda params: self.critic_loss(params, state, batch, target),
+            state.critic,
+            step,
+            is_critic=True,
+            name="critic_loss",
+            weight=batch.weight,
+        )
+        state = state.replace(critic=critic, updates=state.updates.add(1))
 
-        state, metrics = self._fit_critics(state, batch, next_action, backup, step)
+        actor, actor_metrics = self.minimize(
+            lambda params: self.actor_loss(params, state, batch, actor_key),
+            state.actor,
+            step,
+            name="actor_loss",
+        )
+        metrics = critic_metrics | actor_metrics | {"temperature": temperature}
 
-        def loss(actor: PyTree) -> tuple[jax.Array, Metrics]:
-            action, log_prob = self._policy(spec, actor, batch.obs).draw(action_key)
-            q_values = self._q_values(spec, state.critic.params, batch.obs, action)
-            value = self._penalized(-soft_value(q_values, log_prob, temperature).mean(), action)
-            return value, {"actor_loss": value, "entropy": -log_prob.mean()}
+        log_temperature = state.log_temperature
+        if self.tune_temperature:
+            if "entropy" not in metrics:
+                raise InputError("to tune the temperature, actor_loss must report the `entropy`")
+            wanted = or_default(self.target_entropy, -float(state.spec.action_space.size))
+            log_temperature, _ = self.minimize(
+                lambda log_alpha: (log_alpha * (metrics["entropy"] - wanted), {}),
+                log_temperature,
+                step,
+                learning_rate=self.learning_rate_at(step),
+            )
 
-        actor, of_actor = self.minimize(loss, state.actor, step)
+        tau = jnp.where(state.updates.is_multiple_of(self.target_delay), self.tau, 0.0)
         state = state.replace(
             actor=actor,
-            log_temperature=self._tune(state, of_actor["entropy"], step),
-            critic_target=self._followed(state, state.critic_target, state.critic.params),
+            log_temperature=log_temperature,
+            critic_target=losses.polyak(state.critic_target, critic.params, tau),
         )
-        return state, metrics | of_actor | {"temperature": temperature}
+        return state, metrics
 
-    def _policy(self, spec: EnvSpec, params: PyTree, obs: PyTree) -> SquashedGaussian:
-        mean, log_std = jnp.split(self._actor_outputs(spec, params, obs), 2, axis=-1)
+    def critic_loss(
+        self, params: PyTree, state: SACState, batch: Batch, target: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """The `[batch]` losses sum_i (Q_i(s, a) - y)^2 of the critics' `params`, and metrics."""
+        if self.critic_atoms:
+            return self.distributional_loss(params, state, batch, target)
+        q_values = self.apply_critics(state, params, batch.obs, batch.action)
+        td_error = q_values - target[None]
+        return (td_error**2).sum(axis=0), {"q_value": q_values.mean(), "td_error": td_error}
+
+    def actor_loss(
+        self, params: PyTree, state: SACState, batch: Batch, key: Key
+    ) -> tuple[jax.Array, Metrics]:
+        """The `[batch]` losses alpha * log pi(a|s) - min_i Q_i(s, a), and the mean `entropy`."""
+        action, log_prob = self.policy(state, params, batch.obs).sample_and_log_prob(key)
+        q_values = self.apply_critics(state, state.critic.params, batch.obs, action)
+        loss = self.current_temperature(state) * log_prob - losses.clipped_double_q(q_values)
+        return loss + self.action_cost(action), {"entropy": -log_prob.mean()}
+
+    def policy(self, state: SACState, params: PyTree, obs: PyTree) -> SquashedGaussian:
+        """The squashed Gaussian of normalised observations, with `sample_and_log_prob(key)`."""
+        mean, log_std = jnp.split(self.apply_actor(state, params, obs), 2, axis=-1)
         return SquashedGaussian(mean, jnp.clip(log_std, *_LOG_STD_RANGE))
 
-    def _tune(self, state: SACState, entropy: jax.Array, step: ArrayLike | None) -> Learner:
-        if not self.tune_temperature:
-            return state.log_temperature
-        target = or_default(self.target_entropy, -float(state.spec.action_space.size))
-        gradient = jax.grad(temperature_loss)(state.log_temperature.params, entropy, target)
-        return state.log_temperature.descend(gradient, self._optimizer_at(step))
+    def current_temperature(self, state: SACState) -> jax.Array:
+        """The scalar alpha."""
+        if self.tune_temperature:
+            return jnp.exp(state.log_temperature.params)
+        return jnp.asarray(self.temperature, jnp.float32)

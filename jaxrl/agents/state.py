@@ -1,6 +1,6 @@
 """What the state of every agent has."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 from flax import struct
@@ -29,6 +29,10 @@ class AgentState(struct.PyTreeNode):
         """Checks the shapes of `[batch, ...]` raw observations, and normalises them."""
         self.spec.assert_obs(obs, None)
         return self.normalizer.normalize_obs(obs)
+
+    def with_add_on(self, name: str, part: PyTree) -> Self:
+        """This state with an add-on's own part put in."""
+        return self.replace(add_ons=self.add_ons | {name: part})
 
     def learned(self) -> PyTree:
         """The networks and statistics: this state with `None` for optimisers and clocks."""

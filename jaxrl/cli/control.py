@@ -19,16 +19,24 @@ from jaxrl.core.errors import InputError
 
 @click.command()
 @click.argument("plant")
-@click.option("--out", metavar="DIR", help="A new or empty folder. Default: one in runs/.")
-@click.option("--seed", default="0", metavar="S", help="Of the trainings.")
+@click.option(
+    "--out", metavar="DIR", help="New or empty output folder. Default: a new one in runs/."
+)
+@click.option(
+    "--seed", default="0", metavar="S", help="Random seed of the training runs. Default: 0."
+)
 @click.option(
     "--expert",
     "experts",
     multiple=True,
     metavar="PATH",
-    help="A run's folder or a controller's text file. Repeatable. Default: two are trained.",
+    help="An expert: a run folder or a controller file. Repeatable. Default: train two.",
 )
-@click.option("--activations", metavar="NAMES", help="Of ReachNN's files, such as ReLU_tanh.")
+@click.option(
+    "--activations",
+    metavar="NAMES",
+    help="Activations of the ReachNN files given as --expert, such as ReLU_tanh.",
+)
 @set_option("mixing.algorithm=ddpg")
 def control(
     plant: str,
@@ -42,7 +50,7 @@ def control(
     from jaxrl.control.recipe import split_parts
     from jaxrl.runs.signals import ignoring_hangups
 
-    split_parts(settings)  # Before a name can meet one of the pipeline's own arguments.
+    split_parts(settings)  # Early, since a name could clash with an argument of the pipeline.
     if activations and not experts:
         raise InputError("--activations describes the files of --expert, and none is given")
     name = jaxrl.control.make_plant(plant).name
@@ -51,7 +59,7 @@ def control(
         jaxrl.load(x) if Path(x).is_dir() else jaxrl.export.read_controller(x, activations)
         for x in experts
     ]
-    # It has no checkpoints, so only going on without the terminal keeps its work.
+    # The pipeline has no checkpoints, so it must survive a closed terminal.
     with ignoring_hangups():
         result = jaxrl.control.run_pipeline(plant, given or None, out=out, seed=seed, **settings)
     show(*repr(result).splitlines(), f"Table, portraits and students: {out}")
@@ -59,15 +67,19 @@ def control(
 
 @click.command()
 @folder_argument
-@click.option("--format", "format_", metavar="onnx|reachnn|polar", help="Default: onnx.")
-@click.option("--out", metavar="FILE", help="Default: policy.onnx or policy.FORMAT.txt in DIR.")
+@click.option(
+    "--format", "format_", metavar="onnx|reachnn|polar", help="File format. Default: onnx."
+)
+@click.option(
+    "--out", metavar="FILE", help="Output file. Default: policy.onnx or policy.FORMAT.txt in DIR."
+)
 @seed_option
 @best_option
 def export(folder: str, format_: str | None, out: str | None, seed: int | None, best: bool) -> None:
-    """Write a run's policy for a robot or a verifier."""
+    """Export a run's policy as ONNX, or as text for the ReachNN and POLAR verifiers."""
     from jaxrl.export.reachnn import for_reachnn
     from jaxrl.export.writing import read_format, suffix
-    from jaxrl.runs.storage.destination import check_file
+    from jaxrl.runs.storage.files import check_file
 
     default = Path(folder, "policy" + suffix((format_ or "onnx").lower()))
     path = check_file(default if out is None else out)
@@ -77,5 +89,5 @@ def export(folder: str, format_: str | None, out: str | None, seed: int | None, 
     jaxrl.export.write_controller(policy, path, format=format_)
     if format_ == "reachnn":
         activations = for_reachnn(jaxrl.export.as_dense(policy)).activations
-        show(f"Activations, which the file leaves out: {activations[0]}_{activations[-1]}")
+        show(f"Activations, which the file does not store: {activations[0]}_{activations[-1]}")
     show(f"Policy: {path}")

@@ -19,7 +19,7 @@ def provide_cpu_devices(env: Any, settings: dict[str, Any], trials: int = 1) -> 
     is_set = "device_count" in os.environ.get("XLA_FLAGS", "")
     if is_set or jax.config.values["jax_num_cpu_devices"] >= 0:
         return
-    # A total is enough for each of several processes, whose number only the back end tells.
+    # The process count is unknown until the backend starts, so each process gets the total.
     count = read_value("devices", settings.get("devices"), int | None, SIZE)
     members = trials * read_value("num_seeds", settings.get("num_seeds", 1), int, SIZE)
     count = count or (1 if jax.distributed.is_initialized() else fastest_cpu_devices(env, members))
@@ -31,8 +31,8 @@ def provide_cpu_devices(env: Any, settings: dict[str, Any], trials: int = 1) -> 
 def fastest_cpu_devices(env: Any, members: int) -> int:
     """XLA runs a small program on one core, and `vmap` pushes it out of that core's cache.
 
-    So a few members get a device each, which the system deals out among the cores, and many share
-    one per core. Python steps a host environment for all of them at once, which is the bottleneck.
+    So a few members get a device each, which the OS schedules over the cores, and many members
+    share one device per core. A Python environment is the bottleneck itself, so it gets one device.
     """
     from jaxrl.envs.registry import is_compiled
 

@@ -20,15 +20,23 @@ _PARTING_SECONDS = 15
 def launch_options(command: Callable[..., None]) -> Callable[..., None]:
     """`--devices`, and the flags that `join_processes` takes."""
     for option in (
-        click.option("--process-id", metavar="I", help="This process, from 0."),
-        click.option("--num-processes", metavar="P", help="With --coordinator."),
-        click.option("--coordinator", metavar="HOST:PORT", help="Where process 0 listens."),
+        click.option("--process-id", metavar="I", help="Index of this process, from 0."),
+        click.option(
+            "--num-processes", metavar="P", help="Total number of processes. Needs --coordinator."
+        ),
+        click.option(
+            "--coordinator", metavar="HOST:PORT", help="Address on which process 0 listens."
+        ),
         click.option(
             "--distributed/--no-distributed",
             default=None,
-            help="Join the processes that SLURM, MPI or a TPU pod has started. Default: if any.",
+            help="Join the processes started by SLURM, MPI or a TPU pod. Default: auto-detect.",
         ),
-        click.option("--devices", metavar="N", help="Spread seeds, or one seed's data, over N."),
+        click.option(
+            "--devices",
+            metavar="N",
+            help="Number of devices to shard the seeds, or one seed's data, over.",
+        ),
     ):
         command = option(command)
     return command
@@ -41,7 +49,7 @@ def join_processes(flags: dict[str, Any]) -> None:
     )
     has_flags = (address, count, index) != (None, None, None)
     if wanted is False and has_flags:
-        raise InputError("--no-distributed goes with no other flag for several processes")
+        raise InputError("--no-distributed cannot be combined with other multi-process flags")
     if not (has_flags or (_launched_several() if wanted is None else wanted)):
         return
     count = read_value("--num-processes", count, int | None, SIZE)
@@ -51,7 +59,7 @@ def join_processes(flags: dict[str, Any]) -> None:
 
     import jax
 
-    # It would take SIGTERM, on which the run saves.
+    # JAX's preemption service would intercept SIGTERM, on which the run saves.
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(

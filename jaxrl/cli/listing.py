@@ -76,7 +76,7 @@ def _environments() -> None:
 
     always_there = [*env_ids(""), *env_ids("brax")]
     rows = [(env_id, ", ".join(env_settings(env_id))) for env_id in always_there]
-    _section("Environments, with what they take as env.NAME", rows)
+    _section("Environments, with their env.NAME settings", rows)
     others = [prefix for prefix in FAMILIES if prefix not in ("", "brax")]
     _section("More environments", [(f"{x}:NAME", f"see `jaxrl list {x}`") for x in others])
 

@@ -41,7 +41,7 @@ def _share_under_slurm() -> list[int] | None:
 
 
 def _share(rank: int, tasks: int, visible: int) -> list[int] | None:
-    """Deals out a node's GPUs. A task that sees too few for that sees only its own."""
+    """Splits a node's GPUs between its tasks. A task that sees too few uses all that it sees."""
     if tasks == 1 or 0 < visible < tasks:
         return list(range(visible))
     if not (tasks and visible):
@@ -51,7 +51,7 @@ def _share(rank: int, tasks: int, visible: int) -> list[int] | None:
 
 
 def _count_visible(default: int = 0) -> int:
-    """Without JAX, whose back end must not start before the processes have joined."""
+    """Without JAX, whose backend must not start before the processes have joined."""
     for name in _VISIBLE:
         if name in os.environ:
             return len([entry for entry in os.environ[name].split(",") if entry.strip()])

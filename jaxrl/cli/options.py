@@ -11,8 +11,10 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.text import printable
 
 folder_argument = click.argument("folder", metavar="DIR")
-seed_option = click.option("--seed", type=int, metavar="S", help="Default: the run's first.")
-best_option = click.option("--best", is_flag=True, help="Take the best policy, not the last.")
+seed_option = click.option(
+    "--seed", type=int, metavar="S", help="Which seed of the run to use. Default: the first."
+)
+best_option = click.option("--best", is_flag=True, help="Use the best policy instead of the last.")
 
 
 def set_option(examples: str) -> Callable[[Any], Any]:
@@ -49,6 +51,6 @@ def unused_path(stem: str, suffix: str = "") -> Path:
 
 
 def show(*lines: str) -> None:
-    """Prints lines, in which a name cannot steer the terminal."""
+    """Prints lines, with terminal control characters escaped."""
     for line in lines:
         click.echo(printable(line))

@@ -26,7 +26,7 @@ def report_sweep(sweep: "Sweep", folder: Path) -> None:
 
     if _is_leader():
         show(*repr(sweep).splitlines())
-        show(f"Sweep: {folder}", f"Picture: {folder / PICTURE}")
+        show(f"Sweep: {folder}", f"Plot: {folder / PICTURE}")
     if not sweep.has_winner:
         raise click.ClickException("no trial has a score: evaluations kept giving NaN or infinity")
     if _is_leader():
@@ -37,14 +37,17 @@ def report_sweep(sweep: "Sweep", folder: Path) -> None:
 
 
 def _is_leader() -> bool:
-    from jaxrl.training import processes
+    from jaxrl.training import distributed
 
-    return processes.is_leader()
+    return distributed.is_leader()
 
 
 def _show_run(summary: dict[str, Any], folder: Path) -> None:
+    if summary["stopped_by"]:
+        show(f"Ended early by {summary['stopped_by']}.")
     show(
-        f"Noise-free return over {summary['eval_episodes']} episodes, at step {summary['steps']:,}:"
+        f"Deterministic return over {summary['eval_episodes']} episodes, "
+        f"at step {summary['steps']:,}:"
     )
     stopped = {entry["seed"]: entry for entry in summary["divergences"]}
     columns = (summary[name] for name in ("seeds", "eval_return", "best_eval_return", "best_steps"))

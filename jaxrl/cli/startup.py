@@ -1,4 +1,4 @@
-"""Shortens the command's way to its first step, by settings for a whole process.
+"""Shortens the command's start-up with process-wide settings.
 
 They go through environment variables, so that the user's own win, and JAX stays unimported.
 """
@@ -21,7 +21,7 @@ _FOR_JAX = {
 
 def speed_up_process() -> None:
     """Call it before JAX is imported."""
-    # Importing and tracing make millions of objects, each few hundred of which set off a search.
+    # Importing and tracing create millions of objects, which keep triggering the garbage collector.
     gc.set_threshold(100_000, 20, 20)
     for name, value in _FOR_JAX.items():
         os.environ.setdefault(name, value)

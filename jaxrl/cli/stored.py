@@ -21,12 +21,23 @@ from jaxrl.core.errors import InputError
 
 def _playing_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        click.option("--eval-seed", default="0", metavar="N", help="Other starts than training's."),
+        click.option(
+            "--eval-seed",
+            default="0",
+            metavar="N",
+            help="Seed of the episodes, for other initial states. Default: 0.",
+        ),
         set_option("env.gravity=12"),
-        click.option("--agents", metavar="NAME,...", help="Those that the other run plays."),
-        click.option("--against", metavar="DIR", help="Another run, to play some of the agents."),
-        click.option("--env", metavar="ID", help="Another environment. Default: the run's."),
-        click.option("--explore", is_flag=True, help="Draw actions as in training."),
+        click.option(
+            "--agents", metavar="NAME,...", help="Agents that the --against run controls."
+        ),
+        click.option(
+            "--against", metavar="DIR", help="Another run, whose policies control the --agents."
+        ),
+        click.option("--env", metavar="ID", help="Environment to play in. Default: the run's."),
+        click.option(
+            "--explore", is_flag=True, help="Sample actions with exploration, as in training."
+        ),
         best_option,
     ):
         command = option(command)
@@ -35,11 +46,13 @@ def _playing_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command("eval")
 @folder_argument
-@click.option("--episodes", metavar="N", help="Per seed. Default: the run's eval_episodes.")
+@click.option(
+    "--episodes", metavar="N", help="Episodes per seed. Default: the run's eval_episodes."
+)
 @_playing_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def evaluate(folder: str, episodes: Any, as_json: bool, **options: Any) -> None:
-    """Score a run's policies on whole episodes."""
+    """Evaluate a run's policies on whole episodes."""
     from jaxrl.runs.storage.files import to_json
 
     run, how = _open(folder, **options)
@@ -47,14 +60,14 @@ def evaluate(folder: str, episodes: Any, as_json: bool, **options: Any) -> None:
     if as_json:
         click.echo(to_json(score, indent=2))
         return
-    actions = "exploring" if score["explore"] else "noise-free"
+    actions = "exploring" if score["explore"] else "deterministic"
     which = "best" if score["best"] else "last"
-    physics = f" on the {score['backend']} back end" if "backend" in score else ""
+    physics = f" on the {score['backend']} backend" if "backend" in score else ""
     show(f"Return of the {which} policy, {actions}, over {score['episodes']} episodes{physics}:")
     columns = ("seeds", "eval_return", "eval_return_min", "eval_return_max")
     for seed, mean, low, high in zip(*(score[name] for name in columns), strict=True):
         show(f"  seed {seed}: {mean:.1f} ({low:.1f} to {high:.1f})")
-    show(f"  mean: {score['mean_return']:.1f}, in {score['mean_length']:.0f} steps an episode")
+    show(f"  mean: {score['mean_return']:.1f}, in {score['mean_length']:.0f} steps per episode")
     for agent in run.agent_state.spec.agents:
         show(f"  {agent}: {statistics.fmean(score[f'eval_return/{agent}']):.1f}")
     if "success_rate" in score:
@@ -65,11 +78,15 @@ def evaluate(folder: str, episodes: Any, as_json: bool, **options: Any) -> None:
 
 @click.command()
 @click.argument("folders", metavar="DIR...", nargs=-1, required=True)
-@click.option("--metric", metavar="NAME", help="From metrics.jsonl. Default: the returns.")
-@click.option("--x", default="steps", metavar="steps|seconds", help="The axis. Default: steps.")
-@click.option("--out", metavar="FILE", help="A .png, .svg or .pdf. Default: a new curves.png.")
+@click.option(
+    "--metric", metavar="NAME", help="Metric to plot, from metrics.jsonl. Default: the returns."
+)
+@click.option("--x", default="steps", metavar="steps|seconds", help="The x axis. Default: steps.")
+@click.option(
+    "--out", metavar="FILE", help="Output .png, .svg or .pdf file. Default: a new curves.png."
+)
 def plot(folders: tuple[str, ...], out: str | None, **how: Any) -> None:
-    """Draw runs on one figure: the interquartile mean over seeds, with a 95% interval."""
+    """Plot learning curves: the interquartile mean over seeds, with a 95% confidence interval."""
     path = unused_path("curves", ".png") if out is None else out
     jaxrl.plot(folders, path, **how)
     show(f"Figure: {path}")
@@ -79,7 +96,9 @@ def plot(folders: tuple[str, ...], out: str | None, **how: Any) -> None:
 @folder_argument
 @seed_option
 @_playing_options
-@click.option("--out", metavar="FILE", help="Default: episode.gif or episode.html in DIR.")
+@click.option(
+    "--out", metavar="FILE", help="Output file. Default: episode.gif or episode.html in DIR."
+)
 def render(folder: str, seed: int | None, out: str | None, **options: Any) -> None:
     """Record an episode: a GIF, or Brax's HTML viewer."""
     run, how = _open(folder, **options)
@@ -93,9 +112,11 @@ def render(folder: str, seed: int | None, out: str | None, **options: Any) -> No
 @click.command()
 @folder_argument
 @seed_option
-@click.option("--out", required=True, metavar="FILE", help="A new .npz file.")
+@click.option(
+    "--out", required=True, metavar="FILE", help="Output .npz file, which must not exist yet."
+)
 def replay(folder: str, seed: int | None, out: str) -> None:
-    """Save a run's replay, for `train --replay-from`."""
+    """Save a run's replay buffer, for `train --replay-from`."""
     show(f"Saved {jaxrl.load(folder).save_replay(out, seed=seed):,} transitions: {out}")
 
 
@@ -119,7 +140,7 @@ def _open(
             f"--set takes the environment's settings here, as env.NAME, not {others[0]}"
         )
     if (against is None) != (agents is None):
-        raise InputError("--against DIR and --agents NAME,... go together: that run plays those")
+        raise InputError("--against DIR and --agents NAME,... go together: give both or neither")
 
     def load(path: str) -> "jaxrl.Run":
         return jaxrl.load(path).best() if best else jaxrl.load(path)

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from jaxrl.runs.storage.folder import RunFolder
 
 _wave_size_option = click.option(
-    "--wave-size", metavar="N", help="A sweep's most members at once. Default: all that fit."
+    "--wave-size",
+    metavar="N",
+    help="Maximum members (trials × seeds) that a sweep trains at once. Default: all that fit.",
 )
 
 
@@ -28,18 +30,26 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
     option = click.option
     for decorate in (
         launch_options,
-        option("--out", metavar="DIR", help="The folder to write. Default: a new one in runs/."),
-        option("--replay-from", metavar="FILE", help="Fill the replay from an .npz file."),
-        option("--init-from", metavar="DIR", help="Start from this run's networks."),
+        option("--out", metavar="DIR", help="Output folder. Default: a new one in runs/."),
+        option(
+            "--replay-from", metavar="FILE", help="Prefill the replay buffer from an .npz file."
+        ),
+        option("--init-from", metavar="DIR", help="Initialise the networks from this run."),
         set_option("gamma=0.98, hidden=64,64 or env.backend=spring"),
         option(
             "--config", metavar="FILE", help="Settings in TOML, YAML or JSON, or a run's folder."
         ),
-        option("--num-envs", metavar="N", help="Copies of the environment per seed."),
-        option("--num-seeds", metavar="K", help="Seeds to train side by side. Default: 1."),
+        option("--num-envs", metavar="N", help="Parallel environments per seed."),
+        option(
+            "--num-seeds", metavar="K", help="Number of seeds to train in parallel. Default: 1."
+        ),
         option("--seed", metavar="S", help="The first seed. Default: 0."),
         option("--steps", metavar="N", help="Environment steps per seed, such as 20000 or 1M."),
-        option("--env", metavar="ID", help="Such as Pendulum-v1, brax:hopper or gym:Hopper-v5."),
+        option(
+            "--env",
+            metavar="ID",
+            help="Environment ID, such as Pendulum-v1, brax:hopper or gym:Hopper-v5.",
+        ),
         click.argument("algorithm", metavar="ALGO", required=False),
     ):
         command = decorate(command)
@@ -55,7 +65,7 @@ def train(
 
     ALGO and --env may come from the config, as `algorithm` and `env`.
     """
-    from jaxrl.runs.start import free_folder, gather_settings, resolve_for_devices, start
+    from jaxrl.runs.train import free_folder, gather_settings, resolve_for_devices, start
 
     asked = gather_settings(algorithm, env, config, _join_and_read(flags))
     provide_cpu_devices(*asked[1:])
@@ -70,23 +80,23 @@ def train(
     "--grid",
     multiple=True,
     metavar="KEY=V1,V2",
-    help="Values to try, such as gamma=0.98,0.99 or 'hidden=[64,64],[256,256]'. Repeatable.",
+    help="Grid search values, such as gamma=0.98,0.99 or 'hidden=[64,64],[256,256]'. Repeatable.",
 )
 @click.option(
     "--random",
     multiple=True,
     metavar="KEY=RANGE",
-    help="Values to draw: LOW:HIGH, LOW:HIGH:log or V1,V2. Repeatable.",
+    help="Random search distribution: LOW:HIGH, LOW:HIGH:log or V1,V2. Repeatable.",
 )
-@click.option("--samples", metavar="N", help="Draws for each point of the grid. Default: 16.")
+@click.option("--samples", metavar="N", help="Random search samples per grid point. Default: 16.")
 @_wave_size_option
 @_run_options
 def sweep(
     algorithm: str | None, env: str | None, config: str | None, out: str | None, **flags: Any
 ) -> None:
-    """Train ALGO with many settings, each with --num-seeds seeds, and rank them."""
-    from jaxrl.runs.start import free_folder
+    """Run a hyperparameter sweep of ALGO, with --num-seeds seeds per trial, and rank the trials."""
     from jaxrl.runs.sweeps.start import plan_sweep, read_search, start_sweep
+    from jaxrl.runs.train import free_folder
 
     for table in ("grid", "random"):
         for text in flags.pop(table):
@@ -103,7 +113,7 @@ def sweep(
 
 @click.command()
 @folder_argument
-@click.option("--steps", metavar="TOTAL", help="A new total, to extend a run.")
+@click.option("--steps", metavar="TOTAL", help="New total of environment steps, to extend a run.")
 @set_option("learning_rate=1e-4 or eval_every=50k")
 @_wave_size_option
 @launch_options
@@ -148,9 +158,9 @@ def _provide_as_before(place: "RunFolder", settings: dict[str, Any]) -> None:
 
 def _new_folder(config: "Config", prefix: str = "") -> "RunFolder":
     from jaxrl.runs.storage.folder import RunFolder
-    from jaxrl.training import processes
+    from jaxrl.training import distributed
 
     # Runs that a script launches together differ in the last part only.
-    stamp = processes.gather(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")[0]
+    stamp = distributed.gather(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")[0]
     name = f"{prefix}{config.algorithm}-{config.env_id}-{stamp}"
     return RunFolder(Path("runs", re.sub(r"[^\w.-]+", "-", name)))

@@ -1,4 +1,4 @@
-"""How safe, how thrifty and how steep a controller is."""
+"""Measures a controller's safety rate, energy and Lipschitz bound."""
 
 import dataclasses
 import math
@@ -28,19 +28,19 @@ from jaxrl.export.layers import as_dense
 from jaxrl.ops.trees import take
 
 CONDITIONS = ("clean", "noise", "attack")
-# Of the sensor error: small enough to leave the slope as it is, and well above float32's rounding.
+# Fraction of the sensor error: too small to change the gradient, but well above float32 rounding.
 _PROBE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
 class Assessment:
-    """The dicts are by condition: "clean", "noise" and "attack".
+    """A controller's metrics. The dicts are by condition: "clean", "noise" and "attack".
 
     Attributes:
-        safe_rate: The share of episodes that stay safe for the whole horizon.
-        energy: The mean over those of the summed 1-norms of the inputs. NaN if there is none.
-        lipschitz: The bound of a dense controller, with its inputs to the plant scaled to
-            [-1, 1]. `None` for others.
+        safe_rate: The fraction of episodes that stay safe for the whole horizon.
+        energy: The summed 1-norms of the inputs, averaged over safe episodes. NaN if none is safe.
+        lipschitz: Upper bound on a dense controller's Lipschitz constant, with its output scaled to
+            [-1, 1]. `None` for other controllers.
         trajectories: The episodes.
     """
 
@@ -60,14 +60,15 @@ def assess(
 ) -> Assessment:
     """Runs a controller clean, under uniform sensor noise, and under a gradient-sign attack.
 
-    All in one compiled call. Only what the controller sees is perturbed.
+    All in one compiled call. Only the controller's observation is perturbed.
 
     Args:
         plant: A `Plant` or a built-in's name.
         controller: A run, a policy, or a function in JAX from a state to an input.
-        episodes: Per condition.
+        episodes: Number of episodes per condition.
         sensor_error: The largest error of each state. Default: the plant's.
-        seed: Fixes the starts and the disturbances, for all controllers and conditions alike.
+        seed: Seed of the initial states and disturbances, which all controllers and conditions
+            share.
     """
     plant, episodes = make_plant(plant), read_value("episodes", episodes, int, SIZE)
     check_paths_fit(plant, len(CONDITIONS) * episodes, "lower episodes")
@@ -101,12 +102,12 @@ def assess(
 def attack_direction(controller: Controller, state: jax.Array, offset: jax.Array) -> jax.Array:
     """The signs of the error that changes the input most (Goodfellow et al. 2015).
 
-    The change has no slope at the state itself, so it is taken at a small offset. Where it has
-    none there either, the offset's signs serve, or saturating would be a defence.
+    The change has zero gradient at the state itself, so the gradient is taken at a small offset.
+    Where it is zero there too, the offset's signs are used, or saturation would be a defence.
     """
     seen, pull_back = jax.vjp(controller, state + offset)
-    (slope,) = pull_back(seen - controller(state))
-    return jnp.sign(jnp.where(jnp.abs(slope) > 0, slope, offset))
+    (gradient,) = pull_back(seen - controller(state))
+    return jnp.sign(jnp.where(jnp.abs(gradient) > 0, gradient, offset))
 
 
 def _energy(episodes: Trajectories) -> float:

@@ -62,7 +62,7 @@ class Switching(_Combination):
     """A plant whose action is the index of the expert that acts, for DQN or PPO.
 
     Args:
-        plant: It gives the reward.
+        plant: The plant, which also defines the reward.
         experts: Runs, policies, or functions in JAX from a state to an input.
     """
 
@@ -71,14 +71,14 @@ class Switching(_Combination):
 
         Args:
             trained: The run or policy.
-            soft: Weighs all experts by the softmax of DQN's values, which is differentiable.
+            soft: Weights all experts by the softmax of DQN's Q-values, which is differentiable.
         """
         if not soft:
             return self._controller(trained)
         policy = self._policy(trained)
         agent: Any = policy.agent
         if not isinstance(agent, DQN):
-            raise InputError(f"soft switching needs DQN's values, not {type(agent).__name__}'s")
+            raise InputError(f"soft switching needs DQN's Q-values, not {type(agent).__name__}'s")
 
         def controller(state: jax.Array) -> jax.Array:
             q_values = agent.q_values(policy.state, state[None])[0]  # type: ignore[arg-type]
@@ -99,7 +99,7 @@ class Mixing(_Combination):
     With inputs scaled to [-1, 1], the plant gets clip(sum of weight * expert(state)).
 
     Args:
-        plant: It gives the reward.
+        plant: The plant, which also defines the reward.
         experts: Runs, policies, or functions in JAX from a state to an input.
         max_weight: Weights lie within ± this, and need not sum to 1.
     """

@@ -24,7 +24,7 @@ Controller = Callable[[jax.Array], jax.Array]
 
 
 def as_controller(plant: Plant, source: Any, name: str = "the controller") -> Controller:
-    """From a run, a policy or a function, checked against the plant. It does not clip."""
+    """Makes a controller of a run, a policy or a function, and checks it. It does not clip."""
     if isinstance(source, Run | Policy):
         policy = single_policy(source)
         seen, acts = policy.state.spec.observation_space, policy.state.spec.action_space
@@ -52,7 +52,7 @@ def polynomial(terms: Mapping[tuple[int, ...], ArrayLike]) -> Controller:
     """The sum of monomials. `{(1, 0): 2, (1, 2): -1}` is u = 2 x - x y².
 
     Args:
-        terms: By each state's exponent, a number, or an `[input]` vector.
+        terms: Maps a tuple of exponents, one per state, to a scalar or an `[input]` vector.
     """
     if not (isinstance(terms, Mapping) and terms):
         raise InputError(
@@ -80,9 +80,9 @@ def lqr(
     """The discrete linear-quadratic regulator of the plant, linearised at the origin.
 
     Args:
-        plant: The origin must be at rest without an input.
+        plant: The origin must be an equilibrium under zero input.
         state_cost: Q, or its diagonal. Default: by Bryson's rule, 1 / the square of each state's
-            largest safe value, or of its largest start where it has no limit.
+            largest safe value, or of its largest initial value where it is unbounded.
         input_cost: R, or its diagonal. Default: likewise, from the input bounds.
     """
     import scipy.linalg
@@ -94,13 +94,13 @@ def lqr(
         with jax.default_matmul_precision("highest"):
             return jnp.asarray(plant.dynamics(state, input_), jnp.float32)
 
-    rest, slopes = jax.jit(lambda *at: (step(*at), jax.jacrev(step, (0, 1))(*at)))(*origin)
+    rest, jacobians = jax.jit(lambda *at: (step(*at), jax.jacrev(step, (0, 1))(*at)))(*origin)
     if not np.allclose(rest, 0, atol=1e-6):
-        raise InputError(f"lqr needs a plant that rests at the origin, but it moves to {rest}")
+        raise InputError(f"lqr needs an equilibrium at the origin, but the plant moves to {rest}")
     safe, starts = _extent(plant.spec.observation_space), _extent(plant.starts)
     q = _cost("state_cost", state_cost, np.where(np.isfinite(safe), safe, starts))
     r = _cost("input_cost", input_cost, _extent(plant.inputs))
-    a, b = (np.asarray(slope, float) for slope in slopes)
+    a, b = (np.asarray(jacobian, float) for jacobian in jacobians)
     try:
         cost_to_go = scipy.linalg.solve_discrete_are(a, b, q, r)
     except ValueError as error:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.keys import fused
 from jaxrl.control.lessons import Teacher, check_lesson_fits, record_lesson
 from jaxrl.control.student import Lesson, Student, StudentState
 from jaxrl.core.errors import InputError, RunError, refuse_unknown
@@ -20,12 +21,10 @@ from jaxrl.envs.plants.built_in import PLANTS, make_plant
 from jaxrl.envs.plants.plant import Plant
 from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
 from jaxrl.export.policies import agent_action, single_policy
-from jaxrl.ops.random import fused
 from jaxrl.ops.trees import take
 from jaxrl.runs.policy import Policy
 from jaxrl.runs.run import Run
-from jaxrl.training.footprint import check_bytes_fit
-from jaxrl.training.working_memory import tree_bytes
+from jaxrl.training.footprint import check_bytes_fit, tree_bytes
 
 SETTINGS = (
     "hidden", "activation", "actor", "cnn", "cnn_features", "samples", "epochs", "batch_size",
@@ -39,7 +38,7 @@ _ROBUST = {"weight_decay": 5e-5, "perturbed_share": 0.3}
 def distill(
     teacher: Any, env: EnvLike = None, *, robust: bool = False, seed: int = 0, **settings: Any
 ) -> Policy:
-    """Trains a student on what a teacher does in its own episodes.
+    """Trains a student network to imitate a teacher on the teacher's own episodes.
 
     Args:
         teacher: A run, a policy, or a function in JAX from one observation to an action as the
@@ -47,8 +46,8 @@ def distill(
         env: A plant or any other environment. Default: the run's.
         robust: Adds weight decay, and trains on gradient-sign perturbations. Their size is
             `perturbation`, by default a plant's `sensor_error`.
-        seed: Draws the episodes, the network and the batches.
-        **settings: Those of the student, such as `hidden`, `samples` and `epochs`.
+        seed: Seed of the episodes, the initial parameters and the batches.
+        **settings: The student's hyperparameters, such as `hidden`, `samples` and `epochs`.
     """
     if env is None and not isinstance(teacher, Run):
         raise InputError("distill needs the environment in which to record the teacher")
@@ -60,21 +59,21 @@ def distill(
 
 
 def watch(teacher: Any, env: AnyEnv, samples: int, seed: int) -> Lesson:
-    """The first half of `distill`."""
+    """Records the teacher's episodes: the first half of `distill`."""
     key, _ = jax.random.split(jax.random.key(seed))
     return record_lesson(_as_teacher(teacher, env.spec), env, samples, key)
 
 
 def fit(student: Student, spec: EnvSpec, lesson: Lesson, seed: int) -> Policy:
-    """The second half."""
+    """Trains the student on the recorded data: the second half of `distill`."""
     _, fit_key = jax.random.split(jax.random.key(seed))
     batches = len(lesson.action) // student.batch_size
     if not batches:
-        raise InputError(f"only {len(lesson.action)} rows were finite, fewer than batch_size")
+        raise InputError(f"only {len(lesson.action)} samples were finite, fewer than batch_size")
     student = student.replace(schedule_steps=student.epochs * batches)
     state, learn = _start(student, spec, fit_key), jax.device_put(lesson)
     order = np.random.default_rng(seed)
-    # An epoch a call, so that Ctrl-C is heard.
+    # One call per epoch, so that Ctrl-C is handled.
     for epoch in range(student.epochs):
         rows = order.permutation(len(lesson.action))[: batches * student.batch_size]
         state, loss = _epoch(student, state, learn, rows.reshape(batches, -1), fit_key, epoch)

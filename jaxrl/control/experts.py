@@ -17,12 +17,12 @@ _POLYNOMIAL: dict[tuple[int, ...], float] = {
 
 
 def paper_experts(plant_name: str | None) -> list[Controller]:
-    """Those that the paper gives as a formula, and does not train."""
+    """The experts that the paper gives as a formula, which are not trained."""
     return [polynomial(_POLYNOMIAL)] if plant_name == "poly3d-reduced" else []
 
 
 def train_experts(stage: Stage, count: int, band: Sequence[float], key: Key) -> list[Policy]:
-    """Each is the first candidate of its own training whose safe rate lies in the band."""
+    """Each is the first candidate of its own run whose safe rate lies in the range."""
     train = stage.trainer(stage.plant, lambda policy: as_controller(stage.plant, policy))
 
     def miss(candidate: Candidate) -> float:
@@ -37,8 +37,8 @@ def train_experts(stage: Stage, count: int, band: Sequence[float], key: Key) -> 
                 nearest = min(nearest or candidate, candidate, key=miss)
         assert nearest
         warnings.warn(
-            f"no expert was {band[0]:.0%} to {band[1]:.0%} safe in {_TRIES} trainings, so one that "
-            f"is {nearest.safe_rate:.0%} safe serves; change expert.steps or expert.safe_rate",
+            f"no expert was {band[0]:.0%} to {band[1]:.0%} safe in {_TRIES} runs, so one that "
+            f"is {nearest.safe_rate:.0%} safe is used; change expert.steps or expert.safe_rate",
             stacklevel=2,
         )
         return nearest.policy

@@ -1,4 +1,4 @@
-"""Searches for starts from which a controller leaves the safe set."""
+"""Searches for initial states from which a controller leaves the safe set."""
 
 from typing import Any
 
@@ -6,37 +6,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.keys import fused
 from jaxrl.control.controllers import as_controller
 from jaxrl.control.simulation import draw_episodes, play_episode
 from jaxrl.core.types import Key
 from jaxrl.core.values import SEED, SIZE, read_value
 from jaxrl.envs.plants.built_in import make_plant
 from jaxrl.envs.plants.plant import Plant
-from jaxrl.ops.random import fused
 from jaxrl.training.footprint import check_bytes_fit
 
-# The first and last round's deviation of a move, as a share of the starts' width.
+# Standard deviation of a move in the first and last round, relative to the width of `starts`.
 _MOVES = (0.25, 0.002)
 
 
 def falsify(
     plant: str | Plant, controller: Any, *, climbers: int = 500, rounds: int = 30, seed: int = 0
 ) -> np.ndarray:
-    """`[found, state]` starts from which the undisturbed plant leaves the safe set.
+    """Searches for `[found, state]` initial states from which the undisturbed plant is unsafe.
 
-    Each climber draws a start, and tries ever smaller random moves. It keeps those that bring its
-    episode no farther from the border, until it crosses. Finding none proves nothing.
+    Each hill climber samples an initial state, and tries ever smaller random moves. It keeps those
+    that bring its episode no farther from the boundary of the safe set, until it crosses. Finding
+    none proves nothing.
 
     Args:
         plant: A `Plant` or a built-in's name.
         controller: A run, a policy, or a function in JAX from a state to an input.
-        climbers: The most starts that it can find.
-        rounds: The moves that each tries.
-        seed: Draws the starts and moves.
+        climbers: Number of hill climbers, and so the most states that can be found.
+        rounds: Number of moves that each climber tries.
+        seed: Seed of the initial states and the moves.
 
     Returns:
-        Distinct starts, which `simulate(..., seed=None)` replays. Those deepest in the box of
-        starts come first, since a start on its border may leave under any controller.
+        Distinct initial states, which `simulate(..., seed=None)` reproduces. Those deepest inside
+        `plant.starts` come first, since one on its boundary may be unsafe under any controller.
     """
     plant = make_plant(plant)
     function, low, high = as_controller(plant, controller), plant.starts.low, plant.starts.high
@@ -45,7 +46,7 @@ def falsify(
     # All float32 moves are drawn at once.
     needed = 4 * climbers * (rounds + 1) * len(low)
     check_bytes_fit("the search", needed, "lower climbers or rounds")
-    # The first round only judges the draws.
+    # The first round only evaluates the initial samples.
     moves = np.r_[0, np.geomspace(*_MOVES, rounds)]
 
     def climb(start: jax.Array, key: Key) -> Any:

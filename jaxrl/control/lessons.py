@@ -1,4 +1,4 @@
-"""Records what a teacher sees and does in its own episodes."""
+"""Records a teacher's observations and actions in its own episodes."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.keys import fused
 from jaxrl.control.student import Lesson
 from jaxrl.core.errors import InputError
 from jaxrl.core.machine import free_memory
@@ -18,10 +19,9 @@ from jaxrl.envs.checked import time_limit
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.episodes import HostEpisodes, draw_seeds
 from jaxrl.envs.registry import AnyEnv
-from jaxrl.envs.vector import CompiledVector, Episodes
-from jaxrl.ops.random import fused
+from jaxrl.envs.vector import Episodes, VectorEnv
 from jaxrl.ops.trees import finite_rows, merge_leading_axes, take
-from jaxrl.training.host.collection import safe_env_action
+from jaxrl.training.host.collect import safe_env_action
 
 # From `[batch, ...]` observations to actions in [-1, 1] or 0..n-1.
 Teacher = Callable[[PyTree], jax.Array]
@@ -53,19 +53,17 @@ def record_lesson(teacher: Teacher, env: AnyEnv, samples: int, key: Key) -> Less
 def _compiled(teacher: Teacher, env: Environment, samples: int, key: Key) -> Lesson:
     """Each copy runs for a whole time limit, so that no part of an episode is favoured."""
     steps = min(time_limit(env), samples)
-    envs = CompiledVector(env, math.ceil(samples / steps))
+    envs = VectorEnv(env, math.ceil(samples / steps))
 
     def step(episodes: Episodes, keys: Key) -> tuple[Episodes, Lesson]:
-        lesson, params = Lesson(episodes.obs, teacher(episodes.obs)), envs.repeated()
-        episodes, outcome = envs.step(episodes, lesson.action, keys[0], params)
-        is_finite = finite_rows((outcome.obs, outcome.reward))
-        ended = jnp.asarray(outcome.terminated | outcome.truncated | ~is_finite)
-        return envs.reset_where(ended, episodes, keys[1], params), lesson
+        lesson = Lesson(episodes.obs, teacher(episodes.obs))
+        episodes, _, _ = envs.step(episodes, lesson.action, keys[0], reset_key=keys[1])
+        return episodes, lesson
 
     @jax.jit
     def play(key: Key) -> Lesson:
         reset_key, key = jax.random.split(fused(key))
-        start = envs.reset(reset_key, envs.repeated())
+        start = envs.reset(reset_key)
         return jax.lax.scan(step, start, jax.random.split(key, (steps, 2)))[1]
 
     lesson: Lesson = play(key)

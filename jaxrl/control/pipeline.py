@@ -1,4 +1,4 @@
-"""The whole way from experts to students (Wang et al. 2021, arXiv:2103.05046)."""
+"""The pipeline from experts to students (Wang et al. 2021, arXiv:2103.05046)."""
 
 import sys
 import time
@@ -23,7 +23,7 @@ from jaxrl.core.values import SEED, read_value
 from jaxrl.envs.plants.built_in import make_plant
 from jaxrl.envs.plants.plant import Plant
 from jaxrl.runs.signals import StopSignals
-from jaxrl.runs.storage.destination import check_empty_folder
+from jaxrl.runs.storage.files import check_empty_folder
 
 _EXPERTS = 2
 
@@ -45,7 +45,7 @@ def run_pipeline(
         experts: Runs, policies, or functions in JAX from a state to an input. Default: two that
             are trained, and stopped while they are imperfect.
         out: A new or empty folder for the table, the portraits and the exported networks.
-        seed: Of the trainings. The table's starts are the same for all seeds.
+        seed: Seed of the training runs. The table's initial states are the same for all seeds.
         progress: Whether to name each stage on standard error.
         **settings: As `PART.NAME`, with the parts `expert`, `switching`, `mixing`, `student`
             and `robust`, such as `**{"mixing.algorithm": "ddpg"}`.

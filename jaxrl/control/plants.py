@@ -1,4 +1,4 @@
-"""The plants under this package's name. They live among the environments, which they are."""
+"""Re-exports the plants, which are defined with the environments."""
 
 from jaxrl.envs.plants.built_in import make_plant
 from jaxrl.envs.plants.plant import Plant, Reward

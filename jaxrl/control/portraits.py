@@ -13,13 +13,13 @@ from jaxrl.runs.views.figure import Figure
 _COLUMNS = 4
 _DRAWN_EPISODES = 25
 _STYLES = {
-    True: {"color": "tab:blue", "marker": ".", "s": 8, "label": "safe start"},
-    False: {"color": "tab:red", "marker": "x", "s": 16, "label": "unsafe start"},
+    True: {"color": "tab:blue", "marker": ".", "s": 8, "label": "safe initial state"},
+    False: {"color": "tab:red", "marker": "x", "s": 16, "label": "unsafe initial state"},
 }
 
 
 def draw_portraits(plant: Plant, episodes: Mapping[str, Trajectories]) -> Figure:
-    """A panel a controller, in the plane of the two states that best tell unsafe starts apart."""
+    """One panel per controller, in the plane that best separates the unsafe initial states."""
     rows = math.ceil(len(episodes) / _COLUMNS)
     figure = Figure(figsize=(3.2 * _COLUMNS, 3.1 * rows + 0.4), layout="constrained")
     plane = _telling_plane(plant, episodes)
@@ -40,7 +40,7 @@ def draw_portraits(plant: Plant, episodes: Mapping[str, Trajectories]) -> Figure
 
 
 def _telling_plane(plant: Plant, episodes: Mapping[str, Trajectories]) -> list[int]:
-    """The states in which unsafe starts lie farthest from the middle."""
+    """The dimensions in which unsafe initial states lie farthest from the centre."""
     low, high = plant.starts.low, plant.starts.high
     unsafe = np.concatenate([each.states[~each.is_safe, 0] for each in episodes.values()])
     spread = np.abs(unsafe - (high + low) / 2).sum(axis=0) / np.where(high > low, high - low, 1)

@@ -29,15 +29,15 @@ _REWARD = "reward."
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """All is checked before anything trains.
+    """The pipeline's resolved settings, all checked before anything trains.
 
     Attributes:
         settings: As resolved, by their flat names.
         expert: The stage that trains the experts.
-        expert_safe_rate: The lowest and highest that a trained expert should have.
-        switching: The stage.
-        mixing: The stage.
-        max_weight: Of the mixing.
+        expert_safe_rate: The range of safe rates that a trained expert should have.
+        switching: The stage that trains the switching policy.
+        mixing: The stage that trains the mixing policy.
+        max_weight: Bound on the absolute value of the mixing weights.
         students: The distillation.
     """
 
@@ -78,7 +78,7 @@ def read_recipe(plant: Plant, tuned_for: str | None, settings: dict[str, Any]) -
         own |= {_REWARD + name: x for name, x in own.pop("reward", {}).items()} | given[part]
     band = read_value("expert.safe_rate", parts["expert"]["safe_rate"], tuple[float, ...], FRACTION)
     if len(band) != 2 or band[0] > band[1]:
-        raise InputError(f"expert.safe_rate must be a lowest and a highest share, not {band}")
+        raise InputError(f"expert.safe_rate must be a lowest and a highest rate, not {band}")
     recipe = Recipe(
         settings={f"{part}.{name}": x for part in _PARTS for name, x in parts[part].items()},
         expert_safe_rate=band,

@@ -1,4 +1,4 @@
-"""What the pipeline gives, and the folder that it leaves."""
+"""The pipeline's result, and its output folder."""
 
 import contextlib
 import dataclasses
@@ -14,8 +14,7 @@ from jaxrl.control.portraits import draw_portraits
 from jaxrl.core.errors import InputError
 from jaxrl.envs.plants.plant import Plant
 from jaxrl.export.writing import suffix, write_controller
-from jaxrl.runs.storage.destination import check_empty_folder, saving
-from jaxrl.runs.storage.files import to_json
+from jaxrl.runs.storage.files import check_empty_folder, saving, to_json
 from jaxrl.runs.stored_config import encode_value
 from jaxrl.runs.views.figure import Figure, as_png
 
@@ -26,14 +25,14 @@ _LISTED_STARTS = 10
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class PipelineResult:
-    """It prints as the table. The dicts are by its rows, such as "robust student".
+    """The pipeline's result, which prints as a table. Dicts are by row, as in "robust student".
 
     Attributes:
         plant: The plant.
-        seed: Of the trainings.
+        seed: Seed of the training runs.
         settings: As resolved, by their flat names.
         controllers: The students and trained experts are policies, and the others functions.
-        assessments: Each controller's figures and episodes.
+        assessments: Each controller's metrics and episodes.
         unsafe_starts: What `falsify` found for each student, as `[found, state]`.
         no_baseline: Why there is no LQR, if there is none.
     """
@@ -58,7 +57,9 @@ class PipelineResult:
         lines += [f"There is no linear baseline: {self.no_baseline}."] * bool(self.no_baseline)
         for name, starts in self.unsafe_starts.items():
             example = f", such as {np.array2string(starts[0], precision=4)}" if len(starts) else ""
-            lines.append(f"The search found {len(starts)} unsafe start(s) for the {name}{example}.")
+            lines.append(
+                f"The search found {len(starts)} unsafe initial state(s) for the {name}{example}."
+            )
         return "\n".join(lines)
 
     def table(self) -> dict[str, Any]:
@@ -79,7 +80,7 @@ class PipelineResult:
         }
 
     def plot(self) -> Figure:
-        """Each controller's phase portrait, with its safe and unsafe starts."""
+        """Each controller's phase portrait, with its safe and unsafe initial states."""
         episodes = {name: each.trajectories["clean"] for name, each in self.assessments.items()}
         return draw_portraits(self.plant, episodes)
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxrl._platform.keys import fused
 from jaxrl.control.controllers import Controller, as_controller
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import Key
 from jaxrl.core.values import SEED, read_value
 from jaxrl.envs.plants.built_in import make_plant
 from jaxrl.envs.plants.plant import Plant
-from jaxrl.ops.random import fused
 from jaxrl.training.footprint import check_bytes_fit
 
 # What a controller sees of a state.
@@ -33,7 +33,7 @@ class Episode(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trajectories:
-    """Episodes of a plant. One that has left the safe set stays where it did, without an input.
+    """Episodes of a plant. After leaving the safe set, the state is frozen and the input is 0.
 
     Attributes:
         states: `[episode, step + 1, state]`.
@@ -49,7 +49,7 @@ class Trajectories:
 def play_episode(
     plant: Plant, controller: Controller, start: jax.Array, key: Key | None, sensor: Sensor | None
 ) -> Episode:
-    """Without a key, there is no disturbance and no sensor."""
+    """Plays one episode. Without a key, there is no disturbance and no sensor error."""
 
     def step(so_far: tuple[jax.Array, jax.Array], time: jax.Array) -> tuple[Any, Any]:
         (state, margin), seen, plant_key = so_far, so_far[0], None
@@ -61,7 +61,8 @@ def play_episode(
         margin = jnp.minimum(margin, plant.margin(state))
         return (state, margin), (state, jnp.where(is_safe, input_, 0))
 
-    # A safe start's own margin is left out: it would draw a search to the border for nothing.
+    # The margin of a safe initial state is left out: it would pull a search to the boundary for
+    # nothing.
     margin = jnp.where((own := plant.margin(start)) < 0, own, jnp.inf)
     times = jnp.arange(plant.horizon)
     # An accelerator's default keeps three digits, and exported controllers compute in float32.
@@ -77,7 +78,7 @@ def check_paths_fit(plant: Plant, episodes: int, remedy: str) -> None:
 
 
 def draw_episodes(plant: Plant, key: Key, count: int) -> tuple[jax.Array, Key]:
-    """`[count, state]` starts, and a key for each episode. A larger count begins with the same."""
+    """`[count, state]` initial states and a key per episode. A larger count extends a smaller."""
     keys = jax.vmap(lambda index: jax.random.split(jax.random.fold_in(key, index)))(
         jnp.arange(count)
     )
@@ -87,13 +88,13 @@ def draw_episodes(plant: Plant, key: Key, count: int) -> tuple[jax.Array, Key]:
 def simulate(
     plant: str | Plant, controller: Any, starts: ArrayLike, *, seed: int | None = 0
 ) -> Trajectories:
-    """Runs a controller from `[episode, state]` starts.
+    """Runs a controller from `[episode, state]` initial states.
 
     Args:
         plant: A `Plant` or a built-in's name.
         controller: A run, a policy, or a function in JAX from a state to an input.
-        starts: One start counts as one episode.
-        seed: Draws the disturbance. `None` leaves it out.
+        starts: The initial states. A single `[state]` vector gives one episode.
+        seed: Seed of the disturbance. `None` turns the disturbance off.
     """
     plant, starts = make_plant(plant), np.atleast_2d(np.asarray(starts, np.float32))
     if starts.shape[1:] != plant.starts.shape:
@@ -105,6 +106,6 @@ def simulate(
 
 
 def as_trajectories(paths: Episode) -> Trajectories:
-    """From stacked paths."""
+    """Converts stacked paths to `Trajectories`."""
     states, inputs, margin = map(np.array, paths)
     return Trajectories(states, inputs, margin >= 0)

@@ -1,4 +1,4 @@
-"""One training of the pipeline, whose policy is judged on the plant as it goes."""
+"""One training run of the pipeline, with periodic validation on the plant."""
 
 import dataclasses
 import functools
@@ -20,14 +20,14 @@ from jaxrl.envs.plants.plant import Plant
 from jaxrl.runs.policy import Policy
 from jaxrl.training.loop import Loop
 
-# Far from the seeds that users give `assess`, so that no choice is made on the table's starts.
+# Far from the seeds that users give `assess`, so that validation and test states differ.
 VALIDATION_SEED = 2**31 - 1
-# One start in a thousand is not worth an early policy, which may spend twice the energy.
+# One more safe episode in a thousand is not worth an early policy, which may use twice the energy.
 _AS_SAFE = 0.0009
 
 
 class Candidate(NamedTuple):
-    """A policy on its way, with its figures on the validation starts."""
+    """An intermediate policy, with its validation metrics."""
 
     policy: Policy
     safe_rate: float
@@ -44,8 +44,8 @@ class Stage:
         judged_plant: With the whole horizon.
         steps: Over all environments.
         num_envs: Copies of the environment.
-        candidates: How often the policy is judged.
-        validation_episodes: On how many starts.
+        candidates: How often the policy is validated.
+        validation_episodes: Number of episodes per validation.
     """
 
     agent: Agent[Any]

@@ -39,8 +39,8 @@ class StudentState(AgentState):
 class Student(Agent[StudentState]):
     """Direct and robust distillation (Wang et al. 2021, arXiv:2103.05046).
 
-    A tanh output descends the squared error to continuous actions, and logits the cross-entropy
-    to discrete ones. In a share of the batches, s becomes s + perturbation * sign(dloss/ds) first.
+    The loss is the squared error of a tanh output for continuous actions, and the cross-entropy for
+    discrete ones. In a fraction of the batches, s first becomes s + perturbation * sign(dloss/ds).
     """
 
     learning_rate: float = 1e-3
@@ -48,15 +48,15 @@ class Student(Agent[StudentState]):
     hidden: tuple[int, ...] = (25,)
 
     samples: int = static(150_000, "Observations to record from the teacher's episodes.", SIZE)
-    epochs: int = static(100, "Passes over them.", SIZE)
+    epochs: int = static(100, "Training passes over the recorded observations.", SIZE)
     weight_decay: float = traced(0.0, "L2 penalty on all parameters.", NON_NEGATIVE)
-    perturbed_share: float = traced(0.0, "Share of batches that are perturbed.", FRACTION)
+    perturbed_share: float = traced(0.0, "Fraction of batches with FGSM perturbations.", FRACTION)
     perturbation: tuple[float, ...] = static(
-        (), "How far: one number, or one for each float of an observation.", NON_NEGATIVE
+        (), "FGSM step size: one number, or one per float of an observation.", NON_NEGATIVE
     )
 
     def init(self, key: Key, spec: EnvSpec) -> StudentState:
-        """Draws the network."""
+        """Initialises the network."""
         obs = without_privileged(spec.example_obs(2))
         params = init_network("actor", self._actor(spec), key, obs, size=_outputs(spec))
         actor = self.init_learner(params)
@@ -72,21 +72,23 @@ class Student(Agent[StudentState]):
         step: ArrayLike | None = None,
         explore: bool = True,
     ) -> tuple[jax.Array, PyTree, PyTree]:
-        """It never explores."""
+        """Acts deterministically: a student never explores."""
         answer = self._answer(state, state.actor.params, obs)
-        return answer.noise_free() if isinstance(answer, Categorical) else answer, (), carry
+        return answer.mode() if isinstance(answer, Categorical) else answer, (), carry
 
     def update(
         self, state: StudentState, batch: Lesson, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[StudentState, Metrics]:
-        """One step on a batch, which is perturbed by chance."""
+        """One gradient step on a batch, which is perturbed with probability `perturbed_share`."""
         params, obs = state.actor.params, batch.obs
         if self.perturbation:
             is_perturbed = jax.random.uniform(key) < self.perturbed_share
             obs = jax.lax.cond(is_perturbed, lambda: self.perturb(state, batch), lambda: obs)
-        loss, slopes = jax.value_and_grad(self.loss, 1)(state, params, obs, batch.action)
-        slopes = jax.tree.map(lambda slope, x: slope + self.weight_decay * x, slopes, params)
-        actor = state.actor.descend(slopes, self._optimizer_at(step))
+        loss, gradients = jax.value_and_grad(self.loss, 1)(state, params, obs, batch.action)
+        gradients = jax.tree.map(
+            lambda gradient, x: gradient + self.weight_decay * x, gradients, params
+        )
+        actor = state.actor.descend(gradients, self._optimizer(self.learning_rate_at(step)))
         return state.replace(actor=actor), {"loss": loss}
 
     def loss(
@@ -99,15 +101,17 @@ class Student(Agent[StudentState]):
         return jnp.mean((answer - action) ** 2)
 
     def perturb(self, state: StudentState, batch: Lesson) -> PyTree:
-        """The observations with each float moved the way that raises the loss."""
-        slopes = jax.grad(self.loss, 2, allow_int=True)(state, state.actor.params, *batch)
+        """FGSM: moves each float of the observations in the direction that raises the loss."""
+        gradients = jax.grad(self.loss, 2, allow_int=True)(state, state.actor.params, *batch)
         parts, structure = jax.tree.flatten(batch.obs)
-        moved = zip(parts, jax.tree.leaves(slopes), self.amplitudes(state.spec), strict=True)
+        moved = zip(parts, jax.tree.leaves(gradients), self.amplitudes(state.spec), strict=True)
         return jax.tree.unflatten(
             structure,
             [
-                part if size is None else part + (size[None] * jnp.sign(slope)).astype(part.dtype)
-                for part, slope, size in moved
+                part
+                if size is None
+                else part + (size[None] * jnp.sign(gradient)).astype(part.dtype)
+                for part, gradient, size in moved
             ],
         )
 

@@ -17,7 +17,7 @@ from jaxrl.runs.policy import Policy
 
 @dataclasses.dataclass(frozen=True)
 class Students:
-    """Perturbations that a teacher's gains cannot bear make a student unsafe, so they are tried.
+    """Trains both students. Too large a perturbation makes one unsafe, so several are tried.
 
     Attributes:
         direct: The agent.
@@ -25,7 +25,7 @@ class Students:
         recorded_plant: With the horizon of the teacher's episodes.
         judged_plant: With the whole horizon.
         tries: Each halves the weight decay and the perturbation of the one before.
-        validation_episodes: On how many starts a try is judged.
+        validation_episodes: Number of episodes on which each try is validated.
     """
 
     direct: Student

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxrl.core.types import Key
+from jaxrl.core.types import Key, PyTree
 
 
 class Lockstep:
@@ -15,6 +15,12 @@ class Lockstep:
 
     A `cond` on a batched value runs both branches, and a write at a batched index is a scatter.
     """
+
+
+class Shared(struct.PyTreeNode, Lockstep):
+    """Any pytree that is equal in all seeds."""
+
+    value: PyTree
 
 
 class Counter(struct.PyTreeNode):
@@ -37,6 +43,10 @@ class Counter(struct.PyTreeNode):
     def as_float(self) -> jax.Array:
         """The count in float32: exact up to 2**24, and close enough for schedules beyond."""
         return self.high.astype(jnp.float32) * 2.0**32 + self.low.astype(jnp.float32)
+
+    def is_multiple_of(self, period: int) -> jax.Array:
+        """Says whether the count is, for delayed updates."""
+        return self.low % period == 0
 
     def fold_into(self, key: Key) -> Key:
         """A key that is particular to this count."""

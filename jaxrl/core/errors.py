@@ -5,15 +5,15 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """Something that the user handed in cannot work. The message is one line, with the cure."""
+    """Something that the user handed in cannot work. The message is one line, with the remedy."""
 
 
 class RunError(RuntimeError):
-    """A run cannot go on, as on a full disk. The message is one line, with the cure."""
+    """A run cannot go on, as on a full disk. The message is one line, with the remedy."""
 
 
 class EnvError(RunError):
-    """A host environment has raised, or its process has died. `__cause__` has the traceback."""
+    """A Python environment has raised, or its process has died. `__cause__` has the traceback."""
 
 
 def missing_extra(what: str, extra: str) -> InputError:
@@ -27,10 +27,10 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
     wanted = str(name).lower()
     nearest = difflib.get_close_matches(wanted, by_lowercase, n=3, cutoff=0.6)
     if nearest:
-        cure = f"did you mean {' or '.join(by_lowercase[option] for option in nearest)}?"
+        remedy = f"did you mean {' or '.join(by_lowercase[option] for option in nearest)}?"
     else:
-        cure = f"choose from {', '.join(sorted(by_lowercase.values()))}"
-    return InputError(f"unknown {kind} {name!r}; {cure}")
+        remedy = f"choose from {', '.join(sorted(by_lowercase.values()))}"
+    return InputError(f"unknown {kind} {name!r}; {remedy}")
 
 
 def refuse_unknown(kind: str, names: Iterable[str], known: Iterable[str]) -> None:

@@ -10,7 +10,7 @@ from jaxrl.core.types import PyTree
 
 
 def traced_shape(name: str, function: Any, *examples: PyTree) -> tuple[int, ...]:
-    """That of what a user's function gives, which must be one that JAX can compile."""
+    """The output shape of a user's function, which JAX must be able to trace."""
     if not callable(function):
         raise InputError(f"{name} must be a function, not a {type(function).__name__}")
     try:

@@ -10,26 +10,26 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, PyTree
 
 
-class Question(NamedTuple):
-    """Steps to be judged by another goal. All arrays start with the same axes.
+class RelabelRequest(NamedTuple):
+    """Transitions to relabel with other goals. All arrays start with the same axes.
 
     Attributes:
         achieved: The goal that the step has achieved.
-        desired: The goal to judge it by.
+        desired: The new goal.
         original: The goal that it was taken for.
         terminated: Whether its episode terminated then.
-        is_asked: False where nobody will read the verdict.
+        is_needed: False where nobody will read the result.
     """
 
     achieved: PyTree
     desired: PyTree
     original: PyTree
     terminated: PyTree
-    is_asked: PyTree
+    is_needed: PyTree
 
 
-class Verdict(NamedTuple):
-    """What the steps of a `Question` would have given."""
+class RelabelResult(NamedTuple):
+    """The rewards and terminations that a `RelabelRequest` gives under its new goals."""
 
     reward: PyTree
     terminated: PyTree
@@ -82,5 +82,5 @@ def read_goals(goals: Any, spec: EnvSpec, needed_by: str) -> np.ndarray:
     is_inside = np.isfinite(array) & (space.low <= array) & (array <= space.high)
     if not is_inside.all():
         outside = array[np.argwhere(~is_inside)[0, 0]]
-        raise InputError(f"the goal {outside.tolist()} lies outside the environment's {space}")
+        raise InputError(f"the goal {outside.tolist()} is outside the environment's {space}")
     return array.astype(space.dtype)

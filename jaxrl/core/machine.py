@@ -10,7 +10,7 @@ _CONTAINER = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
-    """Those that its affinity and its container's quota leave it."""
+    """The number of cores that the CPU affinity and the container's quota allow."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     quota, _, period = _container_limit("cpu.max").partition(" ")
@@ -18,7 +18,7 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
-    """In bytes."""
+    """The free memory, in bytes."""
     free, limit = int(psutil.virtual_memory().available), _container_limit("memory.max")
     return min(free, int(limit)) if limit.isdigit() else free
 

@@ -1,7 +1,7 @@
 """The spec of an environment with several agents, and how learners get their data.
 
-An environment speaks in dicts by agent. A learner gets like agents stacked, so that the size of its
-program does not depend on their number.
+An environment uses dicts by agent. A learner gets the agents of each group stacked, so that the
+size of its program does not depend on their number.
 """
 
 import dataclasses
@@ -33,14 +33,14 @@ from jaxrl.core.values import SIZE, read_value
 
 # The keys of a learner's observation.
 GROUPS, STATUS = "groups", "status"
-# An agent's status. One that is cut acts no more, but its last observation has a future.
+# An agent's status. A truncated agent acts no more, but its last observation is bootstrapped.
 GONE, ACTING, CUT = range(3)
 # The keys of a player's observation in a repeated game.
 OWN_MOVES, OPPONENT_MOVES = "own_moves", "opponent_moves"
 
 
 class Group(NamedTuple):
-    """Like agents: their names, their places among all agents, and the spec of each."""
+    """Agents with equal spaces: their names, their indices among all agents, and their spec."""
 
     agents: tuple[str, ...]
     places: tuple[int, ...]
@@ -49,12 +49,12 @@ class Group(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, init=False)
 class MultiAgentSpec(EnvSpec):
-    """What each of several agents observes and takes, from dicts of spaces by name.
+    """The spaces of a multi-agent environment, from dicts of spaces by agent name.
 
-    Agents form a group if their spaces are equal, and their names but for a final number.
+    Agents form a group if their spaces are equal and their names differ only in a final number.
 
     Attributes:
-        observation_space: That of a learner's observations, as `stack_obs` gives them.
+        observation_space: The space of a learner's observations, as `stack_obs` gives them.
         action_space: A `Dict` by agent.
     """
 
@@ -72,7 +72,7 @@ class MultiAgentSpec(EnvSpec):
         agents = tuple(observation_spaces)
         if not agents or {*agents} != {*action_spaces} or {*map(type, agents)} != {str}:
             raise InputError(
-                "observation_spaces and action_spaces must name the same agents, in text, not "
+                "observation_spaces and action_spaces must name the same agents, as strings, not "
                 f"{list(agents)} and {list(action_spaces)}"
             )
         specs = {x: _spec_of(x, observation_spaces[x], action_spaces[x]) for x in agents}
@@ -98,17 +98,17 @@ class MultiAgentSpec(EnvSpec):
 
     @property
     def observation_spaces(self) -> dict[str, Space]:
-        """By agent."""
+        """The observation space of each agent."""
         return {name: self.agent_spec(name).observation_space for name in self.agents}
 
     @property
     def action_spaces(self) -> dict[str, ArraySpace]:
-        """By agent."""
+        """The action space of each agent."""
         return {name: self.agent_spec(name).action_space for name in self.agents}
 
     @functools.cached_property
     def groups(self) -> dict[str, Group]:
-        """By the name that its agents share; where their spaces differ, `name-0`, `name-1`, …."""
+        """The groups by their agents' common name, or `name-0`, `name-1`, … where spaces differ."""
         alike: dict[tuple[str, EnvSpec], list[int]] = {}
         for place, (agent, spec) in enumerate(self._specs.items()):
             alike.setdefault((_role(agent), spec), []).append(place)
@@ -158,8 +158,8 @@ class MultiAgentSpec(EnvSpec):
         """A learner's observation, from `[batch, ...]` observations by agent.
 
         Args:
-            by_agent: An agent that is missing is gone, and gets zeros.
-            status: `[batch, agent]`, if that differs by row: 0 for gone, 1 for acting.
+            by_agent: The observations. A missing agent is inactive, and gets zeros.
+            status: `[batch, agent]`, if that differs by row: 0 for inactive, 1 for active.
         """
         refuse_unknown("agent", by_agent, self.agents)
         if not by_agent:

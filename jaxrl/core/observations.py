@@ -31,10 +31,10 @@ def cast_exactly(space: ArraySpace, values: Any) -> np.ndarray:
 
 
 def describe_misfit(value: Any, where: EnvSpec | Space) -> str:
-    """For an error's message."""
+    """The error message for a value outside its space."""
     space = where.observation_spaces if isinstance(where, MultiAgentSpec) else _space_of(where)
     return (
-        f"the observation {float(value):.12g} is no value of {space}; "
+        f"the observation {float(value):.12g} is not in {space}; "
         "declare a space that holds it, such as a Box of floats"
     )
 

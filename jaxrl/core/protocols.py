@@ -1,11 +1,9 @@
-"""What the loop asks of an environment and of a memory."""
+"""What the loop asks of an environment."""
 
 from typing import Protocol
 
-from jax.typing import ArrayLike
-
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import Key, PyTree, TimeStep, Transition
+from jaxrl.core.types import Key, PyTree, TimeStep
 
 
 class Environment(Protocol):
@@ -32,31 +30,9 @@ class Environment(Protocol):
     params: PyTree = None
 
     def reset(self, key: Key, params: PyTree) -> tuple[PyTree, PyTree]:
-        """Draws a start. Returns the state, which is any pytree, and the first observation."""
+        """Draws an initial state, which is any pytree, and returns it with its observation."""
 
     def step(
         self, state: PyTree, action: PyTree, key: Key, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         """Takes an action from `spec.action_space`. Returns the next state and the outcome."""
-
-
-class Memory(Protocol):
-    """Holds transitions on the device and turns them into what an agent's `update` takes.
-
-    Each leaf of its state starts with the axes `[time, env]`, unless it is part of a `Lockstep`.
-    """
-
-    def init(self, example: Transition) -> PyTree:
-        """Allocates storage for transitions like `example`. An empty memory is all zeros."""
-
-    def add(self, state: PyTree, transitions: Transition) -> PyTree:
-        """Stores `[time, env]` transitions."""
-
-    def cut_episodes(self, state: PyTree) -> PyTree:
-        """Notes that what arrives next continues no episode that it holds."""
-
-    def shortfall(self, state: PyTree, wanted: int) -> ArrayLike:
-        """How many transitions it lacks to hold `wanted`, or else to be as good as full."""
-
-    def sample(self, state: PyTree, key: Key, gamma: ArrayLike) -> PyTree:
-        """Returns the input of one update."""

@@ -6,7 +6,7 @@ from typing import Any, Self, dataclass_transform
 
 import jax
 
-from jaxrl.core.errors import refuse_unknown
+from jaxrl.core.peer_names import refuse_unknown_settings
 from jaxrl.core.values import ANY_NUMBER, Range, read_value
 
 
@@ -54,7 +54,7 @@ class Settings:
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         """Refuses an unknown setting with the nearest names, which `__init__` would not give."""
-        refuse_unknown(f"{cls.__name__} setting", settings, cls.names())
+        refuse_unknown_settings(cls.__name__, settings, cls.names())
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

@@ -74,7 +74,7 @@ class Box(ArraySpace):
 
 
 class Choices(ArraySpace):
-    """A space of whole numbers that name alternatives, and so have no order."""
+    """A space of categorical integers, which have no order."""
 
     def __init__(
         self, low: ArrayLike, high: ArrayLike, shape: Sequence[int], dtype: DTypeLike
@@ -105,7 +105,7 @@ class Discrete(Choices):
 
 
 class MultiDiscrete(Choices):
-    """An array of independent choices, each among as many integers from `start` as `nvec` says."""
+    """An array of independent discrete values, each from `start` to `start + nvec - 1`."""
 
     def __init__(self, nvec: ArrayLike, start: ArrayLike = 0) -> None:
         self.nvec = np.array(nvec)
@@ -136,7 +136,7 @@ class Dict:
 
     def __init__(self, spaces: Mapping[str, Any]) -> None:
         if not (spaces and all(isinstance(name, str) for name in spaces)):
-            raise InputError(f"a Dict needs parts with text for names, not {list(spaces)}")
+            raise InputError(f"a Dict needs parts with string keys, not {list(spaces)}")
         parts = tuple((name, as_space(spaces[name])) for name in sorted(spaces))
         object.__setattr__(self, "_parts", parts)
 
@@ -188,7 +188,7 @@ def as_space(space: Any) -> Space:
         if base.__name__ in _CONVERSIONS:
             return _CONVERSIONS[base.__name__](space)
     raise InputError(
-        f"a {type(space).__name__} is no space that agents take; "
+        f"a {type(space).__name__} is not a supported space; "
         "use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
     )
 

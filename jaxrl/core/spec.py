@@ -32,9 +32,9 @@ _WIDEST_BOUND = 1e30
 
 @dataclasses.dataclass(frozen=True, init=False)
 class EnvSpec:
-    """What an environment observes and takes, and after how many steps its episodes are cut.
+    """An environment's observation space, action space and time limit.
 
-    The spaces may be given as Gymnasium's. Only a host environment can do without a time limit.
+    The spaces may be Gymnasium's. Only a Python environment can do without a time limit.
     """
 
     observation_space: Space
@@ -51,26 +51,26 @@ class EnvSpec:
         )
         seen = {path[:1] for path in array_spaces(self.observation_space)}
         if not seen - {(ACTION_MASK,), (PRIVILEGED,)}:
-            raise InputError(f"{self.observation_space} leaves the actor nothing to see")
+            raise InputError(f"{self.observation_space} has no part that the actor may observe")
         self._check_mask()
 
     @property
     def agents(self) -> tuple[str, ...]:
-        """In a `MultiAgentSpec`, their names, in the order of every `[agent]` axis."""
+        """The agents' names in a `MultiAgentSpec`, in the order of every `[agent]` axis."""
         return ()
 
     @property
     def reward_shape(self) -> tuple[int, ...]:
-        """A scalar's, or `[agent]`."""
+        """The shape of a reward: a scalar, or `[agent]`."""
         return (len(self.agents),) if self.agents else ()
 
     @property
     def action_shape(self) -> tuple[int, ...]:
-        """That of an agent's action: a scalar for `Discrete`, otherwise a flat vector."""
+        """The shape of an agent's action: a scalar for `Discrete`, otherwise a flat vector."""
         return () if isinstance(self.action_space, Discrete) else (self.action_space.size,)
 
     def with_time_limit(self, max_episode_steps: int | None) -> Self:
-        """The same spaces."""
+        """The same spaces, with another time limit."""
         return dataclasses.replace(self, max_episode_steps=max_episode_steps)
 
     def has_part(self, name: str) -> bool:
@@ -140,7 +140,7 @@ class EnvSpec:
 
 
 def check_compatible(trained: Any, other: Any, networks: str) -> None:
-    """Refuses an environment in which `networks` would see or do something else."""
+    """Refuses an environment whose spaces differ from those that `networks` were trained on."""
 
     def layout(part: ArraySpace) -> Any:
         # Bytes are scaled by their bound; other bounds of a Box do not reach the networks.
@@ -172,7 +172,7 @@ def _read_space(name: str, space: Any) -> Space:
 def _checked_actions(space: Space) -> ArraySpace:
     if not isinstance(space, ArraySpace):
         raise InputError(
-            f"no agent acts in a {type(space).__name__}; join its parts into one Box or "
+            f"a {type(space).__name__} action space is unsupported; join its parts into one Box or "
             "MultiDiscrete"
         )
     if space.exceeds_dtype:

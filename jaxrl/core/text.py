@@ -9,7 +9,7 @@ _PIECE = 2**16
 
 
 def printable(text: object) -> str:
-    """Spells out control characters, which would steer a terminal or break a picture."""
+    """Escapes control characters, which would affect a terminal or break a plot."""
     return "".join(
         ascii(letter)[1:-1] if unicodedata.category(letter) in ("Cc", "Cs") else letter
         for letter in str(text)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 PyTree = Any
@@ -12,6 +13,8 @@ Metrics = dict[str, jax.Array]
 
 # A key of `info`.
 SUCCESS = "is_success"
+# A key of an update's metrics: `[..., batch]` errors, which go back to the memory.
+TD_ERROR = "td_error"
 # Keys of a `Dict` observation: the allowed actions, and what only critics see.
 ACTION_MASK, PRIVILEGED = "action_mask", "privileged_state"
 # Where an observation that is no `Dict` goes when a mask joins it.
@@ -54,7 +57,7 @@ class Transition(NamedTuple):
         next_obs: The true next observation, from before any reset.
         terminated: Whether the episode ended for good.
         truncated: Whether the episode was cut short.
-        valid: False for a hole, such as a step that gave NaN. Holes contain zeros.
+        valid: False for a transition to ignore, such as a step that gave NaN. It holds zeros.
         extras: What `act` returned beside the action.
         running_return: The episode's rewards so far, each discounted by its age. Only
             `normalize_reward` needs it.
@@ -90,3 +93,13 @@ class Batch(NamedTuple):
     reward: jax.Array
     discount: jax.Array
     next_obs: PyTree
+
+    @property
+    def weight(self) -> jax.Array | None:
+        """`None`. A prioritised replay buffer's batches have `[batch]` importance weights here."""
+        return None
+
+
+def has_row_errors(metrics: Metrics) -> bool:
+    """Whether `td_error` is reported for each row. A scalar of that name is a plain metric."""
+    return TD_ERROR in metrics and jnp.ndim(metrics[TD_ERROR]) > 0

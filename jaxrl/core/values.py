@@ -95,7 +95,7 @@ def read_amplitudes(name: str, value: Any, size: int) -> np.ndarray:
 
 
 def read_literal(text: str) -> Any:
-    """What unquoted text means. The rest stays text, for its setting to read or refuse."""
+    """Parses unquoted text as a literal. The rest stays text, for its setting to read or refuse."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if len(text) > 100 or _DOTTED_THOUSANDS.fullmatch(text) or re.fullmatch(r"0\d\d", text):

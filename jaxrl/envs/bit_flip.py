@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.keys import fused
 from jaxrl.core.settings import Settings, static
 from jaxrl.core.spaces import Discrete, MultiBinary
 from jaxrl.core.spec import EnvSpec
@@ -14,13 +15,12 @@ from jaxrl.core.values import SIZE
 from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.canvas import BODY, GOAL, INK, Canvas
 from jaxrl.envs.goal_task import GoalState, GoalTask, goal_observations
-from jaxrl.ops.random import fused
 
 
 class BitFlipParams(Settings):
     """The task's size."""
 
-    bits: int = static(30, "Their number, which is also the time limit.", SIZE)
+    bits: int = static(30, "Number of bits, which is also the time limit.", SIZE)
 
 
 class BitFlip(BuiltIn, GoalTask):

@@ -1,12 +1,12 @@
-"""Brax's environments, without its wrappers: those reuse one start and lose final observations."""
+"""Brax's environments, without its wrappers, which cache resets and lose final observations."""
 
 import inspect
 import warnings
 from typing import Any, Literal, get_args
 
+from jaxrl._platform.patches import patch_brax
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
-from jaxrl.envs.patches import patch_brax
 from jaxrl.envs.physics import KERNEL, PhysicsEnv
 from jaxrl.envs.quiet import quiet_mujoco
 
@@ -49,7 +49,7 @@ def viewer_page(system: Any, poses: list[Any], seconds_per_pose: float) -> str:
 
 
 def _prepare_brax() -> Any:
-    """Imports `brax.envs` quietly, and mends what would get in a user's way."""
+    """Imports `brax.envs` quietly, and applies jaxrl's patches."""
     with quiet_mujoco():
         import brax.envs
 
@@ -63,7 +63,7 @@ def _classes() -> dict[str, type]:
 
 
 def names() -> list[str]:
-    """Those in Brax's registry."""
+    """The names in Brax's registry."""
     return sorted(_classes())
 
 
@@ -73,7 +73,7 @@ def settings(name: str) -> list[str]:
 
 
 def has_spring(name: str) -> bool:
-    """Says whether it is one of Brax's own tasks with that back end. A user's may need another."""
+    """Says whether it is one of Brax's own tasks with that backend. A user's may need another."""
     env_class = _classes().get(name, object)
     return env_class.__module__.startswith("brax.") and name not in _WITHOUT_SPRING
 

@@ -10,7 +10,7 @@ from jaxrl.envs.wrappers import unwrapped
 
 
 def names() -> list[str]:
-    """Ours, and those in Brax's registry."""
+    """The names of jaxrl's goal tasks, and those in Brax's registry."""
     return sorted([*GOAL_TASKS, *brax.names()])
 
 
@@ -27,7 +27,7 @@ def make(name: str, given: dict[str, Any]) -> Environment:
 
 
 def has_spring(name: str) -> bool:
-    """Says whether the task is known to run on the spring back end."""
+    """Says whether the task is known to run on the spring backend."""
     return brax.has_spring(GOAL_TASKS[name].body if name in GOAL_TASKS else name)
 
 
@@ -39,6 +39,6 @@ def physics_of(env: Any) -> PhysicsEnv | None:
 
 
 def backend_of(env: Any) -> str | None:
-    """The back end of any environment that runs on Brax's physics."""
+    """The backend of any environment that runs on Brax's physics."""
     physics = physics_of(env)
     return physics.backend if isinstance(physics, brax.BraxEnv) else None

@@ -16,13 +16,13 @@ from jaxrl.envs.goal_task import GoalState, GoalTask, goal_observations
 
 
 class ReacherParams(Settings):
-    """What counts as there."""
+    """The reacher's success criterion."""
 
-    tolerance: float = traced(0.02, "Distance within which the goal is reached, in m.", POSITIVE)
+    tolerance: float = traced(0.02, "Distance to the goal that counts as success, in m.", POSITIVE)
 
 
 class AntParams(ReacherParams):
-    """The same, for a larger body."""
+    """The ant's success criterion."""
 
     tolerance: float = 0.5
 

@@ -36,7 +36,7 @@ class Canvas:
         self._pen.circle(self._place(centre), radius * self._scale, colour)
 
     def rectangle(self, low: Point, high: Point, colour: str) -> None:
-        """A filled one, from its bottom left corner to its top right."""
+        """A filled rectangle, from its bottom left corner to its top right."""
         (left, bottom), (right, top) = self._place(low), self._place(high)
         self._pen.rectangle((left, top, right, bottom), colour)
 

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.precision import at_full_precision
 from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.observations import MISFIT, largest_flagged
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import ArraySpace, Dict, Space, map_space
 from jaxrl.core.types import SUCCESS, Key, PyTree, TimeStep
-from jaxrl.ops.precision import at_full_precision
 from jaxrl.ops.trees import type_change
 
 

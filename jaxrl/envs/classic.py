@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.keys import fused
 from jaxrl.core.settings import Settings, traced
 from jaxrl.core.spaces import Box, Discrete
 from jaxrl.core.spec import EnvSpec
@@ -13,15 +14,14 @@ from jaxrl.core.types import SUCCESS, Key, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE
 from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.canvas import BODY, GOAL, INK, Canvas
-from jaxrl.ops.random import fused
 
 
 class PendulumParams(Settings):
     """The pendulum's physics."""
 
-    gravity: float = traced(10.0, "In m/s².", NON_NEGATIVE)
-    mass: float = traced(1.0, "Of the rod, in kg.", POSITIVE)
-    length: float = traced(1.0, "Of the rod, in m.", POSITIVE)
+    gravity: float = traced(10.0, "Gravitational acceleration, in m/s².", NON_NEGATIVE)
+    mass: float = traced(1.0, "Mass of the pendulum, in kg.", POSITIVE)
+    length: float = traced(1.0, "Length of the pendulum, in m.", POSITIVE)
 
 
 class Pendulum(BuiltIn):
@@ -67,11 +67,11 @@ class Pendulum(BuiltIn):
 class CartPoleParams(Settings):
     """The cart's and the pole's physics."""
 
-    gravity: float = traced(9.8, "In m/s².", NON_NEGATIVE)
-    cart_mass: float = traced(1.0, "In kg.", POSITIVE)
-    pole_mass: float = traced(0.1, "In kg.", POSITIVE)
-    half_length: float = traced(0.5, "Of the pole, in m.", POSITIVE)
-    force: float = traced(10.0, "Of a push, in N.", POSITIVE)
+    gravity: float = traced(9.8, "Gravitational acceleration, in m/s².", NON_NEGATIVE)
+    cart_mass: float = traced(1.0, "Mass of the cart, in kg.", POSITIVE)
+    pole_mass: float = traced(0.1, "Mass of the pole, in kg.", POSITIVE)
+    half_length: float = traced(0.5, "Half the length of the pole, in m.", POSITIVE)
+    force: float = traced(10.0, "Force of a push on the cart, in N.", POSITIVE)
 
 
 class CartPole(BuiltIn):
@@ -125,8 +125,8 @@ def cart_pole_step(state: jax.Array, force: jax.Array, params: CartPoleParams) -
 class MountainCarParams(Settings):
     """The car's engine and goal."""
 
-    power: float = traced(0.0015, "Acceleration at full throttle.", POSITIVE)
-    goal_velocity: float = traced(0.0, "The least velocity that counts at the goal.")
+    power: float = traced(0.0015, "Acceleration of the car at full throttle.", POSITIVE)
+    goal_velocity: float = traced(0.0, "Minimum velocity at the goal for a success.")
 
 
 class MountainCarContinuous(BuiltIn):

@@ -1,62 +1,86 @@
 """What add-ons ask of a goal environment beyond `reset` and `step`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.goals import Question, Verdict, goal_space
+from jaxrl.core.goals import RelabelRequest, RelabelResult, goal_space
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import PyTree
 from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.traits import require_jax
 from jaxrl.envs.wrappers import steps_per_action, unwrapped
 
+Relabel = Callable[[RelabelRequest, PyTree], RelabelResult]
 
-def check_judges_goals(env: Environment | HostEnv, needed_by: str) -> None:
-    """Refuses an environment that cannot say what a step would have paid for another goal."""
+
+def relabeller(env: Environment | HostEnv, needed_by: str) -> Relabel:
+    """A function from an `[n, batch]` request and `[batch]` parameters to their result.
+
+    It refuses an environment that cannot say what a step would have paid for another goal.
+    """
     space = goal_space(env.spec, needed_by)
+    relabel: Relabel
     if isinstance(env, HostEnv):
-        rules, method = env.goal_rules, "compute_reward(achieved_goal, desired_goal, info)"
-        is_able, repeat = rules is not None, rules.action_repeat if rules else 1
-    else:
-        method = "compute_reward(achieved, desired, params)"
-        is_able, repeat = hasattr(unwrapped(env), "compute_reward"), steps_per_action(env)
-    if not is_able:
-        raise InputError(f"{needed_by} needs the environment to have a method {method}")
-    if repeat > 1:
-        raise InputError(f"{needed_by} judges single steps, so it cannot take action_repeat")
-    if isinstance(env, HostEnv) and env.goal_rules:
+        if env.goal_rules is None:
+            raise _lacks(needed_by, "compute_reward(achieved_goal, desired_goal, info)")
         env.goal_rules.try_out(space)
+        repeat = env.goal_rules.action_repeat
+        relabel = functools.partial(_relabel_in_python, env.goal_rules.relabel)
+    else:
+        if not hasattr(unwrapped(env), "compute_reward"):
+            raise _lacks(needed_by, "compute_reward(achieved, desired, params)")
+        repeat = steps_per_action(env)
+        relabel = jax.vmap(jax.vmap(functools.partial(_relabel_step, env)), (0, None))
+    if repeat > 1:
+        raise InputError(f"{needed_by} relabels single steps, so it cannot take action_repeat")
+    return relabel
 
 
-def check_takes_goals(env: Environment | HostEnv, needed_by: str) -> None:
-    """Refuses an environment whose goals cannot be chosen."""
+def check_takes_goals(env: Environment | HostEnv, needed_by: str) -> Environment:
+    """The environment, unless its goals cannot be chosen."""
     goal_space(env.spec, needed_by)
-    if isinstance(env, HostEnv):
-        raise InputError(
-            f"{needed_by} needs a pure-JAX environment: Gymnasium has no way to set a goal"
-        )
+    env = require_jax(env, needed_by, "Gymnasium has no way to set a goal")
     if not hasattr(unwrapped(env), "set_goal"):
-        raise InputError(
-            f"{needed_by} needs the environment to have a method set_goal(state, goal, params)"
-        )
+        raise _lacks(needed_by, "set_goal(state, goal, params)")
+    return env
 
 
-def judge(env: Environment, question: Question, params: PyTree) -> Verdict:
-    """Judges one step. A termination that its own goal does not explain, such as a fall, stays."""
+def _lacks(needed_by: str, method: str) -> InputError:
+    return InputError(f"{needed_by} needs the environment to have a method {method}")
+
+
+def _relabel_in_python(
+    relabel: Callable[[RelabelRequest], RelabelResult], request: RelabelRequest, params: None
+) -> RelabelResult:
+    """A run asks for a whole iteration's results at once instead, between its programs."""
+    shape = request.is_needed.shape
+    like = RelabelResult(jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(shape, bool))
+    result: RelabelResult = jax.pure_callback(
+        lambda request: relabel(jax.device_get(request)), like, request, vmap_method="broadcast_all"
+    )
+    return result
+
+
+def _relabel_step(env: Environment, request: RelabelRequest, params: PyTree) -> RelabelResult:
+    """A termination that the original goal does not explain, such as a fall, stays."""
     inner: Any = unwrapped(env)
 
     def ask(method: str, goal: jax.Array, dtype: Any) -> jax.Array:
-        answer = jnp.asarray(getattr(inner, method)(question.achieved, goal, params), dtype)
+        answer = jnp.asarray(getattr(inner, method)(request.achieved, goal, params), dtype)
         if answer.shape != ():
             raise InputError(
                 f"{type(inner).__name__}.{method} must give a scalar, not the shape {answer.shape}"
             )
         return answer
 
-    terminated = question.terminated
+    terminated = request.terminated
     if hasattr(inner, "compute_terminated"):
-        terminated &= ~ask("compute_terminated", question.original, bool)
-        terminated |= ask("compute_terminated", question.desired, bool)
-    return Verdict(ask("compute_reward", question.desired, jnp.float32), terminated)
+        terminated &= ~ask("compute_terminated", request.original, bool)
+        terminated |= ask("compute_terminated", request.desired, bool)
+    return RelabelResult(ask("compute_reward", request.desired, jnp.float32), terminated)

@@ -32,7 +32,7 @@ def goal_observations(observation: Space, goal: Space) -> Dict:
 
 
 class GoalTask(Environment):
-    """A world, and a goal in it. A step pays 1 more at the goal than elsewhere.
+    """A world, and a goal in it. The reward is 1 higher at the goal than elsewhere.
 
     Attributes:
         reward_elsewhere: -1 or 0.

@@ -49,7 +49,7 @@ class GymnaxEnv(Environment):
         truncated = jnp.zeros((), bool)
         # gymnax's own tasks keep the time limit out of `done`, and truncate for nothing else.
         if not type(env).__module__.startswith("gymnax.") and hasattr(state, "time"):
-            # What would not happen at an episode's start happens for the time limit.
+            # A `done` that would not also occur at step 0 is caused by the time limit.
             is_late = _as_flag(after.time >= getattr(params, _LIMIT))
             _, early, _, done_early, _ = env.step_env(key, _rewound(state), action, params)
             terminated &= ~is_late | _as_flag(done_early)
@@ -77,7 +77,7 @@ class GymnaxEnv(Environment):
 
 
 def names() -> list[str]:
-    """Those in gymnax's registry."""
+    """The names in gymnax's registry."""
     return sorted(_gymnax().registered_envs)
 
 

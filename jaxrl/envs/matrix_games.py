@@ -20,17 +20,19 @@ _ROUNDS = 1000
 
 
 class GameParams(Settings):
-    """What the players remember."""
+    """The length of the observed history."""
 
-    history: int = static(2, "Past rounds that the players see.", SIZE)
+    history: int = static(2, "Number of past rounds in an observation.", SIZE)
 
 
 class MatrixGameParams(GameParams):
-    """That, and a game of the user's."""
+    """The history length, and the payoffs of a custom game."""
 
-    payoffs: Matrix = static(((5, 2), (-1, 6)), "The row player's, as in `[[5,2],[-1,6]]`.")
+    payoffs: Matrix = static(
+        ((5, 2), (-1, 6)), "Payoff matrix of the row player, as in `[[5,2],[-1,6]]`."
+    )
     column_payoffs: Matrix | None = static(
-        None, "The column player's, with the same rows and columns. Default: zero-sum."
+        None, "Payoff matrix of the column player, indexed like `payoffs`. Default: zero-sum."
     )
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl._platform.precision import at_full_precision
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import Box, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import read_value
 from jaxrl.kernels.fuse import fuse_or_report
-from jaxrl.ops.precision import at_full_precision
 
 # The setting that chooses between a kernel and XLA.
 KERNEL = "kernel"

@@ -1,4 +1,4 @@
-"""MuJoCo Playground's environments, without the wrappers that reuse one start."""
+"""MuJoCo Playground's environments, without the wrappers that cache one initial state."""
 
 import importlib
 from collections.abc import Mapping
@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
+from jaxrl._platform.patches import patch_playground
 from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.types import Key
 from jaxrl.core.values import read_value
 from jaxrl.envs.brax import viewer_page
-from jaxrl.envs.patches import patch_playground
 from jaxrl.envs.physics import KERNEL, PhysicsEnv
 from jaxrl.envs.quiet import quiet_mujoco
 
@@ -57,7 +57,7 @@ class PlaygroundEnv(PhysicsEnv):
 
 
 def names() -> list[str]:
-    """Those of Playground's suites. The list of its registry lacks what users have registered."""
+    """The names in Playground's suites, since its registry's list lacks users' environments."""
     playground = _playground()
     suites = playground.dm_control_suite, playground.locomotion, playground.manipulation
     return sorted(name for suite in suites for name in suite.ALL_ENVS)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.keys import fused
 from jaxrl.core.settings import Settings, static, traced
 from jaxrl.core.spaces import Box
 from jaxrl.core.spec import EnvSpec
@@ -14,7 +15,6 @@ from jaxrl.core.values import POSITIVE
 from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.canvas import BODY, GOAL, INK, Canvas
 from jaxrl.envs.goal_task import GoalState, GoalTask, goal_observations
-from jaxrl.ops.random import fused
 
 _STEP = 0.1
 # The middle line of a U around the origin, open at the top.
@@ -54,9 +54,9 @@ class _Point(BuiltIn, GoalTask):
 
 
 class PointReachParams(Settings):
-    """What counts as there."""
+    """The success criterion."""
 
-    tolerance: float = traced(0.05, "Distance within which the goal is reached.", POSITIVE)
+    tolerance: float = traced(0.05, "Distance to the goal that counts as success.", POSITIVE)
 
 
 class PointReach(_Point):
@@ -73,10 +73,10 @@ class PointReach(_Point):
 
 
 class PointUMazeParams(PointReachParams):
-    """That, and the maze."""
+    """The success criterion, and the maze."""
 
     tolerance: float = 0.5
-    wall: bool = static(True, "Whether the U is there.")
+    wall: bool = static(True, "Whether the maze has its U-shaped wall.")
 
 
 class PointUMaze(_Point):

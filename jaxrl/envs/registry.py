@@ -1,7 +1,7 @@
 """Environments by ID, or from the objects of other libraries."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gymnasium.vector import VectorEnv
 
@@ -170,8 +170,7 @@ def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
         return family.make(name, settings)
     refuse_unknown(f"{env_id} setting", settings, env_settings(env_id))
     env = family.make(name, {key: x for key, x in settings.items() if key not in _WRAPPERS})
-    assert not isinstance(env, HostEnv)
-    return _wrapped(env, settings)
+    return _wrapped(cast(Environment, env), settings)
 
 
 def _from_code(

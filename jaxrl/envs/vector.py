@@ -1,6 +1,5 @@
-"""Many copies of one environment, with time limits, episode statistics and fresh resets."""
+"""Many copies of one environment, with time limits, episode statistics and automatic resets."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -8,20 +7,30 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl._platform import lapack
+from jaxrl._platform.keys import standard
 from jaxrl.core.multi_agent import ACTING, GONE, GROUPS, STATUS, MultiAgentSpec
 from jaxrl.core.observations import MISFIT, largest_flagged, unknown_choices
-from jaxrl.core.protocols import Environment
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import Key, PyTree, TimeStep
+from jaxrl.core.types import Key, PyTree, TimeStep, Transition
+from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.checked import checked_reset, checked_step, time_limit
-from jaxrl.ops import lapack, replicas
+from jaxrl.envs.registry import EnvLike, make_env
+from jaxrl.envs.traits import require_jax
+from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
-from jaxrl.ops.random import standard
 from jaxrl.ops.trees import finite_rows, select, zero_unless
 
 
 class Episodes(struct.PyTreeNode):
-    """The episodes under way. Every leaf starts with the axis `[env]`."""
+    """The episodes under way in a `VectorEnv`. Every leaf starts with the axis `[env]`.
+
+    Attributes:
+        state: The environment's own.
+        obs: The observations to act on.
+        length: The steps so far.
+        total_reward: The return so far.
+    """
 
     state: PyTree
     obs: PyTree
@@ -29,15 +38,106 @@ class Episodes(struct.PyTreeNode):
     total_reward: jax.Array
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class CompiledVector:
-    """Steps `num_envs` copies of `env` under `vmap`. `params` has one row per copy."""
+class VectorEnv:
+    """Steps copies of a pure-JAX environment under `vmap`, and resets those whose episodes end.
 
-    env: Environment
-    num_envs: int
+    Its methods are pure. They take actions as agents give them: in [-1, 1] or 0..n-1.
 
-    def __post_init__(self) -> None:
+    Args:
+        env: An ID, or anything else that `make_env` takes.
+        num_envs: The number of copies.
+
+    Attributes:
+        spec: The spaces of one copy.
+    """
+
+    def __init__(self, env: EnvLike, num_envs: int) -> None:
+        self.env = require_jax(make_env(env), "VectorEnv", "for this one, use Gymnasium's own")
+        self.num_envs: int = read_value("num_envs", num_envs, int, SIZE)
+        self.spec = self.env.spec
         lapack.prevent_hangs()
+
+    def reset(self, key: Key, params: PyTree = None, goals: jax.Array | None = None) -> Episodes:
+        """Starts an episode in every copy.
+
+        Args:
+            key: Draws the initial states.
+            params: The environment's parameters, `[env, ...]`. Default: its own in every copy.
+            goals: `[env, ...]` goals, in place of those that a goal environment draws.
+        """
+        params = self.repeated() if params is None else params
+        reset = jax.vmap(functools.partial(checked_reset, self.env))
+        state, obs = reset(self._keys(key), params, goals)
+        if isinstance(self.spec, MultiAgentSpec):
+            obs = self.spec.stack_obs(obs, jnp.full((self.num_envs, len(self.spec.agents)), ACTING))
+        length = jnp.zeros(self.num_envs, jnp.int32)
+        total_reward = jnp.zeros((self.num_envs, *self.spec.reward_shape), jnp.float32)
+        return Episodes(state, obs, length, total_reward)
+
+    def step(
+        self,
+        episodes: Episodes,
+        action: PyTree,
+        key: Key,
+        params: PyTree = None,
+        goals: jax.Array | None = None,
+        *,
+        reset_key: Key | None = None,
+    ) -> tuple[Episodes, Transition, dict[str, Any]]:
+        """Takes `[env, ...]` actions, and starts a new episode wherever one ends.
+
+        Args:
+            episodes: From `reset` or `step`.
+            action: `[env, action_size]` in [-1, 1], or `[env]` in 0..n-1.
+            key: Draws the step's randomness.
+            params: As for `reset`. They are not kept, so pass them at every step.
+            goals: As for `reset`, for the episodes that start now.
+            reset_key: Draws their initial states. Default: one split from `key`.
+
+        Returns:
+            The next `Episodes`; the `[env]` `Transition`, whose `next_obs` is from before any
+            reset; and a dict of `episode_return` and `episode_length`, which are `[env]` and final
+            where the episode has ended, with the environment's own `info`. A step that gives NaN or
+            infinity ends its episode, and its transition is zeros with `valid` false.
+        """
+        if reset_key is None:
+            key, reset_key = jax.random.split(key)
+        after, outcome = self.advance(episodes, action, key, params)
+        valid = is_valid(episodes.obs, action, outcome)
+        transition = Transition(
+            obs=episodes.obs,
+            action=action,
+            reward=jnp.asarray(outcome.reward),
+            next_obs=outcome.obs,
+            terminated=jnp.asarray(outcome.terminated),
+            truncated=jnp.asarray(outcome.truncated),
+            valid=valid,
+        )
+        ended = transition.terminated | transition.truncated | ~valid
+        # A branch, so that it costs nothing while no episode ends.
+        restarted = jax.lax.cond(
+            any_in_any_seed(ended),
+            lambda: select(ended, self.reset(reset_key, params, goals), after),
+            lambda: after,
+        )
+        totals = {"episode_return": after.total_reward, "episode_length": after.length}
+        return restarted, zero_unless(valid, transition), totals | {"info": dict(outcome.info)}
+
+    def advance(
+        self, episodes: Episodes, action: PyTree, key: Key, params: PyTree = None
+    ) -> tuple[Episodes, TimeStep]:
+        """A step without resets, so that final states show."""
+        params = self.repeated() if params is None else params
+        self.spec.assert_action(action, self.num_envs)
+        state, outcome = jax.vmap(functools.partial(checked_step, self.env))(
+            episodes.state, self.spec.to_env_action(action), self._keys(key), params
+        )
+        if isinstance(self.spec, MultiAgentSpec):
+            outcome = _for_learners(self.spec, outcome, episodes.obs[STATUS] == ACTING)
+        outcome = _with_misfit(self.spec, episodes.obs, outcome)
+        length = episodes.length + 1
+        outcome = outcome._replace(truncated=outcome.truncated | (length >= time_limit(self.env)))
+        return Episodes(state, outcome.obs, length, episodes.total_reward + outcome.reward), outcome
 
     def repeated(self, params: PyTree = None) -> PyTree:
         """These parameters, or else the environment's own, once per copy."""
@@ -48,53 +148,13 @@ class CompiledVector:
 
         return jax.tree.map(repeat, self.env.params if params is None else params)
 
-    def reset(self, key: Key, params: PyTree, goals: jax.Array | None = None) -> Episodes:
-        """Starts an episode in every copy, with `[env, ...]` goals in place of its own."""
-        reset = jax.vmap(functools.partial(checked_reset, self.env))
-        state, obs = reset(self._keys(key), params, goals)
-        spec, length = self.env.spec, jnp.zeros(self.num_envs, jnp.int32)
-        if isinstance(spec, MultiAgentSpec):
-            obs = spec.stack_obs(obs, jnp.full((self.num_envs, len(spec.agents)), ACTING))
-        total_reward = jnp.zeros((self.num_envs, *spec.reward_shape), jnp.float32)
-        return Episodes(state, obs, length, total_reward)
-
-    def step(
-        self, episodes: Episodes, action: PyTree, key: Key, params: PyTree
-    ) -> tuple[Episodes, TimeStep]:
-        """Takes the agents' `[env, ...]` actions. It resets nothing, so final states show."""
-        state, outcome = jax.vmap(functools.partial(checked_step, self.env))(
-            episodes.state, self.env.spec.to_env_action(action), self._keys(key), params
-        )
-        if isinstance(self.env.spec, MultiAgentSpec):
-            outcome = _for_learners(self.env.spec, outcome, episodes.obs[STATUS] == ACTING)
-        outcome = _with_misfit(self.env.spec, episodes.obs, outcome)
-        length = episodes.length + 1
-        outcome = outcome._replace(truncated=outcome.truncated | (length >= time_limit(self.env)))
-        return Episodes(state, outcome.obs, length, episodes.total_reward + outcome.reward), outcome
-
-    def reset_where(
-        self,
-        ended: jax.Array,
-        episodes: Episodes,
-        key: Key,
-        params: PyTree,
-        goals: jax.Array | None = None,
-    ) -> Episodes:
-        """Starts afresh in the copies that have `ended`, and costs nothing when none has."""
-        restarted: Episodes = jax.lax.cond(
-            any_in_any_seed(ended),
-            lambda: select(ended, self.reset(key, params, goals), episodes),
-            lambda: episodes,
-        )
-        return restarted
-
     def _keys(self, key: Key) -> Key:
         """By a copy's place among those of all replicas, so that the devices change no episode."""
         places = jnp.arange(self.num_envs) + replicas.index() * self.num_envs
         return standard(jax.vmap(jax.random.fold_in, (None, 0))(key, places))
 
 
-def is_sound(obs: PyTree, action: PyTree, outcome: TimeStep) -> jax.Array:
+def is_valid(obs: PyTree, action: PyTree, outcome: TimeStep) -> jax.Array:
     """`[env]` flags of the steps whose numbers are all finite, and of their spaces."""
     is_finite = finite_rows((obs, action, outcome.reward, outcome.obs))
     if MISFIT not in outcome.info:

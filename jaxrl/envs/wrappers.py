@@ -51,7 +51,7 @@ class TimeLimit(Wrapper):
 
 
 class ActionRepeat(Wrapper):
-    """Holds each action for `repeat` steps, or to the episode's end, and sums the rewards.
+    """Repeats each action for `repeat` steps, or to the episode's end, and sums the rewards.
 
     The `info` is that of the last step taken.
     """

@@ -67,8 +67,8 @@ class DenseController:
         biases: `[out]` each.
         activations: Of "ReLU", "tanh", "sigmoid" and "Affine": one for all layers, the last
             included; a pair such as "ReLU_tanh" for the hidden ones and the last; or one each.
-        offset: A number.
-        scale: A number.
+        offset: A scalar that is subtracted from the last layer's output.
+        scale: A scalar that multiplies the result.
     """
 
     kernels: tuple[np.ndarray, ...]
@@ -114,21 +114,21 @@ class DenseController:
         return (x - self.offset) * self.scale
 
     def lipschitz(self) -> float:
-        """Bounds ‖u(s) - u(s')‖₂ / ‖s - s'‖₂ by the spectral norms, the slopes and the scale."""
+        """Lipschitz bound in the 2-norm, from the layers' spectral norms, activations and scale."""
         gains = (np.linalg.norm(kernel, 2) * each.steepest for kernel, _, each in self._layers())
         return float(abs(self.scale) * math.prod(gains))
 
     def bounds(
         self, low: ArrayLike, high: ArrayLike, *, splits: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`[out]` bounds that hold for every state in a box, by interval propagation.
+        """`[out]` bounds that hold for every state in a box, by interval bound propagation.
 
         They leave room for rounding, so they hold for the float32 network too.
 
         Args:
-            low: `[in]`, or a number for all.
-            high: Likewise.
-            splits: Cuts each side into so many parts, which tightens the bounds.
+            low: The lower corner of the box: `[in]`, or a scalar for all inputs.
+            high: The upper corner, in the same form.
+            splits: Number of parts into which each axis is split, which tightens the bounds.
         """
         low, high = (self._corner(corner) for corner in (low, high))
         if not (np.isfinite([low, high]).all() and (low <= high).all()):
@@ -169,7 +169,7 @@ class DenseController:
     def _checked(self, state: Any) -> Any:
         if state.shape[-1:] != self.shape[:1]:
             raise InputError(
-                f"the controller takes {self.shape[0]} number(s) a state, not the shape "
+                f"the controller takes {self.shape[0]} number(s) per state, not the shape "
                 f"{state.shape}"
             )
         return state

@@ -54,7 +54,7 @@ class Step:
 
 
 class Graph:
-    """Of a function from arrays like `examples` to a pytree of arrays."""
+    """The primitives of a function from arrays like `examples` to a pytree of arrays."""
 
     def __init__(self, function: Callable[..., Any], examples: Sequence[Any]) -> None:
         with jax.default_matmul_precision("highest"):

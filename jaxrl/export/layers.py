@@ -134,7 +134,7 @@ def _refuse(step: Step, what: str | None = None) -> NoReturn:
     if step.within or what is None:
         what = _DESCRIPTIONS.get(names[0], f"the operation {names[0]}")
     if step.name == "eq":
-        what = "the one-hot code of a discrete observation"
+        what = "the one-hot encoding of a discrete observation"
     raise InputError(f"dense layers cannot express {what}, which the policy has; {_CURE}")
 
 
@@ -149,7 +149,7 @@ def _closed(result: _Affine) -> list[_Layer]:
 
 
 def _moments(policy: Policy, path: Any, space: ArraySpace) -> tuple[np.ndarray, np.ndarray]:
-    """The flat mean and deviation by which a part is standardised, if that is never clipped."""
+    """The flat mean and standard deviation that normalise a part, if it is never clipped."""
     normalizer = policy.state.normalizer
     moments: Any = None if normalizer.obs is None else part_at(normalizer.obs, path)
     if moments is None:
@@ -157,8 +157,8 @@ def _moments(policy: Policy, path: Any, space: ArraySpace) -> tuple[np.ndarray, 
     mean, std = (np.asarray(x, float).ravel() for x in normalizer.mean_and_std(moments))
     if (np.abs(np.reshape([space.low, space.high], (2, -1)) - mean) > OBS_CLIP * std).any():
         raise InputError(
-            f"dense layers cannot express normalize_obs' clip at ±{OBS_CLIP:g} deviations, which "
-            f"{space} reaches; train without it, {_CURE}"
+            f"dense layers cannot express normalize_obs' clip at ±{OBS_CLIP:g} standard "
+            f"deviations, which {space} reaches; train without it, {_CURE}"
         )
     return mean, std
 

@@ -33,7 +33,7 @@ def memoryless_policy(source: Any) -> Policy:
     if not isinstance(policy, Policy):
         raise InputError(f"pass a run or its policy(), not a {type(source).__name__}")
     if _remembers(policy):
-        raise InputError("the policy remembers the episode, so it is no function of an observation")
+        raise InputError("the policy is recurrent, so it is not a function of one observation")
     if policy.agent.matmul_precision is None:
         return policy
     # The formats have float32 only, as the parameters do.
@@ -49,14 +49,14 @@ def seen_space(spec: EnvSpec) -> Space:
 
 
 def agent_action(policy: Policy, obs: PyTree) -> jax.Array:
-    """The noise-free action, in [-1, 1] or 0..n-1, for one observation from `seen_space`."""
+    """The deterministic action, in [-1, 1] or 0..n-1, for one observation from `seen_space`."""
     return jnp.squeeze(_act(policy, obs), 0)
 
 
 def env_action(policy: Policy, obs: PyTree, acting: jax.Array | None = None) -> PyTree:
-    """The same in the environment's own space.
+    """The deterministic action, in the environment's own space.
 
-    Several agents have dicts of both, and `acting` is false for those who are gone.
+    Several agents have dicts of both, and `acting` is false for inactive agents.
     """
     spec = policy.state.spec
     if not spec.agents:

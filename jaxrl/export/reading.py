@@ -42,7 +42,7 @@ def read_controller(
             then each layer's width.
 
     Raises:
-        InputError: Names the line at which the file stops making sense.
+        InputError: Names the first line that cannot be parsed.
     """
     path, shape = read_path(path), read_value("shape", shape, tuple[int, ...] | None, SIZE)
     if shape is not None and len(shape) < 2:
@@ -99,7 +99,7 @@ class _Items:
         if not number.is_integer() or number < least:
             raise self.fault(f"{what} must be a whole number of at least {least}, not {number:g}")
         if number > _MAX_NUMBERS:
-            raise self.fault(f"{what} is {number:g}, which is absurd")
+            raise self.fault(f"{what} is {number:g}, which is too large")
         return int(number)
 
     def activation(self) -> str:
@@ -112,7 +112,7 @@ class _Items:
     def rest(self, count: int, promise: str) -> np.ndarray:
         """Nothing is allocated for numbers that are only promised."""
         if count > _MAX_NUMBERS:
-            raise self.fault(f"{promise} needs {count:,} numbers, which is absurd")
+            raise self.fault(f"{promise} needs {count:,} numbers, which is too large")
         numbers = [self.number("a weight") for _ in range(min(count, self.left))]
         if len(numbers) < count:
             raise self.fault(

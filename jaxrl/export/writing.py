@@ -9,17 +9,17 @@ from jaxrl.core.errors import InputError, missing_extra, refuse_unknown
 from jaxrl.export.dense import DenseController
 from jaxrl.export.layers import as_dense
 from jaxrl.export.reachnn import for_reachnn
-from jaxrl.runs.storage.destination import check_file, saving
+from jaxrl.runs.storage.files import check_file, saving
 
 _FORMATS = ("onnx", "reachnn", "polar")
 
 
 def write_controller(source: Any, path: str | Path, *, format: str | None = None) -> None:
-    """Writes the noise-free policy, from an observation to an action as the environment takes it.
+    """Exports the deterministic policy, from an observation to the environment's action.
 
     Args:
         source: A run, a `Policy` or a `DenseController`.
-        path: The file, which is replaced once the new one is whole.
+        path: The file, which is replaced atomically.
         format: "onnx", "reachnn" or "polar". It may be left out for a path that ends in `.onnx`.
 
     Raises:
@@ -44,7 +44,7 @@ def read_format(name: str | None, path: Path) -> str:
 
 
 def suffix(format_: str) -> str:
-    """What the names end in that jaxrl chooses itself."""
+    """The suffix of a format's default file name."""
     return ".onnx" if format_ == "onnx" else f".{format_}.txt"
 
 

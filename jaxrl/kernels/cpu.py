@@ -101,7 +101,7 @@ def load(code: bytes) -> Any:
 def _register(kernel: Kernel) -> Any:
     engine = load(kernel.code)
     handler = ctypes.CFUNCTYPE(ctypes.c_void_p)(engine.get_function_address("handler"))
-    # Until the back end has started, JAX would only queue the handler, and raise later.
+    # Until the backend has started, JAX would only queue the handler, and raise later.
     jax.local_devices(backend="cpu")
     try:
         jax.ffi.register_ffi_target(f"jaxrl_{kernel.name}", jax.ffi.pycapsule(handler))

@@ -121,7 +121,7 @@ def ptx(plan: Plan) -> str:
 def _compile(plan: Plan) -> bytes:
     if plan.schedule.num_slots > _MAX_SLOTS:
         raise NoKernelError(
-            f"it is too large for a GPU's thread, with {plan.schedule.num_slots:,} values at once"
+            f"it is too large for a GPU's thread, with {plan.schedule.num_slots:,} live values"
         )
     return ptx(plan).encode()
 

@@ -31,10 +31,10 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Arrays that `function` closes over are folded into the code if they are constant, and become
     inputs if they are traced. Integers, booleans and random bits are exact. Floats are rounded in
-    another order than XLA's, and a product with a constant zero is zero even for NaN. Derivatives
+    another order than XLA's, and multiplying by a constant zero gives zero even for NaN. Gradients
     are those of `function`, and XLA computes them.
 
-    Where there can be no kernel, it warns with the reason, and XLA runs `function`.
+    If no kernel can be built, it warns with the reason, and XLA runs `function`.
 
     Args:
         function: Takes and returns pytrees of arrays.
@@ -146,7 +146,7 @@ def _why_not_batched(
     pairs = zip(operands, dims, strict=True)
     shared = sum(math.prod(jnp.shape(x)[len(batch) :]) for x, dim in pairs if dim is None)
     if shared > _MAX_SHARED:
-        return f"every environment would need a copy of {shared:,} traced numbers"
+        return f"every environment would need a copy of {shared:,} traced scalars"
     return None
 
 

@@ -175,7 +175,7 @@ Operand = Node | float | np.generic
 
 def too_large() -> NoKernelError:
     """Builds the error for a program that would not gain."""
-    return NoKernelError(f"it is too large to gain, with over {MAX_NODES:,} scalar operations")
+    return NoKernelError(f"it is too large to benefit, with over {MAX_NODES:,} scalar operations")
 
 
 def equal(left: Node, right: Operand) -> Node:

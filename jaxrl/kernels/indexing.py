@@ -192,7 +192,7 @@ def _windows(
     ]
     if (count := math.prod(map(len, choices))) > _MAX_WINDOWS:
         raise NoKernelError(
-            f"an index picks among {count:,} places of an array that is not constant"
+            f"a dynamic index selects among {count:,} positions of a non-constant array"
         )
     for choice in itertools.product(*choices):
         is_here = None

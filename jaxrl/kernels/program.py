@@ -45,7 +45,7 @@ class Program:
     """A closed jaxpr with concrete constants.
 
     Raises:
-        NoKernelError: If it is plain at sight that there can be no kernel.
+        NoKernelError: If a check without compiling shows that no kernel can be built.
     """
 
     def __init__(self, jaxpr: Any) -> None:

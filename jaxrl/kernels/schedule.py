@@ -77,7 +77,7 @@ class Schedule:
 
 
 def schedule(root: Scope, outputs: Sequence[Node]) -> Schedule:
-    """For computing `outputs`, none of which is a constant."""
+    """Schedules the computation of `outputs`, none of which is a constant."""
     carries = _live_carries(outputs)
     stages = _in_segments(_Order(carries, outputs).steps(root))
     return Schedule(stages, *_allocate(stages, outputs))

@@ -1,8 +1,9 @@
 """Keeps each frame of stacked images once, and rebuilds the stacks.
 
-Frames are numbered as they enter an environment's ring, and each row of the replay notes which
-are its own. What two stacks share is found by comparing them. So they come back exactly, however
-an environment pads them at a start, and also where a lost life ends an episode but no stack.
+Frames are numbered as they enter an environment's ring, and each row of the replay buffer notes
+which are its own. What two stacks share is found by comparing them. So they come back
+exactly, however an environment pads them after a reset, and also where a lost life ends an
+episode but no stack.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ class FramesState(struct.PyTreeNode):
 
     Attributes:
         ring: Laid out as an observation, with a flat frame for each stack, and else `None`.
-        newest: Per row of the replay, the number of its newest frame.
+        newest: Per row of the buffer, the number of its newest frame.
         ages: Per row, `[2, stack]`: by how much the frames of `obs` and `next_obs` are older.
         last: The newest `next_obs`. Reading it from the ring would make XLA copy the ring.
         last_ages: Those of its frames, kept apart from `ages` for the same reason.
@@ -61,7 +62,7 @@ class Frames:
         return any(map(self._is_stack, array_spaces(self.space).values()))
 
     def init(self, length: int, num_envs: int) -> FramesState:
-        """Allocates what goes with a replay of `length` rows."""
+        """Allocates what goes with a replay buffer of `length` rows."""
 
         def frames(*leading: int) -> PyTree:
             return self._on_stacks(
@@ -79,11 +80,11 @@ class Frames:
         )
 
     def without_stacks(self, obs: PyTree) -> PyTree:
-        """What is left for the replay's own rows."""
+        """What is left for the buffer's own rows."""
         return map_space(lambda part, x: None if self._is_stack(part) else x, self.space, obs)
 
     def add(self, state: FramesState, transitions: Transition, rows: jax.Array) -> FramesState:
-        """Takes the frames of `[time, env]` transitions that go into the replay's `rows`."""
+        """Takes the frames of `[time, env]` transitions that go into the buffer's `rows`."""
         obs, next_obs = (
             self._on_stacks(lambda _, x: x.reshape(*x.shape[:2], self.stack, -1), each)
             for each in (transitions.obs, transitions.next_obs)

@@ -1,14 +1,19 @@
 """The memory of on-policy agents."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl.core.types import Key, Transition
+from jaxrl.memory.base import Memory
 
 
-class Rollout:
+class Rollout(Memory):
     """Holds the newest transitions only, and gives them back whole and in order."""
+
+    replays: ClassVar[bool] = False
 
     def init(self, example: Transition) -> Transition:
         """Allocates one rollout like `example`."""
@@ -18,14 +23,6 @@ class Rollout:
     def add(self, state: Transition, transitions: Transition) -> Transition:
         """Replaces the rollout."""
         return transitions
-
-    def cut_episodes(self, state: Transition) -> Transition:
-        """Nothing: no rollout is joined to the next."""
-        return state
-
-    def shortfall(self, state: Transition, wanted: int) -> ArrayLike:
-        """Nothing: a rollout arrives whole."""
-        return 0
 
     def sample(self, state: Transition, key: Key, gamma: ArrayLike) -> Transition:
         """Returns the `[time, env]` rollout."""

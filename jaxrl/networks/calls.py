@@ -6,6 +6,7 @@ import flax.errors
 import flax.linen as nn
 import jax
 
+from jaxrl._platform.keys import key_for
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import Key, PyTree
 
@@ -21,7 +22,7 @@ def init_network(role: str, module: nn.Module, key: Key, *inputs: PyTree, size: 
         size: The number of outputs per row.
     """
     name = f"the {role} {type(module).__name__}"
-    variables = module.init(key, *inputs)
+    variables = module.init(key_for(module, key), *inputs)
     if others := sorted(set(variables) - {"params"}):
         raise InputError(
             f"{name} has the mutable collection {others[0]!r}, which agents do not update; "

@@ -9,6 +9,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxrl._platform.convolution import convolve
+from jaxrl._platform.precision import Precision
 from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spaces import ArraySpace, PartPath
@@ -18,8 +20,6 @@ from jaxrl.core.values import (
 )
 from jaxrl.networks.inputs import as_image, dotted, image_sides, inputs_of, is_image, scale_of
 from jaxrl.networks.mlp import HIDDEN_GAIN, Activation, Dense, kernel_and_bias
-from jaxrl.ops.convolution import convolve
-from jaxrl.ops.precision import Precision
 
 
 class Convolution(NamedTuple):
@@ -41,12 +41,12 @@ class Vision:
     """How images are encoded. `None` chooses by an image's size.
 
     Attributes:
-        layers: Those of every image that `by_key` does not name.
+        layers: The convolutions of every image that `by_key` does not name.
         features: The width of the dense layer after them; 0 for none.
-        orthogonal: Whether the weights start so.
-        activation: That of all these layers.
+        orthogonal: Whether the weights have orthogonal initialisation.
+        activation: The activation of all these layers.
         by_key: Layers for the parts of an observation with these dotted paths.
-        precision: That of the products.
+        precision: The precision of the matmuls and convolutions.
     """
 
     layers: Layers | None = None
@@ -57,7 +57,7 @@ class Vision:
     precision: Precision = None
 
     def of_part(self, path: PartPath) -> "Vision":
-        """With the layers of this part of the observation."""
+        """This configuration, with the layers for one part of the observation."""
         layers = dict(self.by_key).get(dotted(path), self.layers)
         return dataclasses.replace(self, layers=layers, by_key=())
 

@@ -12,7 +12,7 @@ from jaxrl.networks.mlp import Style, dense_layers
 
 
 def images_among(inputs: Inputs, vision: Vision) -> Inputs:
-    """Those that go through a CNN: not those for which it has no layers."""
+    """The image parts that go through a CNN, which excludes those for which it has no layers."""
     return tuple(
         (path, x) for path, x in inputs if is_image(x) and vision.of_part(path).layers != ()
     )

@@ -46,7 +46,7 @@ class MultiCategoricalHead:
 
 @dataclasses.dataclass(frozen=True)
 class GaussianHead:
-    """The actor gives the means; the log deviations are parameters that ignore the state."""
+    """The actor gives the means; the log standard deviations are state-independent parameters."""
 
     inputs: int
     initial_log_std: float

@@ -25,7 +25,7 @@ def inputs_of(spec: EnvSpec, *, privileged: bool) -> Inputs:
 
 
 def without_privileged(obs: PyTree) -> PyTree:
-    """What a network that acts may see."""
+    """The observation without its privileged part, as an actor sees it."""
     if not isinstance(obs, dict):
         return obs
     return {name: part for name, part in obs.items() if name != PRIVILEGED}
@@ -38,7 +38,7 @@ def part_at(obs: PyTree, path: PartPath) -> jax.Array:
 
 
 def dotted(path: PartPath) -> str:
-    """What a setting calls the part there."""
+    """The dotted name by which settings refer to the part at this path."""
     return ".".join(map(str, path))
 
 

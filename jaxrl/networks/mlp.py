@@ -1,6 +1,6 @@
 """The dense layers of the default networks.
 
-Inside them, activations are `[feature, batch]`. XLA's quick CPU kernel takes a product only if it
+Inside them, activations are `[feature, batch]`. XLA's fast CPU kernel takes a matmul only if it
 contracts the last axis of the left operand, and in this layout the gradient of the weights does.
 """
 
@@ -13,8 +13,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.ops.precision import Precision, product
-from jaxrl.ops.replicas import varying_alike
+from jaxrl._platform.bilinear import Binary, bilinear
+from jaxrl._platform.precision import Precision, matmul
 
 Activation = Literal["relu", "tanh", "leaky_relu", "swish", "elu"]
 HIDDEN_GAIN = math.sqrt(2)
@@ -26,7 +26,7 @@ class Style(NamedTuple):
     Attributes:
         activation: The name of the hidden layers' activation in `jax.nn`.
         layer_norm: Whether they are normalised before it (Ba et al. 2016, arXiv:1607.06450).
-        precision: That of the products.
+        precision: That of the matmuls.
     """
 
     activation: Activation = "relu"
@@ -58,7 +58,7 @@ def dense_layers(
     def entering(layer: int, x: jax.Array) -> jax.Array:
         return jnp.concatenate([x, beside[layer].T]) if beside else x
 
-    # Folded into the first layer's products, this transpose would cost them the quick kernel.
+    # Folded into the first layer's matmuls, this transpose would cost them the fast kernel.
     x = jax.lax.optimization_barrier(jnp.concatenate([x.astype(jnp.float32).T for x in inputs]))
     hidden_gain = None if output_gain is None else HIDDEN_GAIN
     for layer, width in enumerate(hidden):
@@ -107,27 +107,24 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel, bias = kernel_and_bias(self, (len(x), self.width), self.gain)
-        return _product(self.precision, *varying_alike(kernel, x)) + bias[:, None]
+        return _layer_matmul(self.precision)(kernel, x) + bias[:, None]
 
 
-# Left to autodiff, one of a layer's three products always misses the quick kernel. The price of
-# spelling them out is that forward-mode differentiation does not pass through this network.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(precision: Precision, kernel: jax.Array, x: jax.Array) -> jax.Array:
-    """kernel.T @ x. The barrier keeps XLA from folding the transpose back into the product."""
-    return product("oi,ib->ob", jax.lax.optimization_barrier(kernel.T), x, precision)
+@functools.cache
+def _layer_matmul(precision: Precision) -> Binary:
+    """kernel.T @ x. Left to autodiff, one of a layer's three matmuls misses the fast kernel."""
 
+    def forward(kernel: jax.Array, x: jax.Array) -> jax.Array:
+        # The barrier keeps XLA from folding the transpose back into the matmul.
+        return matmul("oi,ib->ob", jax.lax.optimization_barrier(kernel.T), x, precision)
 
-def _product_gradients(
-    precision: Precision, inputs: tuple[jax.Array, ...], slope: jax.Array
-) -> tuple[jax.Array, ...]:
-    kernel, x = inputs
-    return product("ib,ob->io", x, slope, precision), product("io,ob->ib", kernel, slope, precision)
+    def kernel_gradient(cotangent: jax.Array, x: jax.Array) -> jax.Array:
+        return matmul("ib,ob->io", x, cotangent, precision)
 
+    def input_gradient(cotangent: jax.Array, kernel: jax.Array) -> jax.Array:
+        return matmul("io,ob->ib", kernel, cotangent, precision)
 
-_product.defvjp(
-    lambda precision, *inputs: (_product(precision, *inputs), inputs), _product_gradients
-)
+    return bilinear(forward, kernel_gradient, input_gradient)
 
 
 def _orthogonal(gain: float) -> Callable[..., jax.Array]:

@@ -41,7 +41,7 @@ class Categorical(NamedTuple):
     def sample(self, key: Key) -> jax.Array:
         return jax.random.categorical(key, self.logits).astype(jnp.int32)
 
-    def noise_free(self) -> jax.Array:
+    def mode(self) -> jax.Array:
         return self.logits.argmax(axis=-1).astype(jnp.int32)
 
     def to_action(self, sample: jax.Array) -> jax.Array:
@@ -56,7 +56,7 @@ class Categorical(NamedTuple):
 
 
 class Gaussian(NamedTuple):
-    """Independent normal distributions, from `[batch, size]` means and log deviations."""
+    """Independent normal distributions, from `[batch, size]` means and log sigmas."""
 
     mean: jax.Array
     log_std: jax.Array
@@ -65,7 +65,7 @@ class Gaussian(NamedTuple):
         noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
         return self.mean + jnp.exp(self.log_std) * noise
 
-    def noise_free(self) -> jax.Array:
+    def mode(self) -> jax.Array:
         return self.mean
 
     def to_action(self, sample: jax.Array) -> jax.Array:
@@ -85,16 +85,16 @@ class SquashedGaussian(NamedTuple):
     mean: jax.Array
     log_std: jax.Array
 
-    def draw(self, key: Key) -> tuple[jax.Array, jax.Array]:
+    def sample_and_log_prob(self, key: Key) -> tuple[jax.Array, jax.Array]:
         """An action and its log-probability, both differentiable through the noise."""
         noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
         raw = self.mean + jnp.exp(self.log_std) * noise
         # log(1 - tanh^2), in a form that stays finite where the tanh rounds to 1.
-        log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
-        log_prob = -0.5 * noise**2 - self.log_std - _LOG_SQRT_TWO_PI - log_slope
+        log_jacobian = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
+        log_prob = -0.5 * noise**2 - self.log_std - _LOG_SQRT_TWO_PI - log_jacobian
         return jnp.tanh(raw), log_prob.sum(axis=-1)
 
-    def noise_free(self) -> jax.Array:
+    def mode(self) -> jax.Array:
         return jnp.tanh(self.mean)
 
 
@@ -108,7 +108,7 @@ class Beta(NamedTuple):
         sample = jax.random.beta(key, self.alpha, self.beta, dtype=self.alpha.dtype)
         return jnp.clip(sample, _BETA_MARGIN, 1 - _BETA_MARGIN)
 
-    def noise_free(self) -> jax.Array:
+    def mode(self) -> jax.Array:
         return self.alpha / (self.alpha + self.beta)
 
     def to_action(self, sample: jax.Array) -> jax.Array:

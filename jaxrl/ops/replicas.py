@@ -11,10 +11,11 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
+from jaxrl._platform.bilinear import varying_as
+from jaxrl._platform.keys import part_of_draws
 from jaxrl.core.errors import InputError
-from jaxrl.core.types import Key, PyTree
+from jaxrl.core.types import TD_ERROR, Key, Metrics, PyTree, has_row_errors
 from jaxrl.ops.packing import Packing
-from jaxrl.ops.random import part_of_draws
 
 REPLICA_AXIS = "jaxrl_replica"
 
@@ -54,9 +55,14 @@ def mean(tree: PyTree) -> PyTree:
     return _reduce(jax.lax.pmean, tree)
 
 
-def most(tree: PyTree) -> PyTree:
+def maximum(tree: PyTree) -> PyTree:
     """The maximum over the replicas."""
     return _reduce(jax.lax.pmax, tree)
+
+
+def minimum(tree: PyTree) -> PyTree:
+    """The minimum over the replicas."""
+    return _reduce(jax.lax.pmin, tree)
 
 
 def stacked(tree: PyTree) -> PyTree:
@@ -67,22 +73,19 @@ def stacked(tree: PyTree) -> PyTree:
     return jax.vmap(packing.unpack)(jax.lax.all_gather(packing.pack(tree), REPLICA_AXIS))
 
 
-def value_and_grad(
-    loss: Callable[[PyTree], Any], params: PyTree, *, has_aux: bool = False
-) -> tuple[Any, PyTree]:
-    """`jax.value_and_grad(loss)(params)`, with all that it returns averaged over the replicas."""
+def grad(loss: Callable[[PyTree], Any], params: PyTree) -> tuple[PyTree, Metrics]:
+    """`jax.grad(loss, has_aux=True)(params)`, averaged over the replicas.
+
+    So are the metrics, except for a `td_error` with a value for each of a replica's rows.
+    """
     # Where `shard_map` tracks what varies, it sums the gradient of what does not.
     if _is_mapped():
-        params = jax.tree.map(functools.partial(_varying_as, other=index()), params)
-    value, gradients = mean(jax.value_and_grad(loss, has_aux=has_aux)(params))
-    return value, gradients
-
-
-def varying_alike(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The same values, for a `custom_vjp`, whose arguments `shard_map` needs to vary alike."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return first, second
-    return _varying_as(first, second), _varying_as(second, first)
+        params = jax.tree.map(functools.partial(varying_as, other=index()), params)
+    gradients, metrics = jax.grad(loss, has_aux=True)(params)
+    per_row = {TD_ERROR: metrics[TD_ERROR]} if has_row_errors(metrics) else {}
+    shared = {name: value for name, value in metrics.items() if name not in per_row}
+    gradients, shared = mean((gradients, shared))
+    return gradients, shared | per_row
 
 
 def _is_mapped() -> bool:
@@ -91,11 +94,6 @@ def _is_mapped() -> bool:
     except NameError:
         return False
     return True
-
-
-def _varying_as(array: jax.Array, other: ArrayLike) -> jax.Array:
-    """A sum with 0, which unlike `pcast` works under every kind of map."""
-    return array + jax.lax.full_like(other, 0, array.dtype, shape=())
 
 
 def _reduce(collective: Callable[[PyTree, str], PyTree], tree: PyTree) -> PyTree:

@@ -1,4 +1,4 @@
-"""Means and variances that leave out holes, over the rows of all replicas."""
+"""Means and variances that leave out invalid rows, over the rows of all replicas."""
 
 from typing import Self
 
@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import ArrayLike
 
 from jaxrl.core.counters import Counter
 from jaxrl.core.types import PyTree
@@ -25,6 +26,8 @@ def masked_mean(values: jax.Array, valid: jax.Array) -> jax.Array:
 
 def masked_losses(per_row: PyTree, valid: jax.Array) -> PyTree:
     """Of `[batch]` values, a number each whose mean over the replicas is their `masked_mean`."""
+    per_row = jax.tree.map(lambda x: x if jnp.ndim(x) else jnp.full(valid.shape, x), per_row)
+    chex.assert_shape(jax.tree.leaves(per_row), valid.shape)
     count = jnp.maximum(replicas.total(valid.sum()), 1)
     return jax.tree.map(
         lambda values: values.sum() / (count.astype(values.dtype) / replicas.count()),
@@ -35,7 +38,7 @@ def masked_losses(per_row: PyTree, valid: jax.Array) -> PyTree:
 def standardize(values: jax.Array, valid: jax.Array) -> jax.Array:
     """Gives the valid entries of `[batch]` values mean 0 and variance 1. Equal values give 0."""
     # Without this, the rounding of the mean of equal values would be blown up to ±1.
-    anchor = replicas.most(jnp.where(valid.any(), values[valid.argmax()], -jnp.inf))
+    anchor = replicas.maximum(jnp.where(valid.any(), values[valid.argmax()], -jnp.inf))
     values = values - jnp.where(jnp.isneginf(anchor), 0, anchor)
     centred = values - masked_mean(values, valid)
     return centred * jax.lax.rsqrt(masked_mean(centred**2, valid) + _EPSILON**2)
@@ -94,3 +97,17 @@ class RunningMoments(struct.PyTreeNode):
             old_variance, self.variance_remainder, change
         )
         return type(self)(count, mean, variance, mean_remainder, variance_remainder)
+
+
+def running_returns(
+    rewards: jax.Array, ended: jax.Array, gamma: ArrayLike, start: jax.Array | None = None
+) -> jax.Array:
+    """R_t = gamma * R_(t-1) + r_t within each episode, along `[time, env, ...]`, from `start`."""
+    chex.assert_shape(ended, rewards.shape[:2])
+
+    def step(before: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        running = gamma * before + now[0]
+        return zero_unless(~now[1], running), running
+
+    start = jnp.zeros_like(rewards[0]) if start is None else start
+    return jax.lax.scan(step, start, (rewards, ended))[1]

@@ -7,16 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jax.typing import ArrayLike
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
-
-
-def polyak(target: PyTree, online: PyTree, tau: ArrayLike) -> PyTree:
-    """Moves a target network: tau * online + (1 - tau) * target."""
-    return optax.incremental_update(online, target, tau)
 
 
 def select(mask: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:

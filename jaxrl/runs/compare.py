@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from jaxrl.core.errors import InputError
 from jaxrl.runs.logs.rows import as_metrics, read_rows
 from jaxrl.runs.run import Run
-from jaxrl.runs.storage import checkpoints
+from jaxrl.runs.storage.checkpoint import read_newest
 from jaxrl.runs.storage.files import read_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.views.curves import draw
@@ -55,5 +55,5 @@ def _diverged_seeds(folder: RunFolder) -> list[int]:
     with contextlib.suppress(InputError):
         return list(read_json(folder.summary).get("diverged_seeds", []))
     with contextlib.suppress(InputError):
-        return checkpoints.read_newest(folder, lambda newest: newest.standing.diverged_seeds)
+        return read_newest(folder, lambda newest: newest.progress.diverged_seeds)
     return []

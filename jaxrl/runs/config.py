@@ -9,7 +9,8 @@ import jax
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import ADD_ONS, algorithm_name, is_known, make_agent
-from jaxrl.core.errors import InputError, unknown_name
+from jaxrl.core.errors import InputError
+from jaxrl.core.peer_names import unknown_setting
 from jaxrl.core.settings import Settings, static
 from jaxrl.core.values import (
     NON_NEGATIVE,
@@ -21,7 +22,6 @@ from jaxrl.core.values import (
     read_value,
 )
 from jaxrl.envs.brax_family import backend_of
-from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import (
     COMMON_SETTINGS,
     AnyEnv,
@@ -31,41 +31,49 @@ from jaxrl.envs.registry import (
     make_env,
     remake_env,
 )
-from jaxrl.ops.trees import named_leaves
+from jaxrl.envs.traits import traits
 from jaxrl.runs.presets import ENV_PREFIX, chosen_preset
-from jaxrl.runs.scores import scored_agents
 from jaxrl.training.plan import with_schedule
+from jaxrl.training.scores import scored_agents
 
 
 class RunSettings(Settings):
     """The settings that belong to a run, whatever its agent."""
 
     steps: int = static(100_000, "Environment steps per seed, over all environments.", POSITIVE)
-    seed: int = static(0, "The first seed.", SEED)
+    stop_at_return: float | None = static(
+        None, "Ends the run once every seed has reached this evaluation return."
+    )
+    max_seconds: float | None = static(
+        None, "Ends the run after this wall-clock time, without compilation.", POSITIVE
+    )
+    seed: int = static(0, "The first random seed.", SEED)
     num_seeds: int = static(1, "Independent runs, with consecutive seeds.", SIZE)
-    num_envs: int = static(1, "Copies of the environment per seed.", SIZE)
+    num_envs: int = static(1, "Parallel environments per seed.", SIZE)
     devices: int | None = static(
-        None, "Devices to spread the seeds over, or else the one seed's data.", SIZE
+        None, "Devices to shard the seeds over, or with one seed, for data parallelism.", SIZE
     )
     eval_every: int | None = static(
         None,
-        "Steps between evaluations; 0 leaves the last only. Default: up to ten a run.",
+        "Steps between evaluations; 0 evaluates at the end only. Default: up to ten a run.",
         NON_NEGATIVE,
     )
-    eval_episodes: int = static(32, "Whole, noise-free episodes per evaluation and seed.", SIZE)
+    eval_episodes: int = static(32, "Deterministic episodes per evaluation and seed.", SIZE)
     eval_agents: tuple[str, ...] = static(
         (), "With several agents, those whose mean is the evaluation's return. Default: all."
     )
     log_every: int | None = static(None, "Steps per logged row. Default: 20 to 100 rows.", SIZE)
     checkpoint_every: int | None = static(
         None,
-        "Steps between checkpoints; 0 leaves the last only. Default: by the clock.",
+        "Steps between checkpoints; 0 saves at the end only. Default: about every 30 seconds.",
         NON_NEGATIVE,
     )
-    keep_checkpoints: int = static(3, "How many of the newest checkpoints stay.", SIZE)
-    checkpoint_replay: bool = static(True, "Whether checkpoints hold the replay.")
+    keep_checkpoints: int = static(3, "How many of the newest checkpoints are kept.", SIZE)
+    checkpoint_replay: bool = static(True, "Whether checkpoints hold the replay buffer.")
     init_from: str | None = static(None, "A run whose networks and normalisers to start from.")
-    replay_from: str | None = static(None, "An `.npz` file of transitions to fill the replay with.")
+    replay_from: str | None = static(
+        None, "An `.npz` file of transitions to fill the replay buffer with."
+    )
     wandb_project: str | None = static(None, "A Weights & Biases project to log to.")
 
     def __post_init__(self) -> None:
@@ -126,11 +134,7 @@ class Config:
 
     def settings_missing_in(self, env: AnyEnv) -> list[str]:
         """Those of the run's ID that an environment object does not show to have."""
-        shown = named_leaves(getattr(env, "params", None)) | {"backend": backend_of(env)}
-        if isinstance(env, HostEnv):
-            shown |= {**env.arguments, **env.recipe[1]}
-        elif isinstance(params := getattr(env, "params", None), Settings):
-            shown |= params.as_dict()
+        shown = traits(env).settings
         return [
             f"{ENV_PREFIX}{name}={value}"
             for name, value in self.env_settings.items()
@@ -172,8 +176,8 @@ def resolve(
     if env_id and (backend := backend_of(built)) and "backend" in env_settings(env_id):
         for_env["backend"] = backend
     scored_agents(built.spec, run.eval_agents)
-    if isinstance(built, HostEnv) and built.size and "num_envs" not in settings:
-        run = run.replace(num_envs=max(built.size * jax.process_count() // run.num_seeds, 1))
+    if (size := traits(built).size) and "num_envs" not in settings:
+        run = run.replace(num_envs=max(size * jax.process_count() // run.num_seeds, 1))
     return Config(with_schedule(agent, run.steps), env_id, for_env, run), built
 
 
@@ -197,7 +201,7 @@ def _refuse_unknown_settings(agent: Agent[Any], names: Iterable[str], *also_know
         for add_on in ADD_ONS.values():
             if name in inspect.get_annotations(add_on) and name in add_on.names():
                 raise InputError(f"{name} needs +{add_on.name} after the algorithm's name")
-        raise unknown_name(f"{type(agent).__name__} setting", name, known)
+        raise unknown_setting(type(agent).__name__, name, known)
 
 
 def split_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], ...]:

@@ -6,23 +6,24 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jaxrl.agents.add_ons.goal_sources import GoalSource
+import numpy as np
+
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.envs.registry import AnyEnv
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs import wandb
 from jaxrl.runs.logs.rows import Logger, Row, append_rows, as_metrics, write_rows
-from jaxrl.runs.logs.tensorboard import TensorBoardLog
+from jaxrl.runs.logs.tensorboard import open_tensorboard
+from jaxrl.runs.progress import CALLBACK, Progress
 from jaxrl.runs.run import Run
-from jaxrl.runs.standing import Standing
 from jaxrl.runs.storage.files import replacing, write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import encode_config
 from jaxrl.runs.views.curves import draw
 from jaxrl.runs.views.experiments import History
 from jaxrl.runs.views.goal_map import GoalMap, can_be_mapped
-from jaxrl.training import processes
+from jaxrl.training import distributed
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,6 +42,7 @@ class RunOutput:
         callback: Gets each row.
         name: Tells it from the runs beside it, if it is part of a sweep.
         rows: Those logged so far.
+        wants_stop: Whether the callback has returned `False`.
     """
 
     config: Config
@@ -49,6 +51,7 @@ class RunOutput:
     callback: Callback | None = None
     name: str | None = None
     rows: list[Row] = dataclasses.field(default_factory=list)
+    wants_stop: bool = False
 
     def __post_init__(self) -> None:
         if not (self.callback is None or callable(self.callback)):
@@ -58,16 +61,17 @@ class RunOutput:
         # The files come first, so that they are complete whatever a later logger raises.
         self._files: list[Logger] = []
         self._remote: list[Logger] = []
+        self._mapped_steps: int | None = None
 
     def open_remote(self, stack: contextlib.ExitStack) -> None:
         """Connects to Weights & Biases, if that is wanted, until `stack` ends."""
-        if self.config.run.wandb_project and processes.is_leader():
+        if self.config.run.wandb_project and distributed.is_leader():
             log = wandb.WandbLog(self.config, self.folder, self.rows)
             self._remote.append(stack.enter_context(log))
 
     def open_files(self) -> None:
         """Starts the files afresh from the rows so far."""
-        if self.folder and processes.is_leader():
+        if self.folder and distributed.is_leader():
             self._files.append(_open_files(self.folder, self.rows))
 
     def log(self, rows: list[Row]) -> None:
@@ -76,10 +80,11 @@ class RunOutput:
             logger(rows)
 
     def call_back(self, rows: list[Row]) -> None:
-        """Comes after all logs have the rows, since it may raise."""
-        if self.callback and processes.is_leader():
+        """Hands the rows of one point to the callback."""
+        if self.callback and distributed.is_leader():
             for row in rows:
-                self.callback(dict(row))
+                answer = self.callback(dict(row))
+                self.wants_stop |= answer is False or answer is np.False_
 
     def curve_so_far(self) -> "Figure | None":
         """Outside a sweep, whose wave has runs of many kinds."""
@@ -91,9 +96,12 @@ class RunOutput:
 
     def draw_goals(self, agents: AgentState, steps: int) -> None:
         """Outside a sweep, writes the picture of a run whose goals in a plane are chosen for it."""
-        is_wanted = isinstance(self.config.agent, GoalSource) and self.name is None
-        if not (is_wanted and self.folder and processes.is_leader() and can_be_mapped(self.env)):
+        is_wanted = self.config.agent.chooses_goals and self.name is None
+        if not (is_wanted and self.folder and distributed.is_leader() and can_be_mapped(self.env)):
             return
+        if self._mapped_steps == steps:
+            return
+        self._mapped_steps = steps
         figure = self._goal_map(agents, steps)
         with self.folder.writing("the picture of the goals"):
             self.folder.goals.mkdir(exist_ok=True)
@@ -104,10 +112,12 @@ class RunOutput:
     def _goal_map(self) -> GoalMap:
         return GoalMap(self.config, self.env)
 
-    def finish(self, agents: AgentState, best: AgentState, standing: Standing) -> Run:
+    def finish(self, agents: AgentState, best: AgentState, progress: Progress) -> Run:
         """Writes the summary, and outside a sweep the picture."""
-        run = Run(self.config, self.env, agents, best, standing, self.rows, self.folder)
-        if self.folder and processes.is_leader():
+        if progress.stopped_by == CALLBACK:
+            self._add_last_scores(progress)
+        run = Run(self.config, self.env, agents, best, progress, self.rows, self.folder)
+        if self.folder and distributed.is_leader():
             with self.folder.writing("the summary"):
                 if self.name is None:
                     with replacing(self.folder.curve) as file:
@@ -115,11 +125,20 @@ class RunOutput:
                 write_json(self.folder.summary, run.summary)
         return run
 
+    def _add_last_scores(self, progress: Progress) -> None:
+        """A callback ends a run after its last rows were logged, perhaps without an evaluation."""
+        last = [row for row in self.rows if row["steps"] == progress.steps]
+        for row in last:
+            index = self.config.run.seeds.index(row["seed"])
+            row.update({name: values[index] for name, values in progress.scores.items()})
+        if self.folder and distributed.is_leader():
+            _open_files(self.folder, self.rows)
+
 
 def _open_files(folder: RunFolder, earlier: list[Row]) -> Logger:
     with folder.writing("the logs"):
         write_rows(folder.metrics, earlier)
-        tensorboard = TensorBoardLog(folder.tensorboard, earlier)
+        tensorboard = open_tensorboard(folder.tensorboard, earlier)
 
     def log(rows: list[Row]) -> None:
         with folder.writing("the logs"):

@@ -1,12 +1,15 @@
-"""A trained agent as a plain function for any environment loop."""
+"""A trained agent as a plain function, with the statistics of wrappers that it trained under."""
 
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.agents.add_ons.standardizing import with_standardizing
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
@@ -14,71 +17,103 @@ from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.observations import cast_exactly, check_choices
 from jaxrl.core.spaces import ArraySpace, Box, Dict, map_space, zeros
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import ACTION_MASK, PRIVILEGED, PyTree
+from jaxrl.core.types import ACTION_MASK, PRIVILEGED, Key, PyTree
 from jaxrl.envs.host.masks import flat_mask, mask_size, with_mask
+from jaxrl.envs.host.normalizers import OBSERVATIONS, Statistics
+from jaxrl.envs.registry import AnyEnv
+from jaxrl.envs.traits import traits
 from jaxrl.networks.inputs import without_privileged
 
 
 class Policy:
-    """Maps observations, as the environment gives them, to noise-free actions, as it takes them."""
+    """Maps observations, as the environment gives them, to actions, as it takes them.
+
+    It works under `jit`, `vmap`, `scan` and `grad`, unless the agent remembers the episode.
+    """
 
     def __init__(self, agent: Agent[Any], state: AgentState) -> None:
-        self.agent, self.state = agent, state
+        self.agent = agent
+        self.state = state
         self._carry: PyTree = None
         self._rows: int | None = None
+        # By `explore`: whether `act` changes its carry, which shows when it is traced.
+        self._remembers: dict[bool, bool] = {}
 
-        def act(state: AgentState, obs: PyTree, carry: PyTree) -> tuple[PyTree, PyTree]:
-            action, _, carry = agent.act(state, obs, carry, jax.random.key(0), explore=False)
-            return state.spec.to_env_action(action), carry
+        def act(state: AgentState, obs: PyTree, carry: PyTree, key: Key | None) -> tuple[Any, Any]:
+            explore = key is not None
+            key = jax.random.key(0) if key is None else key
+            action, _, after = agent.act(state, obs, carry, key, explore=explore)
+            pairs = zip(jax.tree.leaves(carry), jax.tree.leaves(after), strict=True)
+            self._remembers[explore] = any(old is not new for old, new in pairs)
+            return state.spec.to_env_action(action), after
 
         self._act = jax.jit(act)
 
-    def __call__(self, obs: Any, *, action_mask: Any = None) -> Any:
-        """Takes one observation or a batch, and returns one NumPy action or a batch.
+    def __call__(self, obs: Any, key: Key | None = None, *, action_mask: Any = None) -> Any:
+        """Takes one observation or a batch, and returns one action or a batch.
 
-        With several agents, the arguments and the result are dicts of those who are left.
+        They are NumPy arrays, except under a JAX transform. With several agents, the arguments and
+        the result are dicts of those who are left.
 
         Args:
             obs: A `privileged_state` may be left out of it.
+            key: Samples the action as in training. Without one, it is deterministic.
             action_mask: For an environment that gives its mask beside the observation.
         """
         spec = self.state.spec
         if isinstance(spec, MultiAgentSpec):
-            return self._for_several(spec, obs, action_mask)
+            return self._for_several(spec, obs, action_mask, key)
         batch, leading = _as_batch(spec, _with_own_mask(spec, obs, action_mask))
-        return _as_given(spec, self._step(batch, leading), leading)
+        return _as_given(spec, self._step(batch, leading, key), leading)
 
     def reset(self) -> None:
         """Forgets the episode so far. It matters only for agents that remember it."""
         self._rows = None
 
-    def _step(self, batch: PyTree, leading: tuple[int, ...]) -> PyTree:
-        if self._rows != (rows := math.prod(leading)):
-            self._rows, self._carry = rows, self.agent.init_carry(rows, self.state.spec)
-        action, self._carry = self._act(self.state, batch, self._carry)
+    def _step(self, batch: PyTree, leading: tuple[int, ...], key: Key | None) -> PyTree:
+        rows = math.prod(leading)
+        carry = self._carry if rows == self._rows else self.agent.init_carry(rows, self.state.spec)
+        action, carry = self._act(self.state, batch, carry, key)
+        if not _is_traced((action, carry)):
+            self._rows = rows
+            self._carry = carry
+        elif self._remembers[key is not None]:
+            raise InputError(
+                "the agent carries a state from step to step, such as OU noise, which a policy "
+                "cannot keep under a JAX transform; call agent.act, and pass its carry on"
+            )
         return action
 
-    def _for_several(self, spec: MultiAgentSpec, obs: Any, masks: Any) -> dict[Any, Any]:
+    def _for_several(
+        self, spec: MultiAgentSpec, obs: Any, masks: Any, key: Key | None
+    ) -> dict[Any, Any]:
         if not (isinstance(obs, Mapping) and isinstance(masks, Mapping | None)):
             raise InputError(f"the policy takes dicts by agent, with keys of {list(spec.agents)}")
         if not obs:
             return {}
-        batches, leadings = {}, set()
+        batches = {}
+        leadings = set()
         for agent, seen in obs.items():
-            own = spec.agent_spec(str(agent))
-            seen = _with_own_mask(own, seen, masks.get(agent) if masks else None)
-            batches[str(agent)], leading = _as_batch(own, seen)
+            agent_spec = spec.agent_spec(str(agent))
+            seen = _with_own_mask(agent_spec, seen, masks.get(agent) if masks else None)
+            batches[str(agent)], leading = _as_batch(agent_spec, seen)
             leadings.add(leading)
         if len(leadings) > 1:
             raise InputError("the policy takes one observation of each agent, or equal batches")
-        action = self._step(spec.stack_obs(batches), leading)
+        action = self._step(spec.stack_obs(batches), leading, key)
         return {x: _as_given(spec.agent_spec(str(x)), action[str(x)], leading) for x in obs}
+
+
+def _is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _as_given(spec: EnvSpec, action: jax.Array, leading: tuple[int, ...]) -> Any:
     """A batch, or a single action where there was a single observation."""
-    is_box = isinstance(spec.action_space, Box)
-    return np.array(action) if leading else np.array(action)[(0, ...) if is_box else 0]
+    array: Any = action if _is_traced(action) else np.array(action)
+    if leading:
+        return array
+    return array[0, ...] if isinstance(spec.action_space, Box) else array[0]
 
 
 def _with_own_mask(spec: EnvSpec, obs: Any, mask: Any) -> Any:
@@ -89,9 +124,11 @@ def _with_own_mask(spec: EnvSpec, obs: Any, mask: Any) -> Any:
     return obs
 
 
-def _read_mask(spec: EnvSpec, mask: Any) -> np.ndarray:
+def _read_mask(spec: EnvSpec, mask: Any) -> Any:
     if not spec.has_part(ACTION_MASK):
         raise InputError("the policy was trained without an action_mask, so it takes none")
+    if _is_traced(mask):
+        return (jnp.concatenate(mask, axis=-1) if isinstance(mask, tuple) else mask) != 0
     return flat_mask(mask, mask_size(spec)) if isinstance(mask, tuple) else np.not_equal(mask, 0)
 
 
@@ -101,8 +138,10 @@ def _as_batch(spec: EnvSpec, obs: Any) -> tuple[PyTree, tuple[int, ...]]:
     if isinstance(space, Dict) and spec.has_part(PRIVILEGED):
         space = Dict(without_privileged(space.spaces))
 
-    def read(part: ArraySpace, value: Any) -> np.ndarray:
-        array = cast_exactly(part, value)
+    def read(part: ArraySpace, value: Any) -> Any:
+        array: Any = (
+            jnp.asarray(value, part.dtype) if _is_traced(value) else cast_exactly(part, value)
+        )
         if array.shape == () and part.size == 1:
             array = array.reshape(part.shape)
         leading.append(() if array.shape == part.shape else array.shape[:1])
@@ -115,9 +154,45 @@ def _as_batch(spec: EnvSpec, obs: Any) -> tuple[PyTree, tuple[int, ...]]:
 
     try:
         batch = map_space(read, space, obs)
-        check_choices(space, batch)
+        if not _is_traced(batch):
+            check_choices(space, batch)
     except ValueError as error:
         raise InputError(str(error)) from None
     if space is not spec.observation_space:
         batch = zeros(spec.observation_space, math.prod(leading[0])) | batch
     return batch, leading[0]
+
+
+def standardizing(
+    agent: Agent[Any],
+    state: AgentState,
+    statistics: Statistics,
+    how: dict[str, float | None] | None,
+) -> tuple[Agent[Any], AgentState]:
+    """An agent and its state that take the observations from inside `NormalizeObservation`."""
+    if OBSERVATIONS not in statistics:
+        return agent, state
+    if how is None:
+        warnings.warn(
+            "wrappers may change what NormalizeObservation gives, so the policy cannot apply its "
+            "statistics, and takes normalised observations; train with that wrapper outermost",
+            stacklevel=3,
+        )
+        return agent, state
+    warnings.warn(
+        "the policy applies the statistics of NormalizeObservation itself, so give it "
+        "observations from the environment without that wrapper",
+        stacklevel=3,
+    )
+    moments = statistics[OBSERVATIONS]
+    std = np.sqrt(np.array(moments["var"]) + how["epsilon"])
+    return with_standardizing(agent, state, moments["mean"], std, how["clip"])
+
+
+def check_normalizers(statistics: Sequence[Statistics], env: AnyEnv, networks: str) -> None:
+    """Refuses an environment that lacks the wrapper which `networks` were trained under."""
+    was_wrapped = bool(statistics) and OBSERVATIONS in statistics[0]
+    if was_wrapped and OBSERVATIONS not in traits(env).normalizers:
+        raise InputError(
+            f"{networks} were trained under NormalizeObservation; wrap this environment in it too"
+        )

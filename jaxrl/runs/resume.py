@@ -12,23 +12,21 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.interrupts import interruptible
 from jaxrl.envs.registry import AnyEnv, EnvLike
 from jaxrl.runs.config import Config, resolve_changes
-from jaxrl.runs.job import TrainingJob
+from jaxrl.runs.execute import finish_runs, train_runs
 from jaxrl.runs.logs.rows import read_rows
 from jaxrl.runs.output import Callback, RunOutput
 from jaxrl.runs.presets import ENV_PREFIX
+from jaxrl.runs.progress import CALLBACK
 from jaxrl.runs.run import Run, load
-from jaxrl.runs.snapshot import Snapshot
-from jaxrl.runs.standing import Standing
-from jaxrl.runs.start import single_job
-from jaxrl.runs.storage import checkpoints
-from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint
+from jaxrl.runs.runner import Runner
+from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint, oldest_first, read_newest, tidy
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.stored_config import encode_config
-from jaxrl.runs.stored_spec import was_cut_to_32_bits
-from jaxrl.training import plan, processes
-from jaxrl.training.devices import still_available
+from jaxrl.runs.stored_config import encode_config, was_cut_to_32_bits
+from jaxrl.runs.train import single_runner
+from jaxrl.training import distributed, plan
+from jaxrl.training.sharding import still_available
 
-# Beside the agent's `network_settings` and the environment's. The stored arrays fix some others.
+# Settings that a resume cannot change, beside the agent's `network_settings` and the environment's.
 _FIXED = (
     "seed", "num_seeds", "num_envs", "update_every", "init_from", "replay_from", "eval_agents",
     "stacked_frames",
@@ -57,8 +55,8 @@ def resume(
         progress: As for `train`.
         callback: As for `train`. It gets the rows that follow the checkpoint.
         **settings: Changes from here on. `steps`, the new total, extends the run, and `devices`
-            moves it. The seeds, the environment and the shapes of the networks and the replay are
-            fixed.
+            moves it. The seeds, the environment and the shapes of the networks and the replay
+            buffer are fixed.
     """
     folder = RunFolder(path)
     return resume_with(folder, settings, agent=agent, env=env, progress=progress, callback=callback)
@@ -77,7 +75,7 @@ def resume_with(
     folder.read_manifest()
     # A run that has ended is only reported, which needs no right to write.
     is_writable = os.access(folder.path, os.W_OK)
-    is_read_only = not (is_writable or processes.are_several()) and folder.summary.exists()
+    is_read_only = not (is_writable or distributed.are_several()) and folder.summary.exists()
     with contextlib.nullcontext() if is_read_only else folder.locked():
         stored = folder.read_config(agent)
         if "devices" not in settings:
@@ -86,28 +84,30 @@ def resume_with(
         built_env = config.make_env(env)
         _check_same_env(folder, config, env, built_env)
         output = RunOutput(config, built_env, folder, callback)
-        job = single_job(output, progress=progress)
-        snapshot = _restore(folder, job, changes)
-        standing = snapshot.standing if snapshot else Standing.at_start(config.run.num_seeds)
-        _check_can_go_on(job, standing, changes)
-        start = snapshot or job.plan_start()
-
-        rows = output.rows = read_rows(
-            folder.metrics, config.run.seeds, until=standing.logged_steps
-        )
-        if (rows[-1]["steps"] if rows else 0) < standing.logged_steps:
+        runner = single_runner(output)
+        is_restored = _restore(folder, runner, changes)
+        so_far = runner.progress
+        _lift_early_stop(runner, settings, changes)
+        _check_can_go_on(runner, changes)
+        if not is_restored:
+            runner.plan_start()
+        output.rows = read_rows(folder.metrics, config.run.seeds, until=so_far.logged_steps)
+        if (output.rows[-1]["steps"] if output.rows else 0) < so_far.logged_steps:
             warnings.warn(f"{folder.metrics} has lost rows, so the logs have a gap", stacklevel=3)
-        is_done = standing.is_finished(config)
-        processes.require_same({"the checkpoint's step": standing.steps})
+        is_done = so_far.is_finished(config)
+        distributed.require_same({"the checkpoint's step": so_far.steps})
+
         if is_read_only:
             if not is_done:
                 raise InputError(f"cannot write a run in {folder}: it is read-only; copy it")
             return load(folder.given, agent=agent, env=env)
-        with processes.failing_together(), folder.writing("the config"):
-            if processes.is_leader():
-                _prepare(folder, changes, standing.steps, is_done=is_done)
+        with distributed.failing_together(), folder.writing("the config"):
+            if distributed.is_leader():
+                _prepare(folder, changes, so_far.steps, is_done=is_done)
                 folder.change_spec(built_env.spec)
-        return (job.finish(snapshot) if snapshot and is_done else job.run(start))[0]
+        if is_done:
+            return finish_runs(runner, [output])[0]
+        return train_runs(runner, [output], progress=progress)[0]
 
 
 def _check_same_env(folder: RunFolder, config: Config, given: EnvLike, built: AnyEnv) -> None:
@@ -125,7 +125,7 @@ def _prepare(folder: RunFolder, changes: dict[str, Any], steps: int, *, is_done:
         folder.summary.unlink(missing_ok=True)
     if changes:
         folder.change_config(changes, steps)
-    checkpoints.tidy(folder, steps)
+    tidy(folder, steps)
 
 
 def _change(stored: Config, settings: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
@@ -148,42 +148,65 @@ def _change(stored: Config, settings: dict[str, Any]) -> tuple[Config, dict[str,
     return config, changes
 
 
-def _restore(folder: RunFolder, job: TrainingJob, changes: dict[str, Any]) -> Snapshot | None:
-    cure = "pass the agent and the environment that the run was trained with"
-    if suspects := [name for name in changes if name in job.config.agent.names()]:
-        cure = f"leave {' or '.join(suspects)} as it was, or {_START_ANEW}"
+def _restore(folder: RunFolder, runner: Runner, changes: dict[str, Any]) -> bool:
+    """Says whether there was a checkpoint."""
+    remedy = "pass the agent and the environment that the run was trained with"
+    if suspects := [name for name in changes if name in runner.config.agent.names()]:
+        remedy = f"leave {' or '.join(suspects)} as it was, or {_START_ANEW}"
 
-    def read(checkpoint: Checkpoint) -> Snapshot:
-        snapshot = Snapshot.restore(checkpoint, job.programs, cure)
-        lacks_replay = job.loop.has_replay and not checkpoint.has(MEMORY)
-        if lacks_replay and checkpoint.standing.steps < job.total_steps:
-            warnings.warn(
-                "the checkpoint has no replay, so learning waits for warmup_steps new steps"
-                + ", and goes on without replay_from's" * bool(job.config.run.replay_from),
-                stacklevel=2,
-            )
-        return snapshot
+    def read(checkpoint: Checkpoint) -> bool:
+        runner.restore(checkpoint, remedy)
+        return checkpoint.has(MEMORY)
 
-    if checkpoints.oldest_first(folder) or folder.summary.exists():
-        return checkpoints.read_newest(folder, read)
-    if (whole := RunFolder(folder.path.parent)).sweep.exists():
-        raise InputError(f"the run is part of a sweep; go on with `{whole.resume_command}`")
-    warnings.warn("the run has no checkpoint yet, so it starts again from step 0", stacklevel=2)
-    return None
+    if not (oldest_first(folder) or folder.summary.exists()):
+        if (whole := RunFolder(folder.path.parent)).sweep.exists():
+            raise InputError(f"the run is part of a sweep; go on with `{whole.resume_command}`")
+        warnings.warn("the run has no checkpoint yet, so it starts again from step 0", stacklevel=2)
+        return False
+    has_memory = read_newest(folder, read)
+    if runner.loop.has_replay and not has_memory and runner.progress.steps < runner.total_steps:
+        lost = ", and goes on without replay_from's" if runner.config.run.replay_from else ""
+        warnings.warn(
+            "the checkpoint has no replay buffer, so learning waits for warmup_steps new "
+            f"steps{lost}",
+            stacklevel=2,
+        )
+    return True
 
 
-def _check_can_go_on(job: TrainingJob, standing: Standing, changes: dict[str, Any]) -> None:
-    config = job.config
-    if job.total_steps < standing.steps:
+def _lift_early_stop(runner: Runner, given: dict[str, Any], changes: dict[str, Any]) -> None:
+    """A run goes on once the setting that stopped it allows; after a callback, if given `steps`."""
+    so_far = runner.progress
+    settings = runner.config.run
+    if so_far.stopped_by is None:
+        return
+    if so_far.stopped_by == CALLBACK and "steps" not in given:
+        return
+    limits = {
+        "stop_at_return": so_far.has_reached_return(settings),
+        "max_seconds": so_far.is_out_of_time(settings),
+    }
+    so_far.stopped_by = next((name for name, is_met in limits.items() if is_met), None)
+    if so_far.stopped_by and changes.keys() - {"devices"}:
         raise InputError(
-            f"steps is the run's total, and it has taken {standing.steps:,} already; "
+            f"the run has reached {so_far.stopped_by}={getattr(settings, so_far.stopped_by):g}; "
+            "to go on, raise that or set it to none"
+        )
+
+
+def _check_can_go_on(runner: Runner, changes: dict[str, Any]) -> None:
+    config = runner.config
+    so_far = runner.progress
+    if runner.total_steps < so_far.steps:
+        raise InputError(
+            f"steps is the run's total, and it has taken {so_far.steps:,} already; "
             f"give more than that, not {config.run.steps:,}"
         )
-    if changes and len(standing.divergences) == config.run.num_seeds:
+    if changes and len(so_far.divergences) == config.run.num_seeds:
         raise InputError(
             f"every seed of the run has diverged; {_START_ANEW}, which takes the last good networks"
         )
-    if standing.is_finished(config) and (unused := changes.keys() - {"steps", "devices"}):
+    if so_far.is_finished(config) and (unused := changes.keys() - {"steps", "devices"}):
         raise InputError(
             f"the run has ended, so a new {min(unused)} would do nothing; extend it with --steps"
         )

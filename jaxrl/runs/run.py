@@ -1,7 +1,6 @@
-"""A run's outcome, fresh from training or opened from its folder."""
+"""A run's result, fresh from training or opened from its folder."""
 
 import copy
-import functools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,38 +18,34 @@ from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.values import SEED, read_path, read_value
 from jaxrl.envs.brax_family import backend_of
-from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.envs.registry import AnyEnv, EnvLike, remake_env
 from jaxrl.ops.trees import take
-from jaxrl.runs import scores
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs.rows import Row, as_metrics, read_rows
-from jaxrl.runs.policy import Policy
-from jaxrl.runs.replay_export import export_replay
-from jaxrl.runs.standardization import check_normalizers, standardizing
-from jaxrl.runs.standing import Standing
-from jaxrl.runs.storage import checkpoints
-from jaxrl.runs.storage.checkpoint import Checkpoint
+from jaxrl.runs.policy import Policy, check_normalizers, standardizing
+from jaxrl.runs.progress import Progress
+from jaxrl.runs.storage.checkpoint import Checkpoint, read_newest
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.replay_file import export_replay
 from jaxrl.runs.stored_config import encode_config
 from jaxrl.runs.views.curves import draw
 from jaxrl.runs.views.experiments import History
 from jaxrl.runs.views.goal_map import GoalMap
-from jaxrl.runs.views.page import run_page
+from jaxrl.runs.views.html import run_page
 from jaxrl.runs.views.recording import Recording, record
-from jaxrl.training.evaluation import evaluate_seeds, evaluation_key
+from jaxrl.training import scores
+from jaxrl.training.evaluate import evaluate_population, evaluation_key, rate_seeds
 from jaxrl.training.footprint import check_episodes_fit
-from jaxrl.training.goal_rates import rate_seeds
-from jaxrl.training.members import Members
-from jaxrl.training.outcomes import Outcomes
+from jaxrl.training.population import Population
+from jaxrl.training.scores import EvalResult
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class Run:
-    """The outcome of `jaxrl.train`, `jaxrl.resume` or `jaxrl.load`.
+    """The result of `jaxrl.train`, `jaxrl.resume` or `jaxrl.load`.
 
     Attributes:
         agent: The agent, with all settings resolved.
@@ -68,16 +63,22 @@ class Run:
         env: AnyEnv | None,
         agent_state: AgentState,
         best_state: AgentState,
-        standing: Standing,
+        progress: Progress,
         rows: Sequence[Row],
         folder: RunFolder | None,
     ) -> None:
-        self._config, self._env, self._folder = config, env, folder
-        self._best_state, self._is_best = best_state, False
-        self._standing = standing
-        self.agent, self.agent_state = config.agent, jax.device_put(agent_state)
-        self.seeds, self.config = list(config.run.seeds), encode_config(config)
-        self.metrics, self.summary = as_metrics(rows, self.seeds), standing.summary(config)
+        self._config = config
+        self._env = env
+        self._folder = folder
+        self._best_state = best_state
+        self._is_best = False
+        self._progress = progress
+        self.agent = config.agent
+        self.agent_state = jax.device_put(agent_state)
+        self.seeds = list(config.run.seeds)
+        self.config = encode_config(config)
+        self.metrics = as_metrics(rows, self.seeds)
+        self.summary = progress.summary(config)
         self.path = folder.path if folder else None
 
     def __repr__(self) -> str:
@@ -132,13 +133,13 @@ class Run:
         return match
 
     def policy(self, seed: int | None = None) -> Policy:
-        """The noise-free policy of one of `seeds`, by default the first."""
+        """The policy of one of `seeds`, by default the first."""
         index = self._index(seed)
         state = take(self.agent_state, index)
         if not self._env_statistics:
             return Policy(self.agent, state)
         statistics = self._env_statistics[index]
-        return Policy(*standardizing(self.agent, state, statistics, self._standing.standardization))
+        return Policy(*standardizing(self.agent, state, statistics, self._progress.standardization))
 
     def make_env(self) -> Any:
         """The environment that the run trained on, with its settings."""
@@ -158,10 +159,10 @@ class Run:
 
         Args:
             episodes: Per seed. Default: the run's `eval_episodes`.
-            explore: Draws actions as in training, in place of the noise-free ones.
+            explore: Draws actions as in training, in place of the deterministic ones.
             env: Another environment, with the same actions and shape of observations. Unless
                 `make_env` gave it its own, it gets the run's time limit and action repeat.
-            eval_seed: Chooses the starts. 0 gives those that training scored on.
+            eval_seed: Chooses the initial states. 0 gives those that training scored on.
         """
         return np.array(self._play(episodes, explore, self._choose_env(env), eval_seed).returns)
 
@@ -175,15 +176,15 @@ class Run:
     ) -> dict[str, Any]:
         """Like `evaluate`, but returns what `jaxrl eval --json` prints, such as `mean_return`."""
         chosen = self._choose_env(env)
-        outcomes = self._play(episodes, explore, chosen, eval_seed)
-        if self._standing.reports_success and chosen is self._env:
-            outcomes = scores.with_failures(outcomes)
-        how = {"seeds": self.seeds, "episodes": outcomes.returns.shape[1], "explore": explore}
+        result = self._play(episodes, explore, chosen, eval_seed)
+        if self._progress.reports_success and chosen is self._env:
+            result = scores.with_failures(result)
+        how = {"seeds": self.seeds, "episodes": result.returns.shape[1], "explore": explore}
         if isinstance(self.agent, Match):
             how["other_run_plays"] = list(self.agent.guests)
         if backend := backend_of(chosen):
             how["backend"] = backend
-        return scores.report(outcomes) | how | {"best": self._is_best}
+        return scores.report(result) | how | {"best": self._is_best}
 
     def success_rates(
         self, goals: Any, episodes: int = 1, *, explore: bool = False, eval_seed: int = 0
@@ -223,21 +224,20 @@ class Run:
         """
         index, eval_seed = self._index(seed), read_value("eval_seed", eval_seed, int, SEED)
         state, key = take(self.agent_state, index), evaluation_key(self.seeds[index], eval_seed)
+        statistics = self._env_statistics[index : index + 1]
         chosen = self._choose_env(env)
-        if isinstance(chosen, HostEnv):
-            chosen = chosen.for_evaluation(1, self._env_statistics[index : index + 1])
-        return record(self.agent, state, chosen, key, explore=explore, path=path)
+        return record(self.agent, state, chosen, key, statistics, explore=explore, path=path)
 
     def save_replay(self, path: str | Path, *, seed: int | None = None) -> int:
-        """Writes a seed's replay to a new `.npz` file for `replay_from`, and returns its length."""
+        """Writes a seed's replay buffer to a new `.npz` file, and returns its length."""
         if self._folder is None:
-            raise InputError("a run keeps its replay in its folder only; train with out=")
+            raise InputError("a run keeps its replay buffer in its folder only; train with out=")
         return export_replay(self._folder, self._index(seed), read_path(path))
 
     @property
     def _env_statistics(self) -> list[Statistics]:
-        standing = self._standing
-        return standing.best_env_statistics if self._is_best else standing.env_statistics
+        progress = self._progress
+        return progress.best_env_statistics if self._is_best else progress.env_statistics
 
     def _index(self, seed: int | None) -> int:
         if seed is not None and seed not in self.seeds:
@@ -259,22 +259,20 @@ class Run:
     @interruptible
     def _play(
         self, episodes: int | None, explore: bool, chosen: AnyEnv, eval_seed: int
-    ) -> Outcomes:
-        if isinstance(chosen, HostEnv):
-            chosen = chosen.for_evaluation(self._config.run.num_envs, self._env_statistics)
+    ) -> EvalResult:
         episodes = self._config.run.eval_episodes if episodes is None else episodes
         check_episodes_fit(self.agent, self.agent_state, chosen, episodes, seeds=len(self.seeds))
-        play = functools.partial(
-            evaluate_seeds,
-            env=chosen,
-            episodes=episodes,
+        result = evaluate_population(
+            Population.of(self.agent, self.seeds),
+            self.agent_state,
+            chosen,
+            episodes,
             explore=explore,
             eval_seed=read_value("eval_seed", eval_seed, int, SEED),
+            copies=self._config.run.num_envs,
+            env_statistics=self._env_statistics,
         )
-        outcomes: Outcomes = (play if isinstance(chosen, HostEnv) else jax.jit(play))(
-            Members.of(self.agent, self.seeds), self.agent_state
-        )
-        return scores.as_scored(outcomes, chosen.spec, self._config.run.eval_agents)
+        return scores.as_scored(result, chosen.spec, self._config.run.eval_agents)
 
 
 @interruptible
@@ -309,12 +307,12 @@ def load(path: str | Path, *, agent: Agent[Any] | None = None, env: EnvLike = No
         return states
 
     def read(checkpoint: Checkpoint) -> Run:
-        cure = "pass the networks and optimiser that the run was trained with"
-        stored = checkpoint.restore({"state": {"agent": like}, "best": like}, cure)
-        standing = checkpoint.standing
-        rows = read_rows(folder.metrics, config.run.seeds, until=standing.logged_steps)
+        remedy = "pass the networks and optimiser that the run was trained with"
+        stored = checkpoint.restore({"state": {"agent": like}, "best": like}, remedy)
+        progress = checkpoint.progress
+        rows = read_rows(folder.metrics, config.run.seeds, until=progress.logged_steps)
         last, best = stored["state"]["agent"], stored["best"]
-        return Run(config, built_env, last, best, standing, rows, folder)
+        return Run(config, built_env, last, best, progress, rows, folder)
 
     like = jax.eval_shape(init_all)
-    return checkpoints.read_newest(folder, read)
+    return read_newest(folder, read)

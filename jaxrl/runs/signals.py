@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any, Self
 
 from jaxrl.core.interrupts import Interruption
-from jaxrl.training import processes
+from jaxrl.training import distributed
 
 # By name, since Windows has no SIGHUP.
 _SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
@@ -53,13 +53,13 @@ class StopSignals:
 
     def check(self) -> None:
         """Raises `Stop` if a signal has come."""
-        if received := [number for number in processes.gather(self._received) if number]:
+        if received := [number for number in distributed.gather(self._received) if number]:
             self._received = received[0]
             raise Stop
 
     def at_once(self) -> contextlib.AbstractContextManager[None]:
         """A context for long work that changes nothing, and so may be dropped."""
-        if processes.are_several():
+        if distributed.are_several():
             return contextlib.nullcontext()
         self._at_once = Interruption(Stop)
         self.check()

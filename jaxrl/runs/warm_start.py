@@ -1,6 +1,7 @@
 """What a new run takes over at step 0: another run's networks, and a file of transitions."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +10,19 @@ import numpy as np
 from jaxrl.agents.registry import algorithm_name, make_agent
 from jaxrl.core.errors import InputError
 from jaxrl.core.spec import check_compatible
-from jaxrl.core.types import Transition
 from jaxrl.core.values import read_value
 from jaxrl.envs.host.normalizers import Statistics
+from jaxrl.memory.replay import ReplayState
 from jaxrl.ops.trees import named_leaves, replace_leaves
 from jaxrl.runs.config import Config
-from jaxrl.runs.standardization import check_normalizers
-from jaxrl.runs.storage import checkpoints
-from jaxrl.runs.storage.checkpoint import AGENT, Checkpoint
+from jaxrl.runs.policy import check_normalizers
+from jaxrl.runs.storage.checkpoint import AGENT, Checkpoint, read_newest
 from jaxrl.runs.storage.files import read_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.storage.replay_file import read_replay_file
 from jaxrl.runs.stored_config import encode_config, encode_value
 from jaxrl.training.loop import RunState
-from jaxrl.training.programs import Programs
+from jaxrl.training.trainer import Trainer
 
 
 def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -36,34 +36,35 @@ def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, An
     return inherited | ({"random_warmup": False} if "random_warmup" in stored else {})
 
 
-class WarmStart:
-    """Reads and checks both on construction; `apply` puts them into fresh run states."""
+def plan_warm_start(
+    config: Config, trainer: Trainer, first_seed: int
+) -> tuple[Callable[[RunState], RunState], list[Statistics]]:
+    """Reads and checks `init_from` and `replay_from`.
 
-    def __init__(self, config: Config, programs: Programs, first_seed: int) -> None:
-        self._programs = programs
-        loop, shapes, settings = programs.loop, programs.shapes, config.run
-        self.takes_anything = bool(settings.init_from or settings.replay_from)
-        self._networks: dict[str, np.ndarray] = {}
-        self.env_statistics: list[Statistics] = []
-        self._transitions: Transition | None = None
-        if settings.init_from:
-            places = np.asarray(programs.members.seed) - first_seed
-            source = RunFolder(settings.init_from)
-            self._networks, self.env_statistics = _read_networks(source, config, programs, places)
-        if settings.replay_from:
-            if not loop.has_replay:
-                raise InputError(f"{type(config.agent).__name__} has no replay for replay_from")
-            length, num_envs = shapes.memory.storage.valid.shape[1:]
-            self._transitions = read_replay_file(
-                Path(settings.replay_from), loop.env.spec, length, num_envs
-            )
+    Returns a function that puts both into fresh run states, which it donates, and the statistics
+    that the environment's wrappers start with.
+    """
+    settings = config.run
+    networks: dict[str, np.ndarray] = {}
+    env_statistics: list[Statistics] = []
+    transitions = None
+    if settings.init_from:
+        places = np.asarray(trainer.population.seed) - first_seed
+        source = RunFolder(settings.init_from)
+        networks, env_statistics = _read_networks(source, config, trainer, places)
+    if settings.replay_from:
+        memory = trainer.shapes.memory
+        if not isinstance(memory, ReplayState):
+            raise InputError(f"{type(config.agent).__name__} has no replay buffer for replay_from")
+        length, num_envs = memory.storage.valid.shape[1:]
+        path = Path(settings.replay_from)
+        transitions = read_replay_file(path, trainer.loop.env.spec, length, num_envs)
 
-    def apply(self, states: RunState) -> RunState:
-        """Uses up `states`."""
-        networks = self._programs.layout.put(self._networks)
-        states = states.replace(agent=replace_leaves(states.agent, networks))
-        transitions, self._transitions = self._transitions, None
-        return states if transitions is None else self._programs.absorb(states, transitions)
+    def apply(states: RunState) -> RunState:
+        states = states.replace(agent=replace_leaves(states.agent, trainer.layout.put(networks)))
+        return states if transitions is None else trainer.absorb(states, transitions)
+
+    return apply, env_statistics
 
 
 def _stored_config(source: RunFolder, algorithm: str) -> dict[str, Any]:
@@ -75,23 +76,24 @@ def _stored_config(source: RunFolder, algorithm: str) -> dict[str, Any]:
 
 
 def _read_networks(
-    source: RunFolder, config: Config, programs: Programs, places: np.ndarray
+    source: RunFolder, config: Config, trainer: Trainer, places: np.ndarray
 ) -> tuple[dict[str, np.ndarray], list[Statistics]]:
     """Arrays by path in the agent's state, and the statistics of the environment's wrappers.
 
     The source's seeds are dealt out in turn to the `places`.
     """
-    stored, own = _stored_config(source, config.algorithm), encode_config(config)
+    stored = _stored_config(source, config.algorithm)
+    current = encode_config(config)
     # A setting that is newer than the source has its default there.
     defaults = {field.name: field.default for field in dataclasses.fields(config.agent)}
     stored = {name: encode_value(default) for name, default in defaults.items()} | stored
     for name in config.agent.network_settings:
-        if stored.get(name) != own[name]:
+        if stored.get(name) != current[name]:
             raise InputError(
-                f"the networks in {source} need {name}={stored.get(name)}, not {own[name]}"
+                f"the networks in {source} need {name}={stored.get(name)}, not {current[name]}"
             )
-    check_compatible(source.read_spec(), programs.loop.env.spec, f"the networks in {source}")
-    learned = named_leaves(programs.shapes.agent.learned())
+    check_compatible(source.read_spec(), trainer.loop.env.spec, f"the networks in {source}")
+    learned = named_leaves(trainer.shapes.agent.learned())
 
     def read(checkpoint: Checkpoint) -> tuple[dict[str, np.ndarray], list[Statistics]]:
         wanted = {
@@ -107,13 +109,13 @@ def _read_networks(
                     "use the modules that they were trained with"
                 )
         arrays = checkpoint.read(f"{AGENT}.{name}" for name in wanted)
-        turns = places % len(checkpoint.standing.best_steps)
+        turns = places % len(checkpoint.progress.best_steps)
         networks = {
             name: arrays[f"{AGENT}.{name}"][turns].astype(leaf.dtype)
             for name, leaf in wanted.items()
         }
-        statistics = checkpoint.standing.env_statistics
-        check_normalizers(statistics, programs.loop.env, f"the networks in {source}")
+        statistics = checkpoint.progress.env_statistics
+        check_normalizers(statistics, trainer.loop.env, f"the networks in {source}")
         return networks, [statistics[turn] for turn in turns] if statistics else []
 
-    return checkpoints.read_newest(source, read)
+    return read_newest(source, read)

@@ -7,16 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.agents.base import Agent
+from jaxrl.agents.base import Agent, require_agent
 from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.agents.state import AgentState
-from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import GROUPS, MultiAgentSpec
 from jaxrl.core.spaces import Choices
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import Batch, PyTree
-from jaxrl.envs.host.base import HostEnv
+from jaxrl.core.types import TD_ERROR, PyTree, Transition
 from jaxrl.envs.registry import EnvLike, make_env
+from jaxrl.envs.traits import require_jax
 from jaxrl.ops.replicas import REPLICA_AXIS
 from jaxrl.ops.statistics import RunningMoments
 from jaxrl.ops.trees import named_floats, take, type_change
@@ -48,12 +47,10 @@ def check_agent(agent: Agent[Any], env: EnvLike, *, strict_ranks: bool = True) -
             values and `[batch]` targets, which broadcasts silently.
 
     Raises:
-        AssertionError: Names the first fault, and its cure.
+        AssertionError: Names the first fault, and its fix.
     """
-    if not isinstance(agent, Agent):
-        raise InputError(f"check_agent needs an agent such as jaxrl.TD3(), not {agent!r}")
-    if isinstance(built := make_env(env), HostEnv):
-        raise InputError("check_agent needs a pure-JAX environment, such as CartPole-v1")
+    require_agent(agent, "check_agent")
+    built = require_jax(make_env(env), "check_agent", "try CartPole-v1")
     agent = _small(agent)
     loop = Loop(agent, built, _ENVS)
     with failing_on(
@@ -90,8 +87,8 @@ def _check_tracing(agent: Agent[Any], loop: Loop, strict_ranks: bool) -> None:
         spec.assert_action(acted[0], _ENVS)
     _require_same_types("act", "carry", jax.eval_shape(lambda: carry), acted[2])
 
-    memory = jax.eval_shape(loop.init, agent, key).memory
-    batch = jax.eval_shape(lambda memory: loop.memory.sample(memory, key, 1.0), memory)
+    run = jax.eval_shape(loop.init, agent, key)
+    batch = jax.eval_shape(lambda run: loop.memory(agent, run).sample(run.memory, key, 1.0), run)
     update = functools.partial(kind.update, step=0.0)
     with (
         jax.numpy_rank_promotion("raise" if strict_ranks else "allow"),
@@ -105,7 +102,8 @@ def _check_tracing(agent: Agent[Any], loop: Loop, strict_ranks: bool) -> None:
         updated, metrics = jax.eval_shape(update, agent, state, batch, key)
     _require_same_types("update", "state", state, updated)
     for name, value in metrics.items():
-        require(value.shape == (), f"update's metric {name} must be a scalar, not {value.shape}")
+        is_allowed = value.shape == () or name == TD_ERROR
+        require(is_allowed, f"update's metric {name} must be a scalar, not {value.shape}")
     require_pure("act", act, agent, state, obs, carry, key)
     require_pure("update", update, agent, state, batch, key)
 
@@ -125,7 +123,7 @@ class _Trial:
         @jax.jit
         def train(agent: Agent[Any]) -> Any:
             run, _ = loop.chunk(agent, start := loop.init(agent, key), _ITERATIONS)
-            batch = loop.memory.sample(run.memory, key, agent.gamma)
+            batch = loop.memory(agent, run).sample(run.memory, key, agent.gamma)
             return start.agent, run.agent, batch, run.collector.episodes.obs
 
         def act(state: AgentState, obs: PyTree) -> Any:
@@ -167,13 +165,13 @@ class _Trial:
         )
 
     def check_replicas(self) -> None:
-        axis = 0 if isinstance(self._batch, Batch) else 1
+        axis = 1 if isinstance(self._batch, Transition) else 0
         halves = jax.tree.map(lambda leaf: np.stack(np.split(leaf, 2, axis)), self._batch)
         update = jax.vmap(self._update, (None, None, 0), axis_name=REPLICA_AXIS)
         learned = jax.jit(update)(self._agent, self._state, halves)[0].learned()
         require(
             are_equal(take(learned, 0), take(learned, 1)),
-            "on several devices, the replicas would come apart; take the steps with "
+            "the parameters would differ between devices; take the steps with "
             "self.minimize(loss, learner, step), which averages the gradients",
         )
 

@@ -28,16 +28,16 @@ def failing_on(errors: type[Exception], fault: str = "", *, saying: str = "") ->
 
 
 def are_equal(first: PyTree, second: PyTree, *, tolerance: float = 0.0) -> bool:
-    """In all leaves, to within a tolerance that is both absolute and relative."""
+    """Compares all leaves, to within a tolerance that is both absolute and relative."""
     pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
     return all(np.allclose(left, right, tolerance, tolerance) for left, right in pairs)
 
 
 def require_pure(name: str, function: Callable[..., Any], *arguments: PyTree) -> None:
-    """What Python draws or counts is frozen into a program, so a second tracing gives another."""
+    """Fails if two traces differ, as they do when Python draws a random number or counts."""
     programs = {jax.jit(lambda *x: function(*x)).lower(*arguments).as_text() for _ in range(2)}
     require(
         len(programs) == 1,
-        f"{name} is not pure: it reads a random number or a variable of Python's, which a "
-        "compiled run would do only once; use the key, and keep what changes in the state",
+        f"{name} is not pure: it reads a Python random number or variable, which a compiled "
+        "run would do only once; use the key, and keep what changes in the state",
     )

@@ -5,10 +5,11 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.goals import Question, Verdict
+from jaxrl.core.goals import RelabelRequest, RelabelResult
 from jaxrl.core.multi_agent import GONE, GROUPS, STATUS, MultiAgentSpec
 from jaxrl.core.observations import MISFIT, describe_misfit
 from jaxrl.core.protocols import Environment
@@ -16,7 +17,7 @@ from jaxrl.core.spaces import Dict, array_spaces, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, SUCCESS, PyTree, Transition
 from jaxrl.envs.checked import changed_by_cast, checked_reset, checked_step
-from jaxrl.envs.goal_rules import check_judges_goals, judge
+from jaxrl.envs.goal_rules import relabeller
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
 from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
 from jaxrl.envs.wrappers import unwrapped
@@ -24,7 +25,7 @@ from jaxrl.networks.inputs import dotted, part_at
 from jaxrl.ops.trees import named_floats, take
 from jaxrl.testing.demands import are_equal, failing_on, require, require_pure
 from jaxrl.testing.random_play import play_compiled, play_on_host
-from jaxrl.training.collected import SUCCESS_RATE
+from jaxrl.training.collect import SUCCESS_RATE
 
 _MAX_STEPS = 1000
 _ROUNDING = 1e-5
@@ -42,7 +43,7 @@ def check_env(env: EnvLike) -> None:
         env: Anything that `make_env` takes.
 
     Raises:
-        AssertionError: Names the first fault, and its cure.
+        AssertionError: Names the first fault, and its fix.
     """
     built = make_env(env)
     steps = min(built.spec.max_episode_steps or _MAX_STEPS, _MAX_STEPS)
@@ -51,7 +52,7 @@ def check_env(env: EnvLike) -> None:
         rows = take(played, played.valid)
         _require_within_bounds(built.spec, rows.obs)
         _check_time_limit(built.spec, played)
-        _check_verdicts(built, rows)
+        _check_relabelling(built, rows)
 
 
 def _check_host(env: Any, steps: int) -> Transition:
@@ -78,13 +79,13 @@ def _check_compiled(env: Environment, steps: int) -> Transition:
         lambda: changed_by_cast(env, env.reset(key, env.params)[1])
     )():
         require(~is_changed, describe_misfit(values.ravel()[is_changed.argmax()], spec))
-    played, tally = play_compiled(env, steps)
-    if MISFIT in tally:
-        require(not tally[MISFIT].any, describe_misfit(tally[MISFIT].value(), spec))
+    played, sums = play_compiled(env, steps)
+    if MISFIT in sums:
+        require(not sums[MISFIT].any, describe_misfit(sums[MISFIT].value(), spec))
     require(played.valid, "the environment gives infinity or NaN, as an observation or a reward")
     if hasattr(inner, "set_goal"):
         require(
-            SUCCESS_RATE in tally, f"an environment with set_goal must report {SUCCESS} in its info"
+            SUCCESS_RATE in sums, f"an environment with set_goal must report {SUCCESS} in its info"
         )
         goal = played.next_obs[ACHIEVED_GOAL][-1, -1]
         _, obs = jax.jit(reset)(key, env.params, goal)
@@ -124,26 +125,28 @@ def _check_time_limit(spec: EnvSpec, played: Transition) -> None:
         require(
             not played.terminated[-1, lasts].all(),
             f"episodes terminate at their time limit of {spec.max_episode_steps} steps, so agents "
-            "would take it for the end of all rewards; leave the limit to max_episode_steps, or "
+            "would not bootstrap there; leave the limit to max_episode_steps, or "
             "raise that if the task does end there",
         )
 
 
-def _check_verdicts(env: AnyEnv, rows: Transition) -> None:
+def _check_relabelling(env: AnyEnv, rows: Transition) -> None:
     try:
-        check_judges_goals(env, "check_env")
+        relabel = jax.jit(relabeller(env, "check_env"))
     except InputError:
         return
 
-    def verdict(goals: np.ndarray) -> Verdict:
+    def relabelled(goals: np.ndarray) -> RelabelResult:
         flags = np.zeros_like(rows.valid)
-        question = Question(rows.next_obs[ACHIEVED_GOAL], goals, goals, flags, ~flags)
-        if not isinstance(env, HostEnv):
-            return jax.jit(jax.vmap(lambda x: judge(env, x, env.params)))(question)  # type: ignore[no-any-return]
-        assert env.goal_rules
-        return env.goal_rules.judge(question)
+        request = RelabelRequest(rows.next_obs[ACHIEVED_GOAL], goals, goals, flags, ~flags)
+        params = jax.tree.map(
+            lambda leaf: jnp.broadcast_to(leaf, (len(flags), *jnp.shape(leaf))),
+            getattr(env, "params", None),
+        )
+        result: RelabelResult = take(relabel(take(request, None), params), 0)
+        return result
 
-    own, reached = verdict(rows.obs[DESIRED_GOAL]), verdict(rows.next_obs[ACHIEVED_GOAL])
+    own, reached = relabelled(rows.obs[DESIRED_GOAL]), relabelled(rows.next_obs[ACHIEVED_GOAL])
     require(
         np.isclose(own.reward, rows.reward, _ROUNDING, _ROUNDING),
         "compute_reward must give the reward of step, for the achieved goal and the desired one",
@@ -153,5 +156,5 @@ def _check_verdicts(env: AnyEnv, rows: Transition) -> None:
     )
     require(
         np.mean(reached.reward) > np.mean(own.reward),
-        "compute_reward pays no more at the goal than elsewhere, so +her would learn nothing",
+        "compute_reward is no higher at the goal than elsewhere, so +her would learn nothing",
     )

@@ -17,14 +17,14 @@ from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.envs.host.base import HostEnv, HostVector
 from jaxrl.envs.host.episodes import HostEpisodes
 from jaxrl.networks.heads import MultiCategoricalHead
-from jaxrl.training.collection import Collector
-from jaxrl.training.tally import Tally
+from jaxrl.training.collect import Collector
+from jaxrl.training.metrics import MetricSums
 
 _COPIES = 4
 
 
 def random_action(spec: EnvSpec, obs: PyTree, key: Key) -> PyTree:
-    """For `[env, ...]` observations, uniform among the allowed actions."""
+    """Samples uniformly among the allowed actions, for `[env, ...]` observations."""
     if isinstance(spec, MultiAgentSpec):
         seen, keys = spec.unstack(obs[GROUPS]), jax.random.split(key, len(spec.agents))
         pairs = zip(spec.agents, keys, strict=True)
@@ -52,7 +52,7 @@ class _RandomAgent(Agent[AgentState]):
         return state, {}
 
 
-def play_compiled(env: Environment, steps: int) -> tuple[Transition, Tally]:
+def play_compiled(env: Environment, steps: int) -> tuple[Transition, MetricSums]:
     """As training collects them, with their metrics."""
     agent, collector = _RandomAgent(update_every=steps), Collector(env, _COPIES)
 
@@ -61,12 +61,12 @@ def play_compiled(env: Environment, steps: int) -> tuple[Transition, Tally]:
         state, (start_key, step_key) = agent.init(key, env.spec), jax.random.split(key)
         return collector.collect(agent, state, collector.init(agent, state, start_key), step_key)
 
-    _, transitions, tally = jax.device_get(play(jax.random.key(0)))
-    return transitions, tally
+    _, transitions, sums = jax.device_get(play(jax.random.key(0)))
+    return transitions, sums
 
 
 def play_on_host(env: HostEnv, steps: int) -> Transition:
-    """With the same seeds and actions each time. A step that only resets is not `valid`."""
+    """Plays with the same seeds and actions each time. A step that only resets is not `valid`."""
     spec = env.spec
 
     @jax.jit

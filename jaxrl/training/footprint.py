@@ -1,27 +1,27 @@
-"""Weighs a run against the memory that is free, without compiling or allocating it."""
+"""Estimates a run's memory from its traced programs, and refuses one that will not fit."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
+from jaxrl._platform.keys import fused, key_for
 from jaxrl.agents.base import Agent
-from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.core.errors import InputError
 from jaxrl.core.machine import free_memory
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
 from jaxrl.core.values import SIZE, read_value
-from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.registry import AnyEnv
-from jaxrl.envs.vector import CompiledVector
+from jaxrl.envs.traits import traits
+from jaxrl.envs.vector import VectorEnv
 from jaxrl.ops import replicas
-from jaxrl.ops.random import fused
 from jaxrl.ops.trees import take
-from jaxrl.training.layout import Layout
-from jaxrl.training.loop import Block, Loop, RunState
-from jaxrl.training.working_memory import peak_bytes, tree_bytes
+from jaxrl.training.loop import Loop, RunState
+from jaxrl.training.sharding import Layout
 
 # The snapshot, and its encoding on the way to the disk.
 _COPIES_IN_A_SAVE = 2
@@ -31,13 +31,17 @@ _COPIES_OF_AN_AGENT = 4
 _SHARE_FOR_A_WAVE = 0.7
 # So many episodes are not weighed, which would trace a simulator once more in every run.
 _FEW_EPISODES = 1000
-# The least that Python takes: for a copy of an environment with its spaces and its generator, for
-# an episode's seed and results, and for the rows that a seed logs.
-_BYTES_OF_A_HOST_COPY = 2000
+# The least that Python takes for an episode's seed and results, and for the rows that a seed logs.
 _BYTES_OF_A_HOST_EPISODE = 64
 _BYTES_OF_A_LOG = 20_000
 # The settings that size an update, as far as an agent has them.
 _UPDATE_SIZES = ("batch_size", "n_step", "epochs", "update_every", "gan_batch_size", "hidden")
+
+# XLA stores the operands and results of these. It may fuse any other array away, so those do not
+# count: the estimate errs low, since a run that would fit must not be refused.
+_UNFUSED = ("dot_general", "conv_general_dilated", "sort", "scan")
+# Of these, only the results.
+_LOOKUPS = ("gather",)
 
 # Gives what checkpoints will hold of a state.
 SavedPart = Callable[[RunState], PyTree]
@@ -71,8 +75,8 @@ def check_fits(
     # The state comes first, since it is the likelier fault and the quickest to weigh.
     for need in _needs_of_state(agent, loop, state, saved_part):
         _require(need, seeds, devices)
-    if isinstance(agent, OffPolicyAgent):
-        read_value("replay_size", agent.replay_size, int, SIZE)
+    # Its rows are indexed in 32 bits.
+    read_value("replay_size", agent.as_dict().get("replay_size", 1), int, SIZE)
     for need in _needs_of_work(agent, loop, state, eval_episodes, with_replicas=with_replicas):
         _require(need._replace(on_device=need.on_device + tree_bytes(state)), seeds, devices)
 
@@ -121,13 +125,11 @@ def _needs_of_state(
 ) -> tuple[_Need, _Need]:
     """For holding it, and for saving it."""
     held = tree_bytes(state)
-    in_python = _BYTES_OF_A_LOG
-    if isinstance(loop.env, HostEnv):
-        in_python += _BYTES_OF_A_HOST_COPY * loop.num_envs
+    in_python = _BYTES_OF_A_LOG + traits(loop.env).host_bytes * loop.num_envs
     if tree_bytes(state.memory) < (held + in_python) / 2:
         what, remedy = "the run", "lower hidden, num_envs or num_seeds"
-    elif isinstance(agent, OffPolicyAgent):
-        what, remedy = "the replay", "lower replay_size or num_seeds"
+    elif loop.has_replay:
+        what, remedy = "the replay buffer", "lower replay_size or num_seeds"
     else:
         what, remedy = "the rollout", "lower update_every, num_envs or num_seeds"
     saving = _Need(
@@ -160,10 +162,10 @@ def _need_of_episodes(
     agent: Agent[Any], state: PyTree, env: AnyEnv, episodes: int, remedy: str
 ) -> _Need:
     what = f"an evaluation of {episodes:,} episodes"
-    if isinstance(env, HostEnv):
+    if not traits(env).steps_on_devices:
         return _Need(what, remedy, on_host=_BYTES_OF_A_HOST_EPISODE * episodes)
-    envs = CompiledVector(env, episodes)
-    started = jax.eval_shape(lambda: envs.reset(jax.random.key(0), envs.repeated()))
+    envs = VectorEnv(env, episodes)
+    started = jax.eval_shape(lambda: envs.reset(jax.random.key(0)))
     acting = _bytes_of_acting(agent, state, env.spec, episodes)
     return _Need(what, remedy, tree_bytes(started) + acting)
 
@@ -171,7 +173,7 @@ def _need_of_episodes(
 def _bytes_of_acting(agent: Agent[Any], state: PyTree, spec: EnvSpec, rows: int) -> int:
     def act(agent: Agent[Any], state: PyTree) -> Any:
         carry = agent.init_carry(rows, spec)
-        key = fused(jax.random.key(0))
+        key = key_for(agent, fused(jax.random.key(0)))
         return agent.act(state, spec.example_obs(rows), carry, key, explore=False)
 
     return peak_bytes(jax.make_jaxpr(act)(agent, state).jaxpr)
@@ -181,13 +183,9 @@ def _bytes_of_updating(
     agent: Agent[Any], loop: Loop, state: RunState, *, with_replicas: bool
 ) -> int:
     def update(agent: Agent[Any], state: RunState) -> Any:
-        collector: PyTree = state.collector
-        shapes = loop.collector.shapes(agent, state.agent, collector, loop.keys(state)[0])
+        shapes = loop.collector.shapes(agent, state.agent, state.collector, loop.keys(state)[0])
         collected = jax.tree.map(jnp.zeros_like, shapes)
-        verdict = loop.relabeller.blank() if loop.relabeller else None
-        verdicts = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), verdict)
-        tally = loop.empty_tally(agent, state)
-        return loop.improve(agent, state, Block(jnp.int32(1)), tally, collected, verdicts)
+        return loop.learn(agent, state, loop.empty_sums(agent, state), collected)
 
     # An agent's own update may name the axis. One replica has the sizes of all together.
     axes = [(replicas.REPLICA_AXIS, 1)] if with_replicas else []
@@ -211,3 +209,34 @@ def _against_free(on_device: int, on_host: int, devices: int) -> list[tuple[int,
         return [(on_device + on_host, in_memory)]
     on_devices = devices * int(stats["bytes_limit"] - stats["bytes_in_use"])
     return [(on_device, on_devices), (on_host, in_memory)]
+
+
+def tree_bytes(tree: PyTree) -> int:
+    """Those of all arrays, or of their shapes."""
+    return sum(_bytes(leaf) for leaf in jax.tree.leaves(tree))
+
+
+def peak_bytes(jaxpr: Jaxpr) -> int:
+    """The most bytes that are stored and still needed at any one equation."""
+    stored: set[Var] = set()
+    last_use: dict[Var, int] = {}
+    for index, equation in enumerate(jaxpr.eqns):
+        operands = [var for var in equation.invars if isinstance(var, Var)]
+        last_use |= dict.fromkeys([*operands, *equation.outvars], index)
+        if equation.primitive.name in _UNFUSED:
+            stored.update(operands, equation.outvars)
+        elif equation.primitive.name in _LOOKUPS:
+            stored.update(equation.outvars)
+
+    peak = 0
+    live: dict[Var, int] = {}
+    for index, equation in enumerate(jaxpr.eqns):
+        inner = max(map(peak_bytes, jaxprs_in_params(equation.params)), default=0)
+        results = {var: _bytes(var.aval) for var in equation.outvars if var in stored}
+        peak = max(peak, sum(live.values()) + max(inner, sum(results.values())))
+        live = {var: size for var, size in (live | results).items() if last_use[var] > index}
+    return peak
+
+
+def _bytes(array: Any) -> int:
+    return int(math.prod(array.shape) * array.dtype.itemsize)

@@ -1,12 +1,10 @@
 """Cuts a run into chunks."""
 
-import itertools
 import warnings
 from typing import Any
 
 from jaxrl.agents.base import Agent, AnyAgent
-from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.wrappers import unwrapped
+from jaxrl.envs.traits import traits
 from jaxrl.training.loop import Loop
 
 _TRAINING_WORK_PER_EVALUATION = 50
@@ -14,6 +12,9 @@ _TRAINING_WORK_PER_EVALUATION = 50
 _STEPS_AS_COSTLY_AS_AN_UPDATE = 40
 # Most episodes end long before a limit beyond this.
 _LONG_EPISODE = 1000
+_CHUNK_SECONDS = 0.5
+# A short chunk's time says little, so trust in it grows in steps.
+_GROWTH = 8
 
 
 def count_iterations(loop: Loop, steps: int) -> int:
@@ -31,12 +32,12 @@ def next_mark(loop: Loop, after: int, every: int, steps: int) -> int:
     return round_up(loop, min((after // every + 1) * every, steps) if every else steps)
 
 
-def chunk_lengths(loop: Loop, steps: int, every: int) -> list[int]:
-    """The iterations between all marks of a run."""
-    marks = [0]
-    while marks[-1] < steps:
-        marks.append(next_mark(loop, marks[-1], every, steps))
-    return [count_iterations(loop, end - start) for start, end in itertools.pairwise(marks)]
+def marks(loop: Loop, steps: int, every: int) -> list[int]:
+    """All steps at which a run reaches a multiple of `every`, and its last."""
+    found = [next_mark(loop, 0, every, steps)]
+    while found[-1] < steps:
+        found.append(next_mark(loop, found[-1], every, steps))
+    return found
 
 
 def default_log_every(loop: Loop, steps: int) -> int:
@@ -54,12 +55,12 @@ def default_eval_every(loop: Loop, steps: int, episodes: int) -> int:
     The work is counted and not timed, so that a seed's logs and best policy always repeat. The
     user's own object is evaluated at the end only, since it is busy until then.
     """
-    env, tenth = loop.env, max(steps // 10, 1)
-    if isinstance(env, HostEnv) and env.is_borrowed:
+    tenth = max(steps // 10, 1)
+    if traits(loop.env).is_borrowed:
         return 0
-    if not (isinstance(env, HostEnv) or getattr(unwrapped(env), "has_costly_steps", False)):
+    if not traits(loop.env).has_costly_steps:
         return tenth
-    updates_per_step = loop.has_replay * loop.updates / loop.steps_per_iteration
+    updates_per_step = loop.has_replay * loop.updates_per_iteration / loop.steps_per_iteration
     work_per_step = 1 + _STEPS_AS_COSTLY_AS_AN_UPDATE * updates_per_step
     evaluation_work = episodes * min(_episode_steps(loop), _LONG_EPISODE)
     return max(tenth, int(_TRAINING_WORK_PER_EVALUATION * evaluation_work / work_per_step))
@@ -93,3 +94,26 @@ def warn_if_idle(agent: Agent[Any], loop: Loop, steps: int) -> None:
             f"nothing will be learned: {steps} steps end within warmup_steps={loop.warmup_steps}",
             stacklevel=3,
         )
+
+
+class Pace:
+    """Chooses the most `iterations` for the next chunk, so that signals are answered soon."""
+
+    def __init__(self) -> None:
+        self.iterations = 1
+        self._was_idle = False
+
+    def record(self, iterations: int, seconds: float, *, idle_ahead: int) -> None:
+        """Takes in a chunk, and how many iterations without an update will follow it."""
+        if iterations:
+            fitting = int(iterations * _CHUNK_SECONDS / max(seconds, 1e-6))
+            # A chunk that a logged row cut short is no sign that longer ones are too long.
+            if seconds < _CHUNK_SECONDS and iterations < self.iterations:
+                fitting = max(fitting, self.iterations)
+            self.iterations = max(1, min(fitting, max(self.iterations, _GROWTH * iterations)))
+        # An iteration that learns can take a thousand times as long as one of the warm-up.
+        if idle_ahead:
+            self.iterations = min(self.iterations, idle_ahead)
+        elif self._was_idle:
+            self.iterations = 1
+        self._was_idle = idle_ahead > 0

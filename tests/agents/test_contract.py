@@ -22,7 +22,7 @@ VARIANTS = {name: (name, task_for(name), {}) for name in SINGLE if name != "ddpg
 OTHERS = {
     "maddpg": ("maddpg", "Spread-v0", {}),
     "i3q": ("i3q", "MatrixGame-v0", {"opponent": "tit_for_tat"}),
-    "add-ons": ("td3+her+icm+goals", "PointReach-v0", {"icm_hidden": 8}),
+    "add-ons": ("td3+per+her+icm+goals", "PointReach-v0", {"icm_hidden": 8}),
     "goalgan": ("ddpg+goalgan", "PointUMaze-v0", {}),
     "ppo-add-ons": ("ppo+icm+goals", "PointReach-v0", {"icm_hidden": 8}),
     "dqn-add-ons": ("dqn+her+icm", "BitFlip-v0", {"icm_hidden": 8}),
@@ -48,7 +48,7 @@ class Case:
         self.update = jax.jit(type(self.agent).update)
         self.run, _ = self.chunk(self.agent, self.init(self.agent, KEY), 10)
         self.state = self.run.agent
-        self.batch = self.loop.memory.sample(self.run.memory, KEY, 0.99)
+        self.batch = self.loop.memory(self.agent, self.run).sample(self.run.memory, KEY, 0.99)
 
 
 @pytest.fixture(
@@ -137,7 +137,7 @@ def test_nothing_broadcasts_by_rank_or_is_weakly_typed_and_a_stray_axis_is_refus
     assert not any(leaf.weak_type for leaf in jax.tree.leaves(run.agent))
 
     def update(run):
-        batch = loop.memory.sample(run.memory, KEY, 0.99)
+        batch = loop.memory(agent, run).sample(run.memory, KEY, 0.99)
         return agent.update(run.agent, batch._replace(reward=batch.reward[..., None]), KEY)
 
     with pytest.raises(AssertionError, match="shape"):

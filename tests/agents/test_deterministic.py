@@ -8,10 +8,8 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.agents.deterministic import actor_loss, saturation
-from jaxrl.agents.td3 import smooth_action
+from jaxrl.agents.driving import saturation
 from jaxrl.core.counters import Clock
-from jaxrl.ops.value_codes import critic_loss
 from jaxrl.runs.presets import preset
 from tests.probes import KEY, UNIT, counter, flat, gather, small
 
@@ -47,18 +45,20 @@ def linear(agent_class, **settings):
     return agent, agent.init(KEY, SPEC)
 
 
-def test_losses():
-    assert critic_loss(jnp.array([[1.0, 2.0], [0.0, 5.0]]), jnp.array([1.0, 4.0])) == 3
-    assert actor_loss(jnp.array([1.0, 2.0])) == -1.5
-
-
 def test_smoothing_clips_the_noise_and_then_the_action():
-    smoothed = smooth_action(jnp.array([[0.0, 0.9, -0.2]]), jnp.array([[2.0, 0.3, -0.1]]), 0.5)
-    np.testing.assert_allclose(smoothed, [[0.5, 1, -0.3]])
+    def targets(**settings):
+        """The target is 1 + 0.5 * 2 * (2 + a'), and the noise is nearly always clipped."""
+        agent, state = linear(jaxrl.TD3, target_noise=1e6, **settings)
+        _, metrics = agent.update(state, BATCH, KEY)
+        return np.sqrt(metrics["critic_loss"] / 2)
+
+    # Q = 3, so each critic's error is the smoothed action.
+    assert targets(target_noise_clip=0.25) == pytest.approx(0.25)
+    assert targets(target_noise_clip=7) == pytest.approx(1)
 
 
 def test_saturation_costs_nothing_within_one_and_pulls_the_actor_back():
-    assert saturation(jnp.array([[0.5, -1.0], [3.0, -2.0]])) == (4 + 1) / 4
+    assert saturation(jnp.array([[0.5, -1.0], [3.0, -2.0]])).tolist() == [0, (4 + 1) / 2]
 
     def moved(penalty):
         agent, state = linear(jaxrl.DDPG, saturation_penalty=penalty)

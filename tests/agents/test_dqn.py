@@ -6,7 +6,6 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.agents.dqn import greedy_value, q_loss
 from tests.probes import KEY, UNIT, counter, fit, small
 
 SPEC = jaxrl.EnvSpec(UNIT, jaxrl.Discrete(3))
@@ -27,12 +26,13 @@ def observe(spec, rows, mask=(1, 1, 1)):
     return obs if spec is SPEC else {"x": obs, "action_mask": jnp.array([mask] * rows)}
 
 
-def test_losses_by_hand():
-    values, targets = jnp.array([1.0, 5.0]), jnp.array([1.5, 2.0])
-    assert q_loss(values, targets, "mse") == (0.25 + 9) / 2
-    assert q_loss(values, targets, "huber") == (0.125 + 2.5) / 2
-    judge = jnp.array([[7.0, 8.0, 9.0]])
-    assert greedy_value(judge, -judge, jnp.zeros((1, 3), bool)) == 7
+@pytest.mark.parametrize(("loss", "expected"), [("mse", [0.25, 9]), ("huber", [0.125, 2.5])])
+def test_losses_by_hand(loss, expected):
+    agent = jaxrl.DQN(critic=Table(), loss=loss)
+    state, obs = agent.init(KEY, SPEC), observe(SPEC, 2)
+    batch = jaxrl.Batch(obs, jnp.array([0, 1]), jnp.zeros(2), jnp.zeros(2), obs)
+    found, _ = agent.critic_loss(state.critic.params, state, batch, jnp.array([1.5, 0.0]))
+    assert found.tolist() == expected
 
 
 @pytest.mark.parametrize(

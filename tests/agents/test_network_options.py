@@ -75,7 +75,7 @@ def test_a_distributional_critic_learns_the_discounted_sum(algorithm, settings):
     [
         ({"critic_atoms": 51}, "needs value_min and value_max"),
         (ATOMS | {"critic_atoms": 1}, "2 or more"),
-        (ATOMS | {"value_max": -1}, "must lie below"),
+        (ATOMS | {"value_max": -1}, "must be below"),
         ({"matmul_precision": "bfloat"}, "did you mean bfloat16"),
     ],
 )

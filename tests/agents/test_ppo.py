@@ -8,7 +8,6 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.agents.ppo import surrogate_loss, value_loss
 from tests.probes import KEY, UNIT, Probe, fit, flat, gather, is_finite, small
 
 
@@ -55,17 +54,6 @@ def three_steps():
         valid=column(True, True, True),
         extras={"sample": sample[..., None], "log_prob": jax.scipy.stats.norm.logpdf(sample)},
     )
-
-
-def test_the_surrogate_clips_only_where_that_is_pessimistic():
-    loss = surrogate_loss(jnp.array([1.5, 1.5, 0.5, 0.5]), jnp.array([2.0, -2.0, 2.0, -2.0]), 0.2)
-    np.testing.assert_allclose(loss, [-2.4, 3, -1, 1.6])
-
-
-def test_the_value_loss_takes_the_worse_of_plain_and_clipped():
-    arguments = jnp.array([2.0, 2.0]), jnp.zeros(2), jnp.array([3.0, -1.0])
-    assert value_loss(*arguments, None).tolist() == [1, 9]
-    assert value_loss(*arguments, 0.5).tolist() == [6.25, 9]
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ import pytest
 import scipy.stats
 
 import jaxrl
-from jaxrl.agents.sac import soft_value
 from jaxrl.ops.distributions import SquashedGaussian
 from tests.probes import KEY, UNIT, Probe, fit, small
 
@@ -22,17 +21,16 @@ class Constant(nn.Module):
         return jnp.tile(self.param("value", lambda key: jnp.array(self.value)), (len(obs), 1))
 
 
-def test_the_soft_value_by_hand():
-    q_values = jnp.array([[1.0, 5.0], [2.0, 3.0]])
-    assert soft_value(q_values, jnp.array([-2.0, 4.0]), 0.5).tolist() == [2, 1]
-
-
 def test_the_squashed_density_is_the_change_of_variables_and_stays_finite():
-    action, log_prob = SquashedGaussian(jnp.full((50, 2), 0.3), jnp.full((50, 2), -0.5)).draw(KEY)
+    action, log_prob = SquashedGaussian(
+        jnp.full((50, 2), 0.3), jnp.full((50, 2), -0.5)
+    ).sample_and_log_prob(KEY)
     action = np.asarray(action, float)
     density = scipy.stats.norm(0.3, np.exp(-0.5)).pdf(np.arctanh(action)) / (1 - action**2)
     np.testing.assert_allclose(log_prob, np.log(density).sum(axis=1), atol=1e-4)
-    assert np.isfinite(SquashedGaussian(jnp.full((1, 1), 50.0), jnp.zeros((1, 1))).draw(KEY)[1])
+    assert np.isfinite(
+        SquashedGaussian(jnp.full((1, 1), 50.0), jnp.zeros((1, 1))).sample_and_log_prob(KEY)[1]
+    )
 
 
 @pytest.mark.parametrize("tunes", [True, False])

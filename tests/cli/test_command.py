@@ -51,9 +51,9 @@ def compilations():
         ("train td3 --env Pendulum-v1 --num-envs 8 --set replay_size=4", "cannot hold"),
         (
             "train td3 --env Pendulum-v1 --set replay_size=2e9 --num-seeds 999",
-            "replay will not fit",
+            "replay buffer will not fit",
         ),
-        ("train td3 --env Pendulum-v1 --set replay_size=1e12", "replay will not fit"),
+        ("train td3 --env Pendulum-v1 --set replay_size=1e12", "replay buffer will not fit"),
         ("train td3 --env Pendulum-v1 --stps 5", "--steps"),
         ("train td3", "--env"),
         ("train --env Pendulum-v1", "name an algorithm"),

@@ -54,7 +54,7 @@ def test_the_attack_follows_the_slope():
 
 def test_lqr_solves_the_scalar_riccati_equation():
     assert lqr(INTEGRATOR, 1, 1)([1]) == pytest.approx(-(5**0.5 - 1) / 2)
-    with pytest.raises(InputError, match="rests at the origin"):
+    with pytest.raises(InputError, match="equilibrium at the origin"):
         lqr(Plant(lambda s, u: s + u + 0.1, (-1, 1), (-1, 1)))
 
 

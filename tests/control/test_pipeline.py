@@ -72,7 +72,7 @@ class Scripted:
 @pytest.mark.slow
 def test_an_expert_is_stopped_in_the_band_or_else_the_nearest_serves_with_a_warning():
     stage = Scripted([0.2, 0.99], [0.5, 0.8, 0.85], [0.3, 0.95, 1])
-    with pytest.warns(UserWarning, match="95% safe serves"):
+    with pytest.warns(UserWarning, match="95% safe is used"):
         assert train_experts(stage, 2, (0.79, 0.88), jax.random.key(0)) == [0.8, 0.95]
 
 

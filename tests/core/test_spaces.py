@@ -51,10 +51,10 @@ def test_equal_boxes_hash_alike():
         (lambda: Discrete(0), "between 1"),
         (lambda: EnvSpec(UNIT, Box(-np.inf, np.inf, (1,)), 5), "bounded"),
         (lambda: EnvSpec(3, UNIT, 5), "observation_space"),
-        (lambda: EnvSpec(UNIT, {"arm": UNIT}), "no agent acts in a Dict"),
+        (lambda: EnvSpec(UNIT, {"arm": UNIT}), "a Dict action space is unsupported"),
         (lambda: EnvSpec({"x": UNIT, "action_mask": UNIT}, UNIT), "needs discrete actions"),
         (lambda: EnvSpec({"x": UNIT, "action_mask": UNIT}, Discrete(3)), "needs 3 flags"),
-        (lambda: EnvSpec({"privileged_state": UNIT}, UNIT), "nothing to see"),
+        (lambda: EnvSpec({"privileged_state": UNIT}, UNIT), "no part that the actor may observe"),
         (lambda: EnvSpec(UNIT, UNIT, 0), "max_episode_steps"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 from docs import make_api
 from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
 from jaxrl.runs.config import RunSettings
-from jaxrl.runs.start import configure
+from jaxrl.runs.train import configure
 from tests.docs.pages import PAGES, ROOT, blocks
 from tests.docs.releases import released
 
@@ -48,7 +48,7 @@ def test_the_config_example_is_read(page, tmp_path):
 
 @pytest.mark.parametrize("algorithm", [*ALGORITHMS, *(f"td3+{name}" for name in ADD_ONS)])
 def test_every_setting_is_documented(algorithm):
-    names = ["README", *re.sub("goal.*", "curriculum", algorithm).split("+")]
+    names = ["README", "driving", *re.sub("goal.*", "curriculum", algorithm).split("+")]
     page = "".join((ROOT / f"docs/algorithms/{x}.md").read_text("utf-8") for x in names)
     for field in dataclasses.fields(make_agent(algorithm)):
         assert re.search(rf"\| `{field.name}` .* {re.escape(field.metadata['description'])}", page)

@@ -11,7 +11,7 @@ from jaxrl.core.spaces import zeros
 from jaxrl.envs.checked import checked_reset, checked_step
 from jaxrl.envs.host.episodes import HostEpisodes
 from jaxrl.envs.registry import env_ids
-from jaxrl.training.evaluation import record_episode
+from jaxrl.training.evaluate import record_episode
 from tests.probes import KEY, gather, small
 from tests.runs.tools import train
 

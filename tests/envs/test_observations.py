@@ -78,7 +78,7 @@ def test_a_cast_keeps_the_value_or_names_it(value, dtype):
 @pytest.mark.parametrize("kind", MISFITS)
 def test_a_python_environment_is_stopped_by_a_value_that_would_change(kind):
     space, good, bad = MISFITS[kind]
-    named = f"observation {np.ravel(bad)[-1]} is no value of"
+    named = f"observation {np.ravel(bad)[-1]} is not in"
     with pytest.raises(jaxrl.EnvError, match=named):
         first_step(in_python(space, good, (np.array(bad), 1.0, False, True, {})))
     with pytest.raises(jaxrl.InputError, match=named):
@@ -90,7 +90,7 @@ def test_a_policy_refuses_such_a_value(kind):
     space, _, bad = MISFITS[kind]
     agent = small("ppo")
     state = jax.eval_shape(lambda: agent.init(KEY, jaxrl.EnvSpec(space, UNIT)))
-    with pytest.raises(jaxrl.InputError, match=f"observation {np.ravel(bad)[-1]} is no value of"):
+    with pytest.raises(jaxrl.InputError, match=f"observation {np.ravel(bad)[-1]} is not in"):
         Policy(agent, state)(bad)
 
 
@@ -99,19 +99,19 @@ def test_a_policy_refuses_such_a_value(kind):
 def test_check_env_names_such_a_value_of_a_compiled_environment(kind, method):
     space, good, bad = MISFITS[kind]
     env = compiled(space, bad, good) if method == "reset" else compiled(space, good, bad)
-    with pytest.raises(AssertionError, match=f"observation {np.ravel(bad)[-1]} is no value of"):
+    with pytest.raises(AssertionError, match=f"observation {np.ravel(bad)[-1]} is not in"):
         jaxrl.testing.check_env(env)
 
 
 @pytest.mark.slow
 def test_training_on_a_compiled_environment_is_stopped_by_such_a_value():
-    with pytest.raises(jaxrl.EnvError, match=r"observation 0\.5 is no value of Box"):
+    with pytest.raises(jaxrl.EnvError, match=r"observation 0\.5 is not in Box"):
         train(small("ppo"), compiled(*MISFITS["fraction"]), steps=32)
     run = train(small("ppo"), compiled(spaces.Discrete(3), 2, 2), steps=16)
-    with pytest.raises(jaxrl.EnvError, match="observation 3 is no value of Discrete"):
+    with pytest.raises(jaxrl.EnvError, match="observation 3 is not in Discrete"):
         run.score(env=compiled(*MISFITS["choice"]))
     whole_run = jaxrl.make_train(small("ppo"), compiled(*MISFITS["choice"]), steps=16)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="observation 3 is no value of Discrete"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="observation 3 is not in Discrete"):
         jax.block_until_ready(jax.jit(whole_run)(KEY))
 
 

@@ -1,9 +1,7 @@
-import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxrl
-from jaxrl.envs.vector import CompiledVector
 from tests.probes import KEY, UNIT, counter, fit, gather, small
 
 
@@ -62,20 +60,3 @@ def test_what_is_no_environment_or_never_ends_is_refused():
     with pytest.raises(jaxrl.InputError, match="needs max_episode_steps"):
         jaxrl.make_env(counter(limit=None))
     assert jaxrl.make_env(Duck).spec == Duck.spec
-
-
-def test_params_may_differ_per_environment():
-    envs = CompiledVector(jaxrl.make_env("Pendulum-v1"), 2)
-    params = envs.repeated().replace(gravity=jnp.array([0.0, 10.0]))
-    episodes = envs.reset(KEY, params).replace(state=jnp.array([[jnp.pi / 2, 0]] * 2))
-    _, outcome = envs.step(episodes, jnp.zeros((2, 1)), KEY, params)
-    assert outcome.obs[:, 2].tolist() == pytest.approx([0, 0.75])
-
-
-def test_resets_stay_a_branch_under_vmap():
-    envs = CompiledVector(jaxrl.make_env("Pendulum-v1"), 2)
-    params = envs.repeated()
-    episodes, ended = envs.reset(KEY, params), jnp.array([[False, False], [False, True]])
-    reset = jax.vmap(lambda ended: envs.reset_where(ended, episodes, jax.random.key(1), params))
-    assert "cond[" in str(jax.make_jaxpr(reset)(ended))
-    assert ((reset(ended).obs != episodes.obs).any(-1) == ended).all()

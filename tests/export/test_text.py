@@ -121,7 +121,7 @@ def test_the_command_names_activations_that_reachnn_analyses(tmp_path, monkeypat
     policy = random_policy(TD3(activation="tanh", **SMALL), STATES, Box([0, -1], [5, 1]))
     monkeypatch.setattr(jaxrl, "load", lambda _: SimpleNamespace(policy=lambda _: policy))
     assert main(["export", str(tmp_path), "--format", "reachnn"]) == 0
-    assert "leaves out: tanh_ReLU\n" in capsys.readouterr().out
+    assert "does not store: tanh_ReLU\n" in capsys.readouterr().out
     obs = draw_observations(policy, 20)
     got = [evaluate_file(tmp_path / "policy.reachnn.txt", x, "tanh", "ReLU") for x in obs]
     np.testing.assert_allclose(got, policy(obs), atol=1e-5, rtol=0)
@@ -198,8 +198,8 @@ def test_any_bytes_give_a_clear_error(path, content):
 @pytest.mark.parametrize(
     ("header", "cause"),
     [
-        ("2 1 1e18", "line 3: .* absurd"),
-        ("2 1 2 900000 900000", "line 5: .* absurd"),
+        ("2 1 1e18", "line 3: .* too large"),
+        ("2 1 2 900000 900000", "line 5: .* too large"),
         ("2 1 2 5000 5000 0.5", "line 6: the file ends here, with 1 of the 25,025,003"),
         ("2 1 30000000 4", "line 4: the file ends here"),
     ],

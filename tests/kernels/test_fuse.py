@@ -198,7 +198,7 @@ def test_a_linear_function_transposes():
 
 def test_a_large_shared_input_is_not_copied_for_each_environment():
     product = jax.vmap(jaxrl.fuse(jnp.dot), (None, 0))
-    with pytest.warns(UserWarning, match="a copy of 40,000 traced numbers"):
+    with pytest.warns(UserWarning, match="a copy of 40,000 traced scalars"):
         assert (jax.jit(product)(np.ones((200, 200)), np.ones((3, 200))) == 200).all()
 
 
@@ -219,12 +219,12 @@ REFUSED = {
     "the primitive lgamma has no rule": lax.lgamma,
     "the primitive debug_callback has no rule": _with_print,
     "the primitive get has no rule": lambda x: x + MUTABLE[...],
-    "an index picks among 1,200 places": lambda x: jnp.tile(x, 400)[x.argmax()],
+    "a dynamic index selects among 1,200 positions": lambda x: jnp.tile(x, 400)[x.argmax()],
     "it computes in float16": lambda x: x.astype(jnp.float16) * 2,
     "it computes in key<rbg>": lambda x: jax.random.key_data(
         jax.random.key(x.argmax(), impl="rbg")
     ),
-    "it is too large to gain": lambda x: jnp.sin(jnp.outer(x, jnp.arange(100.0))).sum(),
+    "it is too large to benefit": lambda x: jnp.sin(jnp.outer(x, jnp.arange(100.0))).sum(),
 }
 
 

@@ -33,21 +33,21 @@ class Cell(NamedTuple):
     @property
     def env(self):
         task = "choices" if self.algorithm == "dqn" else "torques"
-        task += " and goals" * (self.add_on not in ("", "icm"))
+        task += " and goals" * (self.add_on not in ("", "icm", "per"))
         task = {"maddpg": "particles", "i3q": "game"}.get(self.algorithm, task)
         return TASKS[task][self.kind == "host"]
 
     @property
     def refusal(self):
         """What `train` must say, if the cell cannot work. All others must."""
-        if self.add_on and ALGORITHMS[self.algorithm].plays_several:
+        if self.add_on not in ("", "per") and ALGORITHMS[self.algorithm].plays_several:
             return f"+{self.add_on} is for a single agent: it works on one observation, action"
         if self.name == "ppo+her":
-            return "+her relabels a replay, and PPO has none"
+            return "+her relabels a replay buffer, and PPO has none"
+        if self.name == "ppo+per":
+            return "+per prioritises a replay buffer, and PPO has none"
         if self.add_on in ("goals", "goalgan") and self.kind == "host":
-            return (
-                f"+{self.add_on} needs a pure-JAX environment: Gymnasium has no way to set a goal"
-            )
+            return "needs a pure-JAX environment; Gymnasium has no way to set a goal"
         return None
 
     def pairs(self):

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 import jaxrl
 from jaxrl.memory.frames import Frames
 from jaxrl.memory.hindsight import Hindsight
-from jaxrl.memory.replay import Replay, contents, rows_held
+from jaxrl.memory.replay import ReplayBuffer, contents, rows_held
 from jaxrl.ops.trees import take
 from jaxrl.training.loop import Loop
-from jaxrl.training.stacks import frames_of
 from tests.probes import KEY, UNIT, Flicker, small
 
 ROWS, ENVS, STACK = 32, 2, 3
@@ -26,7 +25,9 @@ SPACE = jaxrl.Dict(
     }
 )
 FRAMES = Frames(SPACE, STACK)
-add, sample = (jax.jit(method, static_argnums=0) for method in (Replay.add, Replay.sample))
+add, sample = (
+    jax.jit(method, static_argnums=0) for method in (ReplayBuffer.add, ReplayBuffer.sample)
+)
 
 
 def history(seed, steps, padding, ending):
@@ -82,7 +83,7 @@ def test_stacks_come_back_exactly_across_ends_holes_and_the_wrap(
 ):
     steps = laps * ROWS - (seed % ROWS if at_once == 1 else 0)
     transitions = history(seed, steps, padding, ending)
-    replay = Replay(ROWS * ENVS, 1000, n_step=3, frames=FRAMES)
+    replay = ReplayBuffer(ROWS * ENVS, 1000, n_step=3, frames=FRAMES)
     state = filled(replay, transitions, at_once)
     held = int(rows_held(state))
     assert min(steps, ROWS // (2 * STACK)) <= held <= min(steps, ROWS)
@@ -103,7 +104,7 @@ def test_stacks_come_back_exactly_across_ends_holes_and_the_wrap(
 def test_frame_numbers_start_again_before_they_overflow():
     transitions, replay = (
         history(0, ROWS, "zeros", 0.0),
-        Replay(ROWS * ENVS, 1000, 3, frames=FRAMES),
+        ReplayBuffer(ROWS * ENVS, 1000, 3, frames=FRAMES),
     )
     state = replay.init(transitions)
     late = state.replace(frames=state.frames.replace(count=state.frames.count + 2**30 - 45))
@@ -113,7 +114,8 @@ def test_frame_numbers_start_again_before_they_overflow():
 
 
 def test_hindsight_keeps_frames_too():
-    transitions, replay = history(0, 4, "repeat", 0.0), Hindsight(ROWS * ENVS, 8, frames=FRAMES)
+    transitions = history(0, 4, "repeat", 0.0)
+    replay = Hindsight(ReplayBuffer(ROWS * ENVS, 8, frames=FRAMES), relabel=None)
     state = jax.jit(replay.add)(replay.init(transitions), transitions)
     assert state.storage.obs["eyes"] is None
     assert state.age[:4, 0].tolist() == [0, 1, 2, 3]
@@ -148,7 +150,8 @@ class Screen(gymnasium.Env):
 
 def test_the_stack_is_the_environments_unless_it_is_set():
     def stack(env, setting=None, **settings):
-        frames = frames_of(small("dqn", stacked_frames=setting), jaxrl.make_env(env, **settings))
+        agent = small("dqn", stacked_frames=setting)
+        frames = agent.make_memory(jaxrl.make_env(env, **settings)).frames
         return frames and frames.stack
 
     stacked = gymnasium.wrappers.FrameStackObservation(Screen(), 5)

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxrl import Transition
-from jaxrl.core.goals import Verdict
+from jaxrl import ReplayBuffer, Transition
+from jaxrl.core.goals import RelabelResult
 from jaxrl.memory.hindsight import Hindsight
 from jaxrl.ops.trees import take
 from tests.probes import KEY
@@ -33,16 +33,23 @@ def steps(terminated, truncated=False, hole=False):
     )
 
 
+def relabel(request, params):
+    """Reaching the goal pays 0 and terminates; any other step pays -1."""
+    is_reached = (request.achieved == request.desired)[..., 0]
+    return RelabelResult(is_reached - 1.0, is_reached)
+
+
+def hindsight(capacity, batch_size, n_step=1, strategy="future", ratio=ALWAYS, **options):
+    buffer = ReplayBuffer(capacity, batch_size, n_step)
+    return Hindsight(buffer, relabel, strategy, ratio, **options)
+
+
 add = jax.jit(Hindsight.add, static_argnums=0)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def sample(memory, state, ratio=ALWAYS):
-    """Reaching the goal pays 0 and terminates; any other step pays -1."""
-    proposal = memory.propose(state, KEY, ratio)
-    question = memory.question(state, proposal)
-    is_reached = (question.achieved == question.desired)[..., 0]
-    return memory.batch(state, proposal, Verdict(is_reached - 1.0, is_reached), 0.9)
+def sample(memory, state):
+    return memory.sample(state, KEY, 0.9)
 
 
 def filled(memory, rows, at_a_time=1, cuts=()):
@@ -70,7 +77,7 @@ def pairs(batch):
     ],
 )
 def test_the_last_goal_is_reached_and_an_episode_of_one_step_works(strategy, expected):
-    memory = Hindsight(8, 1000, 1, strategy)
+    memory = hindsight(8, 1000, 1, strategy)
     assert pairs(sample(memory, filled(memory, steps([[0], [0], [1], [1]])))) == expected | {(3, 3)}
 
 
@@ -91,7 +98,7 @@ def test_goals_are_exactly_those_of_the_same_episode_that_are_still_held(
     terminated, truncated, hole = random.random((3, count, 2)) < chance
     hole[-1, 0] = False
     cuts = [time for time in range(at_a_time, count, at_a_time) if random.random() < chance]
-    memory = Hindsight(2 * length, 12_000, 1, strategy)
+    memory = hindsight(2 * length, 12_000, 1, strategy)
     found = pairs(
         sample(memory, filled(memory, steps(terminated, truncated, hole), at_a_time, cuts))
     )
@@ -110,7 +117,7 @@ def test_goals_are_exactly_those_of_the_same_episode_that_are_still_held(
 
 @pytest.mark.parametrize("limit", [1, 4, 5])
 def test_the_search_reaches_the_end_of_the_longest_episode(limit):
-    memory = Hindsight(12, 500, 1, "final", longest_episode=limit)
+    memory = hindsight(12, 500, 1, "final", longest_episode=limit)
     rows = steps(np.arange(2 * limit)[:, None] % limit == limit - 1)
     expected = {(time, time // limit * limit + limit - 1) for time in range(2 * limit)}
     assert pairs(sample(memory, filled(memory, rows, 2 * limit))) == expected
@@ -118,8 +125,8 @@ def test_the_search_reaches_the_end_of_the_longest_episode(limit):
 
 @pytest.mark.parametrize(("ratio", "share"), [(0.0, 0), (1.0, 0.5), (8.0, 8 / 9)])
 def test_the_other_rows_keep_their_goals_rewards_and_flags(ratio, share):
-    memory = Hindsight(4, 4000)
-    batch = jax.device_get(sample(memory, filled(memory, steps([[0], [0], [1]])), ratio))
+    memory = hindsight(4, 4000, ratio=ratio)
+    batch = jax.device_get(sample(memory, filled(memory, steps([[0], [0], [1]]))))
     is_kept = batch.obs["desired_goal"][:, 0] == OWN_GOAL
     assert 1 - is_kept.mean() == pytest.approx(share, abs=0.02)
     assert set(batch.reward[is_kept]) == {OWN_REWARD}
@@ -128,7 +135,7 @@ def test_the_other_rows_keep_their_goals_rewards_and_flags(ratio, share):
 
 
 def test_a_window_of_several_steps_ends_where_the_new_goal_is_reached():
-    memory = Hindsight(8, 2000, n_step=3)
+    memory = hindsight(8, 2000, n_step=3)
     batch = jax.device_get(sample(memory, filled(memory, steps([[0]] * 5))))
     is_first = batch.action[:, 0] == 0
     columns = batch.obs["desired_goal"][:, 0], batch.reward, batch.discount

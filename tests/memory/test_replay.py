@@ -5,8 +5,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jaxrl import Transition
-from jaxrl.memory.replay import Replay
+from jaxrl import InputError, Transition
+from jaxrl.memory.replay import ReplayBuffer
 from jaxrl.ops.trees import take
 from tests.probes import KEY
 
@@ -25,11 +25,13 @@ def tagged(ids, valid=True):
     )
 
 
-add, sample = (jax.jit(method, static_argnums=0) for method in (Replay.add, Replay.sample))
+add, sample = (
+    jax.jit(method, static_argnums=0) for method in (ReplayBuffer.add, ReplayBuffer.sample)
+)
 
 
 def draw(capacity, additions, n_step=1):
-    replay = Replay(capacity, batch_size=2000, n_step=n_step)
+    replay = ReplayBuffer(capacity, batch_size=2000, n_step=n_step)
     state = replay.init(additions[0])
     for transitions in additions:
         state = add(replay, state, transitions)
@@ -60,7 +62,7 @@ def test_holes_are_never_sampled(valid):
 
 
 def test_sampling_stays_uniform_around_holes():
-    replay = Replay(4, batch_size=8)
+    replay = ReplayBuffer(4, batch_size=8)
     rows = tagged([[1], [2], [3], [4]], np.array([[True], [False], [True], [True]]))
     state = replay.add(replay.init(rows), rows)
     rewards = jax.vmap(lambda key: replay.sample(state, key, 0.9).reward)(
@@ -103,3 +105,43 @@ def test_windows_cross_no_end_no_hole_and_not_the_write_head(seed, n_step, addit
         discount = 0 if terminated[end, env] else 0.9 ** (end - time + 1)
         found = batch.reward[index], batch.discount[index], batch.next_obs[index, 0]
         assert found == pytest.approx((reward, discount, ids[end, env] + 1), rel=1e-5)
+
+
+def test_single_steps_go_in_under_scan_and_vmap():
+    buffer = ReplayBuffer(6, batch_size=200)
+
+    def fill_and_sample(steps):
+        def add(state, step):
+            return buffer.add(state, step), None
+
+        state, _ = jax.lax.scan(add, buffer.init(take(steps, 0)), steps)
+        return buffer.size(state), buffer.sample(state, KEY, 0.9).reward
+
+    by_seed = tagged(np.arange(20).reshape(2, 5, 2))
+    sizes, rewards = jax.jit(jax.vmap(fill_and_sample))(by_seed)
+    assert sizes.tolist() == [6, 6]
+    assert [set(each.tolist()) for each in rewards] == [set(range(4, 10)), set(range(14, 20))]
+
+
+@pytest.mark.parametrize(
+    ("added", "message"),
+    [
+        (tagged(np.ones((5, 2), int)), "10 transitions arrive at once, but .* holds 8"),
+        (tagged([[1]]), "a step's obs has the shape"),
+        (tagged([[1, 2]])._replace(reward=np.ones((1, 2, 1))), "a step's reward has the shape"),
+        (tagged([[1, 2]])._replace(reward=np.ones(2)), "reward has the shape"),
+        (tagged([[1, 2]])._replace(valid=True), r"valid must be \[env\] or \[time, env\]"),
+        ({"obs": 1}, "takes a jaxrl.Transition"),
+    ],
+)
+def test_transitions_that_do_not_fit_are_refused(added, message):
+    buffer = ReplayBuffer(8, 4)
+    with pytest.raises(InputError, match=message):
+        buffer.add(buffer.init(tagged([1, 2])), added)
+
+
+def test_sizes_that_cannot_work_are_refused():
+    with pytest.raises(InputError, match="batch_size"):
+        ReplayBuffer(8, 0)
+    with pytest.raises(InputError, match="capacity 1 is less than one step"):
+        ReplayBuffer(1, 4).init(tagged([1, 2]))

@@ -16,7 +16,7 @@ def test_categorical():
     policy = Categorical(jnp.log(rows(1, 3)))
     assert policy.log_prob(jnp.array([1]))[0] == pytest.approx(np.log(0.75))
     assert policy.entropy()[0] == pytest.approx(stats.entropy([0.25, 0.75]))
-    assert policy.noise_free()[0] == 1
+    assert policy.mode()[0] == 1
 
 
 def test_gaussian_scores_the_raw_sample_and_sends_the_clipped_one():
@@ -31,7 +31,7 @@ def test_beta():
     expected = reference.logpdf([0.25, 0.9]).sum()
     assert policy.log_prob(rows(0.25, 0.9))[0] == pytest.approx(expected, rel=1e-5)
     assert policy.entropy()[0] == pytest.approx(reference.entropy().sum(), rel=1e-5)
-    assert policy.to_action(policy.noise_free())[0, 0] == -0.5
+    assert policy.to_action(policy.mode())[0, 0] == -0.5
 
 
 def test_beta_head_adds_one_to_softplus():

@@ -7,30 +7,9 @@ from hypothesis import strategies as st
 
 from jaxrl.core.counters import Counter
 from jaxrl.ops.noise import linear_decay, ornstein_uhlenbeck
-from jaxrl.ops.returns import generalized_advantages, td_target
 from jaxrl.ops.schedules import decay_factor
 from jaxrl.ops.statistics import RunningMoments, masked_mean, standardize
-from jaxrl.ops.trees import polyak
 from tests.probes import KEY
-
-
-def test_polyak_moves_a_share_tau():
-    assert polyak({"w": 10.0}, {"w": 20.0}, 0.1) == {"w": pytest.approx(11)}
-
-
-def test_td_target_has_no_gradient_and_refuses_a_stray_axis():
-    ones = jnp.ones(2)
-    np.testing.assert_allclose(td_target(ones, jnp.array([0.9, 0]), 10 * ones), [10, 1])
-    assert not jax.grad(lambda value: td_target(ones, ones, value).sum())(ones).any()
-    with pytest.raises(AssertionError):
-        td_target(ones, ones, ones[:, None])
-
-
-def test_advantages_decay_within_an_episode_only():
-    advantages = generalized_advantages(
-        jnp.array([1.0, 2.0, 4.0, 8.0]), jnp.array([False, False, True, False]), 0.5
-    )
-    np.testing.assert_allclose(advantages, [3, 4, 4, 8])
 
 
 def test_ou_noise_has_the_stationary_deviation_of_its_recurrence():

@@ -13,8 +13,7 @@ from jaxrl.envs.host.gym import is_registered
 from jaxrl.envs.registry import env_ids, env_settings
 from jaxrl.runs.config import resolve
 from jaxrl.runs.presets import preset
-from jaxrl.runs.stored_config import decode_config, encode_config
-from jaxrl.runs.stored_spec import decode_spec, encode_spec
+from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
 from jaxrl.training.loop import Loop
 from tests.probes import SINGLE, task_for
 

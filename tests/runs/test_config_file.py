@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import jaxrl
 from jaxrl.runs.config_file import read_config_file
-from jaxrl.runs.start import configure
 from jaxrl.runs.stored_config import encode_config
+from jaxrl.runs.train import configure
 
 SETTINGS = {
     "steps": 1_000_000,

@@ -11,8 +11,8 @@ import pytest
 import jaxrl
 from jaxrl.cli import cpu_devices
 from jaxrl.ops import replicas
-from jaxrl.runs.start import configure
-from jaxrl.training.compiled_programs import CompiledPrograms
+from jaxrl.runs.train import configure
+from jaxrl.training.trainer import Trainer
 from tests.probes import DISTINCT, flat, small, task_for
 from tests.runs.tools import (
     StopHereError,
@@ -36,14 +36,14 @@ def in_parallel(algorithm, **settings):
 @pytest.mark.slow(in_ci="td3")
 @pytest.mark.parametrize("algorithm", DISTINCT)
 def test_replicas_stay_identical_and_the_run_resumes_on_fewer(algorithm, tmp_path, monkeypatch):
-    copies, evaluate = [], CompiledPrograms.evaluate
+    copies, evaluate = [], Trainer.evaluate
 
     def watched(programs, agents):
         shards = (leaf.addressable_shards for leaf in jax.tree.leaves(agents))
         copies.append([flat([x.data for x in one]) for one in zip(*shards, strict=True)])
         return evaluate(programs, agents)
 
-    monkeypatch.setattr(CompiledPrograms, "evaluate", watched)
+    monkeypatch.setattr(Trainer, "evaluate", watched)
     first = in_parallel(algorithm, out=tmp_path / "4")
     assert first.metrics["updates"].sum() > 0
     before = saved_arrays(first.path)
@@ -152,5 +152,5 @@ def test_the_command_divides_the_cpu_for_seeds_of_compiled_tasks(env, members, c
 @pytest.mark.slow
 def test_an_update_that_averages_nothing_ends_the_run(monkeypatch):
     monkeypatch.setattr(replicas, "mean", lambda tree: tree)
-    with pytest.raises(jaxrl.RunError, match="replicas have come apart"):
+    with pytest.raises(jaxrl.RunError, match="parameters differ between devices"):
         in_parallel("dqn")

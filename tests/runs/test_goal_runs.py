@@ -86,7 +86,7 @@ def test_success_is_rated_for_each_goal():
     agent, env = small("td3"), jaxrl.make_env("PointUMaze-v0", max_episode_steps=2)
     state = agent.init(KEY, env.spec)
     assert jaxrl.success_rates(agent, state, env, KEY, [[4, 4], [0, 0.1]], 3).tolist() == [0, 1]
-    with pytest.raises(jaxrl.InputError, match=r"goal \[9.0, 0.0\] lies outside"):
+    with pytest.raises(jaxrl.InputError, match=r"goal \[9.0, 0.0\] is outside"):
         jaxrl.success_rates(agent, state, env, KEY, [[9, 0]])
 
 

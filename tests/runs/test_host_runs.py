@@ -13,7 +13,7 @@ from PIL import Image
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.training.host import evaluation as host_evaluation
+from jaxrl.training.host import evaluate as host_evaluation
 from tests.host_probes import FRAGILE, TAGGED, Doors, Fragile, Tagged, in_processes, tagged
 from tests.probes import KEY, is_finite, small
 from tests.runs.tools import resume, saved_arrays, saved_steps, train

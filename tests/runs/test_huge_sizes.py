@@ -6,8 +6,8 @@ import pytest
 import jaxrl
 from jaxrl.cli.main import main
 from jaxrl.training import footprint
-from jaxrl.training.compilation import Compilations
-from jaxrl.training.working_memory import peak_bytes
+from jaxrl.training.footprint import peak_bytes
+from jaxrl.training.trainer import Trainer
 from tests.probes import small
 from tests.runs.tools import train
 
@@ -47,7 +47,7 @@ def test_a_command_refuses_before_it_trains(arguments, setting, tmp_path, capsys
     def too_late(*_, **__):
         pytest.fail("it has begun")
 
-    monkeypatch.setattr(Compilations, "add", too_late)
+    monkeypatch.setattr(Trainer, "compile", too_late)
     monkeypatch.setattr("jaxrl.control.pipeline.train_experts", too_late)
     assert main([*arguments.split(), "--out", str(tmp_path / "out")]) == 2
     (line,) = capsys.readouterr().err.splitlines()

@@ -10,7 +10,7 @@ import pytest
 
 import jaxrl
 from jaxrl.runs.signals import Stop, StopSignals
-from jaxrl.training.compiled_programs import CompiledPrograms
+from jaxrl.training.trainer import Trainer
 from tests.probes import small, task_for
 from tests.runs.tools import assert_same_run, resume, saved_steps, train
 
@@ -85,7 +85,7 @@ def test_ctrl_c_does_not_wait_for_an_evaluation_and_loses_no_row(whole, tmp_path
         threading.Event().wait()
 
     with monkeypatch.context() as patch:
-        patch.setattr(CompiledPrograms, "evaluate", endless)
+        patch.setattr(Trainer, "evaluate", endless)
         with pytest.raises(KeyboardInterrupt):
             jaxrl.train(config=whole, out=tmp_path, progress=False)
     assert saved_steps(tmp_path) == [640]

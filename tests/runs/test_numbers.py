@@ -10,7 +10,7 @@ import pytest
 
 import jaxrl
 from jaxrl.ops.statistics import RunningMoments
-from jaxrl.training.tally import Mean, UpdateMean
+from jaxrl.training.metrics import Mean, UpdateMean
 from tests.probes import KEY, UNIT, Probe, fit, flat, gather, small
 from tests.runs.tools import train
 

@@ -148,7 +148,7 @@ def test_processes_that_were_asked_for_different_runs_say_so(pair, tmp_path):
         ("--coordinator 127.0.0.1", "takes HOST:PORT"),
         ("--coordinator 127.0.0.1:0", "between 1 and 65535"),
         ("--num-processes 2 --process-id 2", "--process-id must be between 0 and 1"),
-        ("--no-distributed --process-id 0", "goes with no other flag"),
+        ("--no-distributed --process-id 0", "cannot be combined with"),
     ],
 )
 def test_bad_flags_are_refused_without_waiting_for_anyone(flags, message, capsys):

@@ -160,7 +160,7 @@ def test_a_damaged_line_of_the_log_costs_that_line_only(copy):
 
 def test_a_kill_while_a_step_is_saved_again_leaves_a_checkpoint(copy, monkeypatch):
     path, arrays, rename = copy / "checkpoints" / "400", saved_arrays(copy), Path.rename
-    standing, seen = Checkpoint(path).standing, []
+    standing, seen = Checkpoint(path).progress, []
 
     def watched(*arguments):
         renamed = rename(*arguments)

@@ -15,7 +15,7 @@ from jaxrl.runs.sweeps.record import Record
 from jaxrl.runs.sweeps.result import Sweep
 from jaxrl.runs.sweeps.search import read_choices, trial_settings
 from jaxrl.runs.sweeps.start import plan_sweep, read_search
-from jaxrl.runs.sweeps.trials import Part, group_trials, plan_waves
+from jaxrl.runs.sweeps.trials import Part, group_trials, plan_waves, swept_settings
 
 
 def plan(settings, config=None):
@@ -80,10 +80,10 @@ def test_only_what_changes_the_program_parts_the_groups():
         "grid.env.gravity": "5,9",
     }
     groups = group_trials(plan(search)[0])
-    assert [[trial.number for trial in group.trials] for group in groups] == [
+    assert [[trial.number for trial in group] for group in groups] == [
         [0, 1], [2, 3, 4, 5], [6, 7], [8, 9, 10, 11],
     ]  # fmt: skip
-    assert [group.traced for group in groups[:2]] == [
+    assert [swept_settings(group) for group in groups[:2]] == [
         {"env.gravity"},
         {"env.gravity", "max_grad_norm"},
     ]

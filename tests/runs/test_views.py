@@ -14,8 +14,7 @@ import jaxrl
 from jaxrl.cli.main import main
 from jaxrl.envs.canvas import BODY
 from jaxrl.runs.views.curves import draw
-from jaxrl.runs.views.experiments import History
-from jaxrl.runs.views.intervals import interquartile_mean, with_interval
+from jaxrl.runs.views.experiments import History, interquartile_mean, with_interval
 from tests.probes import Probe, counter, small
 from tests.runs.tools import train
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl
-from jaxrl.memory.replay import Replay, contents
+from jaxrl.memory.replay import ReplayBuffer, contents
 from jaxrl.ops.trees import take
 from jaxrl.runs.storage.replay_file import read_replay_file, write_replay_file
 from tests.probes import KEY, flat, small
@@ -131,7 +131,7 @@ def test_a_dataset_with_other_names_and_shapes_gives_the_known_batch(tmp_path):
         "terminals": [0.0, 0.0],
         "timeouts": [0.0, 1.0],
     }
-    rows, replay = read(tmp_path, arrays), Replay(capacity=8, batch_size=32, n_step=3)
+    rows, replay = read(tmp_path, arrays), ReplayBuffer(capacity=8, batch_size=32, n_step=3)
     state = replay.add(replay.init(rows), rows)
     np.testing.assert_array_equal(contents(state).action, [[[0, 1]]] * 2)
     batch = jax.device_get(replay.sample(state, KEY, 0.9))

@@ -8,7 +8,7 @@ from gymnasium.wrappers import vector as vector_wrappers
 
 import jaxrl
 from jaxrl.envs.host.normalizers import pooled, read_standardization
-from jaxrl.runs.storage import checkpoints
+from jaxrl.runs.storage.checkpoint import read_newest
 from jaxrl.runs.storage.folder import RunFolder
 from tests.host_probes import Name, in_processes, normalized, vector
 from tests.probes import small
@@ -35,7 +35,7 @@ WAYS = {
 
 
 def stored_statistics(path):
-    return checkpoints.read_newest(RunFolder(path), lambda newest: newest.standing.env_statistics)
+    return read_newest(RunFolder(path), lambda newest: newest.progress.env_statistics)
 
 
 @pytest.mark.slow

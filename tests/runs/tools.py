@@ -6,7 +6,7 @@ import numpy as np
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import jaxrl
-from jaxrl.runs.storage import checkpoints
+from jaxrl.runs.storage.checkpoint import oldest_first, read_newest
 from jaxrl.runs.storage.folder import RunFolder
 
 TIMES = ("seconds", "steps_per_second")
@@ -34,11 +34,11 @@ def stop_at(steps):
 
 
 def saved_steps(path):
-    return [int(each.name) for each in checkpoints.oldest_first(RunFolder(path))]
+    return [int(each.name) for each in oldest_first(RunFolder(path))]
 
 
 def saved_arrays(path):
-    return checkpoints.read_newest(RunFolder(path), lambda newest: newest.read(newest.shapes))
+    return read_newest(RunFolder(path), lambda newest: newest.read(newest.shapes))
 
 
 def logged_rows(path, without=TIMES):

@@ -97,7 +97,7 @@ def test_a_sound_agent_passes():
         ("calm", "explores without its key"),
         ("idle", "learns nothing"),
         ("fixed rate", "ignores learning_rate"),
-        ("own step", "would come apart"),
+        ("own step", "would differ between devices"),
         ("raw act", "act ignores normalize_obs"),
         ("raw update", "update ignores normalize_obs"),
     ],

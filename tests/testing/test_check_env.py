@@ -84,7 +84,7 @@ FAULTS = {
     "render must return": lambda: reach(render=lambda *_: np.zeros((4, 4, 3))),
     "same seed and actions": lambda: slide(reset=unseeded),
     "infinity or NaN as reward": lambda: slide(compute_reward=lambda *_: np.nan),
-    "pays no more at the goal": lambda: slide(compute_reward=staticmethod(flat_reward)),
+    "is no higher at the goal": lambda: slide(compute_reward=staticmethod(flat_reward)),
 }
 
 

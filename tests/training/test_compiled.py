@@ -8,8 +8,8 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS, algorithm_name
-from jaxrl.training.compiled_programs import CompiledPrograms
 from jaxrl.training.loop import Loop
+from jaxrl.training.trainer import Trainer
 from tests.compiler import AS_USERS_COMPILE
 from tests.probes import DISTINCT, KEY, Flicker, placed, small, task_for
 
@@ -18,7 +18,7 @@ ROWS = 50_021
 
 def trace_chunk(agent, num_seeds, num_envs=2):
     loop = Loop(agent, jaxrl.make_env(task_for(algorithm_name(agent))), num_envs)
-    return CompiledPrograms(*placed(agent, loop, num_seeds), eval_episodes=2).traced["chunk"]
+    return Trainer(*placed(agent, loop, num_seeds), eval_episodes=2).traced["chunk"]
 
 
 def as_users_compile(traced):
@@ -72,11 +72,23 @@ def test_the_chunk_never_copies_the_replay(algorithm, num_envs, update_every, nu
 @pytest.mark.slow(in_ci="1")
 @pytest.mark.parametrize("num_seeds", [1, 3])
 @pytest.mark.usefixtures("full_compiler")
+def test_the_chunk_never_copies_the_priorities(num_seeds):
+    agent = jaxrl.with_per(small("dqn", replay_size=32 * ROWS, n_step=2, updates_per_step=2))
+    loop = Loop(agent, jaxrl.make_env("CartPole-v1"), 2)
+    traced = Trainer(*placed(agent, loop, num_seeds), eval_episodes=2).traced["chunk"]
+    compiled = as_users_compile(traced)
+    assert buffer_sized_work(compiled) == []
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * ROWS
+
+
+@pytest.mark.slow(in_ci="1")
+@pytest.mark.parametrize("num_seeds", [1, 3])
+@pytest.mark.usefixtures("full_compiler")
 def test_the_chunk_never_copies_the_frames(num_seeds):
     agent = small("dqn", replay_size=2 * ROWS, cnn=())
     loop = Loop(agent, Flicker(), 2)
-    traced = CompiledPrograms(*placed(agent, loop, num_seeds), eval_episodes=2).traced["chunk"]
-    assert loop.frames
+    traced = Trainer(*placed(agent, loop, num_seeds), eval_episodes=2).traced["chunk"]
+    assert agent.make_memory(loop.env).frames
     assert as_users_compile(traced).memory_analysis().temp_size_in_bytes < 4 * ROWS
 
 

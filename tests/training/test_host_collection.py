@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.training.compiled_programs import CompiledPrograms
-from jaxrl.training.host.programs import HostPrograms
+from jaxrl.training.host.trainer import HostTrainer
 from jaxrl.training.loop import Loop
+from jaxrl.training.trainer import Trainer
 from tests.probes import placed, small
 from tests.training.test_compiled import ROWS, as_users_compile, buffer_sized_work
 
@@ -48,19 +48,19 @@ class OnHost(gymnasium.Env):
         return self.obs, reward, ends, False, {"x": self.obs[0]}
 
 
-def host_programs(agent, seeds=2):
+def host_trainer(agent, seeds=2):
     loop = Loop(agent, jaxrl.make_env(OnHost, max_episode_steps=LIMIT), 3)
-    return HostPrograms(*placed(agent, loop, seeds), 2, evaluates_early=False)
+    return HostTrainer(*placed(agent, loop, seeds), 2, evaluates_early=False)
 
 
-def run(programs, chunks):
-    programs.compile(with_start=True, meanwhile=lambda: None)
+def run(trainer, chunks):
+    trainer.compile(with_init=True, meanwhile=lambda: None)
     with contextlib.ExitStack() as stack:
-        states, tally = programs.open(programs.start(), 0, stack), programs.empty_tally
+        states, sums = trainer.open(trainer.init(), 0, stack), trainer.empty_sums
         for iterations in chunks:
-            states, report = programs.chunk(states, tally, iterations, contextlib.nullcontext)
-            tally = report.tally
-    return states.memory, states.agent, report.metrics, programs.evaluate(states.agent)
+            states, report = trainer.run_chunk(states, sums, iterations, contextlib.nullcontext)
+            sums = report.sums
+    return states.memory, states.agent, report.metrics, trainer.evaluate(states.agent)
 
 
 @pytest.mark.slow(in_ci="ppo")
@@ -70,8 +70,8 @@ def run(programs, chunks):
 )
 def test_transitions_learning_and_logs_are_those_of_the_compiled_twin(algorithm, settings, chunks):
     agent = small(algorithm, normalize_obs=True, normalize_reward=True, **settings)
-    twin = CompiledPrograms(*placed(agent, Loop(agent, Compiled(), 3), 2), 2)
-    found, expected = run(host_programs(agent), chunks), run(twin, [sum(chunks)])
+    twin = Trainer(*placed(agent, Loop(agent, Compiled(), 3), 2), 2)
+    found, expected = run(host_trainer(agent), chunks), run(twin, [sum(chunks)])
     chex.assert_trees_all_close(found, expected, rtol=1e-3, atol=1e-4)
     rows = getattr(found[0], "storage", found[0])
     assert rows.terminated.any()
@@ -82,7 +82,7 @@ def test_transitions_learning_and_logs_are_those_of_the_compiled_twin(algorithm,
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 @pytest.mark.usefixtures("full_compiler")
 def test_a_step_sends_one_array_each_way_and_the_replay_stays_in_place():
-    traced = host_programs(small("td3", replay_size=3 * ROWS), 1).traced
+    traced = host_trainer(small("td3", replay_size=3 * ROWS), 1).traced
     for name in ("learn", "enter", "leave"):
         assert buffer_sized_work(as_users_compile(traced[name])) == []
     # Without a carry, the flags of fresh episodes are not sent at all.

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.core.goals import Question
+from jaxrl.core.goals import RelabelRequest
 from jaxrl.envs.goal_task import GoalState, GoalTask
-from jaxrl.training.compiled_programs import CompiledPrograms
-from jaxrl.training.host.programs import HostPrograms
+from jaxrl.training.host.trainer import HostTrainer
 from jaxrl.training.loop import Loop
-from jaxrl.training.relabelling import Relabeller
+from jaxrl.training.trainer import Trainer
 from tests.host_probes import Line, LineThatSaysItEnds, vector
 from tests.probes import KEY, gather, placed, small
 from tests.training.test_compiled import ROWS, as_users_compile, buffer_sized_work
@@ -52,14 +51,9 @@ FALLS = {(1, 1): (0, True), (1, 2): (-1, False), (2, 1): (-1, True), (2, 2): (0,
 def test_a_relabelled_success_is_terminal_a_miss_is_not_and_a_fall_stays(falls, expected):
     agent = jaxrl.with_her(small("td3", batch_size=300), her_strategy="episode", her_ratio=1e9)
     env = CompiledLine(falls)
-    relabeller, (collector, steps, _) = Relabeller(agent, env), gather(agent, env, 1, 12)
-
-    @jax.jit
-    def sample():
-        memory = relabeller.memory.add(relabeller.memory.init(steps), steps)
-        return relabeller.sample(agent, memory, collector, KEY, None)
-
-    batch = sample()
+    collector, steps, _ = gather(agent, env, 1, 12)
+    memory = agent.make_memory(env).with_env_params(collector.params)
+    batch = jax.jit(lambda: memory.sample(memory.add(memory.init(steps), steps), KEY, 0.9))()
     columns = *(batch.next_obs[x][:, 0] for x in ("achieved_goal", "desired_goal")), batch.reward
     rows = np.unique(np.stack([*columns, batch.discount == 0], axis=1), axis=0).tolist()
     assert rows == [[*pair, *verdict] for pair, verdict in expected.items()]
@@ -69,8 +63,8 @@ def verdicts(env, pairs, last):
     """Asked so often that the methods are tried on a batch."""
     achieved, desired = np.float32(list(pairs) * 30).T[..., None]
     is_last = achieved[:, 0] == last
-    question = Question(achieved, desired, 0 * desired + 3, is_last, is_last | True)
-    verdict = env.goal_rules.judge(question)
+    question = RelabelRequest(achieved, desired, 0 * desired + 3, is_last, is_last | True)
+    verdict = env.goal_rules.relabel(question)
     return list(zip(*(part[-len(pairs) :].tolist() for part in verdict), strict=True))
 
 
@@ -106,8 +100,13 @@ def test_relabelled_rewards_pass_through_the_reward_wrappers():
 
 
 @pytest.mark.slow
-def test_learning_on_the_host_is_that_of_the_compiled_twin_with_one_call_per_block():
-    agent = jaxrl.with_her(small("td3", update_every=2, updates_per_step=5, n_step=2))
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_learning_on_the_host_is_that_of_the_compiled_twin_with_one_call_per_block(prioritized):
+    """With priorities, a block of one update, since the host draws a block before its updates."""
+    updates = 1 if prioritized else 5
+    sizes = {"updates_per_step": updates, "batch_size": 80 // updates}
+    agent = jaxrl.with_her(small("td3", update_every=2, n_step=2, **sizes))
+    agent = jaxrl.with_per(agent) if prioritized else agent
     made = []
 
     def make():
@@ -115,13 +114,13 @@ def test_learning_on_the_host_is_that_of_the_compiled_twin_with_one_call_per_blo
         return made[-1]
 
     loops = Loop(agent, jaxrl.make_env(make), 3), Loop(agent, CompiledLine(), 3)
-    on_host = run(HostPrograms(*placed(agent, loops[0], 2), 2, evaluates_early=False), (3, 9))
-    compiled = run(CompiledPrograms(*placed(agent, loops[1], 2), eval_episodes=2), (12,))
+    on_host = run(HostTrainer(*placed(agent, loops[0], 2), 2, evaluates_early=False), (3, 9))
+    compiled = run(Trainer(*placed(agent, loops[1], 2), eval_episodes=2), (12,))
     networks = (jax.tree.leaves(each[1]) for each in (on_host, compiled))
     chex.assert_trees_all_close(*networks, rtol=1e-3, atol=1e-5)
     assert on_host[2]["success_rate"].tolist() == [1, 1]
     batches = [size for env in made for size in env.calls if size > 100]
-    assert len(batches) == on_host[2]["updates"][0] / 5 == 7
+    assert len(batches) == on_host[2]["updates"][0] / updates == 7
 
 
 @pytest.mark.parametrize(
@@ -141,7 +140,7 @@ def test_a_reward_that_cannot_be_asked_for_is_refused_at_the_start(method, messa
 def test_relabelling_never_copies_the_replay():
     agent = jaxrl.with_her(small("ddpg", replay_size=2 * ROWS, update_every=2))
     loop = Loop(agent, jaxrl.make_env("PointReach-v0"), 2)
-    traced = CompiledPrograms(*placed(agent, loop, 2), eval_episodes=2).traced["chunk"]
+    traced = Trainer(*placed(agent, loop, 2), eval_episodes=2).traced["chunk"]
     assert buffer_sized_work(as_users_compile(traced)) == []
 
 
@@ -151,6 +150,6 @@ def test_relabelling_never_copies_the_replay():
 def test_nor_does_asking_the_host():
     agent = jaxrl.with_her(small("ddpg", replay_size=2 * ROWS, update_every=2))
     loop = Loop(agent, jaxrl.make_env(LineThatSaysItEnds), 2)
-    traced = HostPrograms(*placed(agent, loop, 1), 2, evaluates_early=False).traced
+    traced = HostTrainer(*placed(agent, loop, 1), 2, evaluates_early=False).traced
     for name in ("ask", "learn"):
         assert buffer_sized_work(as_users_compile(traced[name])) == []

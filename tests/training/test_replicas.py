@@ -11,47 +11,58 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxrl
+from jaxrl._platform.convolution import convolve
+from jaxrl._platform.keys import standard
 from jaxrl.agents.registry import ALGORITHMS
 from jaxrl.ops import replicas
-from jaxrl.ops.convolution import convolve
-from jaxrl.ops.random import standard
 from jaxrl.ops.statistics import RunningMoments, masked_losses, standardize
-from jaxrl.training.compiled_programs import CompiledPrograms
 from jaxrl.training.loop import Loop
+from jaxrl.training.trainer import Trainer
 from tests.probes import KEY, flat, gather, placed, small, task_for
 
-ROWS, WHOLE = PartitionSpec(jaxrl.REPLICA_AXIS), PartitionSpec()
+ROWS, REPLICATED = PartitionSpec(jaxrl.REPLICA_AXIS), PartitionSpec()
 
 
-def on_four(function, takes, gives=WHOLE, check_vma=True):
+def on_four(function, takes, gives=REPLICATED, check_vma=True):
     mesh = Mesh(np.array(jax.devices()), (jaxrl.REPLICA_AXIS,))
     return jax.jit(
         jax.shard_map(function, mesh=mesh, in_specs=takes, out_specs=gives, check_vma=check_vma)
     )
 
 
+def mean_product(weight, rows):
+    loss = (weight * rows).mean()
+    return loss, {"loss": loss}
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_gradients_are_averaged_once(check_vma):
-    def slope(weight, rows):
-        return replicas.value_and_grad(lambda weight: (weight * rows).mean(), weight)
+    def gradient(weight, rows):
+        gradient, metrics = replicas.grad(lambda x: mean_product(x, rows), weight)
+        return metrics["loss"], gradient
 
-    assert on_four(slope, (WHOLE, ROWS), check_vma=check_vma)(2.0, jnp.arange(8.0)) == (7, 3.5)
+    assert on_four(gradient, (REPLICATED, ROWS), check_vma=check_vma)(2.0, jnp.arange(8.0)) == (
+        7,
+        3.5,
+    )
 
 
-def test_a_convolution_passes_slopes_to_rows_that_vary_through_a_kernel_that_does_not():
-    def slopes(images, kernel):
+def test_a_convolution_passes_gradients_to_rows_that_vary_through_a_kernel_that_does_not():
+    def gradients(images, kernel):
         return jax.grad(lambda images: convolve(images, kernel, 1).sum())(images)
 
-    found = on_four(slopes, (ROWS, WHOLE), ROWS)(np.ones((4, 3, 3, 1)), np.ones((2, 2, 1, 1)))
+    found = on_four(gradients, (ROWS, REPLICATED), ROWS)(
+        np.ones((4, 3, 3, 1)), np.ones((2, 2, 1, 1))
+    )
     assert found[..., 0].tolist() == [[[1, 2, 1], [2, 4, 2], [1, 2, 1]]] * 4
 
 
 def test_a_named_vmap_counts_as_replicas_too():
-    def slope(rows):
-        return replicas.value_and_grad(lambda weight: (weight * rows).mean(), jnp.float32(2))[1]
+    def gradient(rows):
+        return replicas.grad(lambda x: mean_product(x, rows), jnp.float32(2))[0]
 
-    slopes = jax.vmap(slope, axis_name=jaxrl.REPLICA_AXIS)(jnp.arange(8.0).reshape(4, 2))
-    assert slopes.tolist() == [3.5] * 4
+    gradients = jax.vmap(gradient, axis_name=jaxrl.REPLICA_AXIS)(jnp.arange(8.0).reshape(4, 2))
+    assert gradients.tolist() == [3.5] * 4
 
 
 def test_statistics_weigh_replicas_by_their_valid_rows():
@@ -62,7 +73,7 @@ def test_statistics_weigh_replicas_by_their_valid_rows():
         loss = replicas.mean(masked_losses(values, valid))
         return RunningMoments.create(()).update(values, valid), loss, standardize(values, valid)
 
-    moments, loss, scores = on_four(summarise, ROWS, (WHOLE, WHOLE, ROWS))(values)
+    moments, loss, scores = on_four(summarise, ROWS, (REPLICATED, REPLICATED, ROWS))(values)
     assert (int(moments.count), moments.mean, moments.variance) == (5, 1004, 8)
     assert loss == pytest.approx(1004)
     np.testing.assert_allclose(scores, (values - 1004) / 8**0.5, rtol=1e-6)
@@ -72,9 +83,9 @@ def test_replicas_draw_their_rows_of_the_joined_draw():
     def draw(key, rows):
         return jax.random.normal(jax.random.fold_in(jax.random.split(key)[1], 7), (rows, 3))
 
-    parts = on_four(lambda key: draw(replicas.own(key), 2), WHOLE, ROWS)(KEY)
+    parts = on_four(lambda key: draw(replicas.own(key), 2), REPLICATED, ROWS)(KEY)
     np.testing.assert_array_equal(parts, draw(KEY, 8))
-    whole = on_four(lambda key: standard(replicas.own(key)), WHOLE, check_vma=False)(KEY)
+    whole = on_four(lambda key: standard(replicas.own(key)), REPLICATED, check_vma=False)(KEY)
     assert whole == KEY
 
 
@@ -83,7 +94,7 @@ def test_replicas_share_no_noise_where_draws_are_not_by_row(impl):
     def draw(key):
         return jax.random.beta(replicas.own(key), 2.0, 2.0, (2,))
 
-    draws = on_four(draw, WHOLE, ROWS, check_vma=False)(jax.random.key(0, impl=impl))
+    draws = on_four(draw, REPLICATED, ROWS, check_vma=False)(jax.random.key(0, impl=impl))
     assert len(np.unique(draws)) == 8
 
 
@@ -117,17 +128,17 @@ def test_four_devices_take_the_steps_of_one_with_the_joined_batch(algorithm):
         return jax.lax.scan(update, state, jax.random.split(KEY))
 
     joined = jax.jit(learn)(state, rollout)
-    apart = on_four(learn, (WHOLE, PartitionSpec(None, jaxrl.REPLICA_AXIS)))(state, rollout)
+    apart = on_four(learn, (REPLICATED, PartitionSpec(None, jaxrl.REPLICA_AXIS)))(state, rollout)
     chex.assert_trees_all_close(apart, joined, rtol=1e-4, atol=1e-5)
     assert np.abs(flat(critics(joined[0])) - flat(critics(state))).max() > 1e-3
 
 
 def advance(agent, env, devices, iterations):
-    programs = CompiledPrograms(*placed(agent, Loop(agent, env, 4), 1, devices), eval_episodes=5)
-    programs.compile(with_start=True, meanwhile=lambda: None)
-    empty = programs.empty_tally
-    states, report = programs.chunk(programs.start(), empty, iterations, contextlib.nullcontext)
-    return states, report.metrics, programs.evaluate(states.agent)
+    trainer = Trainer(*placed(agent, Loop(agent, env, 4), 1, devices), eval_episodes=5)
+    trainer.compile(with_init=True, meanwhile=lambda: None)
+    empty = trainer.empty_sums
+    states, report = trainer.run_chunk(trainer.init(), empty, iterations, contextlib.nullcontext)
+    return states, report.metrics, trainer.evaluate(states.agent)
 
 
 @pytest.mark.exhaustive

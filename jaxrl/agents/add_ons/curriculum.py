@@ -76,19 +76,19 @@ def to_unit(space: Box, goals: jax.Array) -> jax.Array:
 
 
 def with_visited_goals(
-    own: Curriculum, space: Box, transitions: Transition, key: Key, share: jax.Array
+    curriculum: Curriculum, space: Box, transitions: Transition, key: Key, share: jax.Array
 ) -> Curriculum:
     """Keeps the goals a uniform sample of the round's steps, of which these are a `share`."""
     by_replica = replicas.stacked((transitions.next_obs[ACHIEVED_GOAL], transitions.valid))
     visited, valid = (jax.lax.collapse(x.swapaxes(0, 1), 0, 3) for x in by_replica)
     row_key, chance_key = jax.random.split(key)
-    rows = jax.random.randint(row_key, own.tries.shape, 0, len(valid))
+    rows = jax.random.randint(row_key, curriculum.tries.shape, 0, len(valid))
     is_taken = valid[rows] & (jax.random.uniform(chance_key, rows.shape) < share)
-    goals = jnp.clip(visited[rows].reshape(own.goals.shape), *bounds(space))
-    return own.replace(goals=select(is_taken, goals, own.goals))
+    goals = jnp.clip(visited[rows].reshape(curriculum.goals.shape), *bounds(space))
+    return curriculum.replace(goals=select(is_taken, goals, curriculum.goals))
 
 
-def with_outcomes(own: Curriculum, goals: jax.Array, rows: Transition) -> Curriculum:
+def with_outcomes(curriculum: Curriculum, goals: jax.Array, rows: Transition) -> Curriculum:
     """By value, so that episodes from an earlier round count for nothing, and twins share."""
     desired = rows.obs[DESIRED_GOAL].reshape(len(rows.valid), -1)
     is_for = (goals.reshape(len(goals), 1, -1) == desired[None]).all(axis=2)
@@ -96,4 +96,6 @@ def with_outcomes(own: Curriculum, goals: jax.Array, rows: Transition) -> Curric
     succeeded = tried & jnp.asarray(rows.success, bool)[None]
     counts = tried.sum(axis=1, dtype=jnp.int32), succeeded.sum(axis=1, dtype=jnp.int32)
     tries, successes = replicas.total(counts)
-    return own.replace(tries=own.tries + tries, successes=own.successes + successes)
+    return curriculum.replace(
+        tries=curriculum.tries + tries, successes=curriculum.successes + successes
+    )

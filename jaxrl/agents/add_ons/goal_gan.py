@@ -1,5 +1,6 @@
 """A curriculum of goals that the agent reaches sometimes, but not yet always."""
 
+import functools
 from typing import Any, ClassVar
 
 import chex
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl.agents.add_ons.base import join, with_part
+from jaxrl._platform.keys import fused
 from jaxrl.agents.add_ons.curriculum import (
     Archive,
     Curriculum,
@@ -30,7 +31,6 @@ from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE
 from jaxrl.networks.mlp import MLP
 from jaxrl.ops import replicas
-from jaxrl.ops.random import fused
 from jaxrl.ops.trees import merge_leading_axes, select
 
 _ARCHIVE_SIZE = 1024
@@ -61,24 +61,32 @@ class GoalGAN(GoalSource):
     """
 
     name: ClassVar[str] = "goalgan"
-    own_network_settings: ClassVar[tuple[str, ...]] = (
+    added_network_settings: ClassVar[tuple[str, ...]] = (
         "new_goals", "old_goals", "gan_noise_size", "gan_generator_hidden",
         "gan_discriminator_hidden",
     )  # fmt: skip
 
-    goals_every: int = static(300_000, "Steps per round.", SIZE)
-    new_goals: int = static(200, "A round's goals from the generator.", SIZE)
-    old_goals: int = static(100, "A round's goals from the archive.", NON_NEGATIVE)
-    goal_min_success: float = traced(0.1, "A good goal's success rate is above this.", FRACTION)
-    goal_max_success: float = traced(0.7, "And below this.", FRACTION)
-    goal_spacing: float = traced(0.5, "Least distance between archived goals.", NON_NEGATIVE)
+    goals_every: int = static(300_000, "Environment steps per round of the curriculum.", SIZE)
+    new_goals: int = static(200, "Goals per round that come from the generator.", SIZE)
+    old_goals: int = static(100, "Goals per round that come from the archive.", NON_NEGATIVE)
+    goal_min_success: float = traced(
+        0.1, "Success rate above which a goal is of intermediate difficulty.", FRACTION
+    )
+    goal_max_success: float = traced(
+        0.7, "Success rate below which a goal is of intermediate difficulty.", FRACTION
+    )
+    goal_spacing: float = traced(0.5, "Minimum distance between archived goals.", NON_NEGATIVE)
     goal_noise: float = traced(0.0, "Sigma of the noise on generated goals.", NON_NEGATIVE)
-    gan_steps: int = static(200, "Steps of both networks per round.", SIZE)
-    gan_batch_size: int = static(64, "Real goals per step, and as many generated.", SIZE)
-    gan_learning_rate: float = traced(5e-4, "Step size for both networks.", POSITIVE)
-    gan_noise_size: int = static(4, "Inputs of the generator.", SIZE)
-    gan_generator_hidden: tuple[int, ...] = static((128, 128), "Its hidden widths.", SIZE)
-    gan_discriminator_hidden: tuple[int, ...] = static((256, 256), "The other's.", SIZE)
+    gan_steps: int = static(200, "Gradient steps of the GAN per round.", SIZE)
+    gan_batch_size: int = static(64, "Real goals per step of the GAN, and as many generated.", SIZE)
+    gan_learning_rate: float = traced(5e-4, "Learning rate of the GAN.", POSITIVE)
+    gan_noise_size: int = static(4, "Size of the generator's noise input.", SIZE)
+    gan_generator_hidden: tuple[int, ...] = static(
+        (128, 128), "Hidden layer sizes of the generator.", SIZE
+    )
+    gan_discriminator_hidden: tuple[int, ...] = static(
+        (256, 256), "Hidden layer sizes of the discriminator.", SIZE
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,14 +95,14 @@ class GoalGAN(GoalSource):
             raise InputError(f"goal_min_success {low} must be below goal_max_success {high}")
 
     def init(self, key: Key, spec: EnvSpec) -> Any:
-        space, count = bounded_goal_space(spec, "+goalgan"), self.new_goals + self.old_goals
+        space = bounded_goal_space(spec, "+goalgan")
+        count = self.new_goals + self.old_goals
         keys = jax.random.split(jax.random.fold_in(key, _STREAM), 4)
-        optimizer = self._optimizer(self.gan_learning_rate)
         generator = self._generator(space).init(keys[0], jnp.zeros((1, self.gan_noise_size)))
         discriminator = self._discriminator.init(keys[1], jnp.zeros((1, space.size)))
         curriculum = Curriculum(
-            generator=Learner.create(generator, optimizer),
-            discriminator=Learner.create(discriminator, optimizer),
+            generator=self.init_learner(generator),
+            discriminator=self.init_learner(discriminator),
             archive=Archive(
                 jnp.zeros((_ARCHIVE_SIZE, space.size), jnp.float32), jnp.zeros((), jnp.int32)
             ),
@@ -105,7 +113,7 @@ class GoalGAN(GoalSource):
             round=Round(*jnp.zeros(2, jnp.int32)),
             key_data=jax.random.bits(keys[3], (2,), jnp.uint32),
         )
-        return with_part(super().init(key, spec), GoalGAN.name, curriculum)
+        return super().init(key, spec).with_add_on(GoalGAN.name, curriculum)
 
     def current_goals(self, state: AgentState) -> jax.Array:
         """The round's `[goal, *goal_shape]` goals: the generator's, then the archive's."""
@@ -113,7 +121,7 @@ class GoalGAN(GoalSource):
         goals: jax.Array = state.add_ons[GoalGAN.name].goals
         return goals.reshape(-1, *space.shape).astype(space.dtype)
 
-    def draw_goals(self, state: AgentState, key: Key, count: int) -> jax.Array:
+    def draw_goals(self, state: Any, key: Key, count: int) -> jax.Array:
         goals, space = self.current_goals(state), bounded_goal_space(state.spec, "+goalgan")
         # Where a goal ends the episode, goals among the visited places would keep it at its start.
         return jnp.where(
@@ -126,8 +134,11 @@ class GoalGAN(GoalSource):
         self, state: Any, batch: PyTree, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[Any, Metrics]:
         state, metrics = super().update(state, batch, key, step=step)
-        own = state.add_ons[GoalGAN.name]
-        return state, metrics | {"good_goals": own.good_share, "archived_goals": own.archive.count}
+        curriculum = state.add_ons[GoalGAN.name]
+        return state, metrics | {
+            "good_goals": curriculum.good_share,
+            "archived_goals": curriculum.archive.count,
+        }
 
     def observe(self, state: Any, transitions: Transition) -> Any:
         """Counts the episodes' outcomes, and begins a new round when it is time."""
@@ -135,45 +146,55 @@ class GoalGAN(GoalSource):
         # Such as those from a file, which say nothing of the round's goals.
         if transitions.success is None:
             return state
-        own, rows = state.add_ons[GoalGAN.name], merge_leading_axes(transitions)
-        space, steps = (
-            bounded_goal_space(state.spec, "+goalgan"),
-            len(rows.valid) * replicas.count(),
+        curriculum = state.add_ons[GoalGAN.name]
+        rows = merge_leading_axes(transitions)
+        space = bounded_goal_space(state.spec, "+goalgan")
+        steps = len(rows.valid) * replicas.count()
+        key = fused(jax.random.wrap_key_data(curriculum.key_data, impl="threefry2x32"))
+        key = jax.random.fold_in(
+            jax.random.fold_in(key, curriculum.round.number), curriculum.round.steps
         )
-        key = fused(jax.random.wrap_key_data(own.key_data, impl="threefry2x32"))
-        key = jax.random.fold_in(jax.random.fold_in(key, own.round.number), own.round.steps)
-        own = own.replace(round=own.round.replace(steps=own.round.steps + steps))
-        own = jax.lax.cond(
-            own.round.number == 0,
-            lambda: with_visited_goals(own, space, transitions, key, steps / own.round.steps),
-            lambda: with_outcomes(own, self.current_goals(state), rows),
+        curriculum = curriculum.replace(
+            round=curriculum.round.replace(steps=curriculum.round.steps + steps)
         )
-        is_over = own.round.steps >= self.goals_every
-        own = jax.lax.cond(is_over, lambda: self._next_round(own, space, key), lambda: own)
-        return with_part(state, GoalGAN.name, own)
+        curriculum = jax.lax.cond(
+            curriculum.round.number == 0,
+            lambda: with_visited_goals(
+                curriculum, space, transitions, key, steps / curriculum.round.steps
+            ),
+            lambda: with_outcomes(curriculum, self.current_goals(state), rows),
+        )
+        is_over = curriculum.round.steps >= self.goals_every
+        curriculum = jax.lax.cond(
+            is_over, lambda: self._next_round(curriculum, space, key), lambda: curriculum
+        )
+        return state.with_add_on(GoalGAN.name, curriculum)
 
-    def _next_round(self, own: Curriculum, space: Box, key: Key) -> Curriculum:
+    def _next_round(self, curriculum: Curriculum, space: Box, key: Key) -> Curriculum:
         fit_key, new_key, old_key = jax.random.split(jax.random.fold_in(key, _STREAM), 3)
-        rate, is_first = own.successes / jnp.maximum(own.tries, 1), own.round.number == 0
-        is_judged = is_first | (own.tries >= _FEWEST_TRIES)
+        rate = curriculum.successes / jnp.maximum(curriculum.tries, 1)
+        is_first = curriculum.round.number == 0
+        is_judged = is_first | (curriculum.tries >= _FEWEST_TRIES)
         is_reached = is_judged & (rate > self.goal_min_success)
         is_good = is_first | (is_reached & (rate < self.goal_max_success))
-        networks = own.generator, own.discriminator
-        fitted = self._fit(networks, to_unit(space, own.goals), is_good, is_judged, space, fit_key)
+        networks = curriculum.generator, curriculum.discriminator
+        fitted = self._fit(
+            networks, to_unit(space, curriculum.goals), is_good, is_judged, space, fit_key
+        )
         # With no good goal, the generator would only be driven away from all that it knows.
         generator, discriminator = select(is_good.any(), fitted, networks)
-        archive = own.archive.extended(own.goals, is_reached, self.goal_spacing)
-        new = self._propose(space, generator.params, new_key, len(own.goals))
+        archive = curriculum.archive.extended(curriculum.goals, is_reached, self.goal_spacing)
+        new = self._propose(space, generator.params, new_key, len(curriculum.goals))
         old = archive.draw(old_key, otherwise=new[self.new_goals :])
-        return own.replace(
+        return curriculum.replace(
             generator=generator,
             discriminator=discriminator,
             archive=archive,
             goals=jnp.concatenate([new[: self.new_goals], old]),
-            tries=jnp.zeros_like(own.tries),
-            successes=jnp.zeros_like(own.successes),
+            tries=jnp.zeros_like(curriculum.tries),
+            successes=jnp.zeros_like(curriculum.successes),
             good_share=is_good.sum(dtype=jnp.float32) / jnp.maximum(is_judged.sum(), 1),
-            round=Round(own.round.number + 1, own.round.steps % self.goals_every),
+            round=Round(curriculum.round.number + 1, curriculum.round.steps % self.goals_every),
         )
 
     def _fit(
@@ -185,26 +206,31 @@ class GoalGAN(GoalSource):
         space: Box,
         key: Key,
     ) -> tuple[Learner, Learner]:
-        """All replicas have the same goals, labels and key, so they exchange nothing."""
-        optimizer, size = self._optimizer(self.gan_learning_rate), self.gan_batch_size
+        """All replicas have the same goals, labels and key."""
+        size = self.gan_batch_size
+        minimize = functools.partial(self.minimize, step=None, learning_rate=self.gan_learning_rate)
 
         def score(discriminator: PyTree, goals: jax.Array) -> jax.Array:
             return jnp.asarray(self._discriminator.apply(discriminator, goals))[:, 0]
 
         def step(networks: tuple[Learner, Learner], key: Key) -> tuple[Any, None]:
-            (generator, discriminator), (row_key, noise_key) = networks, jax.random.split(key)
+            generator, discriminator = networks
+            row_key, noise_key = jax.random.split(key)
             rows = jax.random.choice(row_key, len(goals), (size,), p=is_judged.astype(jnp.float32))
             fake = self._generate(space, generator.params, noise_key, size)
-            gradients = jax.grad(
-                lambda x: discriminator_loss(score(x, goals[rows]), score(x, fake), is_good[rows])
-            )(discriminator.params)
-            discriminator = discriminator.descend(gradients, optimizer)
-            gradients = jax.grad(
-                lambda x: generator_loss(
-                    score(discriminator.params, self._generate(space, x, noise_key, size))
-                )
-            )(generator.params)
-            return (generator.descend(gradients, optimizer), discriminator), None
+
+            def discriminate(params: PyTree) -> tuple[jax.Array, Metrics]:
+                real_score = score(params, goals[rows])
+                return discriminator_loss(real_score, score(params, fake), is_good[rows]), {}
+
+            discriminator, _ = minimize(discriminate, discriminator)
+
+            def deceive(params: PyTree) -> tuple[jax.Array, Metrics]:
+                generated = self._generate(space, params, noise_key, size)
+                return generator_loss(score(discriminator.params, generated)), {}
+
+            generator, _ = minimize(deceive, generator)
+            return (generator, discriminator), None
 
         fitted: tuple[Learner, Learner]
         fitted, _ = jax.lax.scan(step, networks, jax.random.split(key, self.gan_steps))
@@ -234,4 +260,4 @@ class GoalGAN(GoalSource):
 
 def with_goalgan(agent: AnyAgent, **settings: Any) -> AnyAgent:
     """Adds the goal curriculum to any agent. `settings` are the add-on's, or the agent's."""
-    return join(agent, GoalGAN, settings)
+    return GoalGAN.join(agent, **settings)

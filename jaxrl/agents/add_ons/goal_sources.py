@@ -1,15 +1,13 @@
 """Add-ons that choose the goals of training episodes."""
 
-import abc
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.agents.add_ons.base import AddOn, join
-from jaxrl.agents.base import AnyAgent
-from jaxrl.agents.state import AgentState
+from jaxrl.agents.add_ons.base import AddOn
+from jaxrl.agents.base import Agent, AnyAgent
 from jaxrl.core.errors import InputError
 from jaxrl.core.goals import bounded_goal_space, read_goals
 from jaxrl.core.settings import static
@@ -30,9 +28,12 @@ class GoalSource(AddOn):
 
     rank: ClassVar[int] = 2
 
-    @abc.abstractmethod
-    def draw_goals(self, state: AgentState, key: Key, count: int) -> jax.Array:
-        """`[count, *goal_shape]` goals for new episodes."""
+    @classmethod
+    def check_agent(cls, agent: Agent[Any]) -> None:
+        if agent.chooses_goals:
+            raise InputError(
+                f"{type(agent).__name__} chooses goals already, so it takes no +{cls.name}"
+            )
 
 
 class Goals(GoalSource):
@@ -41,7 +42,7 @@ class Goals(GoalSource):
     name: ClassVar[str] = "goals"
 
     goals: tuple[tuple[float, ...], ...] | None = static(
-        None, "The goals to train on, a row each. Default: any within the space's bounds."
+        None, "Goals to train on, one per row. Default: any within the space's bounds."
     )
 
     def init(self, key: Key, spec: EnvSpec) -> Any:
@@ -49,7 +50,7 @@ class Goals(GoalSource):
         jax.eval_shape(lambda: self.draw_goals(state, key, 1))
         return state
 
-    def draw_goals(self, state: AgentState, key: Key, count: int) -> jax.Array:
+    def draw_goals(self, state: Any, key: Key, count: int) -> jax.Array:
         if self.goals is not None:
             goals = jnp.asarray(read_goals(self.goals, state.spec, "+goals"))
             return goals[jax.random.randint(key, (count,), 0, len(goals))]
@@ -61,4 +62,4 @@ def with_goals(agent: AnyAgent, goals: Any = None, **settings: Any) -> AnyAgent:
     """Trains on the `[goal, size]` goals given, or else on uniform ones, not the environment's."""
     if isinstance(goals, jax.core.Tracer):
         raise InputError("goals are a static setting, so they must be known outside jit and vmap")
-    return join(agent, Goals, {"goals": goals, **settings})
+    return Goals.join(agent, goals=goals, **settings)

@@ -1,4 +1,4 @@
-"""The agent's side of hindsight experience replay. The relabelling is the memory's."""
+"""Hindsight experience replay: a relabelling memory, and a clip on the critic's target."""
 
 from typing import Any, ClassVar, Literal
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxrl.agents.add_ons.base import AddOn, join, with_part
+from jaxrl.agents.add_ons.base import AddOn
 from jaxrl.agents.base import Agent, AnyAgent
 from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.core.errors import InputError
@@ -16,20 +16,25 @@ from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics
 from jaxrl.core.values import NON_NEGATIVE
+from jaxrl.envs.goal_rules import relabeller
+from jaxrl.envs.registry import AnyEnv
+from jaxrl.memory.base import Memory
+from jaxrl.memory.hindsight import Hindsight
+from jaxrl.memory.replay import ReplayBuffer
 from jaxrl.ops import replicas
 
 _SMALLEST_DISCOUNT_GAP = 1e-9
 
 
 class RewardRange(struct.PyTreeNode):
-    """The least and the greatest among 0 and the rewards that were learned from."""
+    """The minimum and the maximum of 0 and the rewards that were learned from."""
 
     low: jax.Array
     high: jax.Array
 
     def widened(self, rewards: jax.Array) -> "RewardRange":
         """Takes in the `[batch]` rewards of all replicas."""
-        depth, height = replicas.most((-rewards.min(), rewards.max()))
+        depth, height = replicas.maximum((-rewards.min(), rewards.max()))
         return RewardRange(jnp.minimum(self.low, -depth), jnp.maximum(self.high, height))
 
     def clip(self, values: jax.Array, gamma: ArrayLike) -> jax.Array:
@@ -44,19 +49,19 @@ class HER(AddOn, OffPolicyAgent[Any]):
     name: ClassVar[str] = "her"
     rank: ClassVar[int] = 0
     changes: ClassVar[dict[str, Any]] = {"normalize_obs": True}
-    usual_action_penalty: ClassVar[float | None] = 0.1
+    default_action_penalty: ClassVar[float | None] = 0.1
 
     her_strategy: Literal["future", "final", "episode"] = static(
-        "future", "Where in its episode a step's new goal was achieved."
+        "future", "HER's goal selection strategy."
     )
-    her_ratio: float = traced(8.0, "Relabelled rows for each row as it was stored.", NON_NEGATIVE)
+    her_ratio: float = traced(8.0, "Relabelled transitions per original one.", NON_NEGATIVE)
     her_clip_target: bool = static(True, "Clips the critic's target to the possible returns.")
 
     @classmethod
     def check_agent(cls, agent: Agent[Any]) -> None:
         if not isinstance(agent, OffPolicyAgent):
             raise InputError(
-                f"+her relabels a replay, and {type(agent).__name__} has none; "
+                f"+her relabels a replay buffer, and {type(agent).__name__} has none; "
                 "use ddpg, td3, sac or dqn"
             )
 
@@ -68,16 +73,30 @@ class HER(AddOn, OffPolicyAgent[Any]):
     def init(self, key: Key, spec: EnvSpec) -> Any:
         goal_space(spec, "+her")
         state = super().init(key, spec)
-        return with_part(state, HER.name, RewardRange(*jnp.zeros(2, jnp.float32)))
+        return state.with_add_on(HER.name, RewardRange(*jnp.zeros(2, jnp.float32)))
+
+    def make_memory(self, env: AnyEnv) -> Memory:
+        buffer = super().make_memory(env)
+        if not (isinstance(buffer, ReplayBuffer) and type(buffer).sample is ReplayBuffer.sample):
+            raise InputError(
+                f"+her samples a plain ReplayBuffer, and cannot use {type(buffer).__name__}.sample"
+            )
+        return Hindsight(
+            buffer,
+            relabeller(env, "+her"),
+            self.her_strategy,
+            self.her_ratio,
+            longest_episode=env.spec.max_episode_steps,
+        )
 
     def update(
         self, state: Any, batch: Batch, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[Any, Metrics]:
-        state = with_part(state, HER.name, state.add_ons[HER.name].widened(batch.reward))
+        state = state.with_add_on(HER.name, state.add_ons[HER.name].widened(batch.reward))
         return super().update(state, batch, key, step=step)
 
-    def _target(self, state: Any, batch: Batch, next_value: jax.Array) -> jax.Array:
-        target = super()._target(state, batch, next_value)
+    def clip_target(self, state: Any, target: jax.Array) -> jax.Array:
+        target = super().clip_target(state, target)
         rewards: RewardRange = state.add_ons[HER.name]
         return rewards.clip(target, self.gamma) if self.her_clip_target else target
 
@@ -88,4 +107,4 @@ def with_her(agent: AnyAgent, **settings: Any) -> AnyAgent:
     `train` and `make_train` then relabel the goals of what they sample. `settings` are the
     add-on's, such as `her_strategy`, or the agent's.
     """
-    return join(agent, HER, settings)
+    return HER.join(agent, **settings)

@@ -10,7 +10,8 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from jaxrl.agents.add_ons.base import AddOn, join, with_part
+from jaxrl._platform.keys import shuffled_indices
+from jaxrl.agents.add_ons.base import AddOn
 from jaxrl.agents.base import AnyAgent
 from jaxrl.agents.learner import Learner
 from jaxrl.agents.state import AgentState
@@ -24,7 +25,6 @@ from jaxrl.networks.default import Network
 from jaxrl.networks.inputs import as_vector, inputs_of
 from jaxrl.networks.mlp import MLP, Style
 from jaxrl.ops import replicas
-from jaxrl.ops.random import shuffled_indices
 from jaxrl.ops.statistics import masked_losses, masked_mean
 from jaxrl.ops.trees import merge_leading_axes, take
 
@@ -84,13 +84,17 @@ class ICM(AddOn):
 
     name: ClassVar[str] = "icm"
     rank: ClassVar[int] = 1
-    own_network_settings: ClassVar[tuple[str, ...]] = ("icm_features", "icm_hidden")
+    added_network_settings: ClassVar[tuple[str, ...]] = ("icm_features", "icm_hidden")
 
-    icm_scale: float = traced(0.01, "Factor on the norm of the prediction's error.", NON_NEGATIVE)
-    icm_max_reward: float = traced(0.1, "Bound of a step's intrinsic reward.", NON_NEGATIVE)
-    icm_learning_rate: float = traced(1e-4, "Step size for the three models.", POSITIVE)
-    icm_features: int = static(6, "Outputs of the encoder.", SIZE)
-    icm_hidden: tuple[int, ...] = static((128, 64), "Hidden widths of each model.", SIZE)
+    icm_scale: float = traced(
+        0.01, "Scale of the intrinsic reward, the norm of the forward model's error.", NON_NEGATIVE
+    )
+    icm_max_reward: float = traced(0.1, "Upper bound of a step's intrinsic reward.", NON_NEGATIVE)
+    icm_learning_rate: float = traced(1e-4, "Learning rate of the curiosity models.", POSITIVE)
+    icm_features: int = static(6, "Size of the curiosity encoder's features.", SIZE)
+    icm_hidden: tuple[int, ...] = static(
+        (128, 64), "Hidden layer sizes of each curiosity model.", SIZE
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,33 +102,34 @@ class ICM(AddOn):
             raise InputError("+icm predicts single steps, so it needs n_step=1")
 
     def init(self, key: Key, spec: EnvSpec) -> Any:
-        obs, models = spec.example_obs(2), self._models(spec)
+        obs = spec.example_obs(2)
+        models = self._models(spec)
         action = jnp.zeros((2, *spec.action_shape), models.actions.dtype)
         params = models.init(jax.random.fold_in(key, _STREAM), obs, action, obs)["params"]
-        learner = Learner.create(params, self._optimizer(self.icm_learning_rate))
-        return with_part(super().init(key, spec), ICM.name, learner)
+        return super().init(key, spec).with_add_on(ICM.name, self.init_learner(params))
 
     def update(
         self, state: Any, batch: Batch | Transition, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[Any, Metrics]:
         """The models take one step on a batch, or one pass over a rollout."""
-        learner, steps = state.add_ons[ICM.name], (batch.obs, batch.action, batch.next_obs)
-        if isinstance(batch, Batch):
+        learner = state.add_ons[ICM.name]
+        steps = batch.obs, batch.action, batch.next_obs
+        if not isinstance(batch, Transition):
             rows = _Steps(*steps, jnp.ones(len(batch.action), bool))
             bonus = self._bonus(state, rows)
-            learner, losses = self._descend(state, learner, rows)
+            learner, losses = self._fit_models(state, learner, rows)
         else:
             rows = merge_leading_axes(_Steps(*steps, batch.valid))
             bonus, learner, losses = self._pass_over(state, rows, jax.random.fold_in(key, _STREAM))
         rewards = {"intrinsic_reward": bonus, "extrinsic_reward": batch.reward.ravel()}
-        own = losses | {name: masked_mean(x, rows.valid) for name, x in rewards.items()}
+        curiosity = losses | {name: masked_mean(x, rows.valid) for name, x in rewards.items()}
         if (returns := state.normalizer.scaled_for(batch).returns) is not None:
-            # That deviation is the extrinsic return's: next to 0 until a sparse reward is found.
+            # The extrinsic return's standard deviation is near 0 until a sparse reward is found.
             bonus = bonus * returns.std
         batch = batch._replace(reward=batch.reward + bonus.reshape(batch.reward.shape))
-        state = with_part(state, ICM.name, learner)
+        state = state.with_add_on(ICM.name, learner)
         state, metrics = super().update(state, batch, key, step=step)
-        return state, metrics | own
+        return state, metrics | curiosity
 
     def _models(self, spec: EnvSpec) -> Models:
         # A goal is drawn by chance and no action changes it, so there is nothing to be curious of.
@@ -146,7 +151,7 @@ class ICM(AddOn):
             rows.valid, intrinsic_reward(error, self.icm_scale, self.icm_max_reward), 0
         )
 
-    def _descend(
+    def _fit_models(
         self, state: AgentState, learner: Learner, rows: _Steps
     ) -> tuple[Learner, Metrics]:
         def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
@@ -155,8 +160,7 @@ class ICM(AddOn):
             losses = masked_losses(per_row, rows.valid)
             return losses["icm_forward_loss"] + losses["icm_inverse_loss"], losses
 
-        (_, losses), gradients = replicas.value_and_grad(loss, learner.params, has_aux=True)
-        return learner.descend(gradients, self._optimizer(self.icm_learning_rate)), losses
+        return self.minimize(loss, learner, None, learning_rate=self.icm_learning_rate)
 
     def _pass_over(
         self, state: AgentState, rows: _Steps, key: Key
@@ -166,13 +170,13 @@ class ICM(AddOn):
         in_order = jnp.arange(len(rows.valid)).reshape(-1, size)
         bonus = jax.lax.map(lambda indices: self._bonus(state, take(rows, indices)), in_order)
         learner, losses = jax.lax.scan(
-            lambda learner, indices: self._descend(state, learner, take(rows, indices)),
+            lambda learner, indices: self._fit_models(state, learner, take(rows, indices)),
             state.add_ons[ICM.name],
-            shuffled_indices(replicas.own(key), in_order.size).reshape(in_order.shape),
+            shuffled_indices(self.replica_key(key), in_order.size).reshape(in_order.shape),
         )
         return bonus.ravel(), learner, jax.tree.map(jnp.mean, losses)
 
 
 def with_icm(agent: AnyAgent, **settings: Any) -> AnyAgent:
     """Adds curiosity to any agent. `settings` are the add-on's, or the agent's."""
-    return join(agent, ICM, settings)
+    return ICM.join(agent, **settings)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from jaxrl.agents.add_ons.base import AddOn, join, with_part
+from jaxrl.agents.add_ons.base import AddOn
 from jaxrl.agents.base import AnyAgent, State
 from jaxrl.core.settings import static
 from jaxrl.core.types import OBSERVATION, Key, PyTree
@@ -35,5 +35,5 @@ def with_standardizing(
 ) -> tuple[AnyAgent, State]:
     """The agent and its state, given arrays of the observation's shape."""
     moments = jnp.asarray(mean, jnp.float32), jnp.asarray(std, jnp.float32)
-    joined = join(agent, Standardizing, {"standardized_clip": clip})
-    return joined, with_part(state, Standardizing.name, moments)
+    joined = Standardizing.join(agent, standardized_clip=clip)
+    return joined, state.with_add_on(Standardizing.name, moments)

@@ -38,11 +38,11 @@ class Actions:
         """How many the actor has."""
         return self._head.inputs if self.are_choices else self.spec.action_space.size
 
-    def noise_free(self, outputs: jax.Array, mask: jax.Array | None) -> jax.Array:
+    def mode(self, outputs: jax.Array, mask: jax.Array | None) -> jax.Array:
         """The tanh, or the likeliest choice."""
         if not self.are_choices:
             return jnp.tanh(outputs)
-        return self._head({}, outputs, mask).noise_free().reshape(-1, *self.spec.action_shape)
+        return self._head({}, outputs, mask).mode().reshape(-1, *self.spec.action_shape)
 
     def drawn(self, outputs: jax.Array, mask: jax.Array | None, key: Key) -> jax.Array:
         """A choice with the probabilities of the softmax, as Gumbel noise gives it."""

@@ -12,7 +12,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent
-from jaxrl.agents.exploration import RandomChoices
+from jaxrl.agents.exploration import DiscreteExploration, explore_choices
 from jaxrl.agents.learner import Learner
 from jaxrl.agents.multi.base import MultiAgent, MultiAgentState, mean_where
 from jaxrl.core.counters import Clock
@@ -29,21 +29,20 @@ from jaxrl.core.multi_agent import (
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spaces import ArraySpace, Discrete, array_spaces
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import Batch, Key, Metrics, PyTree
+from jaxrl.core.types import TD_ERROR, Batch, Key, Metrics, PyTree
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE
+from jaxrl.losses import polyak, td_target
 from jaxrl.networks.opponent import ActionValues, OpponentModel
 from jaxrl.ops.distributions import Categorical, pick
-from jaxrl.ops.returns import td_target
-from jaxrl.ops.trees import polyak
 
 Player = Literal["i3q", "stateless", "constant", "alternating", "tit_for_tat"]
 _LEARNERS = ("i3q", "stateless")
 
 
 def prediction_loss(logits: jax.Array, move: jax.Array, counts: jax.Array) -> jax.Array:
-    """The cross-entropy of `[batch, n]` logits to the opponent's `[batch]` moves."""
+    """The `[batch]` cross-entropy of `[batch, n]` logits to the opponent's moves."""
     chex.assert_shape(logits, (*move.shape, None))
-    return mean_where(counts, -Categorical(logits).log_prob(move))
+    return jnp.where(counts, -Categorical(logits).log_prob(move), 0.0)
 
 
 def fixed_move(kind: Player, obs: PyTree, constant: int) -> jax.Array:
@@ -52,7 +51,7 @@ def fixed_move(kind: Player, obs: PyTree, constant: int) -> jax.Array:
     if kind == "constant":
         return jnp.full(len(own), constant, jnp.int32)
     move = jnp.roll(own, 1, axis=1) if kind == "alternating" else opponent
-    return jnp.remainder(Categorical(move).noise_free(), own.shape[1])
+    return jnp.remainder(Categorical(move).mode(), own.shape[1])
 
 
 class PlayerState(struct.PyTreeNode):
@@ -68,7 +67,7 @@ class I3QState(MultiAgentState):
     players: dict[str, PlayerState]
 
 
-class I3Q(RandomChoices, MultiAgent[I3QState]):
+class I3Q(DiscreteExploration, MultiAgent[I3QState]):
     """Q-learning with a model of the opponent, for repeated games of two.
 
     After "Implicit Intent Inference with Action Trajectories in Multi-agent Reinforcement
@@ -88,11 +87,11 @@ class I3Q(RandomChoices, MultiAgent[I3QState]):
     replay_size: int = 10_000
     warmup_steps: int = 1000
 
-    player: Player = static("i3q", "Who plays the first agent, the row.")
-    opponent: Player = static("i3q", "Who plays the second, the column.")
-    constant_move: int = static(0, "The move of a constant player.", NON_NEGATIVE)
-    lstm_size: int = static(4, "Units of the opponent's model.", SIZE)
-    epsilon: float = traced(0.1, "Share of random moves.", FRACTION)
+    player: Player = static("i3q", "Strategy of the first agent, the row player.")
+    opponent: Player = static("i3q", "Strategy of the second agent, the column player.")
+    constant_move: int = static(0, "Action of a `constant` player.", NON_NEGATIVE)
+    lstm_size: int = static(4, "LSTM units of the opponent model.", SIZE)
+    epsilon: float = traced(0.1, "Probability of a random action.", FRACTION)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,21 +132,30 @@ class I3Q(RandomChoices, MultiAgent[I3QState]):
                 moves[name] = fixed_move(kind, seen[name], self.constant_move)
             elif explore:
                 own_key = jax.random.fold_in(key, index)
-                moves[name] = self._explore(q_values[name], own_key, self.epsilon)
+                moves[name] = explore_choices(self, q_values[name], own_key, self.epsilon)
             else:
-                moves[name] = Categorical(q_values[name]).noise_free()
+                moves[name] = Categorical(q_values[name]).mode()
         return state.spec.stack(moves), (), carry
 
     def update(
         self, state: I3QState, batch: Batch, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[I3QState, Metrics]:
         """One step of each learner's network and target."""
-        batch, players, metrics = self.prepare(state, batch), {}, Metrics()
-        for name, own in state.players.items():
-            loss = functools.partial(self._loss, state.spec, name, batch, own.target)
-            network, figures = self.minimize(loss, own.network, step, is_critic=True)
-            players[name] = PlayerState(network, polyak(own.target, network.params, self.tau))
-            metrics |= {f"{metric}/{name}": value for metric, value in figures.items()}
+        batch = self.prepare(state, batch)
+        players = {}
+        metrics: Metrics = {}
+        td_errors = []
+        for name, player in state.players.items():
+            loss = functools.partial(self._loss, state.spec, name, batch, player.target)
+            network, of_player = self.minimize(
+                loss, player.network, step, is_critic=True, weight=batch.weight
+            )
+            players[name] = PlayerState(network, polyak(player.target, network.params, self.tau))
+            if TD_ERROR in of_player:
+                td_errors.append(of_player.pop(TD_ERROR))
+            metrics |= {f"{metric}/{name}": value for metric, value in of_player.items()}
+        if td_errors:
+            metrics[TD_ERROR] = jnp.stack(td_errors)
         return state.replace(players=players, updates=state.updates.add(1)), metrics
 
     def q_values(self, state: I3QState, obs: PyTree) -> dict[str, jax.Array]:
@@ -166,25 +174,26 @@ class I3Q(RandomChoices, MultiAgent[I3QState]):
     def _loss(
         self, spec: MultiAgentSpec, name: str, batch: Batch, slow: PyTree, params: PyTree
     ) -> tuple[jax.Array, Metrics]:
-        place, moves = spec.agents.index(name), spec.unstack(batch.action)
+        place = spec.agents.index(name)
+        moves = spec.unstack(batch.action)
         counts = (batch.obs[STATUS] == ACTING).all(axis=1)
         discount = jnp.where(batch.next_obs[STATUS][:, place] == GONE, 0.0, batch.discount)
         next_value = self._apply(spec, name, slow, batch.next_obs)[0].max(axis=1)
+        target = td_target(batch.reward[:, place], discount, next_value)
         q_values, logits = self._apply(spec, name, params, batch.obs)
-        error = pick(q_values, moves[name]) - td_target(
-            batch.reward[:, place], discount, next_value
-        )
+        td_error = jnp.where(counts, pick(q_values, moves[name]) - target, 0.0)
         if logits is None:
             # Squared, so that the values are the mean payoffs, as those of tabular Q-learning.
-            loss = mean_where(counts, error**2)
-            return loss, {"critic_loss": loss}
+            return td_error**2, {"critic_loss": jnp.mean(td_error**2), TD_ERROR: td_error}
         theirs = moves[_other(spec, name)]
-        figures = {
-            "critic_loss": mean_where(counts, optax.huber_loss(error)),
-            "prediction_loss": prediction_loss(logits, theirs, counts),
+        critic_loss = optax.huber_loss(td_error)
+        model_loss = prediction_loss(logits, theirs, counts)
+        return critic_loss + model_loss, {
+            "critic_loss": critic_loss.mean(),
+            "prediction_loss": model_loss.mean(),
             "prediction_accuracy": mean_where(counts, logits.argmax(axis=1) == theirs),
+            TD_ERROR: td_error,
         }
-        return figures["critic_loss"] + figures["prediction_loss"], figures
 
     def _apply(self, spec: MultiAgentSpec, name: str, params: PyTree, obs: PyTree) -> PyTree:
         history = spec.unstack(obs[GROUPS])[name][OPPONENT_MOVES]

@@ -11,7 +11,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent, Loss
-from jaxrl.agents.exploration import ActionNoise
+from jaxrl.agents.exploration import ActionNoise, add_noise, initial_noise
 from jaxrl.agents.learner import Learner
 from jaxrl.agents.multi.actions import Actions
 from jaxrl.agents.multi.base import MultiAgent, MultiAgentState, mean_where
@@ -21,19 +21,11 @@ from jaxrl.core.counters import Clock
 from jaxrl.core.multi_agent import ACTING, GONE, STATUS, MultiAgentSpec
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import Batch, Key, Metrics, PyTree
+from jaxrl.core.types import TD_ERROR, Batch, Key, Metrics, PyTree
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE, or_default
+from jaxrl.losses import polyak, td_target
 from jaxrl.networks.inputs import Inputs, inputs_of
 from jaxrl.networks.joint import JointNetwork
-from jaxrl.ops import replicas
-from jaxrl.ops.returns import td_target
-from jaxrl.ops.trees import polyak
-
-
-def critic_loss(q_value: jax.Array, target: jax.Array, acts: jax.Array) -> jax.Array:
-    """The mean squared error, over the `[batch]` rows in which the agent acts."""
-    chex.assert_equal_shape([q_value, target])
-    return mean_where(acts, (q_value - target) ** 2)
 
 
 def actor_loss(
@@ -83,16 +75,18 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
     independent: tuple[str, ...] = static(
         (), "Agents or groups whose critics see no other agent, or `all`."
     )
-    share_weights: bool = static(False, "Like agents have one actor and one critic.")
-    joint_observations: bool = static(False, "All networks read all agents' observations.")
+    share_weights: bool = static(False, "Agents of one group share their actor and critic.")
+    joint_observations: bool = static(False, "Whether all networks read all agents' observations.")
     partner_actions: Literal["policy", "replay"] = static(
-        "policy", "Where an actor's loss takes the others' actions from."
+        "policy", "Source of the other agents' actions in an actor's loss."
     )
     logit_penalty: float = traced(1e-3, "Weight of the actor's mean squared output.", NON_NEGATIVE)
-    gumbel_temperature: float = traced(1.0, "Of the softmax behind a choice's gradient.", POSITIVE)
+    gumbel_temperature: float = traced(
+        1.0, "Temperature of the Gumbel-softmax for discrete actions.", POSITIVE
+    )
 
     def init(self, key: Key, spec: EnvSpec) -> MADDPGState:
-        """Draws the networks; the targets start as copies."""
+        """Initialises the networks; the targets start as copies."""
 
         def start(networks: TeamNetworks, key: Key) -> TeamState:
             actor, critic = networks.init(key)
@@ -111,7 +105,7 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
     def init_carry(self, num_envs: int, spec: EnvSpec | None = None) -> PyTree:
         """OU noise at rest, `[env, member, action_size]` for each group with continuous actions."""
         return {
-            name: self._noise_at_rest(group.spec, num_envs, len(group.agents))
+            name: initial_noise(self, group.spec, num_envs, len(group.agents))
             for name, group in self._multi_agent_spec(spec).groups.items()
             if not Actions(group.spec).are_choices
         }
@@ -133,8 +127,8 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
         carry = dict(carry)
         for index, name in enumerate(sorted(carry) if explore else ()):
             key = jax.random.fold_in(noise_key, index)
-            action[name], carry[name] = self._with_noise(
-                action[name], carry[name], key, state.updates
+            action[name], carry[name] = add_noise(
+                self, action[name], carry[name], key, state.updates
             )
         return action, (), carry
 
@@ -142,8 +136,10 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
         self, state: MADDPGState, batch: Batch, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[MADDPGState, Metrics]:
         """One step of every critic, actor and target, all on the same rows."""
-        batch, spec = self.prepare(state, batch), state.spec
-        acts, goes_on = batch.obs[STATUS] == ACTING, batch.next_obs[STATUS] != GONE
+        batch = self.prepare(state, batch)
+        spec = state.spec
+        acts = batch.obs[STATUS] == ACTING
+        goes_on = batch.next_obs[STATUS] != GONE
         actors = {name: team.actor.params for name, team in state.teams.items()}
         targets = {name: team.actor_target for name, team in state.teams.items()}
         taken = partners = encode(spec, batch.action, acts)
@@ -162,8 +158,9 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
                 target = td_target(team.column(batch.reward, member), discount, next_value)
                 q_value = networks.q_value(params, batch.obs, taken, member)
                 counts = team.column(acts, member)
-                loss = critic_loss(q_value, target, counts)
-                return loss, {"critic_loss": loss, "q_value": mean_where(counts, q_value)}
+                td_error = jnp.where(counts, q_value - target, 0.0)
+                metrics = {"q_value": mean_where(counts, q_value), TD_ERROR: jnp.abs(td_error)}
+                return td_error**2, metrics
 
             def ascend(params: PyTree, member: jax.Array) -> tuple[jax.Array, Metrics]:
                 outputs = networks.outputs(params, batch.obs, member)
@@ -174,18 +171,32 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
                 loss = actor_loss(q_value, outputs, self.logit_penalty, counts)
                 return loss, {"actor_loss": loss}
 
-            critic, of_critic = self.minimize(_over(seats, fit), own.critic, step, is_critic=True)
+            critic, of_critic = self.minimize(
+                _over(seats, fit),
+                own.critic,
+                step,
+                is_critic=True,
+                name="critic_loss",
+                weight=batch.weight,
+            )
             actor, of_actor = self.minimize(_over(seats, ascend), own.actor, step)
             moved = polyak(
                 (own.actor_target, own.critic_target), (actor.params, critic.params), self.tau
             )
             return TeamState(actor, critic, *moved), of_critic | of_actor
 
-        key, teams, metrics = replicas.own(key), {}, Metrics()
+        key = self.replica_key(key)
+        teams = {}
+        metrics: Metrics = {}
+        td_errors = []
         for name, team in self._teams(spec).items():
             of_network = functools.partial(learn, self._networks(team))
-            teams[name], own = map_rows(of_network, state.teams[name], jnp.asarray(team.seats))
-            metrics |= {f"{metric}/{name}": values.mean() for metric, values in own.items()}
+            teams[name], of_team = map_rows(of_network, state.teams[name], jnp.asarray(team.seats))
+            if TD_ERROR in of_team:
+                td_errors.append(of_team.pop(TD_ERROR))
+            metrics |= {f"{metric}/{name}": values.mean() for metric, values in of_team.items()}
+        if td_errors:
+            metrics[TD_ERROR] = jnp.concatenate(td_errors)
         return state.replace(teams=teams, updates=state.updates.add(1)), metrics
 
     def q_values(self, state: MADDPGState, obs: PyTree, action: PyTree) -> dict[str, jax.Array]:
@@ -193,11 +204,13 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
         spec, teams, obs = state.spec, self._teams(state.spec), state.see(obs)
         encoded = encode(spec, action, obs[STATUS] == ACTING)
 
-        def judge(team: Team, params: PyTree, member: jax.Array) -> jax.Array:
+        def q_value(team: Team, params: PyTree, member: jax.Array) -> jax.Array:
             return self._networks(team).q_value(params, obs, encoded, member)
 
         values = {
-            name: team.over_members(functools.partial(judge, team), state.teams[name].critic.params)
+            name: team.over_members(
+                functools.partial(q_value, team), state.teams[name].critic.params
+            )
             for name, team in teams.items()
         }
         return spec.unstack(by_group(teams, values))
@@ -211,7 +224,7 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
             networks = self._networks(team)
             outputs, mask = networks.outputs(params, obs, member), networks.mask(obs, member)
             if key is None or not team.actions.are_choices:
-                return team.actions.noise_free(outputs, mask)
+                return team.actions.mode(outputs, mask)
             return team.actions.drawn(outputs, mask, team.key_of(key, member))
 
         teams = self._teams(spec)
@@ -242,4 +255,9 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
 
 def _over(seats: jax.Array, loss: Callable[[PyTree, jax.Array], Any]) -> Loss:
     """One network's loss is the mean over the members that it plays."""
-    return lambda params: jax.tree.map(jnp.mean, map_rows(functools.partial(loss, params), seats))
+
+    def mean_loss(params: PyTree) -> Any:
+        by_member = map_rows(functools.partial(loss, params), seats)
+        return jax.tree.map(lambda leaf: leaf.mean(axis=0), by_member)
+
+    return mean_loss

@@ -35,10 +35,10 @@ class TeamNetworks:
             for name, group in spec.groups.items()
         }
         encoded = encode(spec, action, jnp.ones((2, len(spec.agents)), bool))
-        judged = self._for_critic(obs, encoded, member)
+        inputs = self._for_critic(obs, encoded, member)
         return (
             init_network("actor", self.actor, keys[0], self._for_actor(obs, member), size=size),
-            init_network("critic", self.critic, keys[1], *judged, size=1),
+            init_network("critic", self.critic, keys[1], *inputs, size=1),
         )
 
     def outputs(self, params: PyTree, obs: PyTree, member: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.keys import fused
 from jaxrl.core.settings import Settings, static
 from jaxrl.core.spaces import Box, Dict
 from jaxrl.core.spec import EnvSpec
@@ -14,7 +15,6 @@ from jaxrl.core.values import Range
 from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.driving import picture, sensors, world
 from jaxrl.envs.driving.world import Boxes, Car
-from jaxrl.ops.random import fused
 from jaxrl.ops.trees import select
 
 # The cameras' height and width, and the map's side.
@@ -32,11 +32,19 @@ _CRAWLING_SPEED, _STALLING_SPEED, _STEPS_TO_GET_GOING = 0.99, 0.05, 10
 class DrivingParams(Settings):
     """The images and the layouts."""
 
-    resolution: Literal["small", "full"] = static("small", "The images' default sizes.")
-    camera_height: int | None = static(None, "In pixels. Default: 9, or 72 if full.", _SIDE)
-    camera_width: int | None = static(None, "Default: 18, or 128.", _SIDE)
-    map_size: int | None = static(None, "Default: 20, or 80.", _SIDE)
-    obstacles: int = static(40, "Boxes in a layout.", Range(0, 1000, "between 0 and 1000"))
+    resolution: Literal["small", "full"] = static(
+        "small", "Default size of the camera images and the map: small or full."
+    )
+    camera_height: int | None = static(
+        None, "Camera image height in pixels. Default: 9, or 72 at full resolution.", _SIDE
+    )
+    camera_width: int | None = static(
+        None, "Camera image width in pixels. Default: 18, or 128 at full resolution.", _SIDE
+    )
+    map_size: int | None = static(
+        None, "Side of the map image in pixels. Default: 20, or 80 at full resolution.", _SIDE
+    )
+    obstacles: int = static(40, "Number of obstacles.", Range(0, 1000, "between 0 and 1000"))
 
     @property
     def sizes(self) -> tuple[int, ...]:

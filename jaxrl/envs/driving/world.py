@@ -36,7 +36,7 @@ class Boxes(NamedTuple):
     high: jax.Array
 
     def distances(self, point: jax.Array) -> jax.Array:
-        """From a `[2]` point to each box; 0 within it."""
+        """The distance from a `[2]` point to each box; 0 within it."""
         outside = jnp.maximum(jnp.maximum(self.low - point[None], point[None] - self.high), 0)
         return jnp.hypot(outside[:, 0], outside[:, 1])
 

@@ -35,7 +35,7 @@ def with_rows(space: Space, batch: PyTree, rows: np.ndarray, new: PyTree) -> PyT
 
 
 def as_own_actions(space: gymnasium.Space[Any], actions: np.ndarray) -> np.ndarray:
-    """In the space's own dtype. A bound of 64 bits may lie within its rounding to 32."""
+    """Casts actions to the space's dtype, and clips any that rounding put out of bounds."""
     own = actions.astype(space.dtype)
     if isinstance(space, gymnasium.spaces.Box) and own.dtype != actions.dtype:
         return own.clip(space.low, space.high)
@@ -56,7 +56,7 @@ def check_first_obs(spec: EnvSpec, obs: Any) -> None:
     try:
         check_choices(spec, stack(spec.observation_space, [obs]))
     except (ValueError, TypeError) as error:
-        raise InputError(f"the environment's reset does not fit its space: {error}") from error
+        raise InputError(f"the observation from reset does not fit its space: {error}") from error
 
 
 def _cast(space: ArraySpace, values: Any, count: int) -> np.ndarray:

@@ -20,14 +20,16 @@ _FRAMES_PER_SECOND = 60
 class AtariOptions(Settings):
     """The preprocessing of Mnih et al. 2015, on grey frames of 84 x 84."""
 
-    max_episode_steps: int = static(108_000, "The time limit, in frames.", SIZE)
+    max_episode_steps: int = static(108_000, "Episode time limit, in frames.", SIZE)
     action_repeat: int = static(4, "Frames per action; the last two are max-pooled.", SIZE)
-    stacked_frames: int = static(4, "Frames per observation.", SIZE)
-    noop_max: int = static(30, "The most idle frames at the start.", NON_NEGATIVE)
-    repeat_action_probability: float = static(0.0, "Sticky actions; often 0.25.", FRACTION)
-    full_action_space: bool = static(False, "All 18 actions, in place of the game's own.")
-    episodic_life: bool = static(True, "Learning takes a lost life for a termination.")
-    reward_clipping: bool = static(True, "Learning sees rewards clipped to ±1.")
+    stacked_frames: int = static(4, "Frames stacked in an observation.", SIZE)
+    noop_max: int = static(30, "Maximum no-op frames at the start of a game.", NON_NEGATIVE)
+    repeat_action_probability: float = static(
+        0.0, "Sticky action probability; often 0.25.", FRACTION
+    )
+    full_action_space: bool = static(False, "Use all 18 actions instead of the game's minimal set.")
+    episodic_life: bool = static(True, "Treat a lost life as terminal in training.")
+    reward_clipping: bool = static(True, "Clip training rewards to ±1.")
 
 
 def names() -> list[str]:
@@ -36,7 +38,7 @@ def names() -> list[str]:
 
 
 def settings(name: str) -> list[str]:
-    """The same for every game."""
+    """The names of the settings, which are the same for every game."""
     return AtariOptions.names()
 
 
@@ -47,7 +49,7 @@ def make(name: str, given: dict[str, Any]) -> "Atari":
 
 
 class Atari(HostEnv):
-    """Reported returns are those of whole games, unclipped, whatever learning sees."""
+    """Reported returns are those of whole games, unclipped, whatever the training settings."""
 
     def __init__(self, game: str, options: AtariOptions) -> None:
         self._game, self._options = game, options

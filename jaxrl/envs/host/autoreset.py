@@ -109,7 +109,7 @@ class Autoreset:
     def render(self) -> np.ndarray:
         frames = self._envs.render() if self._envs.render_mode == "rgb_array" else None
         if frames is None:
-            raise InputError("to be drawn, a vector environment needs render_mode='rgb_array'")
+            raise InputError("to be rendered, a vector environment needs render_mode='rgb_array'")
         return np.asarray(frames[0])
 
     def close(self, *, has_failed: bool) -> None:

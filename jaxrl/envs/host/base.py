@@ -57,10 +57,10 @@ class HostVector(Protocol):
         """The observations to act on after `step`, in which some episodes have `ended`."""
 
     def statistics(self) -> list[Statistics]:
-        """Those of each copy's normalising wrappers."""
+        """The statistics of each copy's normalising wrappers."""
 
     def use_statistics(self, by_copy: Sequence[Statistics], *, frozen: bool) -> None:
-        """Replaces them. Frozen ones take in no further step."""
+        """Replaces the statistics. Frozen ones are not updated any more."""
 
     def render(self) -> np.ndarray:
         """A picture of the first copy."""
@@ -77,14 +77,14 @@ class HostEnv(abc.ABC):
         size: The number of copies, where the user's object or function fixes it.
         is_borrowed: Whether the copies are the user's own object, which exists only once.
         dt: The seconds that an action lasts in a video.
-        goal_rules: How it judges a step by a goal, if it can.
+        goal_rules: Its `compute_reward` and `compute_terminated`, if it has them.
         stacked_frames: How many frames its images stack, if it is known to move them on by one.
         normalizers: The attributes that its wrappers keep statistics in.
         standardization: What `read_standardization` gives for it.
         eval_copies: The most copies that an evaluation opens.
         eval_statistics: For each player of an evaluation, the statistics that it trained under.
         recipe: What `make_env` built it from, and the settings.
-        arguments: Those that `gymnasium.make` has passed to it.
+        arguments: The arguments that `gymnasium.make` has passed to it.
     """
 
     spec: EnvSpec
@@ -105,11 +105,11 @@ class HostEnv(abc.ABC):
         """Builds the copies."""
 
     def spare(self) -> "HostEnv":
-        """One that can be played while this one is in the middle of training."""
+        """A second environment, which can be evaluated while this one is training."""
         return self
 
     def for_evaluation(self, copies: int, statistics: Sequence[Statistics]) -> "HostEnv":
-        """The same, with other `eval_copies` and `eval_statistics`."""
+        """This environment, with other `eval_copies` and `eval_statistics`."""
         changed = copy.copy(self)
         changed.eval_copies = copies
         changed.eval_statistics = statistics
@@ -150,7 +150,7 @@ def blaming_the_environment() -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_global_generators() -> Iterator[None]:
-    """Puts NumPy's and `random`'s back afterwards, since environments seed and draw from them."""
+    """Restores the global RNG states of NumPy and `random`, which environments seed and use."""
     of_numpy = np.random.get_state()
     of_python = random.getstate()
     try:

@@ -58,7 +58,7 @@ class Copies:
         return results
 
     def statistics(self, indices: dict[int, None]) -> dict[int, Statistics]:
-        """Those of the normalising wrappers, by index."""
+        """The statistics of the normalising wrappers, by index."""
         return {index: self._normalizers[index].statistics() for index in indices}
 
     def use_statistics(self, given: dict[int, tuple[Statistics, bool]]) -> dict[int, None]:
@@ -89,7 +89,7 @@ class Copies:
 
 
 class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Holds each action for `repeat` steps, or to the episode's end, and sums the rewards."""
+    """Repeats each action for `repeat` steps, or to the episode's end, and sums the rewards."""
 
     def __init__(self, env: GymEnv, repeat: int) -> None:
         super().__init__(env)

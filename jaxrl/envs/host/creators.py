@@ -9,14 +9,14 @@ from jaxrl.envs.host.base import blaming_the_environment
 
 
 class Arguments(NamedTuple):
-    """Those that a creator names, and whether it takes others too."""
+    """The arguments that a creator names, and whether it takes others too."""
 
     named: list[str]
     takes_more: bool
 
     @classmethod
     def of(cls, creator: Callable[..., Any]) -> "Arguments":
-        """By its signature."""
+        """Reads the arguments from a creator's signature."""
         parameters = inspect.signature(creator).parameters.values()
         named = [x.name for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
         return cls(named, len(named) < len(parameters))

@@ -12,7 +12,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, PyTree
 from jaxrl.envs.host.base import HostStep, HostVector, blaming_the_environment
 
-# The figures that each agent has for itself come first.
+# The per-agent fields come first.
 _REWARDS = 2
 _OLD_TIME_LIMIT = "TimeLimit.truncated"
 
@@ -40,12 +40,12 @@ class Figures(NamedTuple):
 
     @classmethod
     def rows(cls, spec: EnvSpec) -> int:
-        """How many they take when packed."""
+        """The number of rows when packed."""
         return len(cls._fields) + _REWARDS * (math.prod(spec.reward_shape) - 1)
 
     @staticmethod
     def pack(steps: Sequence["Figures"]) -> np.ndarray:
-        """As one `[row, time, env]` array."""
+        """Packs the fields into one `[row, time, env]` array."""
         rows: Sequence[Any] = steps
         if steps[0].reward.ndim > 1:
             rows = [(*step.reward.T, *step.total_reward.T, *step[_REWARDS:]) for step in steps]

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from jaxrl.core.errors import EnvError, InputError
-from jaxrl.core.goals import Question, Verdict
+from jaxrl.core.goals import RelabelRequest, RelabelResult
 from jaxrl.core.spaces import ArraySpace
 from jaxrl.envs.host.base import blaming_the_environment
 from jaxrl.envs.host.normalizers import RETURNS
@@ -51,7 +51,7 @@ class _Rule:
 
 
 class GoalRules:
-    """The methods get an empty `info`: the replay keeps none."""
+    """The methods get an empty `info`: the replay buffer keeps none."""
 
     def __init__(
         self,
@@ -65,10 +65,13 @@ class GoalRules:
         self._success_terminates = options.success_terminates
         self._is_guessing = terminated is None and options.success_terminates is None
         self._reward_wrappers = reward_wrappers
+        self._is_tried = False
         self.action_repeat = options.action_repeat
 
     def try_out(self, space: ArraySpace) -> None:
         """Refuses methods that fail on a plain goal, before any time is spent."""
+        if self._is_tried:
+            return
         for wrapper in self._reward_wrappers:
             if not isinstance(wrapper, gymnasium.RewardWrapper):
                 raise InputError(
@@ -77,18 +80,21 @@ class GoalRules:
         goal = np.clip(np.zeros(space.shape, space.dtype), space.low, space.high)[None]
         try:
             # On a copy, since this made-up step must not count towards a guess.
-            copy.copy(self).judge(Question(goal, goal, goal, np.zeros(1, bool), np.ones(1, bool)))
+            copy.copy(self).relabel(
+                RelabelRequest(goal, goal, goal, np.zeros(1, bool), np.ones(1, bool))
+            )
         except EnvError as error:
             raise InputError(
                 "compute_reward and compute_terminated must give a number from two goals and an "
                 f"empty info, but {error}"
             ) from error
+        self._is_tried = True
 
-    def judge(self, question: Question) -> Verdict:
+    def relabel(self, request: RelabelRequest) -> RelabelResult:
         """A termination that a step's own goal does not explain, such as a fall, stays."""
-        asked = question.is_asked
-        achieved, desired, original, terminated, _ = (part[asked] for part in question)
-        verdict = Verdict(np.zeros(asked.shape, np.float32), np.zeros(asked.shape, bool))
+        asked = request.is_needed
+        achieved, desired, original, terminated, _ = (part[asked] for part in request)
+        result = RelabelResult(np.zeros(asked.shape, np.float32), np.zeros(asked.shape, bool))
         with blaming_the_environment():
             rewards = self._reward(achieved, desired)
             for wrapper in self._reward_wrappers:
@@ -101,8 +107,8 @@ class GoalRules:
             raise EnvError(
                 "the environment failed: compute_reward gave a number that is not finite"
             )
-        verdict.reward[asked], verdict.terminated[asked] = rewards, terminated
-        return verdict
+        result.reward[asked], result.terminated[asked] = rewards, terminated
+        return result
 
     def _ends(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         if self._success_terminates:

@@ -29,7 +29,7 @@ def is_gymnasium(env: Any) -> bool:
 
 
 def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> HostEnv:
-    """Adapts the user's object, or else what `make` builds, of which `first` is used up."""
+    """Adapts the user's object, or else what `make` builds, taking ownership of `first`."""
     with contextlib.nullcontext() if make is None else contextlib.closing(first):
         refuse_unknown("setting for an environment object", given, HostOptions.names())
         kind = SingleEnvs if isinstance(first, gymnasium.Env) else VectorEnvs
@@ -37,7 +37,7 @@ def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> 
 
 
 def names() -> list[str]:
-    """Those that are registered now."""
+    """The IDs that are registered now."""
     return sorted(gymnasium.registry)
 
 
@@ -54,7 +54,7 @@ def is_registered(name: str) -> bool:
 
 
 def settings(name: str) -> list[str]:
-    """Ours, and the arguments that the environment's class names."""
+    """The common settings, and the arguments that the environment's class names."""
     return [*dict.fromkeys([*HostOptions.names(), *_arguments(name, _find(name)).named])]
 
 

@@ -50,7 +50,7 @@ def scalar_columns(info: Mapping[Any, Any], count: int) -> dict[str, np.ndarray]
 
 
 def _as_number(key: Any, value: Any) -> Any:
-    """A scalar, or an array of one. Of several successes, it is the share."""
+    """A scalar, or an array of one element. Several success flags give their mean."""
     if isinstance(value, _SCALARS):
         return value
     is_success = key == SUCCESS and (hasattr(value, "shape") or isinstance(value, list | tuple))

@@ -19,7 +19,7 @@ Statistics = dict[str, dict[str, Any]]
 
 
 class Normalizers:
-    """Those around one environment, single or vector. One that the user has frozen stays as it is.
+    """The normalising wrappers of a single or vector environment, except those the user froze.
 
     Until `release`, it notes the rewards on their way into `NormalizeReward`.
     """
@@ -30,11 +30,11 @@ class Normalizers:
         self._tap = _RewardTap(wrappers[RETURNS].env) if RETURNS in wrappers else None
 
     def statistics(self) -> Statistics:
-        """As they stand."""
+        """The current statistics."""
         return {name: as_json(getattr(x, name)) for name, x in self._running.items()}
 
     def use(self, statistics: Statistics, frozen: bool) -> None:
-        """Replaces those that are given."""
+        """Replaces the statistics that are given."""
         for name in self._running.keys() & statistics.keys():
             setattr(self._running[name], name, from_json(statistics[name]))
             self._running[name].update_running_mean = not frozen

@@ -18,7 +18,7 @@ from jaxrl.envs.host.parallel_batch import ParallelEnvs
 
 OPTIONS = ["max_episode_steps", "action_repeat", "workers", "action_mask"]
 _EXAMPLE = "pettingzoo:mpe2.simple_spread_v4"
-_TURN_BASED = "is turn-based, and agents here act at once: jaxrl takes parallel environments only"
+_TURN_BASED = "is turn-based, but jaxrl takes parallel environments only"
 
 
 def is_pettingzoo(env: Any) -> bool:
@@ -28,7 +28,7 @@ def is_pettingzoo(env: Any) -> bool:
 
 
 def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> ParallelEnvs:
-    """Adapts the user's object, or else what `make` builds, of which `first` is used up."""
+    """Adapts the user's object, or else what `make` builds, taking ownership of `first`."""
     with contextlib.nullcontext() if make is None else contextlib.closing(first):
         refuse_unknown("setting for an environment object", given, OPTIONS)
         if hasattr(first, "agent_iter"):
@@ -49,7 +49,7 @@ def names() -> list[str]:
 
 
 def settings(name: str) -> list[str]:
-    """Ours, and the arguments that the environment names."""
+    """The common settings, and the arguments that the environment names."""
     return [*dict.fromkeys([*OPTIONS, *_arguments(_creators(name)).named])]
 
 

@@ -20,14 +20,14 @@ def prepare_rendering(env: Any) -> Iterator[None]:
     """Has an unwrapped environment return pictures for a while, whatever mode it was built with."""
     before = getattr(env, "render_mode", None)
     if before != _MODE and _MODE not in getattr(env, "metadata", {}).get("render_modes", ()):
-        raise InputError(f"to be drawn, {type(env).__name__} needs the render mode {_MODE!r}")
+        raise InputError(f"to be rendered, {type(env).__name__} needs the render mode {_MODE!r}")
     unset = {name: x for name, x in _without_a_screen(env).items() if name not in os.environ}
     os.environ.update(unset)
     env.render_mode = _MODE
     try:
         yield
     except gymnasium.error.DependencyNotInstalled as error:
-        raise missing_extra(f"drawing {type(env).__name__}", "gym") from error
+        raise missing_extra(f"rendering {type(env).__name__}", "gym") from error
     finally:
         env.render_mode = before
         for name in unset:
@@ -41,7 +41,7 @@ def _without_a_screen(env: Any) -> dict[str, str]:
     if not hasattr(env, "mujoco_renderer") or "MUJOCO_GL" in os.environ:
         return {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
     if (backend := _offscreen_backend()) is None:
-        raise InputError("without a screen, MuJoCo draws with OSMesa or EGL; install libosmesa6")
+        raise InputError("without a screen, MuJoCo renders with OSMesa or EGL; install libosmesa6")
     return {"MUJOCO_GL": backend}
 
 

@@ -50,7 +50,7 @@ class VectorNormalizers:
         return by_copy
 
     def use(self, by_copy: Sequence[Statistics], frozen: bool) -> None:
-        """Replaces those that are given."""
+        """Replaces the statistics that are given."""
         self._outer.use(pooled(by_copy), frozen)
         for index, normalizers in enumerate(self._copies):
             normalizers.use(by_copy[index], frozen)

@@ -39,7 +39,7 @@ class VectorEnvs(HostEnv):
         for name, values in as_it_is.items():
             if getattr(options, name) not in values:
                 raise InputError(
-                    f"{name} cannot reach the copies inside a vector environment; "
+                    f"{name} cannot be applied to a vector environment; "
                     "pass a function that builds a single one"
                 )
         self._make: Callable[[], GymVector] = make or (lambda: first)

@@ -36,7 +36,7 @@ class WorkerError(Exception):
 
 
 class Workers:
-    """Deals the copies out to processes, which step at the same time. It acts as `Copies` does."""
+    """Splits the copies between processes, which step in parallel. It acts as `Copies` does."""
 
     def __init__(
         self, make: Callable[[], GymEnv], count: int, asks_mask: bool, workers: int

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.keys import fused
 from jaxrl.core.types import Key
 from jaxrl.envs.canvas import Canvas
-from jaxrl.ops.random import fused
 
 DT = 0.1
 _DAMPING = 0.25
@@ -27,7 +27,7 @@ class Body:
         radius: Of the disc.
         colour: In pictures.
         is_solid: Solid bodies repel each other.
-        reach: Starts are uniform within this of the origin, on each axis.
+        reach: Initial positions are uniform within this of the origin, on each axis.
         gain: The force of a full push.
         top_speed: The cap on its speed.
     """
@@ -70,7 +70,7 @@ class Physics:
         self._repels = is_solid[: len(movers)] & is_solid.T & is_other
 
     def scatter(self, key: Key) -> World:
-        """A start, with all at rest."""
+        """An initial state, with all bodies at rest."""
         unit = jax.random.uniform(fused(key), (len(self._bodies), 2), jnp.float32, -1, 1)
         positions, landmarks = jnp.split(unit * self._column("reach"), [self._movers])
         return World(positions, jnp.zeros_like(positions), landmarks)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.keys import fused
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.settings import Settings, static, traced
 from jaxrl.core.spaces import Box, Discrete
@@ -15,7 +16,6 @@ from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE
 from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.canvas import BODY, GOAL, INK
 from jaxrl.envs.particles.physics import DT, Body, Physics, World, distances, to_others
-from jaxrl.ops.random import fused
 
 _STEPS = 25
 # Rest, left, right, down, up.
@@ -26,9 +26,11 @@ _COLOURS = (BODY, GOAL, _BLUE)
 
 
 class ParticleParams(Settings):
-    """What all the worlds take."""
+    """The settings that all particle environments take."""
 
-    continuous_actions: bool = static(False, "A strength in [0, 1] for each of the choices.")
+    continuous_actions: bool = static(
+        False, "Use continuous actions in [0, 1] instead of discrete ones."
+    )
 
 
 class _Particles(BuiltIn):
@@ -70,8 +72,10 @@ def _surroundings(world: World) -> jax.Array:
 class SpreadParams(ParticleParams):
     """The size of the team, and its rewards."""
 
-    num_agents: int = static(3, "Agents, and as many landmarks.", SIZE)
-    local_ratio: float = traced(0.5, "Weight of an agent's collisions, against cover.", FRACTION)
+    num_agents: int = static(3, "Number of agents, and of landmarks.", SIZE)
+    local_ratio: float = traced(
+        0.5, "Weight of the local collision penalty; the team reward gets the rest.", FRACTION
+    )
 
 
 class Spread(_Particles):
@@ -110,9 +114,9 @@ class Spread(_Particles):
 class TagParams(ParticleParams):
     """Who and what is in the field."""
 
-    num_adversaries: int = static(3, "Predators.", SIZE)
-    num_good: int = static(1, "Prey.", SIZE)
-    num_obstacles: int = static(2, "Solid landmarks.", NON_NEGATIVE)
+    num_adversaries: int = static(3, "Number of predators.", SIZE)
+    num_good: int = static(1, "Number of prey.", SIZE)
+    num_obstacles: int = static(2, "Number of obstacles.", NON_NEGATIVE)
 
 
 class Tag(_Particles):

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxrl._platform.keys import fused
+from jaxrl._platform.precision import at_full_precision
 from jaxrl.core.errors import InputError
 from jaxrl.core.functions import traced_shape
 from jaxrl.core.protocols import Environment
@@ -17,8 +19,6 @@ from jaxrl.core.spaces import Box
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, Key, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, SIZE, read_amplitudes, read_value
-from jaxrl.ops.precision import at_full_precision
-from jaxrl.ops.random import fused
 
 Bounds = Box | tuple[ArrayLike, ArrayLike]
 
@@ -26,17 +26,19 @@ _USUAL_SENSOR_ERROR = 0.1
 
 
 class Reward(Settings):
-    """A step pays `staying` or `leaving`, less the costs times 1-norms."""
+    """The reward is `staying` or `leaving`, minus the costs times 1-norms."""
 
-    staying: float = traced(1.0, "For a step that ends in the safe set.")
-    leaving: float = traced(-20.0, "For the step that leaves it.")
-    state_cost: float = traced(0.0, "Weight of the next state's 1-norm.", NON_NEGATIVE)
-    input_cost: float = traced(0.0, "Weight of the input's 1-norm.", NON_NEGATIVE)
-    change_cost: float = traced(0.0, "Weight of that of the input's change.", NON_NEGATIVE)
+    staying: float = traced(1.0, "Reward for a step that ends in the safe set.")
+    leaving: float = traced(-20.0, "Reward for the step that leaves the safe set.")
+    state_cost: float = traced(0.0, "Penalty weight of the next state's 1-norm.", NON_NEGATIVE)
+    input_cost: float = traced(0.0, "Penalty weight of the input's 1-norm.", NON_NEGATIVE)
+    change_cost: float = traced(
+        0.0, "Penalty weight of the 1-norm of the input's change.", NON_NEGATIVE
+    )
 
 
 class PlantState(NamedTuple):
-    """What a plant keeps as an environment."""
+    """A plant's state as an environment."""
 
     state: jax.Array
     last_input: jax.Array
@@ -53,14 +55,14 @@ class Plant(Environment):
         safe: `(low, high)`, which may be infinite. Or a function of the state that gives a flag,
             or better for `falsify`, a margin that is negative outside.
         inputs: `(low, high)`. Inputs are clipped to them.
-        starts: `(low, high)`, between which starts are uniform. Default: `safe`.
+        starts: `(low, high)` of the uniform initial state distribution. Default: `safe`.
         horizon: The steps of an episode.
         disturbance: Each step adds uniform noise within ± this to the state.
-        sensor_error: How far tests move what a controller sees. Default: a tenth of the starts'
-            half-width.
+        sensor_error: The largest observation error in `assess`. Default: a tenth of the half-width
+            of `starts`.
         reward: Default: one whose costs are scaled to `starts` and `inputs`.
-        name: For tables and pictures.
-        state_names: Likewise.
+        name: The plant's name in tables and plots.
+        state_names: The states' names in plots.
     """
 
     params: Reward
@@ -110,7 +112,7 @@ class Plant(Environment):
         return changed
 
     def with_horizon(self, horizon: int) -> Self:
-        """This plant with episodes of another length. Short ones show a learner more starts."""
+        """This plant with another episode length. Short episodes cover more initial states."""
         changed = copy.copy(self)
         changed.horizon = read_value("horizon", horizon, int, SIZE)
         changed.spec = EnvSpec(self.spec.observation_space, self.inputs, changed.horizon)
@@ -167,7 +169,7 @@ class Plant(Environment):
     def _read_starts(self, starts: Bounds | None) -> Box:
         if starts is None:
             if not isinstance(self.safe, Box) or not _is_finite(self.safe):
-                raise InputError("the safe set is no finite box, so give starts=(low, high)")
+                raise InputError("the safe set is not a finite box, so give starts=(low, high)")
             return self.safe
         box = _finite("starts", _read_box("starts", starts))
         if not isinstance(self.safe, Box):

@@ -11,7 +11,7 @@ from jaxrl.export.onnx.builder import Builder, Shape, Tensor, widened
 
 
 class _Operand(NamedTuple):
-    """A tensor or a constant, and its axes by their role in the product."""
+    """A tensor or a constant, and its axes by their role in the matmul."""
 
     array: Any
     shared: Sequence[int]

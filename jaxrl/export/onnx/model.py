@@ -26,11 +26,11 @@ _ACTIVATIONS = {"ReLU": jax.nn.relu, "tanh": jnp.tanh, "sigmoid": jax.nn.sigmoid
 
 
 def as_model(source: Any) -> onnx.ModelProto:
-    """From a run, a policy or a `DenseController`.
+    """Builds the ONNX model of a run, a policy or a `DenseController`.
 
     Its input is `obs`, or each part of a dict under its name. Its output is `action`, or for
-    several agents `action.NAME`. All have a free first axis, `batch`. Agents who see each other's
-    observations also have the optional input `acting`.
+    several agents `action.NAME`. All have a dynamic first axis, `batch`. Agents who see each
+    other's observations also have the optional input `acting`.
     """
     graph, example = _trace(source)
     builder, wanted = Builder(), named_leaves({_OUTPUT: graph.shapes})
@@ -80,7 +80,7 @@ def _trace(source: Any) -> tuple[Graph, PyTree]:
         examples.append(np.ones(len(policy.state.spec.agents), bool))
     graph = Graph(functools.partial(env_action, policy), examples)
     if any(step.name == "scan" for step in graph.steps):
-        # JAX then writes out the rounds of a loop, such as an LSTM's.
+        # JAX then unrolls loops, such as an LSTM's.
         with jax.disable_jit():
             graph = Graph(functools.partial(env_action, policy), examples)
     return graph, examples[0]

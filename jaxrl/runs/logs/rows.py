@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.runs.standing import Standing
+from jaxrl.runs.progress import Progress
 from jaxrl.runs.storage.files import read_bytes, replacing, to_json
 
 Row = dict[str, Any]
@@ -17,20 +17,20 @@ Row = dict[str, Any]
 Logger = Callable[[list[Row]], None]
 
 
-def make_rows(seeds: range, standing: Standing, metrics: dict[str, np.ndarray]) -> list[Row]:
-    """Rows from `[seed]` metrics, for the seeds that have not stopped."""
+def make_rows(
+    progress: Progress, metrics: dict[str, np.ndarray], members: Iterable[int]
+) -> dict[int, Row]:
+    """The rows of some members, without their `seed`, from `[seed]` metrics."""
     shared = {
-        "steps": standing.steps,
-        "seconds": standing.seconds,
-        "steps_per_second": standing.steps_per_second,
+        "steps": progress.steps,
+        "seconds": progress.seconds,
+        "steps_per_second": progress.steps_per_second,
         "eval_return": math.nan,
     }
-    stopped = standing.diverged_seeds
-    return [
-        {"seed": seed} | shared | {name: values[index].item() for name, values in metrics.items()}
-        for index, seed in enumerate(seeds)
-        if seed not in stopped
-    ]
+    return {
+        index: shared | {name: values[index].item() for name, values in metrics.items()}
+        for index in members
+    }
 
 
 def scalars(row: Row) -> dict[str, float]:

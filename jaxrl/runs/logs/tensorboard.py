@@ -9,28 +9,23 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxrl.runs.logs.rows import Row, scalars
+from jaxrl.runs.logs.rows import Logger, Row, scalars
 
 
-class TensorBoardLog:
+def open_tensorboard(folder: Path, earlier: Sequence[Row]) -> Logger:
     """Starts with the rows so far, in place of older files, so that no step shows twice."""
+    file_name = f"events.out.tfevents.{time.time_ns()}.jaxrl"
+    # With this, the "relative" axis shows the run's seconds, whatever pauses it had.
+    clock_zero = time.time() - (earlier[-1]["seconds"] if earlier else 0)
+    for old in folder.glob("seed_*/events.out.tfevents.*.jaxrl"):
+        old.unlink()
 
-    def __init__(self, path: Path, earlier: Sequence[Row]) -> None:
-        self._path, self._file_name = path, f"events.out.tfevents.{time.time_ns()}.jaxrl"
-        # With this, the "relative" axis shows the run's seconds, whatever pauses it had.
-        self._clock_zero = time.time() - (earlier[-1]["seconds"] if earlier else 0)
-        for file in path.glob("seed_*/events.out.tfevents.*.jaxrl"):
-            file.unlink()
-        # Its import need not hold up the first step.
-        if earlier:
-            self(earlier)
-
-    def __call__(self, rows: Sequence[Row]) -> None:
+    def log(rows: Sequence[Row]) -> None:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
         from tensorboardX.proto.summary_pb2 import Summary
 
         for row in rows:
-            path = self._path / f"seed_{row['seed']}" / self._file_name
+            path = folder / f"seed_{row['seed']}" / file_name
             values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars(row).items()]
             events = [Event(step=row["steps"], summary=Summary(value=values))]
             if not path.exists():
@@ -40,8 +35,13 @@ class TensorBoardLog:
                 events = [Event(file_version="brain.Event:2"), start, *events]
             with path.open("ab") as file:
                 for event in events:
-                    event.wall_time = self._clock_zero + row["seconds"]
+                    event.wall_time = clock_zero + row["seconds"]
                     file.write(_record(event.SerializeToString()))
+
+    # Its import need not hold up the first step.
+    if earlier:
+        log(earlier)
+    return log
 
 
 def _record(data: bytes) -> bytes:

@@ -46,8 +46,8 @@ class WandbLog:
                 )
         except wandb.Error as error:
             self.__exit__(RunError)
-            cure = f"; mend that, then `{folder.resume_command}`" if folder else ""
-            raise RunError(f"Weights & Biases cannot start: {error}{cure}") from error
+            remedy = f"; fix that, then `{folder.resume_command}`" if folder else ""
+            raise RunError(f"Weights & Biases cannot start: {error}{remedy}") from error
         # Offline, there is no server to ask how far a run has come, so the folder keeps a note.
         # Online, the note does not count, since the rows that it covers may never have been synced.
         is_offline = any(run.offline for run in self._runs.values())

@@ -1,24 +1,33 @@
-"""One checkpoint: arrays in orbax, by path, beside a JSON index with the files' checksums."""
+"""A run's checkpoints: arrays in orbax, by path, beside a JSON index with checksums."""
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import re
 import shutil
+import warnings
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
 from jaxrl.ops.trees import host_zeros, is_key, named_leaves, replace_leaves
-from jaxrl.runs.standing import Standing
+from jaxrl.runs.config import Config
+from jaxrl.runs.progress import Progress
 from jaxrl.runs.storage.arrays import read_store, write_store
 from jaxrl.runs.storage.files import PARTIAL, read_json, sync, to_json, write_json
-from jaxrl.training import processes
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.training import distributed
+from jaxrl.training.footprint import SavedPart
+from jaxrl.training.loop import RunState
+from jaxrl.training.metrics import MetricSums
 
 # Paths in a checkpoint.
 AGENT, MEMORY = "state.agent", "state.memory"
@@ -29,6 +38,7 @@ _INDEX = "checkpoint.json"
 ADDED_LATER = re.compile(r".*\.((mean|variance|total)_remainder|info\.steps)")
 # The first release kept the observations of a Box of 64-bit integers in 32 bits.
 _WIDENED = (("int32", "float32"), ("uint32", "float32"))
+Content = TypeVar("Content")
 
 
 class DamagedCheckpointError(InputError):
@@ -37,6 +47,26 @@ class DamagedCheckpointError(InputError):
     def __init__(self, path: Path, cause: object) -> None:
         first_line = str(cause).partition("\n")[0][:200]
         super().__init__(f"the checkpoint {path} is damaged: {first_line}")
+
+
+def saved_part(states: RunState, *, with_memory: bool) -> RunState:
+    """The part of the run states that a checkpoint holds."""
+    return states if with_memory else states.replace(memory=None)
+
+
+def what_is_saved(config: Config, folder: RunFolder | None) -> SavedPart:
+    """Picks what a run's checkpoints will hold of its states."""
+    if folder is None:
+        return lambda states: None
+    return functools.partial(saved_part, with_memory=config.run.checkpoint_replay)
+
+
+def checkpoint_tree(
+    states: RunState, sums: MetricSums, best: AgentState, logged: AgentState, progress: Progress
+) -> dict[str, PyTree]:
+    """All that a checkpoint holds. The keys are part of the stored format."""
+    tree = {"state": states, "tally": sums, "best": best}
+    return tree if progress.steps == progress.logged_steps else tree | {"logged": logged}
 
 
 def as_arrays(tree: PyTree) -> dict[str, Any]:
@@ -50,28 +80,28 @@ def to_host(tree: PyTree, seeds: int) -> dict[str, np.ndarray]:
     return {name: np.array(array, order="C")[:seeds] for name, array in as_arrays(tree).items()}
 
 
-def write(path: Path, arrays: dict[str, np.ndarray], standing: Standing) -> None:
+def write(path: Path, arrays: dict[str, np.ndarray], progress: Progress) -> None:
     """Writes a checkpoint. The folder appears only once it is whole and on the disk."""
     partial = _begin(path)
     try:
         _write_stores(partial, arrays, together=False)
-        _publish(partial, path, arrays, standing)
+        _publish(partial, path, arrays, progress)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def write_together(path: Path, arrays: dict[str, Any], standing: Standing) -> None:
+def write_together(path: Path, arrays: dict[str, Any], progress: Progress) -> None:
     """`write` for all processes at once, each with its parts. Any padding is stored too."""
-    with processes.failing_together():
-        if processes.is_leader():
+    with distributed.failing_together():
+        if distributed.is_leader():
             _begin(path)
     partial = path.with_name(path.name + PARTIAL)
     _write_stores(partial, arrays, together=True)
     # Each has read a little of it back, which must be over before it is renamed.
-    processes.gather(None)
-    with processes.failing_together():
-        if processes.is_leader():
-            _publish(partial, path, arrays, standing)
+    distributed.gather(None)
+    with distributed.failing_together():
+        if distributed.is_leader():
+            _publish(partial, path, arrays, progress)
 
 
 def _begin(path: Path) -> Path:
@@ -87,10 +117,10 @@ def _write_stores(partial: Path, arrays: dict[str, Any], *, together: bool) -> N
         write_store(partial / store, {name: arrays[name] for name in names}, together=together)
 
 
-def _publish(partial: Path, path: Path, arrays: dict[str, Any], standing: Standing) -> None:
-    files, seeds = sorted(x for x in partial.rglob("*") if x.is_file()), len(standing.best_steps)
+def _publish(partial: Path, path: Path, arrays: dict[str, Any], progress: Progress) -> None:
+    files, seeds = sorted(x for x in partial.rglob("*") if x.is_file()), len(progress.best_steps)
     index = {
-        "standing": dataclasses.asdict(standing),
+        "standing": dataclasses.asdict(progress),
         "arrays": {name: [x.dtype.name, (seeds, *x.shape[1:])] for name, x in arrays.items()},
         "files": {file.relative_to(partial).as_posix(): _checksum(file) for file in files},
     }
@@ -129,7 +159,7 @@ class Checkpoint:
         self.path = path
         try:
             index = read_json(path / _INDEX)
-            self.standing = Standing.from_json(index["standing"])
+            self.progress = Progress.from_json(index["standing"])
             self.shapes = {name: tuple(shape) for name, (_, shape) in index["arrays"].items()}
             self._dtypes = {name: dtype for name, (dtype, _) in index["arrays"].items()}
             self._checksums = dict(index["files"])
@@ -137,8 +167,8 @@ class Checkpoint:
             raise DamagedCheckpointError(path, f"its {_INDEX} cannot be read") from error
         if index != sealed(index):
             raise DamagedCheckpointError(path, f"its {_INDEX} has changed")
-        if str(self.standing.steps) != path.name.removesuffix(FORMER):
-            raise DamagedCheckpointError(path, f"it says that it is of step {self.standing.steps}")
+        if str(self.progress.steps) != path.name.removesuffix(FORMER):
+            raise DamagedCheckpointError(path, f"it says that it is of step {self.progress.steps}")
 
     def has(self, part: str) -> bool:
         """Says whether any array's path starts with `part`."""
@@ -162,8 +192,8 @@ class Checkpoint:
                 raise DamagedCheckpointError(self.path, error) from error
         return {name: arrays[name][: shape[0]].reshape(shape) for name, shape in shapes.items()}
 
-    def restore(self, like: PyTree, cure: str) -> PyTree:
-        """Reads the leaves that `like` describes, on the host. `cure` is for one that misfits."""
+    def restore(self, like: PyTree, remedy: str) -> PyTree:
+        """Reads the leaves that `like` describes, on the host. `remedy` is for one that misfits."""
         leaves = named_leaves(like)
         wanted = {name: leaf for name, leaf in leaves.items() if not self.predates(name)}
         for name, leaf in wanted.items():
@@ -173,7 +203,7 @@ class Checkpoint:
             if self.shapes.get(name) != stored.shape or not is_alike:
                 raise InputError(
                     f"the checkpoint {self.path} has no {name} "
-                    f"of type {stored.dtype.name}{list(stored.shape)}; {cure}"
+                    f"of type {stored.dtype.name}{list(stored.shape)}; {remedy}"
                 )
         arrays: dict[str, Any] = self.read(wanted)
         for name, leaf in wanted.items():
@@ -195,7 +225,7 @@ class Checkpoint:
 
 
 def _by_store(names: Iterable[str]) -> dict[str, list[str]]:
-    """The replay lies apart, so that a policy opens without a look at it."""
+    """The replay buffer is stored apart, so that a policy opens without a look at it."""
     stores: dict[str, list[str]] = {}
     for name in names:
         stores.setdefault("memory" if name.startswith(f"{MEMORY}.") else "arrays", []).append(name)
@@ -208,3 +238,44 @@ def _checksum(path: Path) -> int:
         while piece := file.read(2**20):
             checksum = zlib.crc32(piece, checksum)
     return checksum
+
+
+def oldest_first(folder: RunFolder) -> list[Path]:
+    """The folders of the run's checkpoints."""
+    paths = [p for p in folder.checkpoints.glob("*") if p.name.removesuffix(FORMER).isdecimal()]
+    return sorted(paths, key=lambda path: (_steps(path), path.suffix != FORMER))
+
+
+def read_newest(folder: RunFolder, read: Callable[[Checkpoint], Content]) -> Content:
+    """Applies `read` to the newest checkpoint that is not damaged, and warns of those that are."""
+    damage: list[DamagedCheckpointError] = []
+    for path in reversed(oldest_first(folder)):
+        try:
+            content = read(Checkpoint(path))
+        except DamagedCheckpointError as error:
+            if not path.exists():  # The run is under way, and has just replaced it.
+                return read_newest(folder, read)
+            damage.append(error)
+            continue
+        for fault in damage:
+            warnings.warn(f"{fault}; using the one of step {_steps(path):,}", stacklevel=2)
+        return content
+    if damage:
+        raise InputError(f"{damage[0]}; no other is whole, but --config can rerun the run")
+    if folder.summary.exists():
+        raise InputError(f"the run in {folder} has lost its checkpoints, but --config can rerun it")
+    raise InputError(f"the run in {folder} has no checkpoint yet")
+
+
+def tidy(folder: RunFolder, steps: int) -> None:
+    """Drops half-written checkpoints, and sets those beyond `steps` aside as damaged."""
+    for path in folder.checkpoints.glob(f"*{PARTIAL}"):
+        shutil.rmtree(path)
+    for path in oldest_first(folder):
+        if _steps(path) > steps:
+            names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
+            path.rename(next(name for name in names if not name.exists()))
+
+
+def _steps(path: Path) -> int:
+    return int(path.name.removesuffix(FORMER))

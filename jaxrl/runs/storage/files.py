@@ -1,19 +1,40 @@
-"""Strict JSON, and writes that a kill or a power cut leaves whole or absent."""
+"""Writes that a kill leaves whole or absent, to places that are safe to write; strict JSON."""
 
 import contextlib
 import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jaxrl.core.errors import InputError
+from jaxrl.core.errors import InputError, RunError
+from jaxrl.core.values import read_path
 
 PARTIAL = ".partial"
 # A `Path` keeps only one slash of gs://bucket. A single letter is a drive on Windows.
 _URL = re.compile(r"[A-Za-z][\w+.:-]+:(/|$)")
+# The files that mark a folder as a run or a sweep.
+_MARKERS = {"manifest.json": "run", "sweep.json": "sweep"}
+# What jaxrl itself keeps in such a folder.
+_RESERVED = {
+    *_MARKERS,
+    ".lock",
+    "best.json",
+    "checkpoints",
+    "config.json",
+    "curve.png",
+    "goals",
+    "metrics.jsonl",
+    "progress.json",
+    "ranking.json",
+    "ranking.png",
+    "summary.json",
+    "tensorboard",
+    "wandb",
+}
 
 
 def refuse_url(path: str | Path) -> None:
@@ -85,3 +106,74 @@ def _without_nan(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def check_file(path: str | Path) -> Path:
+    """Refuses a path that `saving` cannot or must not write. Call it before slow work."""
+    file = _check_place(path)
+    if file.is_dir() or str(path).endswith(("/", os.sep)):
+        raise InputError(f"{path} is a folder; name a file")
+    if file.exists() and not (file.is_file() and os.access(file, os.W_OK)):
+        raise InputError(f"{file} is read-only or no regular file; choose another name")
+    _check_writable(file, _resolved(file).parent)
+    return file
+
+
+def check_empty_folder(path: str | Path) -> Path:
+    """Refuses a place that holds anything, or that cannot or must not be written."""
+    folder = _check_place(path)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is no empty folder; choose a new one")
+    _check_writable(folder, _resolved(folder))
+    return folder
+
+
+@contextlib.contextmanager
+def saving(path: str | Path) -> Iterator[BinaryIO]:
+    """Opens a file that replaces `path` once it is whole. Missing folders are made."""
+    # A symbolic link stays, and leads to the new file.
+    target = _resolved(check_file(path))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as file:
+            yield file
+            if target.exists():
+                shutil.copymode(target, file.name)
+    except OSError as error:
+        cause = error.strerror or error
+        raise RunError(f"cannot write {path}: {cause}; fix that or choose another path") from error
+
+
+def _check_place(path: str | Path) -> Path:
+    """Refuses URLs, and the files of runs and sweeps, also behind a symbolic link."""
+    refuse_url(path)
+    place = read_path(path)
+    # A run's checkpoints may themselves be a link to another disk.
+    for spelling in (Path(os.path.normpath(place.absolute())), _resolved(place)):
+        for part in (spelling, *spelling.parents):
+            # Some file systems ignore case.
+            if part.name.lower() in _RESERVED and (kind := _kind_of(part.parent)):
+                raise InputError(
+                    f"{part.name} belongs to the {kind} in {part.parent}; choose another name"
+                )
+    return place
+
+
+def _kind_of(folder: Path) -> str | None:
+    """Whether a folder holds a "run" or a "sweep". Other programs write a manifest.json too."""
+    for name, kind in _MARKERS.items():
+        with contextlib.suppress(InputError):
+            if "format_version" in read_json(folder / name):
+                return kind
+    return None
+
+
+def _check_writable(path: Path, folder: Path) -> None:
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"cannot write {path}: {nearest} is no folder that you may write in")
+
+
+def _resolved(path: Path) -> Path:
+    """Unlike `Path.resolve`, this does not raise for a loop of links."""
+    return Path(os.path.realpath(path))

@@ -18,9 +18,8 @@ from jaxrl.core.values import read_path
 from jaxrl.runs.config import Config
 from jaxrl.runs.storage.arrays import is_plain
 from jaxrl.runs.storage.files import read_json, refuse_url, write_json
-from jaxrl.runs.stored_config import decode_config, encode_config
-from jaxrl.runs.stored_spec import decode_spec, encode_spec
-from jaxrl.training import processes
+from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
+from jaxrl.training import distributed
 
 FORMAT_VERSION = 1
 # Marks the folder of a sweep.
@@ -30,7 +29,7 @@ _SECONDS_TO_SHOW = 60
 
 
 class RunFolder:
-    """Knows where each part of a run lies, and never writes over another run."""
+    """Knows where each part of a run is, and never writes over another run."""
 
     def __init__(self, path: str | Path, part_of: "RunFolder | None" = None) -> None:
         refuse_url(path)
@@ -77,11 +76,11 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keeps other writers out. The system frees the lock when its process ends, however."""
         lock = filelock.FileLock(self.path / ".lock")
-        if processes.are_several() and not is_plain(self.path):
+        if distributed.are_several() and not is_plain(self.path):
             raise InputError(f"several processes cannot save in {self.path}; avoid []*?\\ in it")
         try:
-            with processes.failing_together():
-                if processes.is_leader():
+            with distributed.failing_together():
+                if distributed.is_leader():
                     self._acquire(lock)
             yield
         finally:
@@ -95,9 +94,11 @@ class RunFolder:
         except OSError as error:
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             cause = "the disk is full" if is_full else error.strerror or error
-            cure = f"; its checkpoints so far are whole, so mend that, then `{self.resume_command}`"
+            remedy = (
+                f"; its checkpoints so far are whole, so fix that, then `{self.resume_command}`"
+            )
             has_begun = self._whole.config.exists() or self._whole.sweep.exists()
-            raise RunError(f"cannot write {what} in {self}: {cause}{cure * has_begun}") from error
+            raise RunError(f"cannot write {what} in {self}: {cause}{remedy * has_begun}") from error
 
     def create(self, config: Config, spec: EnvSpec) -> None:
         """Starts a run in the locked folder."""
@@ -110,11 +111,11 @@ class RunFolder:
 
     def start_on_leader(self, create: Callable[[], None]) -> None:
         """Lets the leader `create` the first files, and checks that all processes see them."""
-        with processes.failing_together():
-            if processes.is_leader():
+        with distributed.failing_together():
+            if distributed.is_leader():
                 create()
         deadline = time.monotonic() + _SECONDS_TO_SHOW
-        with processes.failing_together():
+        with distributed.failing_together():
             while not (self.config.exists() or self.sweep.exists()):
                 if time.monotonic() > deadline:
                     raise InputError(f"{self.path} is not the folder that process 0 sees; share it")

@@ -6,17 +6,21 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.spaces import ArraySpace, Box, map_space
+from jaxrl.core.spaces import ArraySpace, Box, Space, map_space
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Transition
+from jaxrl.memory.frames import Frames
+from jaxrl.memory.replay import Cursor, ReplayState, contents
 from jaxrl.ops.trees import named_leaves, replace_leaves
-from jaxrl.runs.storage.destination import saving
+from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint, read_newest
+from jaxrl.runs.storage.files import check_file, saving
+from jaxrl.runs.storage.folder import RunFolder
 
 # Our name first, then those of common offline datasets.
 _NAMES = {
@@ -32,12 +36,8 @@ _ROUNDING = 1e-4
 _HEADER_BYTES = 2**14
 
 
-class _Header(NamedTuple):
-    """What a member of the archive says of its array."""
-
-    member: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
+# What a member of the archive says of its array: the member's name, the shape and the dtype.
+_Header = tuple[str, tuple[int, ...], np.dtype]
 
 
 def write_replay_file(path: Path, held: Transition, spec: EnvSpec) -> int:
@@ -55,7 +55,7 @@ def write_replay_file(path: Path, held: Transition, spec: EnvSpec) -> int:
 
 
 def read_replay_file(path: Path, spec: EnvSpec, length: int, num_envs: int) -> Transition:
-    """Reads and checks a file, and lays it out as `[time, env]` for a replay of that size."""
+    """Reads and checks a file, and lays it out as `[time, env]` for a buffer of that size."""
     check_single_agent(spec)
     parts = map_space(lambda part: part, spec.observation_space)
     observed = {"obs": parts, "next_obs": parts}
@@ -106,19 +106,20 @@ def _read_arrays(path: Path, spaces: dict[str, ArraySpace], capacity: int) -> di
     """Checks all headers first: a small file can claim, or unpack to, arrays of any size."""
     with _opened(path) as archive:
         headers = _read_headers(path, archive, list(spaces))
-        count = (headers["reward"].shape or (1,))[0]
+        _, reward_shape, _ = headers["reward"]
+        count = (reward_shape or (1,))[0]
         if count < 1:
             raise InputError(f"{path} holds {count:,} transitions")
         if count > capacity:
             raise InputError(
-                f"{path} holds {count:,} transitions; the replay takes {capacity:,}, so raise "
-                "replay_size"
+                f"{path} holds {count:,} transitions; the replay buffer takes {capacity:,}, so "
+                "raise replay_size"
             )
         for name, header in headers.items():
             _check_header(f"{name} in {path}", header, (count, *spaces[name].shape))
         arrays = {}
-        for name, header in headers.items():
-            with archive.open(header.member) as member:
+        for name, (member_name, _, _) in headers.items():
+            with archive.open(member_name) as member:
                 array = np.lib.format.read_array(member, allow_pickle=False)
             arrays[name] = array.reshape(count, *spaces[name].shape)
     return arrays
@@ -161,7 +162,7 @@ def _read_header(archive: zipfile.ZipFile, member: str) -> _Header:
         shape, _, dtype = np.lib.format.read_array_header_1_0(start)
     else:
         shape, _, dtype = np.lib.format.read_array_header_2_0(start)
-    return _Header(member, shape, dtype)
+    return member, shape, dtype
 
 
 def _aliases(name: str) -> list[str]:
@@ -170,12 +171,11 @@ def _aliases(name: str) -> list[str]:
 
 
 def _check_header(name: str, header: _Header, shape: tuple[int, ...]) -> None:
+    _, found, dtype = header
     # A column of single numbers comes as [n] or as [n, 1].
-    is_shaped = [n for n in header.shape if n != 1] == [n for n in shape if n != 1]
-    if not is_shaped or header.shape[:1] != shape[:1] or header.dtype.kind not in "biuf":
-        raise InputError(
-            f"{name} must be numbers of the shape {shape}, not {header.dtype} of {header.shape}"
-        )
+    is_shaped = [n for n in found if n != 1] == [n for n in shape if n != 1]
+    if not is_shaped or found[:1] != shape[:1] or dtype.kind not in "biuf":
+        raise InputError(f"{name} must be numbers of the shape {shape}, not {dtype} of {found}")
 
 
 def _checked(name: str, array: np.ndarray, space: ArraySpace, is_bounded: bool) -> np.ndarray:
@@ -195,7 +195,7 @@ def _checked(name: str, array: np.ndarray, space: ArraySpace, is_bounded: bool) 
 
 
 def _in_columns(rows: Transition, num_envs: int) -> Transition:
-    """Cuts `[row]` transitions into `num_envs` columns, with holes to fill up the last."""
+    """Cuts `[row]` transitions into `num_envs` columns, with invalid ones to fill up the last."""
     length = -(-len(rows.valid) // num_envs)
 
     def lay_out(leaf: np.ndarray) -> np.ndarray:
@@ -206,3 +206,36 @@ def _in_columns(rows: Transition, num_envs: int) -> Transition:
     columns: Any = jax.tree.map(lay_out, rows)
     columns.truncated[-1] |= columns.valid[-1] & ~columns.terminated[-1]
     return Transition(*columns)
+
+
+def export_replay(folder: RunFolder, seed_index: int, path: Path) -> int:
+    """Writes a seed's replay buffer to a new `.npz` file, and returns its length."""
+    if check_file(path).exists():
+        raise InputError(f"{path} exists already; choose another name")
+
+    def read(checkpoint: Checkpoint) -> Transition:
+        if not checkpoint.has(f"{MEMORY}.storage"):
+            raise InputError(
+                f"the run in {folder} has no replay buffer: its agent uses none, "
+                "or it was trained with checkpoint_replay=false"
+            )
+        arrays = checkpoint.read(name for name in checkpoint.shapes if name.startswith(MEMORY))
+        own = {name.removeprefix(f"{MEMORY}."): x[seed_index] for name, x in arrays.items()}
+        return _held(spec.observation_space, own)
+
+    spec = folder.read_spec()
+    check_single_agent(spec)
+    held = read_newest(folder, read)
+    return write_replay_file(path, held, spec)
+
+
+def _held(space: Space, arrays: dict[str, Any]) -> Transition:
+    """The transitions in a buffer's arrays, which are named by their dotted paths."""
+    leaf: Any = 0
+    obs, frames, kept = map_space(lambda _: leaf, space), None, None
+    if "frames.ages" in arrays:
+        frames = Frames(space, arrays["frames.ages"].shape[-1])
+        obs, kept = frames.without_stacks(obs), jax.eval_shape(lambda: frames.init(1, 1))
+    rows = Transition(obs, leaf, leaf, obs, leaf, leaf, leaf)
+    layout = ReplayState(rows, Cursor(leaf, leaf), frames=kept)
+    return contents(replace_leaves(layout, arrays), frames)

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.core.types import PyTree
-from jaxrl.runs.standing import Standing
+from jaxrl.runs.progress import Progress
 from jaxrl.runs.storage import checkpoint
-from jaxrl.runs.storage.checkpoints import oldest_first
+from jaxrl.runs.storage.checkpoint import oldest_first
 from jaxrl.runs.storage.files import sync
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.training import processes
+from jaxrl.training import distributed
 
 # The default cadence: every half minute, unless saving would take over a thirtieth of the time.
 _SECONDS_BETWEEN = 30.0
@@ -36,18 +36,18 @@ class Saver:
         """Says whether the clock calls for a checkpoint."""
         return self._job is None and time.monotonic() >= self._due_at
 
-    def save(self, tree: PyTree, standing: Standing) -> None:
+    def save(self, tree: PyTree, progress: Progress) -> None:
         """Returns as soon as it has a copy of `tree`, which a thread then writes."""
         self.wait()
         began = time.monotonic()
-        if processes.are_several():
+        if distributed.are_several():
             # A thread's exchanges would mix with those of training.
-            self._write(checkpoint.as_arrays(tree), standing, began)
+            self._write(checkpoint.as_arrays(tree), progress, began)
             return
         # Two threads that import the same packages may each see them half done.
         importlib.import_module("orbax.checkpoint")
-        arrays = checkpoint.to_host(tree, len(standing.best_steps))
-        self._job = self._pool.submit(self._write, arrays, copy.deepcopy(standing), began)
+        arrays = checkpoint.to_host(tree, len(progress.best_steps))
+        self._job = self._pool.submit(self._write, arrays, copy.deepcopy(progress), began)
 
     def check(self) -> None:
         """Raises the error of a save that has failed."""
@@ -64,15 +64,15 @@ class Saver:
         """Lets the save under way end, come what may."""
         self._pool.shutdown()
 
-    def _write(self, arrays: dict[str, Any], standing: Standing, began: float) -> None:
+    def _write(self, arrays: dict[str, Any], progress: Progress, began: float) -> None:
         folder = self._folder
-        write = checkpoint.write_together if processes.are_several() else checkpoint.write
+        write = checkpoint.write_together if distributed.are_several() else checkpoint.write
         with folder.writing("a checkpoint"):
             # A resume does not log again what came before its checkpoint.
-            for log in self._logs if processes.is_leader() else ():
+            for log in self._logs if distributed.is_leader() else ():
                 sync(log)
-            write(folder.checkpoints / str(standing.steps), arrays, standing)
-            for path in oldest_first(folder)[: -self._keep] if processes.is_leader() else ():
+            write(folder.checkpoints / str(progress.steps), arrays, progress)
+            for path in oldest_first(folder)[: -self._keep] if distributed.is_leader() else ():
                 checkpoint.remove(path)
         # orbax's garbage keeps the mapping alive, and the arrays may be gigabytes.
         arrays.clear()

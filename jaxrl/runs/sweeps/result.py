@@ -1,4 +1,4 @@
-"""A sweep's outcome, fresh from training or opened from its folder."""
+"""A sweep's result, fresh from training or opened from its folder."""
 
 import math
 from pathlib import Path
@@ -16,14 +16,14 @@ from jaxrl.runs.storage.files import replacing, write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.sweeps.record import BEST, PICTURE, RANKING, Record
 from jaxrl.runs.views import ranking as views
-from jaxrl.runs.views.intervals import with_interval
+from jaxrl.runs.views.experiments import with_interval
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class Sweep:
-    """The outcome of `jaxrl.sweep`, `jaxrl.resume_sweep` or `jaxrl.load_sweep`.
+    """The result of `jaxrl.sweep`, `jaxrl.resume_sweep` or `jaxrl.load_sweep`.
 
     It prints as the ranked table.
 
@@ -79,7 +79,7 @@ class Sweep:
         return self._runs[name] if self.path is None else load(self.path / name, **self._own_code)
 
     def policy(self, trial: int | None = None, seed: int | None = None) -> Policy:
-        """The noise-free policy of a member, by default the best trial's first seed."""
+        """The deterministic policy of a member, by default the best trial's first seed."""
         return self.run(trial, seed).policy(seed)
 
     def plot(self, path: str | Path | None = None) -> "Figure":

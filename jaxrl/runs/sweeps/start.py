@@ -13,16 +13,16 @@ from jaxrl.core.interrupts import interruptible
 from jaxrl.core.values import SEED, SIZE, read_value
 from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.output import Callback
-from jaxrl.runs.start import creating, free_folder, gather_settings
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import decode_config, encode_config, has_objects
 from jaxrl.runs.sweeps.record import Record
 from jaxrl.runs.sweeps.result import Sweep, write_outcome
-from jaxrl.runs.sweeps.runner import SweepRunner
 from jaxrl.runs.sweeps.search import trial_settings
 from jaxrl.runs.sweeps.trials import Trial, building_once, resolve_trials, setting_kinds
-from jaxrl.training import processes
-from jaxrl.training.devices import still_available
+from jaxrl.runs.sweeps.waves import SweepPlan
+from jaxrl.runs.train import creating, free_folder, gather_settings
+from jaxrl.training import distributed
+from jaxrl.training.sharding import still_available
 
 _OPTIONS = ("devices", "wave_size")
 
@@ -67,7 +67,8 @@ def sweep(
         config: As for `train`. It may also have the four arguments above.
         out: A folder for the sweep. Without one, nothing is written.
         progress: As for `train`.
-        callback: As for `train`. Each row also has its `trial`.
+        callback: As for `train`. Each row also has its `trial`. Returning `False` saves and stops
+            the whole sweep, which `resume_sweep` continues.
         **settings: As for `train`; all trials have them.
     """
     for name, search in {"grid": grid, "random": random}.items():
@@ -107,6 +108,9 @@ def plan_sweep(search: Search) -> tuple[list[Trial], Record]:
     options = {x: read_value(x, shared.pop(x, None), int | None, SIZE) for x in _OPTIONS}
     trials = resolve_trials(search.algorithm, search.env, shared, search.own)
     configs = [encode_config(trial.config) for trial in trials]
+    for name in ("stop_at_return", "max_seconds"):
+        if any(config[name] is not None for config in configs):
+            raise InputError(f"a sweep ranks trials after equal steps, so it takes no {name}")
     return trials, Record.of(list(search.own[0]), configs, **options)
 
 
@@ -124,9 +128,9 @@ def start_sweep(
         if any(has_objects(record.config(trial.number).get(name)) for trial in trials):
             raise InputError(f"a folder cannot hold the objects swept as {name}; leave out `out`")
     _require_same(record, folder)
-    runner = SweepRunner(trials, record, folder, progress=progress, callback=callback)
+    plan = SweepPlan(trials, record, folder, progress=progress, callback=callback)
     with creating(folder, lambda: record.create(folder)) if folder else contextlib.nullcontext():
-        return _run(runner, record, folder, own_code)
+        return _run(plan, record, folder, own_code)
 
 
 @interruptible
@@ -161,9 +165,9 @@ def resume_sweep(
         _require_same(record, folder)
         with folder.expecting_keys(folder.sweep):
             trials = _stored_trials(record, agent, env)
-        runner = SweepRunner(trials, record, folder, progress=progress, callback=callback)
+        plan = SweepPlan(trials, record, folder, progress=progress, callback=callback)
         folder.start_on_leader(lambda: record.write_plan(folder))
-        return _run(runner, record, folder, {"agent": agent, "env": env})
+        return _run(plan, record, folder, {"agent": agent, "env": env})
 
 
 def _take_table(settings: dict[str, Any], table: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -189,15 +193,15 @@ def _stored_trials(record: Record, agent: Agent[Any] | None, env: EnvLike) -> li
 def _require_same(record: Record, folder: RunFolder | None) -> None:
     trials = zlib.crc32(json.dumps(record.trials).encode())
     own = {"devices": record.devices, "wave_size": record.wave_size, "out": folder and str(folder)}
-    processes.require_same(record.shared | own | {"the trials' checksum": trials})
+    distributed.require_same(record.shared | own | {"the trials' checksum": trials})
 
 
 def _run(
-    runner: SweepRunner, record: Record, folder: RunFolder | None, own_code: dict[str, Any]
+    plan: SweepPlan, record: Record, folder: RunFolder | None, own_code: dict[str, Any]
 ) -> Sweep:
-    runner.run()
-    outcome = Sweep(record, folder, runner.runs, **own_code)
-    with processes.failing_together():
-        if folder and processes.is_leader():
-            write_outcome(outcome, folder)
-    return outcome
+    plan.train()
+    result = Sweep(record, folder, plan.runs, **own_code)
+    with distributed.failing_together():
+        if result.finished and folder and distributed.is_leader():
+            write_outcome(result, folder)
+    return result

@@ -1,6 +1,5 @@
 """A sweep's trials, the groups of them that share a compilation, and the waves of a group."""
 
-import dataclasses
 import json
 import typing
 from collections.abc import Callable, Sequence
@@ -33,14 +32,6 @@ class Part(NamedTuple):
     trial: int
     seed: int
     num_seeds: int
-
-
-@dataclasses.dataclass
-class TrialGroup:
-    """Trials that differ only in the `traced` settings."""
-
-    trials: list[Trial]
-    traced: set[str]
 
 
 def setting_kinds(algorithm: str | Agent[Any]) -> dict[str, Any]:
@@ -76,19 +67,22 @@ def building_once(build: Callable[[dict[str, Any]], AnyEnv]) -> Callable[[dict[s
     return build_once
 
 
-def group_trials(trials: Sequence[Trial]) -> list[TrialGroup]:
-    """In the order of their first trials."""
+def group_trials(trials: Sequence[Trial]) -> list[list[Trial]]:
+    """Groups of trials that differ only in traced settings, in the order of their first trials."""
     programs: list[Any] = []
-    groups: list[TrialGroup] = []
+    groups: list[list[Trial]] = []
     for trial in trials:
         if (program := _static_part(trial)) not in programs:
             programs.append(program)
-            groups.append(TrialGroup([], set()))
-        group = groups[programs.index(program)]
-        group.trials.append(trial)
-        first, own = _traced_part(group.trials[0]), _traced_part(trial)
-        group.traced |= {name for name in own if own[name] != first[name]}
+            groups.append([])
+        groups[programs.index(program)].append(trial)
     return groups
+
+
+def swept_settings(group: Sequence[Trial]) -> set[str]:
+    """The traced settings in which a group's trials differ."""
+    first, *others = map(_traced_part, group)
+    return {name for other in others for name in other if other[name] != first[name]}
 
 
 def plan_waves(pending: Sequence[Part], most_members: int) -> list[list[Part]]:

@@ -9,8 +9,7 @@ import numpy as np
 from jaxrl.core.errors import InputError, refuse_unknown
 from jaxrl.core.values import read_value
 from jaxrl.runs.views.drawing import AS_TYPED, check_picture, save, shortened
-from jaxrl.runs.views.experiments import Experiment, History, group, names
-from jaxrl.runs.views.intervals import with_interval
+from jaxrl.runs.views.experiments import Experiment, History, group, names, with_interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -95,7 +94,7 @@ def _describe(experiments: list[Experiment], metric: str | None) -> tuple[str, s
     if metric:
         return title, metric, [_Curve(only, metric, metric, "C0")]
     training = _Curve(only, "episode_return", "training, with exploration", "tab:gray")
-    evaluation = _Curve(only, "eval_return", "evaluation, noise-free", "C0")
+    evaluation = _Curve(only, "eval_return", "evaluation, deterministic", "C0")
     return title, "episode return", [training, evaluation]
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.text import printable
-from jaxrl.runs.storage.destination import check_file, saving
+from jaxrl.runs.storage.files import check_file, saving
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

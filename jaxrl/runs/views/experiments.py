@@ -1,4 +1,4 @@
-"""Sorts runs into experiments, whose seeds make one curve, and names them."""
+"""Sorts runs into experiments, names them, and aggregates their seeds."""
 
 import dataclasses
 import os
@@ -16,6 +16,7 @@ _INCIDENTAL = (
     "seed", "num_seeds", "checkpoint_every", "keep_checkpoints", "checkpoint_replay",
     "wandb_project", "devices",
 )  # fmt: skip
+_RESAMPLES = 2000
 
 
 class History(NamedTuple):
@@ -112,3 +113,21 @@ def _differences(experiment: Experiment, experiments: Sequence[Experiment]) -> s
 
 def _essence(config: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in config.items() if name not in _INCIDENTAL}
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """The mean along the last axis without the lowest and highest quarters, each rounded down."""
+    # SciPy's `trim_mean` does the same, but importing it would add about a second to every run.
+    count = values.shape[-1]
+    mean: np.ndarray = np.sort(values)[..., count // 4 : count - count // 4].mean(axis=-1)
+    return mean
+
+
+def with_interval(values: np.ndarray) -> tuple[float, float, float]:
+    """The interquartile mean of `[seed]` values, and its 95% bootstrap interval.
+
+    After Agarwal et al. 2021, arXiv:2108.13264.
+    """
+    resamples = np.random.default_rng(0).choice(values, (_RESAMPLES, len(values)))
+    low, high = np.percentile(interquartile_mean(resamples), [2.5, 97.5])
+    return float(interquartile_mean(values)), float(low), float(high)

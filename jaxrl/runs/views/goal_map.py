@@ -14,7 +14,7 @@ from jaxrl.envs.registry import AnyEnv
 from jaxrl.ops.trees import take
 from jaxrl.runs.config import Config
 from jaxrl.runs.views.drawing import AS_TYPED, check_picture, save, shortened
-from jaxrl.training.goal_rates import rate_seeds
+from jaxrl.training.evaluate import rate_seeds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +24,7 @@ _NAME = "a map of goals"
 
 
 def can_be_mapped(env: AnyEnv) -> bool:
-    """Of an environment that takes goals."""
+    """Says so of an environment that takes goals."""
     space = goal_space(env.spec, _NAME)
     return (
         space.shape == (2,)
@@ -34,7 +34,7 @@ def can_be_mapped(env: AnyEnv) -> bool:
 
 
 class GoalMap:
-    """Plays one noise-free episode for the middle of each cell of a grid."""
+    """Plays one deterministic episode for the middle of each cell of a grid."""
 
     def __init__(self, config: Config, env: AnyEnv) -> None:
         check_takes_goals(env, _NAME)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl.core.text import as_typed, printable
 from jaxrl.runs.stored_config import OBJECT
 from jaxrl.runs.views.drawing import AS_TYPED, check_picture, save, shortened
-from jaxrl.runs.views.markup import as_block, as_picture, as_table, escaped
+from jaxrl.runs.views.html import as_block, as_picture, as_table, escaped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

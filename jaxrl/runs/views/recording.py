@@ -5,6 +5,7 @@ import dataclasses
 import html
 import io
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,13 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import Key
 from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.envs.registry import AnyEnv
 from jaxrl.envs.wrappers import steps_per_action, unwrapped
-from jaxrl.runs.storage.destination import check_file, saving
-from jaxrl.runs.views.markup import data_url
-from jaxrl.training.evaluation import record_episode
-from jaxrl.training.host.evaluation import film_on_host
+from jaxrl.runs.storage.files import check_file, saving
+from jaxrl.runs.views.html import data_url
+from jaxrl.training.evaluate import record_episode
+from jaxrl.training.host.evaluate import film_on_host
 
 _MAX_STEPS = 2000
 # Browsers play frames shorter than this ten times slower.
@@ -63,22 +65,23 @@ def record(
     state: AgentState,
     env: AnyEnv,
     key: Key,
+    env_statistics: Sequence[Statistics],
     *,
     explore: bool,
     path: str | Path | None,
 ) -> Recording:
     """Plays one episode, and saves it if a path is given."""
-    inner = env if isinstance(env, HostEnv) else unwrapped(env)
-    suffix = ".html" if hasattr(inner, "viewer") else ".gif"
-    if not (isinstance(inner, HostEnv) or suffix == ".html" or hasattr(inner, "render")):
-        raise InputError(
-            f"to be drawn, {type(inner).__name__} needs a method render(state, params)"
-        )
-    if path is not None:
-        _check_path(path, suffix)
     if isinstance(env, HostEnv):
+        _check_path(path, ".gif")
+        env = env.for_evaluation(1, env_statistics)
         recording = _record_on_host(agent, state, env, key, explore)
     else:
+        inner = unwrapped(env)
+        if not (hasattr(inner, "viewer") or hasattr(inner, "render")):
+            raise InputError(
+                f"to be drawn, {type(inner).__name__} needs a method render(state, params)"
+            )
+        _check_path(path, ".html" if hasattr(inner, "viewer") else ".gif")
         recording = _record_compiled(agent, state, env, key, explore)
     if path is not None:
         recording.save(path)
@@ -140,6 +143,6 @@ class _Film:
         return file.getvalue()
 
 
-def _check_path(path: str | Path, suffix: str) -> None:
-    if check_file(path).suffix.lower() != suffix:
+def _check_path(path: str | Path | None, suffix: str) -> None:
+    if path is not None and check_file(path).suffix.lower() != suffix:
         raise InputError(f"this environment is recorded as {suffix}, so {path} must end in that")

@@ -1,6 +1,5 @@
-"""The pure functions that a run on host environments compiles, over the members of a device."""
+"""The pure functions that a run on Python environments compiles, over the members of a device."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,20 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.agents.state import AgentState
-from jaxrl.core.goals import Question, Verdict
+from jaxrl.core.goals import RelabelRequest, RelabelResult
 from jaxrl.core.spaces import zeros
 from jaxrl.core.types import PyTree
 from jaxrl.envs.host.episodes import Figures
+from jaxrl.memory.hindsight import Hindsight, Proposal
 from jaxrl.ops.packing import Packing
-from jaxrl.ops.trees import merge_leading_axes
-from jaxrl.training.host.collection import Draft, HostCollector
-from jaxrl.training.layout import Layout
-from jaxrl.training.loop import Block, Loop, RunState
-from jaxrl.training.members import Members
-from jaxrl.training.programs import split
-from jaxrl.training.report import findings
-from jaxrl.training.seeds import over_seeds
-from jaxrl.training.tally import Tally
+from jaxrl.ops.trees import merge_leading_axes, take
+from jaxrl.training.host.collect import Draft, HostCollector
+from jaxrl.training.loop import Loop, RunState, update_keys
+from jaxrl.training.metrics import MetricSums
+from jaxrl.training.population import Population, over_seeds
+from jaxrl.training.sharding import Layout
+from jaxrl.training.trainer import diagnose, split
 
 Packed = list[jax.Array]
 
@@ -29,77 +27,88 @@ Packed = list[jax.Array]
 class HostCalls:
     """After `begin`, each chunk is `enter`, `act` per step, `learn` per iteration, and `leave`.
 
-    With HER, `ask` comes before `learn`, which then takes the environment's verdicts.
-    Within a chunk, the members, the states and the tally travel packed; the drafts always do. All
+    With a relabelling memory, `ask` comes before `learn`: it draws for all of an iteration's
+    updates, so that Python computes their rewards in one call.
+    Within a chunk, the population, the states and the sums travel packed; the drafts always do. All
     members share one batch of environments, in which each has `num_envs` copies in a row.
     """
 
-    # What a device holds shows only once `begin` and `enter` are traced.
+    # These show only once `begin` and `enter` are traced.
     _drafts: Packing
     _run: Packing
+    _relabels: bool
 
     def __init__(self, loop: Loop) -> None:
-        assert isinstance(loop.collector, HostCollector)
-        self._loop, self._collector = loop, loop.collector
+        self._loop = loop
+        self._collector: HostCollector = loop.collector
 
     def trace(
-        self, layout: Layout, members: Members, shapes: RunState, tally: Tally
+        self, layout: Layout, population: Population, shapes: RunState, sums: MetricSums
     ) -> dict[str, Any]:
         """The calls by name, ready to be lowered. The arguments are as the devices have them."""
-        loop, own, lies = self._loop, layout.by_member, layout.of_states(shapes)
+        spec = self._loop.env.spec
+        by_member = layout.by_member
+        specs = layout.state_specs(shapes)
         # Each device has packed arrays of its own, as it has its own copies of the environment.
-        apart, takes = layout.along(0), (own, *split(lies))
-        begin = layout.jit(self.begin, takes, (lies, apart), donate=1).trace(
-            members, *split(shapes)
-        )
-        enter = layout.jit(self.enter, (*takes, own), apart, donate=1).trace(
-            members, *split(shapes), tally
-        )
-        run, drafts, count = enter.out_info, begin.out_info[1], layout.slots * loop.num_envs
-        steps = members.shared.agent.update_every
-        obs, next_obs = (
-            jax.eval_shape(functools.partial(zeros, loop.env.spec.observation_space, *axes))
-            for axes in ((count,), (steps, count))
-        )
-        figures = jax.ShapeDtypeStruct((Figures.rows(loop.env.spec), steps, count), np.float32)
-        answers = layout.along(1), layout.along(2)
-        lie, given = (apart, apart, *answers), (run, drafts, next_obs, figures)
-        calls, judged = {}, None
-        if loop.relabeller:
-            calls["ask"] = layout.jit(self.ask, lie, apart, donate=0).trace(*given)
-            _, blocks, questions = calls["ask"].out_info
-            flags = questions.is_asked
-            judged = blocks, Verdict(jax.ShapeDtypeStruct(flags.shape, np.float32), flags)
-        return calls | {
-            "learn": layout.jit(self.learn, (*lie, apart), apart, donate=0).trace(*given, judged),
-            "act": layout.jit(self.act, (apart,) * 4, apart, donate=1).trace(
-                run, drafts, obs, jax.ShapeDtypeStruct((count,), bool)
-            ),
-            "leave": layout.jit(self.leave, (apart, own), (lies, own), donate=0).trace(
-                run, shapes.agent
-            ),
-            "enter": enter,
-            "begin": begin,
+        by_device = layout.along(0)
+        takes = by_member, *split(specs)
+        begin = layout.jit(self.begin, takes, (specs, by_device), donate=1)
+        enter = layout.jit(self.enter, (*takes, by_member), by_device, donate=1)
+        calls = {
+            "begin": begin.trace(population, *split(shapes)),
+            "enter": enter.trace(population, *split(shapes), sums),
         }
+        run = calls["enter"].out_info
+        _, drafts = calls["begin"].out_info
+
+        copies = layout.slots * self._loop.num_envs
+        steps = self._loop.steps_per_iteration // self._loop.num_envs
+        obs = jax.eval_shape(lambda: zeros(spec.observation_space, copies))
+        is_fresh = jax.ShapeDtypeStruct((copies,), bool)
+        act = layout.jit(self.act, (by_device,) * 4, by_device, donate=1)
+        calls["act"] = act.trace(run, drafts, obs, is_fresh)
+
+        next_obs = jax.eval_shape(lambda: zeros(spec.observation_space, steps, copies))
+        figures = jax.ShapeDtypeStruct((Figures.rows(spec), steps, copies), np.float32)
+        iteration = run, drafts, next_obs, figures
+        iteration_specs = by_device, by_device, layout.along(1), layout.along(2)
+        relabelled = None
+        if self._relabels:
+            ask = layout.jit(self.ask, iteration_specs, by_device, donate=0)
+            calls["ask"] = ask.trace(*iteration)
+            _, proposals, requests = calls["ask"].out_info
+            flags = requests.is_needed
+            rewards = jax.ShapeDtypeStruct(flags.shape, np.float32)
+            relabelled = proposals, RelabelResult(rewards, flags)
+        learn = layout.jit(self.learn, (*iteration_specs, by_device), by_device, donate=0)
+        calls["learn"] = learn.trace(*iteration, relabelled)
+        leave = layout.jit(self.leave, (by_device, by_member), (specs, by_member), donate=0)
+        return calls | {"leave": leave.trace(run, shapes.agent)}
 
     def begin(
-        self, members: Members, rest: RunState, agents: AgentState
+        self, population: Population, rest: RunState, agents: AgentState
     ) -> tuple[RunState, Packed]:
         """The states with all their episodes cut, and blank drafts."""
 
-        def cut(member: Members, state: RunState) -> tuple[RunState, Draft]:
-            memory = self._loop.memory.cut_episodes(state.memory)
-            state = state.replace(collector=state.collector.restarted(), memory=memory)
+        def cut(member: Population, state: RunState) -> tuple[RunState, Draft]:
+            memory = self._loop.memory(member.agent, state)
+            collector = state.collector.replace(
+                running_return=jnp.zeros_like(state.collector.running_return)
+            )
+            state = state.replace(collector=collector, memory=memory.cut_episodes(state.memory))
+            self._relabels = isinstance(memory, Hindsight)
             return state, self._collector.blank(member.agent, state.agent)
 
-        states, drafts = over_seeds(cut, members, rest.replace(agent=agents))
+        states, drafts = over_seeds(cut, population, rest.replace(agent=agents))
         self._drafts = Packing(drafts)
         return states, self._drafts.pack(drafts)
 
-    def enter(self, members: Members, rest: RunState, agents: AgentState, tally: Tally) -> Packed:
-        """Packs a run. The members and agents are copied, since `learn` will write over them."""
-        members, agents = jax.tree.map(jnp.copy, (members, agents))
-        run = members, rest.replace(agent=agents), tally
+    def enter(
+        self, population: Population, rest: RunState, agents: AgentState, sums: MetricSums
+    ) -> Packed:
+        """Packs a run. The population and agents are copied, since `learn` donates them."""
+        population, agents = jax.tree.map(jnp.copy, (population, agents))
+        run = population, rest.replace(agent=agents), sums
         self._run = Packing(run)
         return self._run.pack(run)
 
@@ -107,30 +116,41 @@ class HostCalls:
         self, run: Packed, drafts: Packed, obs: PyTree, is_fresh: jax.Array
     ) -> tuple[Packed, PyTree]:
         """The next drafts, and the actions of all copies."""
-        members, states, _ = self._run.unpack(run)
+        population, states, _ = self._run.unpack(run)
 
-        def act(member: Members, state: RunState, *rest: Any) -> tuple[Draft, PyTree]:
+        def act(member: Population, state: RunState, *rest: Any) -> tuple[Draft, PyTree]:
             key, _ = self._loop.keys(state)
             return self._collector.act(member.agent, state.agent, state.collector, key, *rest)
 
         seen = self._by_seed((obs, is_fresh), axis=0)
-        after, actions = over_seeds(act, members, states, self._drafts.unpack(drafts), *seen)
+        after, actions = over_seeds(act, population, states, self._drafts.unpack(drafts), *seen)
         return self._drafts.pack(after), merge_leading_axes(actions)
 
     def ask(
         self, run: Packed, drafts: Packed, next_obs: PyTree, figures: jax.Array
-    ) -> tuple[Packed, Block, Question]:
-        """Stores an iteration, and returns the questions of all its updates."""
-        members, states, tally = self._run.unpack(run)
+    ) -> tuple[Packed, Proposal, RelabelRequest]:
+        """Stores an iteration, and draws for all its updates, along a first axis `[update]`."""
+        loop = self._loop
+        population, states, sums = self._run.unpack(run)
 
-        def ask(member: Members, state: RunState, *rest: Any) -> Any:
-            _, transitions, _ = self._collector.finish(member.agent, state.collector, *rest)
-            state, block = self._loop.store(state, transitions)
-            return state, block, self._loop.questions(member.agent, state, block)
+        def ask(member: Population, state: RunState, *answers: Any) -> Any:
+            collected = self._collector.finish(member.agent, state.collector, *answers)
+            state = loop.store(member.agent, state, collected)
+            memory: Any = loop.memory(member.agent, state)
+            _, learn_key = loop.keys(state)
+
+            def propose(index: jax.Array) -> tuple[Proposal, RelabelRequest]:
+                sample_key, _ = update_keys(learn_key, index)
+                proposal = memory.propose(state.memory, sample_key)
+                request = memory.request(state.memory, proposal)
+                is_due = index < loop.updates_due(member.agent, state)
+                return proposal, request._replace(is_needed=request.is_needed & is_due)
+
+            return state, *jax.vmap(propose)(jnp.arange(loop.updates_per_iteration))
 
         answers = self._answers(drafts, next_obs, figures)
-        states, blocks, questions = over_seeds(ask, members, states, *answers)
-        return self._run.pack((members, states, tally)), blocks, questions
+        states, proposals, requests = over_seeds(ask, population, states, *answers)
+        return self._run.pack((population, states, sums)), proposals, requests
 
     def learn(
         self,
@@ -138,25 +158,38 @@ class HostCalls:
         drafts: Packed,
         next_obs: PyTree,
         figures: jax.Array,
-        judged: tuple[Block, Verdict] | None,
+        relabelled: tuple[Proposal, RelabelResult] | None,
     ) -> Packed:
         """Ends an iteration, given its `[time, copy]` next observations and its packed figures."""
-        members, *carried = self._run.unpack(run)
+        loop = self._loop
+        population, states, sums = self._run.unpack(run)
 
-        def learn(member: Members, state: RunState, tally: Tally, judged: Any, *rest: Any) -> Any:
-            collected = self._collector.finish(member.agent, state.collector, *rest)
-            if judged is None:
-                return self._loop.learn(member.agent, state, tally, collected)
-            block, verdicts = judged
-            return self._loop.improve(member.agent, state, block, tally, collected, verdicts)
+        def learn(
+            member: Population, state: RunState, sums: MetricSums, relabelled: Any, *answers: Any
+        ) -> Any:
+            agent = member.agent
+            collected = self._collector.finish(agent, state.collector, *answers)
+            if relabelled is None:
+                return loop.learn(agent, loop.store(agent, state, collected), sums, collected)
+            memory: Any = loop.memory(agent, state)
+
+            def sample(memory_state: PyTree, index: jax.Array) -> Any:
+                return memory.batch(memory_state, *take(relabelled, index), agent.gamma)
+
+            return loop.learn(agent, state, sums, collected, sample)
 
         answers = self._answers(drafts, next_obs, figures)
-        return self._run.pack((members, *over_seeds(learn, members, *carried, judged, *answers)))
+        states, sums = over_seeds(learn, population, states, sums, relabelled, *answers)
+        return self._run.pack((population, states, sums))
 
     def leave(self, run: Packed, before: AgentState) -> tuple[RunState, Any]:
-        """The states, and the arrays of the chunk's report."""
-        _, states, tally = self._run.unpack(run)
-        return states, over_seeds(functools.partial(findings, self._loop), before, states, tally)
+        """The states, and the arrays of the chunk's result."""
+
+        def diagnose_one(member: Population, *rest: Any) -> Any:
+            return diagnose(self._loop, member.agent, *rest)
+
+        population, states, sums = self._run.unpack(run)
+        return states, over_seeds(diagnose_one, population, before, states, sums)
 
     def _answers(self, drafts: Packed, next_obs: PyTree, figures: jax.Array) -> tuple[Any, ...]:
         """What the collector's `finish` takes, by seed."""

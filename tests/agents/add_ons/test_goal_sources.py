@@ -5,7 +5,6 @@ import pytest
 from scipy import stats
 
 import jaxrl
-from jaxrl.agents.add_ons.base import with_part
 from jaxrl.agents.add_ons.curriculum import Archive, Round
 from jaxrl.agents.add_ons.goal_gan import discriminator_loss, generator_loss
 from tests.probes import KEY, flat, gather, small
@@ -71,7 +70,7 @@ def after_a_round(curriculum, successes_at):
     goals = np.stack(np.meshgrid(*[np.arange(-3.5, 4, dtype=np.float32)] * 2), -1).reshape(-1, 2)
     own = state.add_ons["goalgan"].replace(goals=goals, round=Round(jnp.int32(1), jnp.int32(0)))
     success = np.arange(10)[:, None] < successes_at(*goals.T)
-    state = observe(with_part(state, "goalgan", own), last_steps(goals, success))
+    state = observe(state.with_add_on("goalgan", own), last_steps(goals, success))
     return state.add_ons["goalgan"], np.asarray(agent.current_goals(state))
 
 
@@ -110,6 +109,6 @@ def test_only_ended_episodes_for_this_rounds_goals_count(curriculum):
     goals = np.array([own.goals[0], own.goals[0], own.goals[0], own.goals[1], [4.5, 4.5]], "f")
     steps = last_steps(goals, np.array([[1, 0, 0, 0, 1]], bool))
     steps.truncated[0, 2] = False
-    own = observe(with_part(state, "goalgan", own), steps).add_ons["goalgan"]
+    own = observe(state.with_add_on("goalgan", own), steps).add_ons["goalgan"]
     assert own.tries.tolist() == [2, 1] + [0] * 62
     assert own.successes.tolist() == [1] + [0] * 63

@@ -7,7 +7,7 @@ import pytest
 import jaxrl
 from jaxrl.agents.registry import algorithm_name, make_agent
 from jaxrl.runs.presets import all_presets, preset
-from jaxrl.runs.start import configure
+from jaxrl.runs.train import configure
 
 
 def test_the_agent_keeps_its_class_its_settings_and_its_own_defaults():
@@ -52,18 +52,18 @@ def test_the_nearest_preset_applies():
     [
         ("ddpg+her", "Pendulum-v1", {}, r"\+her needs .* no achieved_goal and no desired_goal"),
         ("td3+her", "gym:Pendulum-v1", {}, r"\+her needs .* no achieved_goal"),
-        ("td3+goalgan", "Pendulum-v1", {}, r"\+goalgan needs .* no achieved_goal"),
+        ("td3+goalgan", "Pendulum-v1", {}, r"\+GoalGAN needs .* no achieved_goal"),
         ("dqn+goalgan", "BitFlip-v0", {}, "needs a bounded Box of floats"),
         ("ppo+her", "PointReach-v0", {}, "PPO has none"),
         ("td3+hr", "PointReach-v0", {}, "did you mean her"),
         ("td3+her+her", "PointReach-v0", {}, r"has \+her already"),
-        ("td3+goals+goalgan", "PointReach-v0", {}, r"has \+goals already"),
+        ("td3+goals+goalgan", "PointReach-v0", {}, "chooses goals already"),
         ("td3", "PointReach-v0", {"her_ratio": 4}, r"her_ratio.*\+her"),
         ("td3+her", "PointReach-v0", {"her_strategy": "futur"}, "her_strategy"),
         ("td3+her", "PointReach-v0", {"normalize_reward": True}, "cannot take normalize_reward"),
         ("td3+her", "PointReach-v0", {"env.action_repeat": 2}, "cannot take action_repeat"),
         ("td3+icm", "Pendulum-v1", {"n_step": 3}, "needs n_step=1"),
-        ("td3+goals", "PointReach-v0", {"goals": [[0, 2]]}, r"goal \[0.0, 2.0\] lies outside"),
+        ("td3+goals", "PointReach-v0", {"goals": [[0, 2]]}, r"goal \[0.0, 2.0\] is outside"),
         ("td3+goals", "PointReach-v0", {"goals": [[0, 0, 0]]}, "rows of 2 finite numbers"),
         ("td3+goalgan", "PointReach-v0", {"goal_min_success": 0.8}, "must be below"),
     ],

@@ -18,7 +18,7 @@ def moves(agent, env=PENNIES, num_envs=1, steps=6, **options):
 
 def test_the_prediction_loss_is_the_cross_entropy():
     logits = jnp.log(jnp.array([[0.25, 0.75], [0.5, 0.5]]))
-    found = prediction_loss(logits, jnp.array([1, 0]), jnp.ones(2, bool))
+    found = prediction_loss(logits, jnp.array([1, 0]), jnp.ones(2, bool)).mean()
     assert found == pytest.approx(-(np.log(0.75) + np.log(0.5)) / 2)
 
 

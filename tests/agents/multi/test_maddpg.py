@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.multi.actions import straight_through
-from jaxrl.agents.multi.maddpg import actor_loss, critic_loss
+from jaxrl.agents.multi.maddpg import actor_loss
 from jaxrl.training.loop import Loop
 from tests.multi_probes import LAST_STEP, PAY, Relay
 from tests.probes import KEY, UNIT, fit, flat, gather, small
@@ -29,7 +29,6 @@ def with_sgd(**settings):
 
 def test_the_losses_on_numbers_worked_by_hand():
     acts, q_value = jnp.array([True, True, False]), jnp.array([1.0, 2.0, jnp.nan])
-    assert critic_loss(q_value, jnp.array([2.0, 4.0, 0.0]), acts) == pytest.approx(5 / 3)
     outputs = jnp.array([[1.0, 3.0], [0.0, 2.0], [9.0, 9.0]])
     assert actor_loss(q_value, outputs, 0.1, acts) == pytest.approx((0.5 - 1 + 0.2 - 2) / 3)
 
@@ -213,7 +212,7 @@ def test_the_program_of_an_update_does_not_grow_with_the_agents():
         loop = Loop(agent, jaxrl.make_env("Spread-v0", num_agents=count), 2)
         with jax.numpy_rank_promotion("raise"):
             run = jax.eval_shape(loop.init, agent, KEY)
-            batch = jax.eval_shape(loop.memory.sample, run.memory, KEY, 0.9)
+            batch = jax.eval_shape(agent.make_memory(loop.env).sample, run.memory, KEY, 0.9)
             return str(jax.make_jaxpr(agent.update)(run.agent, batch, KEY)).count("] = ")
 
     assert size(16) == size(3) > 100

@@ -169,7 +169,7 @@ def altered(**attributes):
         (lambda: gymnasium.wrappers.ClipAction(tagged()), {}, "leave out Gymnasium's ClipAction"),
         (tagged(), {"workers": 2}, "workers need a function"),
         (lambda lock=threading.Lock(): tagged(), {"workers": 2}, "cannot be sent"),  # noqa: B008
-        (vector(AutoresetMode.SAME_STEP), {"action_repeat": 2}, "action_repeat cannot reach"),
+        (vector(AutoresetMode.SAME_STEP), {"action_repeat": 2}, "action_repeat cannot be applied"),
         (tagged, {"pay": 2}, "unknown setting"),
     ],
 )

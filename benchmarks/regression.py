@@ -1,0 +1,56 @@
+"""Runs the speed benchmarks on this tree and an earlier commit in turns, and prints ratios."""
+
+import argparse
+import io
+import json
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+
+from benchmarks.peers import HERE, hardware, run_worker
+from benchmarks.works import WORKS
+
+
+def unpack(commit, folder):
+    command = ["git", "archive", commit, "jaxrl"]
+    archive = subprocess.run(command, cwd=HERE.parent, capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+
+
+def measure(work, sources, repeats):
+    """For each source, the results of all repeats. Who goes first alternates."""
+    settings, steps = WORKS[work]
+    results = {source: [] for source in sources}
+    for repeat in range(repeats):
+        job = json.dumps(settings | {"library": "jaxrl", "steps": steps["jaxrl"], "seed": repeat})
+        for source in reversed(sources) if repeat % 2 else sources:
+            results[source].append(run_worker("jaxrl", "jaxrl_speed.py", job, source=source))
+            print(f"{work}, {source}: {results[source][-1]['speed']:,.0f} steps/s", file=sys.stderr)
+    return results.values()
+
+
+def ratios(now, before, figure):
+    each = [new[figure] / old[figure] for new, old in zip(now, before, strict=True)]
+    return f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit")
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=["A", "B", "C"])
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    print(
+        "| Benchmark | Steps/s | Against the commit | Compile time against it |\n|---|--:|--:|--:|"
+    )
+    with tempfile.TemporaryDirectory() as earlier:
+        unpack(arguments.commit, earlier)
+        for work in arguments.works:
+            now, before = measure(work, [HERE.parent, earlier], arguments.repeats)
+            speed = statistics.median(result["speed"] for result in now)
+            columns = (ratios(now, before, figure) for figure in ("speed", "compile_seconds"))
+            print(f"| {work} | {speed:,.0f} | {' | '.join(columns)} |", flush=True)
+    print(f"\nHardware: {hardware()}")

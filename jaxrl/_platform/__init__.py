@@ -1,0 +1,1 @@
+"""Workarounds for XLA and for other libraries, which users' code must never notice."""

@@ -1,0 +1,148 @@
+"""Random numbers that are cheap inside a compiled loop.
+
+On a CPU, JAX lowers every draw and every split of a key to a small `while` loop of some forty
+kernels. An iteration has a dozen of them, which took more time, to run and to compile, than its
+networks did. `fused` keys give the same bits from straight-line code, which XLA makes one kernel.
+This can go once JAX unrolls Threefry on a CPU.
+"""
+
+import abc
+import math
+import typing
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxrl.core.types import Key
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_KEY_PARITY = 0x1BD11BDA
+_STANDARD = "threefry2x32"
+
+
+@jax.jit
+def _threefry(key: jax.Array, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Threefry-2x32 with 20 rounds (Salmon et al. 2011), of the blocks (0, counter)."""
+    # In `lax`, since this is traced for every shape, and `jnp`'s operators are many times slower.
+    first, second = (lax.index_in_dim(key, index, keepdims=False) for index in (0, 1))
+    words = first, second, lax.bitwise_xor(lax.bitwise_xor(first, second), np.uint32(_KEY_PARITY))
+    left, right = lax.broadcast(first, counter.shape), lax.add(counter, second)
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            left = lax.add(left, right)
+            high = lax.shift_left(right, np.uint32(bits))
+            low = lax.shift_right_logical(right, np.uint32(32 - bits))
+            right = lax.bitwise_xor(lax.bitwise_or(high, low), left)
+        left = lax.add(left, words[group % 3])
+        right = lax.add(right, lax.add(words[(group + 1) % 3], np.uint32(group)))
+    return left, right
+
+
+def _counters(shape: tuple[int, ...]) -> jax.Array:
+    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+
+
+def _computed_once(*parts: jax.Array, axis: int) -> jax.Array:
+    """Joins the parts. XLA would copy Threefry's rounds into every kernel that depends on them.
+
+    It does not copy a concatenation, and the barrier keeps that from being simplified away.
+    """
+    joined: jax.Array = lax.optimization_barrier(jnp.concatenate(parts, axis))
+    return joined
+
+
+def _fold_in(key: jax.Array, data: ArrayLike) -> jax.Array:
+    left, right = _threefry(key, jnp.asarray(data, jnp.uint32))
+    return _computed_once(left[..., None], right[..., None], axis=-1)
+
+
+def _bits(key: jax.Array, width: int, counters: jax.Array) -> jax.Array:
+    left, right = _threefry(key, counters)
+    if width == 64:
+        return jnp.bitwise_or(left.astype(jnp.uint64) << 32, right.astype(jnp.uint64))
+    bits = _computed_once((left ^ right).ravel(), key[:1], axis=0)[:-1]
+    return jnp.asarray(bits.reshape(counters.shape), f"uint{width}")
+
+
+_FUSED = jax.extend.random.define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl=_STANDARD)),
+    split=lambda key, shape: _fold_in(key, _counters(shape)),
+    random_bits=lambda key, width, shape: _bits(key, width, _counters(shape)),
+    fold_in=_fold_in,
+    name="fused_threefry",
+    tag="fused",
+)
+
+
+def _with_part(keys: jax.Array, part: ArrayLike) -> jax.Array:
+    return jnp.concatenate([keys, jnp.full((*keys.shape[:-1], 1), part, jnp.uint32)], axis=-1)
+
+
+def _part_of_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    return _bits(key, width, _counters(shape) + key[2] * math.prod(shape))
+
+
+# A fused key with a third word, which all keys that derive from it keep.
+_PART = jax.extend.random.define_prng_impl(
+    key_shape=(3,),
+    seed=lambda seed: _with_part(jax.random.key_data(jax.random.key(seed, impl=_STANDARD)), 0),
+    split=lambda key, shape: _with_part(_fold_in(key, _counters(shape)), key[2]),
+    random_bits=_part_of_bits,
+    fold_in=lambda key, data: _with_part(_fold_in(key, data), key[2]),
+    name="part_of_threefry",
+    tag="part",
+)
+
+
+def part_of_draws(key: Key, part: ArrayLike) -> Key:
+    """A key whose draws of `[n, ...]` are the `part`-th n rows of the longer draws of `key`.
+
+    Other generators than Threefry get independent draws instead.
+    """
+    key = fused(key)
+    if jax.random.key_impl(key) not in (_FUSED, _PART):
+        return jax.random.fold_in(key, part)
+    own: Key = jax.random.wrap_key_data(_with_part(jax.random.key_data(key)[:2], part), impl=_PART)
+    return own
+
+
+def fused(key: Key) -> Key:
+    """The same key, drawing through straight-line code. Other generators pass unchanged."""
+    is_standard = jax.random.key_impl(key) == _STANDARD
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl=_FUSED) if is_standard else key
+
+
+def standard(key: Key) -> Key:
+    """Undoes `fused` and `part_of_draws`, for users' code: `poisson` takes standard keys only."""
+    is_ours, data = jax.random.key_impl(key) in (_FUSED, _PART), jax.random.key_data(key)
+    return jax.random.wrap_key_data(data[..., :2], impl=_STANDARD) if is_ours else key
+
+
+def key_for(receiver: object, key: Key) -> Key:
+    """A standard key if a user has written the receiver's class, or a base of it; else `key`."""
+    bases = set(type(receiver).__mro__) - {object, abc.ABC, typing.Generic}
+    if all(base.__module__.startswith(("jaxrl.", "flax.")) for base in bases):
+        return key
+    if jax.random.key_impl(key) == _PART:
+        # Otherwise all replicas would draw the same noise.
+        key = jax.random.fold_in(key, jax.random.key_data(key)[2])
+    return standard(key)
+
+
+def shuffled_indices(key: Key, size: int) -> jax.Array:
+    """A random order of 0..size-1.
+
+    It sorts single words, with random bits above the index. That is several times quicker on a
+    CPU than `jax.random.permutation`, which sorts pairs, twice. Ties keep their order, so a size
+    that leaves few random bits takes the slow way.
+    """
+    index_bits = (size - 1).bit_length()
+    if index_bits > 16:
+        return jax.random.permutation(key, size)
+    words = (jax.random.bits(key, (size,), jnp.uint32) << index_bits) | _counters((size,))
+    return jnp.asarray(jnp.sort(words, stable=False) & (2**index_bits - 1), jnp.int32)

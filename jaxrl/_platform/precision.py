@@ -1,0 +1,34 @@
+"""How exactly networks and physics multiply. Parameters, sums and results are float32."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+# `None` leaves it to JAX: float32 on a CPU, TensorFloat-32 on a recent GPU, bfloat16 on a TPU.
+Precision = Literal["bfloat16", "tensorfloat32", "float32"] | None
+
+
+def rounded(operand: jax.Array, precision: Precision) -> jax.Array:
+    """The cast is needed, since a GPU takes JAX's name "bfloat16" for TensorFloat-32."""
+    return operand.astype(jnp.bfloat16) if precision == "bfloat16" else operand
+
+
+def matmul(subscripts: str, left: jax.Array, right: jax.Array, precision: Precision) -> jax.Array:
+    """`einsum` of two arrays, at a precision."""
+    operands = rounded(left, precision), rounded(right, precision)
+    kind = jnp.result_type(left, right)
+    return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=kind)
+
+
+def at_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For physics, whose matmuls an accelerator would otherwise round to 10 or 7 bits."""
+
+    @functools.wraps(function)
+    def precise(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments)
+
+    return precise

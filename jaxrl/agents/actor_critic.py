@@ -1,0 +1,180 @@
+"""The networks and hyperparameters that DDPG, TD3 and SAC share. Their updates are their own."""
+
+from typing import ClassVar, TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxrl import losses
+from jaxrl.agents.distributional import (
+    DistributionalSettings,
+    atoms,
+    categorical_loss,
+    categorical_target,
+)
+from jaxrl.agents.driving import DrivingCriticSettings, check_dimensions, with_action_layers
+from jaxrl.agents.learner import Learner
+from jaxrl.agents.off_policy import OffPolicyAgent, OffPolicyState
+from jaxrl.core.counters import Clock
+from jaxrl.core.errors import InputError
+from jaxrl.core.settings import static, traced
+from jaxrl.core.spaces import Box, Discrete
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Batch, Key, Metrics, PyTree
+from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE, or_default
+from jaxrl.networks.calls import call, init_network
+from jaxrl.networks.inputs import without_privileged
+from jaxrl.ops.trees import select
+
+
+class ActorCriticState(OffPolicyState):
+    """`critic.params` is a tuple with one entry per critic."""
+
+    actor: Learner
+
+
+State = TypeVar("State", bound=ActorCriticState)
+
+
+class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyAgent[State]):
+    """An actor with actions in [-1, 1], and Q functions with target networks."""
+
+    num_critics: ClassVar[int]
+    # Numbers that the actor gives for each dimension of the action.
+    outputs_per_action: ClassVar[int] = 1
+    default_action_penalty: ClassVar[float | None] = None
+    network_settings: ClassVar[tuple[str, ...]] = (
+        *OffPolicyAgent.network_settings, "critic_action_layers", "critic_unsigned_actions",
+        "critic_atoms", "value_min", "value_max",
+    )  # fmt: skip
+
+    random_warmup: bool = static(True, "Acts uniformly at random during `warmup_steps`.")
+    random_actions: float | None = traced(
+        None, "Probability of a uniformly random action while exploring.", FRACTION
+    )
+    critic_weight_decay: float = traced(0.0, "L2 penalty on the critics' weights.", NON_NEGATIVE)
+    action_penalty: float | None = traced(
+        None, "Weight of the mean squared action in the actor's loss.", NON_NEGATIVE
+    )
+    target_delay: int = static(1, "Actor updates per Polyak step of the target networks.", SIZE)
+
+    def q_values(self, state: State, obs: PyTree, action: jax.Array) -> jax.Array:
+        """Each critic's values, `[critic, batch]`, of raw observations and actions in [-1, 1]."""
+        obs = state.normalizer.normalize_obs(obs)
+        return self.apply_critics(state, state.critic.params, obs, action)
+
+    def apply_actor(self, state: State, params: PyTree, obs: PyTree) -> jax.Array:
+        """For a loss: the actor's outputs before the tanh, from normalised observations."""
+        return call(self._actor(state.spec), params, without_privileged(obs))
+
+    def apply_critics(
+        self, state: State, params: PyTree, obs: PyTree, action: jax.Array, *, logits: bool = False
+    ) -> jax.Array:
+        """For a loss: the `[critic, batch]` Q values of normalised observations.
+
+        Args:
+            state: The agent's.
+            params: A tuple with one entry per critic, such as `state.critic.params`.
+            obs: `[batch, ...]`, from a batch that `prepare` has normalised.
+            action: `[batch, action_size]`, in [-1, 1].
+            logits: With `critic_atoms`, gives the `[critic, batch, atom]` logits instead.
+        """
+        critic = self._critic(state.spec)
+        outputs = jnp.stack([call(critic, each, obs, action) for each in params])
+        if logits:
+            return outputs
+        return (
+            losses.categorical_mean(outputs, atoms(self)) if self.critic_atoms else outputs[..., 0]
+        )
+
+    def distributional_target(
+        self, state: State, batch: Batch, next_action: jax.Array, bonus: jax.Array | None = None
+    ) -> jax.Array:
+        """With `critic_atoms`: the `[batch, atom]` target, with any `[batch]` entropy `bonus`."""
+
+        def backup(next_value: jax.Array) -> jax.Array:
+            if bonus is not None:
+                return losses.td_target(batch.reward, batch.discount, next_value + bonus)
+            target = losses.td_target(batch.reward, batch.discount, next_value)
+            return self.clip_target(state, target)
+
+        logits = self.apply_critics(
+            state, state.critic_target, batch.next_obs, next_action, logits=True
+        )
+        return categorical_target(logits, atoms(self), backup)
+
+    def distributional_loss(
+        self, params: PyTree, state: State, batch: Batch, target: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """With `critic_atoms`: the `[batch]` cross-entropies to that target, and metrics."""
+        logits = self.apply_critics(state, params, batch.obs, batch.action, logits=True)
+        return categorical_loss(logits, target, atoms(self))
+
+    def action_cost(self, action: jax.Array) -> ArrayLike:
+        """For an actor's loss: `action_penalty` on each row of `[batch, size]` actions."""
+        weight = or_default(self.action_penalty, self.default_action_penalty)
+        return 0.0 if weight is None else weight * jnp.mean(action**2, axis=1)
+
+    def init_networks(self, key: Key, spec: EnvSpec) -> ActorCriticState:
+        """The part of the state that all three have. The critics' targets start as copies."""
+        self.check_spec(spec)
+        space = spec.action_space
+        if not isinstance(space, Box):
+            others = "ppo or dqn" if isinstance(space, Discrete) else "ppo"
+            raise InputError(
+                f"{type(self).__name__} needs continuous actions, but the environment's are "
+                f"{space}; use {others}"
+            )
+        check_dimensions(self, space.size)
+        obs = spec.example_obs(2)
+        action = jnp.zeros((2, *spec.action_shape), "float32")
+        actor_key, *critic_keys = jax.random.split(key, 1 + self.num_critics)
+        outputs = self.outputs_per_action * space.size
+        actor = init_network(
+            "actor", self._actor(spec), actor_key, without_privileged(obs), size=outputs
+        )
+        critics = tuple(
+            init_network(
+                "critic", self._critic(spec), key, obs, action, size=self.critic_atoms or 1
+            )
+            for key in critic_keys
+        )
+        return ActorCriticState(
+            spec=spec,
+            normalizer=self.init_normalizer(spec),
+            actor=self.init_learner(actor),
+            critic=self.init_learner(critics, is_critic=True),
+            # A buffer that appears twice in the state could not be donated.
+            critic_target=jax.tree.map(jnp.copy, critics),
+            updates=Clock.at(0),
+        )
+
+    def mix_in_random(self, action: jax.Array, key: Key, step: ArrayLike | None) -> jax.Array:
+        """Replaces actions by uniform ones: all in the warm-up, and then by `random_actions`."""
+        uniform = jax.random.uniform(key, action.shape, action.dtype, -1, 1)
+        if self.random_actions is not None:
+            chance = jax.random.uniform(jax.random.fold_in(key, 1), (len(action),))
+            action = select(chance < self.random_actions, uniform, action)
+        if not self.random_warmup or step is None:
+            return action
+        return jnp.where(jnp.less(step, float(self.warmup_steps)), uniform, action)
+
+    def _actor(self, spec: EnvSpec) -> nn.Module:
+        return self.make_network(spec, self.outputs_per_action * spec.action_space.size)
+
+    def _critic(self, spec: EnvSpec) -> nn.Module:
+        critic = self.make_network(spec, self.critic_atoms or 1, is_critic=True, privileged=True)
+        return with_action_layers(self, critic) if self.critic is None else critic
+
+    def _descend(
+        self, learner: Learner, gradients: PyTree, step: ArrayLike | None, *, is_critic: bool
+    ) -> Learner:
+        if is_critic:
+            gradients = jax.tree.map(
+                lambda gradient, param: gradient + self.critic_weight_decay * param,
+                gradients,
+                learner.params,
+            )
+        return super()._descend(learner, gradients, step, is_critic=is_critic)

@@ -1,0 +1,192 @@
+"""How far a run has come. A checkpoint holds this beside the arrays."""
+
+import dataclasses
+import math
+import platform
+from importlib import metadata
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxrl.envs.host.normalizers import Statistics
+from jaxrl.runs.config import Config, RunSettings
+
+_PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "brax", "mujoco", "orbax-checkpoint")
+# A value of `stopped_by`. The others are the names of settings.
+CALLBACK = "callback"
+
+
+@dataclasses.dataclass
+class Progress:
+    """Lists have an entry per seed. Times add up over all resumes, less the work that was lost.
+
+    Attributes:
+        steps: Taken so far.
+        logged_steps: Those of the last logged row.
+        evaluated_steps: Those of the last evaluation.
+        scores: Its `eval_return`, and so on.
+        best_eval_return: The highest of any evaluation.
+        best_steps: When that was.
+        divergences: For each seed that has stopped: the `seed`, its `steps` and the `quantity`.
+        dropped_transitions: Up to the last logged row, over all seeds.
+        compile_seconds: Tracing and compiling.
+        train_seconds: Inside the compiled chunks.
+        seconds: On the clock, without compilation.
+        machine: The `device`, its numbers, and the package `versions` that trained last.
+        backend: That of Brax's physics, if the environment has it.
+        physics: Whether a kernel or XLA ran Brax's or Playground's physics last, and why.
+        reports_success: Whether the environment has ever done so.
+        env_statistics: Those of a Python environment's normalising wrappers, if it has any.
+        best_env_statistics: The same at the best evaluations.
+        standardization: How a policy applies them, if it can.
+        stopped_by: What has ended the run before its steps, if anything has.
+    """
+
+    scores: dict[str, list[float]]
+    best_eval_return: list[float]
+    best_steps: list[int]
+    steps: int = 0
+    logged_steps: int = 0
+    evaluated_steps: int | None = None
+    divergences: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    dropped_transitions: int = 0
+    compile_seconds: float = 0.0
+    train_seconds: float = 0.0
+    seconds: float = 0.0
+    machine: dict[str, Any] = dataclasses.field(default_factory=dict)
+    backend: str | None = None
+    physics: str | None = None
+    reports_success: bool = False
+    env_statistics: list[Statistics] = dataclasses.field(default_factory=list)
+    best_env_statistics: list[Statistics] = dataclasses.field(default_factory=list)
+    standardization: dict[str, float | None] | None = None
+    stopped_by: str | None = None
+
+    @classmethod
+    def at_start(cls, num_seeds: int) -> Self:
+        """Before the first step."""
+        unknown = [math.nan] * num_seeds
+        return cls({"eval_return": list(unknown)}, unknown, [0] * num_seeds)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict` and JSON, which has null for NaN."""
+
+        def with_nan(values: list[float | None]) -> list[float]:
+            return [math.nan if value is None else value for value in values]
+
+        progress = cls(**stored)
+        progress.scores = {name: with_nan(values) for name, values in stored["scores"].items()}
+        progress.best_eval_return = with_nan(stored["best_eval_return"])
+        return progress
+
+    @property
+    def diverged_seeds(self) -> list[int]:
+        """The seeds that have stopped."""
+        return sorted(divergence["seed"] for divergence in self.divergences)
+
+    @property
+    def steps_per_second(self) -> float:
+        """Of all seeds together, without compilation, evaluation or saving."""
+        return len(self.best_steps) * self.steps / self.train_seconds if self.steps else math.nan
+
+    def add_scores(self, scores: dict[str, list[float]], seeds: range) -> np.ndarray:
+        """Takes in an evaluation, and returns a `[seed]` mask of where it is the best."""
+        self.scores = scores
+        self.evaluated_steps = self.steps
+        returns = np.array(scores["eval_return"])
+        best = np.array(self.best_eval_return)
+        is_best: np.ndarray = (returns >= best) | np.isnan(best)
+        kept_steps = {entry["seed"]: entry["kept_steps"] for entry in self.divergences}
+        trained_steps = [kept_steps.get(seed, self.steps) for seed in seeds]
+        self.best_eval_return = np.where(is_best, returns, best).tolist()
+        self.best_steps = np.where(is_best, trained_steps, self.best_steps).tolist()
+        before = self.best_env_statistics or self.env_statistics
+        self.best_env_statistics = [
+            now if is_best[index] else before[index]
+            for index, now in enumerate(self.env_statistics)
+        ]
+        return is_best
+
+    def add_divergence(self, seed: int, steps_ago: int, quantity: str) -> dict[str, Any]:
+        """Notes that a seed goes back to the last logged row, and returns the new entry."""
+        when = {"steps": self.steps - steps_ago, "quantity": quantity}
+        self.divergences.append({"seed": seed} | when | {"kept_steps": self.logged_steps})
+        return self.divergences[-1]
+
+    def has_reached_return(self, settings: RunSettings) -> bool:
+        """Says whether every seed that has not diverged has reached `stop_at_return`."""
+        if settings.stop_at_return is None:
+            return False
+        pairs = zip(settings.seeds, self.best_eval_return, strict=True)
+        return all(x >= settings.stop_at_return or seed in self.diverged_seeds for seed, x in pairs)
+
+    def is_out_of_time(self, settings: RunSettings) -> bool:
+        """Says whether the run has used up `max_seconds`."""
+        return settings.max_seconds is not None and self.seconds >= settings.max_seconds
+
+    def is_over(self, settings: RunSettings) -> bool:
+        """Says whether the run has reached its steps, was stopped early, or has lost all seeds."""
+        has_no_seed = len(self.divergences) == settings.num_seeds
+        return self.logged_steps >= settings.steps or self.stopped_by is not None or has_no_seed
+
+    def is_finished(self, config: Config) -> bool:
+        """Says whether it is over, and has been scored."""
+        return self.is_over(config.run) and self.evaluated_steps == self.steps
+
+    def part(self, place: slice, seeds: range, as_seeds: range) -> Self:
+        """That of the `seeds` at `place` alone, which it calls `as_seeds`. The times stay."""
+        renamed = dict(zip(seeds[place], as_seeds, strict=True))
+        return dataclasses.replace(
+            self,
+            scores={name: values[place] for name, values in self.scores.items()},
+            best_eval_return=self.best_eval_return[place],
+            best_steps=self.best_steps[place],
+            env_statistics=self.env_statistics[place],
+            best_env_statistics=self.best_env_statistics[place],
+            divergences=[
+                entry | {"seed": renamed[entry["seed"]]}
+                for entry in self.divergences
+                if entry["seed"] in renamed
+            ],
+        )
+
+    def summary(self, config: Config) -> dict[str, Any]:
+        """The content of `summary.json`."""
+        return {
+            "algorithm": config.algorithm,
+            "env": config.env_id,
+            **({"backend": self.backend} if self.backend else {}),
+            **({"physics": self.physics} if self.physics else {}),
+            "seeds": list(config.run.seeds),
+            "steps": self.steps,
+            "finished": self.is_finished(config),
+            "stopped_by": self.stopped_by,
+            **self.scores,
+            "eval_episodes": config.run.eval_episodes,
+            "best_eval_return": self.best_eval_return,
+            "best_steps": self.best_steps,
+            "diverged_seeds": self.diverged_seeds,
+            "divergences": self.divergences,
+            "dropped_transitions": self.dropped_transitions,
+            "compile_seconds": self.compile_seconds,
+            "train_seconds": self.train_seconds,
+            "wall_seconds": self.seconds,
+            "steps_per_second": self.steps_per_second,
+            **self.machine,
+        }
+
+
+def this_machine(devices: int) -> dict[str, Any]:
+    """The hardware and the package versions of a run on so many devices."""
+    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    counts = {"devices": devices, "processes": jax.process_count()}
+    return {"device": jax.devices()[0].device_kind, **counts, "versions": versions}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,437 @@
+"""Takes a run through its chunks, and evaluates, watches and saves it between them."""
+
+import contextlib
+import importlib
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxrl.agents.state import AgentState
+from jaxrl.core.errors import EnvError, InputError, RunError
+from jaxrl.core.values import or_default
+from jaxrl.envs.brax_family import backend_of, physics_of
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.registry import AnyEnv
+from jaxrl.envs.traits import traits
+from jaxrl.memory.replay import warn_if_frames_overflow
+from jaxrl.ops.trees import host_zeros, is_key, named_leaves, replace_rows
+from jaxrl.runs import divergence
+from jaxrl.runs.config import Config
+from jaxrl.runs.logs.rows import Row, make_rows
+from jaxrl.runs.policy import check_normalizers
+from jaxrl.runs.progress import CALLBACK, Progress, this_machine
+from jaxrl.runs.signals import Stop, StopSignals
+from jaxrl.runs.storage.checkpoint import (
+    MEMORY,
+    Checkpoint,
+    checkpoint_tree,
+    saved_part,
+    what_is_saved,
+)
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.saver import Saver
+from jaxrl.runs.warm_start import plan_warm_start
+from jaxrl.training import distributed, plan
+from jaxrl.training.collect import SUCCESS_RATE
+from jaxrl.training.footprint import check_fits
+from jaxrl.training.host.trainer import HostTrainer
+from jaxrl.training.loop import Loop, RunState
+from jaxrl.training.metrics import MetricSums
+from jaxrl.training.population import Population
+from jaxrl.training.scores import EvalResult, as_scored, mean_scores, with_failures
+from jaxrl.training.sharding import Layout
+from jaxrl.training.trainer import ChunkResult, Trainer
+
+# A run that may end early often has far more `steps` than it will take. Its default cadences are
+# those of a run this long, which doubles each time that it gets there.
+_FIRST_HORIZON = 100_000
+
+
+class Runner:
+    """Owns a run's state. Iterating over it trains, and yields the rows to log.
+
+        with runner.signals, contextlib.ExitStack() as stack:
+            runner.open(stack)
+            with runner.running(logs):
+                for rows in runner:
+                    ...
+
+    The constructor traces the programs and finds bad input; it compiles and writes nothing. Call
+    `plan_start` or `restore` next. Chunks end at logged rows, evaluations and checkpoints, and
+    otherwise wherever the clock says. Those other cuts change nothing that is stored or logged,
+    except times and what a seed does after it has diverged. Several processes agree on all that
+    their clocks and signals decide.
+
+    Args:
+        config: The run's. The members of a sweep count as consecutive seeds of its first trial.
+        env: Its environment.
+        population: Its members.
+        layout: Their devices.
+        folder: Where its checkpoints go.
+        names: What warnings call each member.
+        trainer: That of an earlier population of the same kind and size, to use again.
+    """
+
+    # Each leaf starts with the axis `[seed]`.
+    _states: RunState
+    # What has happened since the last logged row.
+    _sums: MetricSums
+    # The agents at the last logged row, to which a seed that diverges goes back.
+    _logged: AgentState
+    # The agents at their best evaluations, on the host.
+    best: AgentState
+
+    def __init__(
+        self,
+        config: Config,
+        env: AnyEnv,
+        population: Population,
+        layout: Layout,
+        folder: RunFolder | None,
+        names: Sequence[str],
+        trainer: Trainer | None = None,
+    ) -> None:
+        began = time.perf_counter()
+        self.config = config
+        self.folder = folder
+        self._settings = config.run
+        self._names = names
+        if trainer:
+            trainer.set_population(population)
+        self.trainer = trainer or _make_trainer(config, env, population, layout, folder)
+        self.loop = self.trainer.loop
+        self.total_steps = plan.round_up(self.loop, config.run.steps)
+        self.progress = Progress.at_start(len(population))
+        self.signals = StopSignals()
+        self._evaluates_at_end_only = False
+        if config.run.stop_at_return is not None and not self._eval_every():
+            raise InputError("stop_at_return needs evaluations during the run; set eval_every")
+        # Fills the first states of a new run; `None` for a restored one.
+        self._warm_start: Callable[[RunState], RunState] | None = None
+        self._saver: Saver | None = None
+        self._pace = plan.Pace()
+        self._can_save = True
+        self._has_warned = False
+        self._tracing_seconds = time.perf_counter() - began
+
+    def plan_start(self, first_seed: int | None = None) -> None:
+        """Reads and checks what a run takes over at step 0. A sweep has its own `first_seed`."""
+        plan.warn_if_idle(self.config.agent, self.loop, self._settings.steps)
+        self._warm_start, self.progress.env_statistics = plan_warm_start(
+            self.config, self.trainer, or_default(first_seed, self._settings.seed)
+        )
+
+    def restore(self, checkpoint: Checkpoint, remedy: str) -> None:
+        """Reads a checkpoint. A memory that it left out starts empty, as does a newer metric."""
+        trainer = self.trainer
+        shapes = trainer.shapes
+        like = checkpoint_tree(
+            saved_part(shapes, with_memory=checkpoint.has(MEMORY)),
+            {name: x for name, x in trainer.empty_sums.items() if checkpoint.has(f"tally.{name}")},
+            shapes.agent,
+            shapes.agent,
+            checkpoint.progress,
+        )
+        stored = checkpoint.restore(like, remedy)
+        states = stored["state"]
+        _check_env_params(states, trainer, remedy)
+        check_normalizers(checkpoint.progress.env_statistics, self.loop.env, "the networks")
+        if states.memory is None:
+            states = states.replace(memory=host_zeros(shapes.memory))
+        self._states = trainer.layout.put(states, trainer.specs)
+        self._sums = trainer.empty_sums | stored["tally"]
+        self._logged = trainer.layout.put(stored.get("logged", states.agent))
+        self.best = stored["best"]
+        self.progress = checkpoint.progress
+
+    def open(self, stack: contextlib.ExitStack) -> None:
+        """Compiles, makes the states of a new run, and opens environments until `stack` ends."""
+        began = time.perf_counter()
+        trainer = self.trainer
+        trainer.compile(with_init=self._warm_start is not None, meanwhile=self._import_writers)
+        # The first exchange gives up on a process that is still compiling after half a minute.
+        distributed.gather(None)
+        if self._warm_start:
+            self._states = jax.block_until_ready(self._warm_start(trainer.init()))
+            self._sums = trainer.empty_sums
+            self._logged = self._states.agent
+            self.best = self.agents()
+        progress = self.progress
+        progress.compile_seconds += self._tracing_seconds + time.perf_counter() - began
+        progress.machine = this_machine(len(trainer.layout.devices))
+        progress.backend = backend_of(self.loop.env)
+        progress.standardization = traits(self.loop.env).standardization
+        if physics := physics_of(self.loop.env):
+            progress.physics = physics.runs_on()
+        self._states = trainer.open(self._states, progress.steps, stack, progress.env_statistics)
+
+    @contextlib.contextmanager
+    def running(self, logs: Sequence[Path]) -> Iterator[None]:
+        """The context to iterate in. The `logs` reach the disk before each checkpoint.
+
+        Leaving it without an error ends the run with a last evaluation; if that is early, it counts
+        as a callback's doing. After an error, the run is saved if it can be.
+        """
+        progress = self.progress
+        self._check_can_evaluate()
+        self._clock_zero = time.perf_counter() - progress.seconds
+        self._saved = progress.steps, progress.logged_steps
+        with contextlib.ExitStack() as stack:
+            if self.folder:
+                saver = Saver(self.folder, self._settings.keep_checkpoints, logs)
+                self._saver = stack.enter_context(contextlib.closing(saver))
+            self._run_chunk(0)
+            # The sources of `init_from` and `replay_from` may be gone by the time of a resume.
+            if self._warm_start and (self._settings.init_from or self._settings.replay_from):
+                self._save()
+            self._warm_start = None
+            try:
+                yield
+                if not self.is_over:
+                    progress.stopped_by = CALLBACK
+                if progress.evaluated_steps != progress.steps:
+                    self._take_scores(self._evaluate())
+            except BaseException as error:
+                self._save_after(error)
+                raise
+            self._save()
+            if self._saver:
+                self._saver.wait()
+
+    def __iter__(self) -> Iterator[dict[int, Row]]:
+        """After each chunk: a row by index for each running member, or none if no row is due."""
+        progress = self.progress
+        while not self.is_over:
+            if iterations := self._next_length():
+                self._run_chunk(iterations)
+            self._read_clock()
+            is_late = self._settings.max_seconds is not None and self._is_late()
+            is_due = is_late or progress.steps >= self._next_row()
+            yield self._make_rows(is_late) if is_due and not self._diverged.all() else {}
+            if not self.is_over:
+                self._save_if_due()
+                self.signals.check()
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the run has reached its steps, has been stopped early, or has lost all seeds."""
+        return self.progress.is_over(self._settings)
+
+    def agents(self) -> AgentState:
+        """The agents' states, on the host."""
+        agents: AgentState = self.trainer.layout.fetch(self._states.agent)
+        return agents
+
+    # Cadences.
+
+    def _next_mark(self, after: int, every: int) -> int:
+        return plan.next_mark(self.loop, after, every, self._settings.steps)
+
+    def _horizon(self) -> int:
+        """The length of run that the default cadences are chosen for."""
+        settings = self._settings
+        if settings.stop_at_return is None and settings.max_seconds is None:
+            return settings.steps
+        doublings = (self.progress.logged_steps // _FIRST_HORIZON).bit_length()
+        return min(_FIRST_HORIZON * 2**doublings, settings.steps)
+
+    def _eval_every(self) -> int:
+        if self._evaluates_at_end_only:
+            return 0
+        usual = plan.default_eval_every(self.loop, self._horizon(), self._settings.eval_episodes)
+        return or_default(self._settings.eval_every, usual)
+
+    def _next_evaluation(self) -> int:
+        return self._next_mark(self.progress.logged_steps, self._eval_every())
+
+    def _next_row(self) -> int:
+        log_every = self._settings.log_every or plan.default_log_every(self.loop, self._horizon())
+        return min(self._next_mark(self.progress.logged_steps, log_every), self._next_evaluation())
+
+    def _next_checkpoint(self) -> int:
+        return self._next_mark(self._saved[0], self._settings.checkpoint_every or 0)
+
+    def _next_length(self) -> int:
+        """The next chunk's iterations: none if the run was stopped between a chunk and its row."""
+        steps = max(min(self._next_row(), self._next_checkpoint()) - self.progress.steps, 0)
+        return min(plan.count_iterations(self.loop, steps), self._pace.iterations)
+
+    def _read_clock(self) -> None:
+        self.progress.seconds = time.perf_counter() - self._clock_zero
+
+    def _is_late(self) -> bool:
+        """By the clock of the process that writes the checkpoint's seconds."""
+        return bool(distributed.gather(self.progress.is_out_of_time(self._settings))[0])
+
+    # Training.
+
+    def _run_chunk(self, iterations: int) -> None:
+        began = time.perf_counter()
+        # The states are donated, so there is nothing to save until the chunk has returned.
+        self._can_save = False
+        self._states, result = self.trainer.run_chunk(
+            self._states, self._sums, iterations, self.signals.at_once
+        )
+        seconds = max(distributed.gather(time.perf_counter() - began))
+        self._sums = result.sums
+        self._metrics = result.metrics
+        progress = self.progress
+        progress.steps += result.iterations * self.loop.steps_per_iteration
+        progress.train_seconds += seconds
+        progress.env_statistics = list(result.env_statistics)
+        progress.reports_success |= SUCCESS_RATE in result.metrics
+        self._pace.record(result.iterations, seconds, idle_ahead=int(result.idle_iterations[0]))
+        self._revert_diverged(result)
+        self._can_save = True
+        if result.failure is not None:
+            raise result.failure
+
+    @property
+    def _diverged(self) -> np.ndarray:
+        """A `[seed]` mask."""
+        return np.isin(self._settings.seeds, self.progress.diverged_seeds)
+
+    def _revert_diverged(self, result: ChunkResult) -> None:
+        """Under `vmap` a diverged seed is still computed, but nothing of that is kept or logged."""
+        if result.is_finite.all() and not self._diverged.any():
+            return
+        layout = self.trainer.layout
+        logged, now = layout.fetch((self._logged, self._states.agent))
+        for index in np.flatnonzero(~result.is_finite & ~self._diverged).tolist():
+            steps_ago, quantity = divergence.first_sign(self.loop, result, logged, now, index)
+            entry = self.progress.add_divergence(self._settings.seeds[index], steps_ago, quantity)
+            divergence.warn(self._names[index], entry)
+        reverted = divergence.revert(self._diverged, logged, now)
+        self._states = self._states.replace(agent=layout.put(reverted))
+
+    def _make_rows(self, is_late: bool) -> dict[int, Row]:
+        progress = self.progress
+        metrics = self._metrics
+        is_unfinished = progress.steps < self._settings.steps
+        if is_late and is_unfinished:
+            progress.stopped_by = "max_seconds"
+        if is_late or progress.steps >= self._next_evaluation():
+            with self.signals.at_once():
+                result = self._evaluate()
+            self._take_scores(result)
+            metrics = metrics | {name: np.array(row) for name, row in progress.scores.items()}
+            if is_unfinished and not is_late and progress.has_reached_return(self._settings):
+                progress.stopped_by = "stop_at_return"
+        if progress.reports_success and SUCCESS_RATE not in metrics:
+            metrics = metrics | {SUCCESS_RATE: np.where(metrics["episodes"] > 0, 0.0, np.nan)}
+        self._has_warned = self._has_warned or warn_if_frames_overflow(metrics)
+        self._read_clock()
+        rows = make_rows(progress, metrics, np.flatnonzero(~self._diverged).tolist())
+        progress.logged_steps = progress.steps
+        progress.dropped_transitions += sum(row["dropped_transitions"] for row in rows.values())
+        self._sums = self.trainer.empty_sums
+        self._logged = self._states.agent
+        return rows
+
+    # Evaluation.
+
+    def _check_can_evaluate(self) -> None:
+        """Finds out before any training whether the environment can run twice at once."""
+        if self._next_evaluation() >= self._settings.steps:
+            return
+        cause = None
+        try:
+            self.trainer.try_evaluating()
+        except EnvError as error:
+            cause = f"no copy for evaluation opens beside those of training ({error})"
+        cause = next(filter(None, distributed.gather(cause)), None)
+        if cause is None:
+            return
+        if self._settings.stop_at_return is not None:
+            raise InputError(f"{cause}; leave out stop_at_return, and set eval_every=0")
+        if self._settings.eval_every:
+            raise InputError(f"{cause}; set eval_every=0")
+        warnings.warn(f"{cause}, so the run is evaluated at its end only", stacklevel=2)
+        self._evaluates_at_end_only = True
+
+    def _evaluate(self) -> EvalResult:
+        began = time.perf_counter()
+        self.trainer.finish_compiling()
+        waited = time.perf_counter() - began
+        self.progress.compile_seconds += waited
+        self._clock_zero += waited
+        # A simulator may exist only once.
+        if self.is_over or self.progress.steps >= self._settings.steps:
+            self.trainer.close()
+        return self.trainer.evaluate(self._states.agent)
+
+    def _take_scores(self, result: EvalResult) -> None:
+        progress = self.progress
+        result = as_scored(result, self.loop.env.spec, self._settings.eval_agents)
+        progress.reports_success |= result.success is not None
+        if progress.reports_success:
+            result = with_failures(result)
+        is_best = progress.add_scores(mean_scores(result), self._settings.seeds)
+        self.best = replace_rows(is_best, self.agents(), self.best)
+
+    # Saving.
+
+    def _import_writers(self) -> None:
+        """These take seconds, which would otherwise hold up training or the answer to a signal."""
+        if self.folder:
+            for module in ("orbax.checkpoint", "tensorboardX", "jaxrl.runs.views.figure"):
+                importlib.import_module(module)
+
+    def _save_if_due(self) -> None:
+        if self._saver:
+            self._saver.check()
+        is_time = self._settings.checkpoint_every is None and self._saver and self._saver.is_due()
+        if any(distributed.gather(is_time)) or self.progress.steps >= self._next_checkpoint():
+            self._save()
+
+    def _save(self) -> None:
+        """Starts writing a checkpoint."""
+        self._read_clock()
+        self._saved = self.progress.steps, self.progress.logged_steps
+        if self._saver:
+            states = saved_part(self._states, with_memory=self._settings.checkpoint_replay)
+            tree = checkpoint_tree(states, self._sums, self.best, self._logged, self.progress)
+            self._saver.save(tree, self.progress)
+
+    def _save_after(self, error: BaseException) -> None:
+        is_unwritable = isinstance(error, RunError) and not isinstance(error, EnvError)
+        # Processes can only save together, and of an error the others may know nothing.
+        is_alone = distributed.are_several() and not isinstance(error, Stop)
+        if self._saver is None or is_unwritable or is_alone or not self._can_save:
+            return
+        is_saved = self._saved == (self.progress.steps, self.progress.logged_steps)
+        if not (is_saved and self.progress.steps):
+            self._save()
+        self._saver.wait()
+
+
+def _make_trainer(
+    config: Config, env: AnyEnv, population: Population, layout: Layout, folder: RunFolder | None
+) -> Trainer:
+    settings = config.run
+    loop = Loop(config.agent, env, settings.num_envs)
+    check_fits(config.agent, loop, layout, what_is_saved(config, folder), settings.eval_episodes)
+    arguments = population, loop, layout, settings.eval_episodes
+    if isinstance(env, HostEnv):
+        return HostTrainer(*arguments, evaluates_early=bool(settings.eval_every))
+    return Trainer(*arguments)
+
+
+def _check_env_params(states: RunState, trainer: Trainer, remedy: str) -> None:
+    """Training would go on with the stored parameters, and evaluation with the given ones."""
+    stored = named_leaves(states.collector.params)
+    by_member = named_leaves(trainer.population.env_params)
+    for name, given in named_leaves(getattr(trainer.loop.env, "params", None)).items():
+        if is_key(stored[name]):
+            continue
+        trained = stored[name][:, 0]
+        given = np.asarray(by_member.get(name, given), trained.dtype)
+        if not np.array_equal(trained, np.broadcast_to(given, trained.shape), equal_nan=True):
+            raise InputError(
+                f"the environment's params{'.' if name else ''}{name} cannot change within a run, "
+                f"and was {trained[0]!s:.80}, not {given!s:.80}; {remedy}"
+            )

@@ -1,0 +1,166 @@
+"""Collects transitions from a pure-JAX environment, and sums up their episodes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import ArrayLike
+
+from jaxrl._platform.keys import key_for
+from jaxrl.agents.base import Agent
+from jaxrl.agents.state import AgentState
+from jaxrl.core.counters import Clock
+from jaxrl.core.errors import InputError
+from jaxrl.core.observations import MISFIT
+from jaxrl.core.protocols import Environment
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import SUCCESS, Key, PyTree, Transition
+from jaxrl.envs.vector import VectorEnv
+from jaxrl.ops import replicas
+from jaxrl.ops.trees import select, zero_unless
+from jaxrl.training.metrics import Count, Mean, MetricSums, maximum, minimum
+from jaxrl.training.scores import split_returns
+
+SUCCESS_RATE = "success_rate"
+# Beyond the indices of all environments, whose keys derive from the same one.
+_GOAL_STREAM = 2**31 - 1
+
+
+class CollectorState(struct.PyTreeNode):
+    """The step count, and `[env]` arrays. A Python environment has none of the last three."""
+
+    steps: Clock
+    running_return: jax.Array
+    params: PyTree = None
+    episodes: PyTree = None
+    carry: PyTree = None
+
+
+# The collector's next state, the `[time, env]` transitions, and their metrics.
+Collected = tuple[CollectorState, Transition, MetricSums]
+
+
+class Collector:
+    """Steps `num_envs` copies of a pure-JAX environment, or a replica's share of them."""
+
+    def __init__(self, env: Environment, num_envs: int) -> None:
+        self._env = env
+        self._num_envs = num_envs
+        # It is also asked for its output shapes; `jit` keeps that from tracing it twice.
+        self.collect = jax.jit(self._collect)
+
+    def init(
+        self, agent: Agent[Any], agent_state: AgentState, key: Key, env_params: PyTree = None
+    ) -> CollectorState:
+        """Starts the first episodes, by default with the environment's own parameters."""
+        envs = self._make_envs()
+        params = envs.repeated(env_params)
+        goals = _draw_goals(agent, agent_state, replicas.own(key), envs.num_envs)
+        return CollectorState(
+            steps=Clock.at(0),
+            running_return=jnp.zeros((envs.num_envs, *envs.spec.reward_shape), jnp.float32),
+            params=params,
+            episodes=envs.reset(key, params, goals),
+            carry=agent.init_carry(envs.num_envs, envs.spec),
+        )
+
+    def shapes(
+        self, agent: Agent[Any], agent_state: AgentState, state: CollectorState, key: Key
+    ) -> Collected:
+        """The shapes of what an iteration collects."""
+        shapes: Collected = self.collect.eval_shape(agent, agent_state, state, key)
+        return shapes
+
+    def _make_envs(self) -> VectorEnv:
+        return VectorEnv(self._env, replicas.share("num_envs", self._num_envs))
+
+    def _collect(
+        self, agent: Agent[Any], agent_state: AgentState, state: CollectorState, key: Key
+    ) -> Collected:
+        """Steps every environment `agent.update_every` times."""
+        envs = self._make_envs()
+        fresh_carry = agent.init_carry(envs.num_envs, envs.spec)
+
+        def step(state: CollectorState, keys: Key) -> tuple[CollectorState, Any]:
+            act_key, step_key, reset_key = keys
+            action, extras, carry = agent.act(
+                agent_state,
+                state.episodes.obs,
+                state.carry,
+                key_for(agent, act_key),
+                step=state.steps.as_float(),
+                explore=True,
+            )
+            goals = _draw_goals(agent, agent_state, reset_key, envs.num_envs)
+            episodes, transition, report = envs.step(
+                state.episodes, action, step_key, state.params, goals, reset_key=reset_key
+            )
+            running_return = agent.gamma * state.running_return + transition.reward
+            success = _success(report["info"]) if agent.chooses_goals else None
+            extras, running_return, success = zero_unless(
+                transition.valid, (extras, running_return, success)
+            )
+            transition = transition._replace(
+                extras=extras, running_return=running_return, success=success
+            )
+            ended = transition.terminated | transition.truncated | ~transition.valid
+            state = state.replace(
+                steps=state.steps.add(self._num_envs),
+                episodes=episodes,
+                carry=select(ended, fresh_carry, carry),
+                running_return=zero_unless(~ended, running_return),
+            )
+            return state, (transition, report)
+
+        keys = jax.vmap(step_keys, (None, 0))(key, jnp.arange(agent.update_every))
+        state, (transitions, report) = jax.lax.scan(step, state, keys)
+        finished = transitions.terminated | transitions.truncated
+        returns, lengths = report["episode_return"], report["episode_length"]
+        sums = episode_sums(envs.spec, finished, returns, lengths, ~transitions.valid)
+        info = report["info"]
+        if (misfits := info.pop(MISFIT, None)) is not None:
+            sums[MISFIT] = maximum(misfits, ~jnp.isneginf(misfits))
+        for name, (values, counts) in info_metrics(info, transitions.valid, finished).items():
+            sums[name] = Mean.of(values, counts)
+        return state, transitions, sums
+
+
+def step_keys(key: Key, time: ArrayLike) -> Key:
+    """The keys for acting, stepping and resetting, at a step of the iteration that has `key`."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.multiply(time, 3) + jnp.arange(3))
+
+
+def episode_sums(
+    spec: EnvSpec, finished: jax.Array, returns: jax.Array, lengths: jax.Array, dropped: jax.Array
+) -> MetricSums:
+    """From `[time, env]` arrays, of which `returns` and `lengths` count where an episode ended."""
+    returns, by_agent = split_returns(spec, returns)
+    return {
+        "episodes": Count.of(finished),
+        **{f"episode_return/{agent}": Mean.of(x, finished) for agent, x in by_agent.items()},
+        "episode_return": Mean.of(returns, finished),
+        "episode_return_min": minimum(returns, finished),
+        "episode_return_max": maximum(returns, finished),
+        "episode_length": Mean.of(lengths, finished),
+        "dropped_transitions": Count.of(dropped),
+    }
+
+
+def info_metrics(info: dict[str, Any], valid: Any, finished: Any) -> dict[str, tuple[Any, Any]]:
+    """For each metric that comes of `info`: its values, and where they count towards its mean."""
+    metrics = {SUCCESS_RATE: (info[SUCCESS], finished)} if SUCCESS in info else {}
+    for name in info.keys() - {SUCCESS}:
+        metrics[f"info/{name}"] = info[name], valid
+        metrics[f"final_info/{name}"] = info[name], finished
+    return dict(sorted(metrics.items()))
+
+
+def _draw_goals(agent: Agent[Any], state: AgentState, key: Key, count: int) -> jax.Array | None:
+    return agent.draw_goals(state, key_for(agent, jax.random.fold_in(key, _GOAL_STREAM)), count)
+
+
+def _success(info: dict[str, Any]) -> jax.Array:
+    if SUCCESS not in info:
+        raise InputError(f"to be given goals, an environment must report {SUCCESS} in its info")
+    return jnp.greater(info[SUCCESS], 0)
