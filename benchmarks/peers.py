@@ -30,10 +30,12 @@ REQUIREMENTS = {
         "gymnax==0.0.9",
         "mujoco==3.11.0",
         "mujoco-mjx==3.11.0",
+        "playground==0.2.0",
         "six",
         # For jaxrl's row on this JAX.
         "filelock",
         "lazy-loader",
+        "llvmlite",
     ],
 }
 ON_PEERS_JAX = "jaxrl, on Rejax's JAX"

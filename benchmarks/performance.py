@@ -11,6 +11,7 @@ from benchmarks import scaling, speed, startup, time_to_score
 from benchmarks.peers import print_machine
 from benchmarks.races import RACES
 
+WORKS = ["A", "A, replay 1e4", "A, replay 1e3", "B", "C"]
 OURS = "#d1495b"
 PEERS = ("#00798c", "#30638e", "#edae49", "#66a182")
 
@@ -42,7 +43,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs", "performance"))
     folder = parser.parse_args().out
     folder.mkdir(parents=True, exist_ok=True)
-    speeds = kept(folder, "speed", functools.partial(speed.measure, ["A", "B", "C"]))
+    speeds = kept(folder, "speed", functools.partial(speed.measure, WORKS))
     starts = kept(folder, "startup", startup.measure)
     growth = kept(folder, "scaling", scaling.measure)
     races = {

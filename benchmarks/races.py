@@ -1,7 +1,7 @@
 """The tasks of the race to a score, and each library's own tuned settings for them.
 
 SB3's and SBX's are from RL Baselines3 Zoo, Rejax's from the configs in its repository, and Brax's
-from its training notebook.
+from its training notebook or from Playground's configs.
 """
 
 from typing import NamedTuple
@@ -105,6 +105,26 @@ BRAX_PENDULUM = {
     "learning_rate": 3e-4,
     "entropy_cost": 1e-2,
 }
+BRAX_ANT = BRAX_PENDULUM | {"eval_every": 327_680, "num_envs": 4096, "batch_size": 2048}
+PLAYGROUND_PPO = BRAX_PENDULUM | {
+    "eval_every": 983_040,
+    "unroll_length": 30,
+    "num_updates_per_batch": 16,
+    "discounting": 0.995,
+    "learning_rate": 1e-3,
+}
+PLAYGROUND_SAC = {
+    "algorithm": "sac",
+    "eval_every": 65_536,
+    "num_envs": 128,
+    "batch_size": 512,
+    "grad_updates_per_step": 8,
+    "max_replay_size": 4_194_304,
+    "min_replay_size": 8192,
+    "discounting": 0.99,
+    "learning_rate": 1e-3,
+    "networks": {"q_network_layer_norm": True},
+}
 BRAX_HOPPER = {
     "algorithm": "sac",
     "eval_every": 4096,
@@ -180,6 +200,35 @@ RACES = {
             "Brax SAC": ("brax", BRAX_HOPPER),
             "Brax PPO, for a CPU": ("brax", BRAX_FOR_A_CPU),
             "Rejax PPO": ("rejax", REJAX_HOPPER),
+        },
+        is_long=True,
+    ),
+    "ant": Race(
+        "brax:ant",
+        5000,
+        "ppo",
+        81_920,
+        {
+            "Brax PPO": ("brax", BRAX_ANT),
+            "Brax PPO, for a CPU": ("brax", BRAX_FOR_A_CPU | {"discounting": 0.97}),
+            "Rejax PPO": ("rejax", REJAX_HOPPER | {"gamma": 0.97}),
+        },
+        is_long=True,
+    ),
+    # Rejax has no adapter for Playground.
+    "CheetahRun": Race(
+        "playground:CheetahRun",
+        750,
+        "ppo",
+        163_840,
+        {
+            "Brax PPO": ("brax", PLAYGROUND_PPO),
+            "Brax SAC": ("brax", PLAYGROUND_SAC),
+            "Brax PPO, for a CPU": (
+                "brax",
+                BRAX_FOR_A_CPU
+                | {"eval_every": 163_840, "reward_scaling": 10, "entropy_cost": 1e-2},
+            ),
         },
         is_long=True,
     ),

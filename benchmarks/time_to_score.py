@@ -12,7 +12,8 @@ from benchmarks.races import RACES
 from benchmarks.stopwatch import timed_rows, train_command
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + 3)
-PATIENCE = 3
+# A peer is stopped at so many times our median.
+PATIENCE = 10
 
 
 def run(race, name, seed, limit=math.inf):
@@ -36,14 +37,14 @@ def run(race, name, seed, limit=math.inf):
     return result
 
 
-def measure_race(race):
+def measure_race(race, patience=PATIENCE):
     for library, _ in race.peers.values():
         python_for(library)
     runs = {"jaxrl": [run(race, "jaxrl", seed) for seed in SEEDS]}
     ours = median_seconds(runs["jaxrl"])
     if math.isinf(ours):
         ours = max(result["curve"][-1][0] for result in runs["jaxrl"])
-    peers, limit = list(race.peers), PATIENCE * ours
+    peers, limit = list(race.peers), patience * ours
     # The first seed is the trial. A shorter one would end while the peers are still compiling.
     trials = {name: run(race, name, SEEDS[0], limit) for name in peers}
     if race.is_long:
@@ -57,8 +58,8 @@ def measure_race(race):
     return {"runs": runs, "trials": trials, "limit": limit}
 
 
-def measure(races=RACES):
-    return {name: measure_race(RACES[name]) for name in races}
+def measure(races, patience):
+    return {name: measure_race(RACES[name], patience) for name in races}
 
 
 def median_seconds(runs):
@@ -83,7 +84,7 @@ def report(results):
             seconds = median_seconds(runs)
             median, ratio = f"{seconds:.1f}", f"{seconds / ours:.2f}×"
             if math.isinf(seconds):
-                median, ratio = f"over {race['limit']:.0f}", f"over {PATIENCE}×"
+                median, ratio = f"over {race['limit']:.0f}", f"over {race['limit'] / ours:.1f}×"
             if math.isinf(ours):
                 median, ratio = "not reached" if name == "jaxrl" else median, ""
             seeds, ratio = ", ".join(map(describe, runs)), "" if name == "jaxrl" else ratio
@@ -96,5 +97,7 @@ def report(results):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=RACES, default=list(RACES))
-    report(measure(parser.parse_args().tasks))
+    parser.add_argument("--patience", type=float, default=PATIENCE, help="in multiples of our time")
+    asked = parser.parse_args()
+    report(measure(asked.tasks, asked.patience))
     print_machine()

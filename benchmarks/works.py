@@ -33,6 +33,7 @@ VARIANTS = {ON_TWO_DEVICES: {"devices": 2}}
 WORKS = {
     "A": (TD3, {"jaxrl": 15_000, "sb3": 1000, "sbx": 3000, "rejax": 600}),
     "A, replay 1e4": (TD3 | {"replay_size": 10_000}, {"jaxrl": 15_000, "rejax": 6000}),
+    "A, replay 1e3": (TD3 | {"replay_size": 1000}, {"jaxrl": 15_000, "rejax": 6000}),
     "B": (TD3 | {"hidden": [256, 256]}, {"jaxrl": 2500, "sb3": 600, "sbx": 1200}),
     "C": (
         PPO,

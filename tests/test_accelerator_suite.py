@@ -16,12 +16,34 @@ def test_the_suite_runs_at_a_small_size_and_claims_no_agreement_on_a_cpu(capsys,
         "train",
         lambda agent, task, **x: train(agent, task.replace("brax:hopper", "Pendulum-v1"), **x),
     )
-    accelerator.main(["--small", "--algorithms", "td3", "--tasks", "brax:hopper"])
+    accelerator.main(
+        [
+            "--small",
+            "--algorithms",
+            "td3",
+            "--tasks",
+            "brax:hopper",
+            "--parts",
+            "resume",
+            "throughput",
+            "learning",
+        ]
+    )
     printed = capsys.readouterr().out
     assert "Agreement was not checked" in printed
-    assert "Difference from the CPU" not in printed
+    assert "this device and the CPU" not in printed
+    assert "| td3 | a whole run and a resumed one | 0.0e+00 |" in printed
     assert re.search(r"\| 4 \| 2 \| [\d,]+ \|", printed)
     assert re.search(r"\| brax:hopper \| td3 \| 64 \| -\d+ \|", printed)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_the_suite_times_the_kernel_and_braxs_trainers(capsys):
+    accelerator.main(["--small", "--parts", "physics", "peers"])
+    printed = capsys.readouterr().out
+    for row in ("brax:ant | 8 | kernel |", "Brax's PPO | 40 |", "Brax's SAC |"):
+        assert row in printed
 
 
 def test_the_full_suite_refuses_a_machine_without_an_accelerator():
@@ -34,7 +56,6 @@ def second_device(monkeypatch):
     """Stands in for an accelerator, in a suite that checks agreement only."""
     device = jax.devices()[1]
     monkeypatch.setattr(accelerator, "find_accelerator", lambda: device)
-    monkeypatch.setattr(accelerator, "throughput", lambda *sizes: 1.0)
     return device
 
 
@@ -42,9 +63,9 @@ def second_device(monkeypatch):
 def test_the_suite_passes_a_sound_device_and_fails_one_that_rounds_to_bfloat16(
     second_device, capsys, monkeypatch
 ):
-    arguments = ["--algorithms", "td3", "--tasks"]
+    arguments = ["--algorithms", "td3", "--parts"]
     accelerator.main(arguments)
-    assert "| td3 | 0.0e+00 |" in capsys.readouterr().out
+    assert "| td3 | this device and the CPU | 0.0e+00 |" in capsys.readouterr().out
 
     step = Pendulum.step
 
@@ -57,7 +78,7 @@ def test_the_suite_passes_a_sound_device_and_fails_one_that_rounds_to_bfloat16(
     monkeypatch.setattr(Pendulum, "step", rounding_step)
     with pytest.raises(SystemExit, match="differ by more than"):
         accelerator.main(arguments)
-    difference = float(re.search(r"\| td3 \| (\S+) \|", capsys.readouterr().out)[1])
+    difference = float(re.search(r"\| td3 \| .* \| (\S+) \|", capsys.readouterr().out)[1])
     assert accelerator.TOLERANCE < difference < 1
 
 
@@ -65,4 +86,4 @@ def test_the_suite_passes_a_sound_device_and_fails_one_that_rounds_to_bfloat16(
 def test_the_suite_fails_on_a_device_that_gives_nan(monkeypatch):
     monkeypatch.setattr(accelerator, "disagreement", lambda algorithm, device: float("nan"))
     with pytest.raises(SystemExit, match="differ by more than"):
-        accelerator.main(["--tasks"])
+        accelerator.main(["--parts"])

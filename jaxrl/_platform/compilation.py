@@ -1,5 +1,6 @@
 """Compiles a run's programs in threads, with the options that suit the platform."""
 
+import functools
 import os
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -10,6 +11,13 @@ import jax
 Compilation = Future[jax.stages.Compiled]
 
 _LEVEL = "xla_backend_optimization_level"
+# As an option, unlike as a flag, the list cannot add WHILE and CONDITIONAL to XLA's own.
+_CUDA_GRAPHS: dict[str, Any] = {
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL"
+    ),
+    "xla_gpu_graph_min_graph_size": 1,
+}
 
 
 def compile_in_threads(
@@ -26,24 +34,38 @@ def compile_in_threads(
     jobs: dict[str, Compilation] = {}
     for name in sorted(traced, key=lambda name: (name in deferred, name in run_once)):
         after = list(jobs.values()) if name in deferred else []
-        options = _options(runs_once=name in run_once)
+        options = compiler_options(jax.default_backend(), runs_once=name in run_once)
         jobs[name] = pool.submit(_compile, traced[name].lower(), options, after)
     # Not `with`, which would keep Ctrl-C waiting for the compiler.
     pool.shutdown(wait=False)
     return jobs
 
 
-def _options(*, runs_once: bool) -> dict[str, Any] | None:
-    """On a CPU, LLVM's higher levels take a sixth of the compilation, and gain 2% in speed."""
-    is_set = _LEVEL in os.environ.get("XLA_FLAGS", "")
-    if is_set or jax.default_backend() != "cpu":
-        return None
-    is_plain = runs_once or jax.config.values["jax_disable_most_optimizations"]
-    return {_LEVEL: 0 if is_plain else 1}
+def compiler_options(platform: str, *, runs_once: bool = False) -> dict[str, Any]:
+    """Those that suit a platform, less what `XLA_FLAGS` sets and what this XLA does not know."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if platform == "cpu" and _LEVEL not in flags:
+        # LLVM's higher levels take a sixth of the compilation, and gain 2% in speed.
+        is_plain = runs_once or jax.config.values["jax_disable_most_optimizations"]
+        return {_LEVEL: 0 if is_plain else 1}
+    if platform == "gpu" and not runs_once:
+        return {
+            name: x for name, x in _CUDA_GRAPHS.items() if name not in flags and _knows(name, x)
+        }
+    return {}
+
+
+@functools.cache
+def _knows(option: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda x: x).lower(0.0).compile({option: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def _compile(
-    lowered: jax.stages.Lowered, options: dict[str, Any] | None, after: Collection[Compilation]
+    lowered: jax.stages.Lowered, options: dict[str, Any], after: Collection[Compilation]
 ) -> jax.stages.Compiled:
     wait(after)
     return lowered.compile(options)

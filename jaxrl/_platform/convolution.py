@@ -11,8 +11,8 @@ import itertools
 import jax
 import jax.numpy as jnp
 
-from jaxrl._platform.bilinear import Binary, bilinear
 from jaxrl._platform.precision import Precision, rounded
+from jaxrl._platform.transposes import Binary, bilinear
 
 _LEAST_IMAGES_AT_ONCE = 8
 # Small images go in larger groups, up to this many numbers in their patches.

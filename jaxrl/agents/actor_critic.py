@@ -25,6 +25,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE, or_default
 from jaxrl.networks.calls import call, init_network
+from jaxrl.networks.default import Network
 from jaxrl.networks.inputs import without_privileged
 from jaxrl.ops.trees import select
 
@@ -82,7 +83,12 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
             logits: With `critic_atoms`, gives the `[critic, batch, atom]` logits instead.
         """
         critic = self._critic(state.spec)
-        outputs = jnp.stack([call(critic, each, obs, action) for each in params])
+        # Convolutions are slow under `vmap`.
+        if len(params) > 1 and isinstance(critic, Network) and not critic.has_convolutions:
+            stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *params)
+            outputs = jax.vmap(lambda each: call(critic, each, obs, action))(stacked)
+        else:
+            outputs = jnp.stack([call(critic, each, obs, action) for each in params])
         if logits:
             return outputs
         return (

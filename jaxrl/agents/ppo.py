@@ -21,7 +21,14 @@ from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE, or_default
 from jaxrl.networks.actor_and_critic import ActorAndCritic
 from jaxrl.networks.default import Encoder, Network, images_among
-from jaxrl.networks.heads import BetaHead, CategoricalHead, GaussianHead, Head, MultiCategoricalHead
+from jaxrl.networks.heads import (
+    BetaHead,
+    CategoricalHead,
+    GaussianHead,
+    Head,
+    MultiCategoricalHead,
+    TanhGaussianHead,
+)
 from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation, Style
 from jaxrl.ops import replicas
@@ -86,7 +93,7 @@ class PPO(Agent[PPOState]):
     )
     value_coef: float = traced(1.0, "Weight of the value loss.", NON_NEGATIVE)
     entropy_coef: float = traced(0.0, "Weight of the entropy bonus.", NON_NEGATIVE)
-    head: Literal["categorical", "gaussian", "beta"] | None = static(
+    head: Literal["categorical", "gaussian", "tanh_gaussian", "beta"] | None = static(
         None, "The policy's distribution. Default: categorical or gaussian, by the action space."
     )
     initial_log_std: float = traced(0.0, "Initial log standard deviation of the Gaussian policy.")
@@ -303,4 +310,6 @@ class PPO(Agent[PPOState]):
             return MultiCategoricalHead(space.counts)
         if self.head == "beta":
             return BetaHead(2 * space.size)
+        if self.head == "tanh_gaussian":
+            return TanhGaussianHead(2 * space.size, self.initial_log_std)
         return GaussianHead(space.size, self.initial_log_std)

@@ -34,16 +34,23 @@ def checked_reset(
     env: Any, key: Key, params: PyTree, goal: jax.Array | None = None
 ) -> tuple[PyTree, PyTree]:
     """`env.reset`, and `env.set_goal` if there is one to set, with arrays for all leaves."""
+    start = _checked_start(env, "reset", at_full_precision(env.reset)(key, params))
+    return with_goal(env, start, params, goal)
 
-    def check(method: str, result: Any) -> tuple[PyTree, PyTree]:
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise InputError(f"{type(env).__name__}.{method} must return (state, obs)")
-        return _as_arrays(result[0]), _checked_obs(env, method, result[1])
 
-    start = check("reset", at_full_precision(env.reset)(key, params))
+def with_goal(
+    env: Any, start: tuple[PyTree, PyTree], params: PyTree, goal: jax.Array | None
+) -> tuple[PyTree, PyTree]:
+    """The `(state, obs)` of a reset, after `env.set_goal` if there is one to set."""
     if goal is None:
         return start
-    return check("set_goal", at_full_precision(env.set_goal)(start[0], goal, params))
+    return _checked_start(env, "set_goal", at_full_precision(env.set_goal)(start[0], goal, params))
+
+
+def _checked_start(env: Any, method: str, result: Any) -> tuple[PyTree, PyTree]:
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise InputError(f"{type(env).__name__}.{method} must return (state, obs)")
+    return _as_arrays(result[0]), _checked_obs(env, method, result[1])
 
 
 def checked_step(

@@ -1,6 +1,7 @@
 """Many copies of one environment, with time limits, episode statistics and automatic resets."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,12 +15,17 @@ from jaxrl.core.observations import MISFIT, largest_flagged, unknown_choices
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep, Transition
 from jaxrl.core.values import SIZE, read_value
-from jaxrl.envs.checked import checked_reset, checked_step, time_limit
+from jaxrl.envs.checked import checked_reset, checked_step, time_limit, with_goal
 from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.envs.traits import require_jax
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
-from jaxrl.ops.trees import finite_rows, select, zero_unless
+from jaxrl.ops.trees import finite_rows, put_rows, select, take, zero_unless
+
+# The environment's states and observations after a reset, `[row, ...]`.
+Starts = tuple[PyTree, PyTree]
+# Up to so many, choosing the rows would cost as much as resetting all.
+_FEW_BLOCKS = 4
 
 
 class Episodes(struct.PyTreeNode):
@@ -41,7 +47,8 @@ class Episodes(struct.PyTreeNode):
 class VectorEnv:
     """Steps copies of a pure-JAX environment under `vmap`, and resets those whose episodes end.
 
-    Its methods are pure. They take actions as agents give them: in [-1, 1] or 0..n-1.
+    Its methods are pure. They take actions as agents give them: in [-1, 1] or 0..n-1. Among many
+    copies, only blocks of those that have ended are reset.
 
     Args:
         env: An ID, or anything else that `make_env` takes.
@@ -66,13 +73,8 @@ class VectorEnv:
             goals: `[env, ...]` goals, in place of those that a goal environment draws.
         """
         params = self.repeated() if params is None else params
-        reset = jax.vmap(functools.partial(checked_reset, self.env))
-        state, obs = reset(self._keys(key), params, goals)
-        if isinstance(self.spec, MultiAgentSpec):
-            obs = self.spec.stack_obs(obs, jnp.full((self.num_envs, len(self.spec.agents)), ACTING))
-        length = jnp.zeros(self.num_envs, jnp.int32)
-        total_reward = jnp.zeros((self.num_envs, *self.spec.reward_shape), jnp.float32)
-        return Episodes(state, obs, length, total_reward)
+        rows = jnp.arange(self.num_envs)
+        return self._begin(self.draw_starts(self.keys(key, rows), params), params, goals)
 
     def step(
         self,
@@ -102,6 +104,23 @@ class VectorEnv:
         """
         if reset_key is None:
             key, reset_key = jax.random.split(key)
+        params = self.repeated() if params is None else params
+        after, ended, transition, report = self.transit(episodes, action, key, params)
+
+        def restart(in_blocks: bool, after: Episodes, *given: Any) -> Episodes:
+            ended, key, params, goals = given
+            starts = self.starts_from(key, params)
+            return self.restart(after, ended, starts, params, goals, in_blocks=in_blocks)
+
+        # A loop over blocks has no gradient.
+        restarted = jax.custom_jvp(functools.partial(restart, True))
+        restarted.defjvp(functools.partial(jax.jvp, functools.partial(restart, False)))
+        return restarted(after, ended, reset_key, params, goals), transition, report
+
+    def transit(
+        self, episodes: Episodes, action: PyTree, key: Key, params: PyTree
+    ) -> tuple[Episodes, jax.Array, Transition, dict[str, Any]]:
+        """The first half of `step`. It also gives `[env]` flags of the episodes that have ended."""
         after, outcome = self.advance(episodes, action, key, params)
         valid = is_valid(episodes.obs, action, outcome)
         transition = Transition(
@@ -114,14 +133,52 @@ class VectorEnv:
             valid=valid,
         )
         ended = transition.terminated | transition.truncated | ~valid
-        # A branch, so that it costs nothing while no episode ends.
-        restarted = jax.lax.cond(
-            any_in_any_seed(ended),
-            lambda: select(ended, self.reset(reset_key, params, goals), after),
-            lambda: after,
-        )
         totals = {"episode_return": after.total_reward, "episode_length": after.length}
-        return restarted, zero_unless(valid, transition), totals | {"info": dict(outcome.info)}
+        return after, ended, zero_unless(valid, transition), totals | {"info": dict(outcome.info)}
+
+    def restart(
+        self,
+        episodes: Episodes,
+        ended: jax.Array,
+        starts: Callable[[jax.Array], Starts],
+        params: PyTree,
+        goals: jax.Array | None,
+        *,
+        in_blocks: bool = True,
+    ) -> Episodes:
+        """The second half of `step`: new episodes where `ended`, from the `starts` of some rows."""
+
+        def begin(rows: jax.Array) -> Episodes:
+            return self._begin(starts(rows), *take((params, goals), rows))
+
+        size = block_size(self.num_envs)
+        if self.num_envs <= _FEW_BLOCKS * size or not in_blocks:
+            # A branch, so that it costs nothing while no episode ends.
+            restarted: Episodes = jax.lax.cond(
+                any_in_any_seed(ended),
+                lambda: select(ended, begin(jnp.arange(self.num_envs)), episodes),
+                lambda: episodes,
+            )
+            return restarted
+
+        def restart_block(carried: tuple[Episodes, jax.Array]) -> tuple[Episodes, jax.Array]:
+            episodes, waiting = carried
+            rows, is_waiting = most_urgent(waiting, size)
+            episodes = put_rows(episodes, (rows,), begin(rows), is_waiting)
+            return episodes, waiting.at[rows].set(False)
+
+        restarted, _ = jax.lax.while_loop(
+            lambda carried: any_in_any_seed(carried[1]), restart_block, (episodes, ended)
+        )
+        return restarted
+
+    def starts_from(self, key: Key, params: PyTree) -> Callable[[jax.Array], Starts]:
+        """For `restart`: draws the starts of some rows, as `reset` would for all."""
+        return lambda rows: self.draw_starts(self.keys(key, rows), take(params, rows))
+
+    def draw_starts(self, keys: Key, params: PyTree) -> Starts:
+        """The environment's `reset`, for each of some keys and their parameters."""
+        return jax.vmap(functools.partial(checked_reset, self.env))(standard(keys), params)
 
     def advance(
         self, episodes: Episodes, action: PyTree, key: Key, params: PyTree = None
@@ -129,8 +186,9 @@ class VectorEnv:
         """A step without resets, so that final states show."""
         params = self.repeated() if params is None else params
         self.spec.assert_action(action, self.num_envs)
+        keys = standard(self.keys(key, jnp.arange(self.num_envs)))
         state, outcome = jax.vmap(functools.partial(checked_step, self.env))(
-            episodes.state, self.spec.to_env_action(action), self._keys(key), params
+            episodes.state, self.spec.to_env_action(action), keys, params
         )
         if isinstance(self.spec, MultiAgentSpec):
             outcome = _for_learners(self.spec, outcome, episodes.obs[STATUS] == ACTING)
@@ -148,10 +206,30 @@ class VectorEnv:
 
         return jax.tree.map(repeat, self.env.params if params is None else params)
 
-    def _keys(self, key: Key) -> Key:
+    def keys(self, key: Key, rows: jax.Array) -> Key:
         """By a copy's place among those of all replicas, so that the devices change no episode."""
-        places = jnp.arange(self.num_envs) + replicas.index() * self.num_envs
-        return standard(jax.vmap(jax.random.fold_in, (None, 0))(key, places))
+        places = rows + replicas.index() * self.num_envs
+        return jax.vmap(jax.random.fold_in, (None, 0))(key, places)
+
+    def _begin(self, starts: Starts, params: PyTree, goals: jax.Array | None) -> Episodes:
+        state, obs = jax.vmap(functools.partial(with_goal, self.env))(starts, params, goals)
+        count = len(jax.tree.leaves(obs)[0])
+        if isinstance(self.spec, MultiAgentSpec):
+            obs = self.spec.stack_obs(obs, jnp.full((count, len(self.spec.agents)), ACTING))
+        length = jnp.zeros(count, jnp.int32)
+        total_reward = jnp.zeros((count, *self.spec.reward_shape), jnp.float32)
+        return Episodes(state, obs, length, total_reward)
+
+
+def block_size(num_envs: int) -> int:
+    """How many resets run side by side. On an accelerator, thousands take as long as one."""
+    return max(32 if jax.default_backend() == "cpu" else 8192, num_envs // 32)
+
+
+def most_urgent(urgency: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The indices of the largest entries, and whether each is above 0."""
+    values, indices = jax.lax.top_k(urgency.astype(jnp.float32), count)
+    return indices, values > 0
 
 
 def is_valid(obs: PyTree, action: PyTree, outcome: TimeStep) -> jax.Array:

@@ -1,42 +1,22 @@
 """Runs a kernel on the CPU: one environment in each SIMD lane, on all of XLA's threads."""
 
-import ctypes
-import sys
-import threading
 from collections.abc import Sequence
-from importlib import resources
-from typing import Any
 
 import jax
-import llvmlite.binding as llvm
 
+from jaxrl.kernels import native
 from jaxrl.kernels.cache import Kernel, cached_kernel
 from jaxrl.kernels.emit import emit, table
-from jaxrl.kernels.graph import NoKernelError
 from jaxrl.kernels.program import Plan, Program
 
 # Waking a thread takes about as long as this many vector operations.
 _OPERATIONS_PER_THREAD = 60_000
 
-# XLA's handlers are never unregistered, so their code must stay.
-_ENGINES: dict[str, Any] = {}
-_REGISTERING = threading.Lock()
-
-
-def lanes() -> int:
-    """How many floats a vector register holds."""
-    features = llvm.get_host_cpu_features()
-    return 16 if features.get("avx512f") else 8 if features.get("avx") else 4
-
 
 def prepare(program: Program) -> Kernel:
     """Compiles or reads the kernel, and registers it with XLA."""
-    processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    target = repr((llvm.get_process_triple(), *processor, lanes()))
-    kernel = cached_kernel(program, target, _compile)
-    with _REGISTERING:
-        if kernel.name not in _ENGINES:
-            _ENGINES[kernel.name] = _register(kernel)
+    kernel = cached_kernel(program, native.target(), _compile)
+    native.register(f"jaxrl_{kernel.name}", kernel.code)
     return kernel
 
 
@@ -47,29 +27,13 @@ def launch(
     return jax.ffi.ffi_call(f"jaxrl_{kernel.name}", results)(*arguments)
 
 
-def _machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(),
-        features=llvm.get_host_cpu_features().flatten(),
-        opt=1,
-        reloc="pic",
-        codemodel="small",
-        jit=True,
-    )
-
-
 def _compile(plan: Plan) -> bytes:
-    width = lanes()
-    runtime = resources.files(__package__).joinpath("cpu.ll").read_text(encoding="utf-8")
-    yield_thread = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+    width = native.lanes()
     blocks_per_thread = 1 + _OPERATIONS_PER_THREAD // (plan.operations + 1)
     parts = [
-        runtime.replace("yield_thread", yield_thread),
+        native.handler(plan.schedule.num_slots * 4 * width, blocks_per_thread),
+        native.source("cpu.ll"),
         f"@lanes = private constant i64 {width}",
-        f"@scratch_bytes = private constant i64 {plan.schedule.num_slots * 4 * width}",
-        f"@blocks_per_thread = private constant i64 {blocks_per_thread}",
         table("inputs", (n for slots in plan.input_slots for n in (len(slots), *slots))),
         table("outputs", (n for slots in plan.output_slots for n in (len(slots), *slots))),
         _mover("read_block", width, width, _transpose(width, "%row", "%slot")),
@@ -78,36 +42,7 @@ def _compile(plan: Plan) -> bytes:
         _mover("write_number", width, 1, _move_number(width, "%cell", "%row")),
         emit(plan.schedule, width, inline=False),
     ]
-    return object_code("\n".join(parts))
-
-
-def object_code(ir: str) -> bytes:
-    """Compiles LLVM IR for this processor."""
-    # A context of its own, which frees the constants with the module.
-    module = llvm.parse_assembly(ir, llvm.create_context())
-    code: bytes = _machine().emit_object(module)
-    return code
-
-
-def load(code: bytes) -> Any:
-    """An engine that holds the object code, whose functions live as long as it does."""
-    # The small code model needs all sections close together, which llvmlite's allocator ensures.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(), use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine
-
-
-def _register(kernel: Kernel) -> Any:
-    engine = load(kernel.code)
-    handler = ctypes.CFUNCTYPE(ctypes.c_void_p)(engine.get_function_address("handler"))
-    # Until the backend has started, JAX would only queue the handler, and raise later.
-    jax.local_devices(backend="cpu")
-    try:
-        jax.ffi.register_ffi_target(f"jaxrl_{kernel.name}", jax.ffi.pycapsule(handler))
-    except jax.errors.JaxRuntimeError as error:
-        raise NoKernelError(f"XLA refuses the kernel's FFI handler: {error}") from error
-    return engine
+    return native.object_code("\n".join(parts))
 
 
 def _mover(name: str, width: int, numbers: int, body: list[str]) -> str:

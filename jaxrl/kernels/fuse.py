@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxrl._platform.transposes import jvp_through
 from jaxrl.kernels import cpu, cuda
 from jaxrl.kernels.cache import Kernel
 from jaxrl.kernels.graph import NoKernelError
@@ -151,12 +152,7 @@ def _why_not_batched(
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
-
-    def of_moving(given: dict[int, Any]) -> Any:
-        return _plain(*(given.get(i, primal) for i, primal in enumerate(primals)), **params)
-
-    results, changes = jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
+    results, changes = jvp_through(functools.partial(_plain, **params), primals, tangents)
     return results, [
         ad.Zero(jax.typeof(change)) if change.dtype == jax.float0 else change for change in changes
     ]

@@ -18,6 +18,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import (
     read_value,
 )
+from jaxrl.kernels.dense import apply_layers
 from jaxrl.networks.inputs import as_image, dotted, image_sides, inputs_of, is_image, scale_of
 from jaxrl.networks.mlp import HIDDEN_GAIN, Activation, Dense, kernel_and_bias
 
@@ -135,7 +136,10 @@ class CNN(nn.Module):
         for layer in layers:
             x, scale = activate(Conv(layer, gain, precision)(x, scale)), 1.0
         flat = x.reshape(len(x), -1)
-        return activate(Dense(features, gain, precision)(flat.T)).T if features else flat
+        if not features:
+            return flat
+        dense = Dense(features, gain)(flat.shape[1])
+        return activate(apply_layers(flat, [dense], self.vision.activation, precision))
 
 
 class Conv(nn.Module):

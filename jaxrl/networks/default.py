@@ -55,6 +55,11 @@ class Network(nn.Module):
     repeats_further: bool = False
     unsigned: tuple[int, ...] = ()
 
+    @property
+    def has_convolutions(self) -> bool:
+        """Whether any of its inputs goes through a CNN."""
+        return bool(images_among(self.inputs, self.vision))
+
     @nn.compact
     def __call__(self, obs: PyTree, *further: jax.Array) -> jax.Array:
         encoded = [Encoder(self.inputs, self.vision)(obs)] if self.inputs else []

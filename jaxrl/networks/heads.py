@@ -1,13 +1,16 @@
 """Heads that turn an actor's outputs into a distribution over actions."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core.types import PyTree
-from jaxrl.ops.distributions import Beta, Categorical, Gaussian, masked
+from jaxrl.ops.distributions import Beta, Categorical, Gaussian, TanhGaussian, masked
+
+_LEAST_STD = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +62,22 @@ class GaussianHead:
 
 
 @dataclasses.dataclass(frozen=True)
+class TanhGaussianHead:
+    """The actor gives all means, then all deviations before a softplus, as in Brax's PPO."""
+
+    inputs: int
+    initial_log_std: float
+
+    def init(self) -> PyTree:
+        return {}
+
+    def __call__(self, params: PyTree, outputs: jax.Array, mask: jax.Array | None) -> TanhGaussian:
+        mean, spread = jnp.split(outputs, 2, axis=-1)
+        std = jnp.exp(self.initial_log_std) * jax.nn.softplus(spread) / math.log(2)
+        return TanhGaussian(mean, jnp.log(std + _LEAST_STD))
+
+
+@dataclasses.dataclass(frozen=True)
 class BetaHead:
     """The actor gives all alphas, then all betas; 1 + softplus keeps each density unimodal."""
 
@@ -71,4 +90,4 @@ class BetaHead:
         return Beta(*jnp.split(1 + jax.nn.softplus(outputs), 2, axis=-1))
 
 
-Head = CategoricalHead | MultiCategoricalHead | GaussianHead | BetaHead
+Head = CategoricalHead | MultiCategoricalHead | GaussianHead | TanhGaussianHead | BetaHead

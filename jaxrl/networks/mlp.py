@@ -1,8 +1,4 @@
-"""The dense layers of the default networks.
-
-Inside them, activations are `[feature, batch]`. XLA's fast CPU kernel takes a matmul only if it
-contracts the last axis of the left operand, and in this layout the gradient of the weights does.
-"""
+"""The dense layers of the default networks."""
 
 import functools
 import math
@@ -13,8 +9,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl._platform.bilinear import Binary, bilinear
-from jaxrl._platform.precision import Precision, matmul
+from jaxrl._platform.precision import Precision
+from jaxrl.kernels.dense import Layer, apply_layers
 
 Activation = Literal["relu", "tanh", "leaky_relu", "swish", "elu"]
 HIDDEN_GAIN = math.sqrt(2)
@@ -54,19 +50,22 @@ def dense_layers(
         output_gain: If given, weights start orthogonal, with this gain in the last layer.
         beside: If given, a further `[batch, n]` input for each layer, the last included.
     """
+    x = jnp.concatenate([each.astype(jnp.float32) for each in inputs], axis=1)
+    widths = *hidden, outputs
+    gains = *[None if output_gain is None else HIDDEN_GAIN] * len(hidden), output_gain
+    if not (beside or style.layer_norm):
+        sizes = zip((x.shape[1], *hidden), widths, gains, strict=True)
+        layers = [Dense(width, gain)(fan_in) for fan_in, width, gain in sizes]
+        return apply_layers(x, layers, style.activation, style.precision)
 
-    def entering(layer: int, x: jax.Array) -> jax.Array:
-        return jnp.concatenate([x, beside[layer].T]) if beside else x
-
-    # Folded into the first layer's matmuls, this transpose would cost them the fast kernel.
-    x = jax.lax.optimization_barrier(jnp.concatenate([x.astype(jnp.float32).T for x in inputs]))
-    hidden_gain = None if output_gain is None else HIDDEN_GAIN
-    for layer, width in enumerate(hidden):
-        x = Dense(width, hidden_gain, style.precision)(entering(layer, x))
-        if style.layer_norm:
-            x = nn.LayerNorm(reduction_axes=0, feature_axes=0)(x)
-        x = getattr(jax.nn, style.activation)(x)
-    return Dense(outputs, output_gain, style.precision)(entering(-1, x)).T
+    for index, (width, gain) in enumerate(zip(widths, gains, strict=True)):
+        if beside:
+            x = jnp.concatenate([x, beside[index]], axis=1)
+        x = apply_layers(x, [Dense(width, gain)(x.shape[1])], style.activation, style.precision)
+        if index < len(hidden):
+            x = nn.LayerNorm()(x) if style.layer_norm else x
+            x = getattr(jax.nn, style.activation)(x)
+    return x
 
 
 class MLP(nn.Module):
@@ -98,33 +97,14 @@ def kernel_and_bias(
 
 
 class Dense(nn.Module):
-    """An affine layer from `[in, batch]` to `[width, batch]`."""
+    """Holds a layer's parameters, so that `apply_layers` can take several layers at once."""
 
     width: int
     gain: float | None
-    precision: Precision = None
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        kernel, bias = kernel_and_bias(self, (len(x), self.width), self.gain)
-        return _layer_matmul(self.precision)(kernel, x) + bias[:, None]
-
-
-@functools.cache
-def _layer_matmul(precision: Precision) -> Binary:
-    """kernel.T @ x. Left to autodiff, one of a layer's three matmuls misses the fast kernel."""
-
-    def forward(kernel: jax.Array, x: jax.Array) -> jax.Array:
-        # The barrier keeps XLA from folding the transpose back into the matmul.
-        return matmul("oi,ib->ob", jax.lax.optimization_barrier(kernel.T), x, precision)
-
-    def kernel_gradient(cotangent: jax.Array, x: jax.Array) -> jax.Array:
-        return matmul("ib,ob->io", x, cotangent, precision)
-
-    def input_gradient(cotangent: jax.Array, kernel: jax.Array) -> jax.Array:
-        return matmul("io,ob->ib", kernel, cotangent, precision)
-
-    return bilinear(forward, kernel_gradient, input_gradient)
+    def __call__(self, fan_in: int) -> Layer:
+        return kernel_and_bias(self, (fan_in, self.width), self.gain)
 
 
 def _orthogonal(gain: float) -> Callable[..., jax.Array]:

@@ -89,13 +89,36 @@ class SquashedGaussian(NamedTuple):
         """An action and its log-probability, both differentiable through the noise."""
         noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
         raw = self.mean + jnp.exp(self.log_std) * noise
-        # log(1 - tanh^2), in a form that stays finite where the tanh rounds to 1.
-        log_jacobian = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
-        log_prob = -0.5 * noise**2 - self.log_std - _LOG_SQRT_TWO_PI - log_jacobian
+        log_prob = -0.5 * noise**2 - self.log_std - _LOG_SQRT_TWO_PI - _log_tanh_slope(raw)
         return jnp.tanh(raw), log_prob.sum(axis=-1)
 
     def mode(self) -> jax.Array:
         return jnp.tanh(self.mean)
+
+
+class TanhGaussian(Gaussian):
+    """A `Gaussian` whose actions are the tanh of its samples.
+
+    `log_prob` is that of the raw sample, since the tanh's slope cancels in a ratio of two policies.
+    """
+
+    def to_action(self, sample: jax.Array) -> jax.Array:
+        return jnp.tanh(sample)
+
+    def entropy(self) -> jax.Array:
+        """That of the action, which falls as the tanh saturates.
+
+        It has no closed form. The expected log-slope is by Gauss-Hermite quadrature of order 3.
+        """
+        offset = math.sqrt(3) * jnp.exp(self.log_std)
+        sides = _log_tanh_slope(self.mean - offset) + _log_tanh_slope(self.mean + offset)
+        log_slope = (4 * _log_tanh_slope(self.mean) + sides) / 6
+        return super().entropy() + log_slope.sum(axis=-1)
+
+
+def _log_tanh_slope(raw: jax.Array) -> jax.Array:
+    """log(1 - tanh^2), in a form that stays finite where the tanh rounds to 1."""
+    return 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
 
 
 class Beta(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxrl._platform.bilinear import varying_as
 from jaxrl._platform.keys import part_of_draws
+from jaxrl._platform.transposes import varying_as
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import TD_ERROR, Key, Metrics, PyTree, has_row_errors
 from jaxrl.ops.packing import Packing

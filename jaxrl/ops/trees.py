@@ -38,6 +38,16 @@ def take(tree: PyTree, index: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def put_rows(tree: PyTree, index: tuple[jax.Array, ...], rows: PyTree, mask: jax.Array) -> PyTree:
+    """Writes `rows` at distinct `[row]` indices into every leaf, except where `mask` is false."""
+
+    def put(leaf: jax.Array, new: jax.Array) -> jax.Array:
+        first = jnp.where(mask, index[0], len(leaf))
+        return leaf.at[first, *index[1:]].set(new, mode="drop")
+
+    return jax.tree.map(put, tree, rows)
+
+
 def host_zeros(like: PyTree) -> PyTree:
     """NumPy zeros with the shapes and dtypes of `like`. Unlike JAX's, they compile nothing."""
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like)

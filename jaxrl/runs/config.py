@@ -17,6 +17,7 @@ from jaxrl.core.values import (
     POSITIVE,
     SEED,
     SIZE,
+    Range,
     read_literal,
     read_path,
     read_value,
@@ -59,6 +60,11 @@ class RunSettings(Settings):
         NON_NEGATIVE,
     )
     eval_episodes: int = static(32, "Deterministic episodes per evaluation and seed.", SIZE)
+    eval_batch: int = static(
+        1,
+        "Evaluations that wait for each other, and are then played side by side.",
+        Range(1, 100, "between 1 and 100"),
+    )
     eval_agents: tuple[str, ...] = static(
         (), "With several agents, those whose mean is the evaluation's return. Default: all."
     )

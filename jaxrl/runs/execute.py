@@ -45,7 +45,10 @@ def make_runner(
     names = [f"seed {seed} of {x.name}" if x.name else f"seed {seed}" for x, seed in members]
     first = outputs[0]
     config = dataclasses.replace(first.config, run=first.config.run.replace(num_seeds=len(members)))
-    return Runner(config, first.env, population, layout, folder, names, trainer)
+    is_watched = any(distributed.gather(any(output.callback for output in outputs)))
+    return Runner(
+        config, first.env, population, layout, folder, names, trainer, is_watched=is_watched
+    )
 
 
 def train_runs(

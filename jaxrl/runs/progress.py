@@ -91,15 +91,15 @@ class Progress:
         """Of all seeds together, without compilation, evaluation or saving."""
         return len(self.best_steps) * self.steps / self.train_seconds if self.steps else math.nan
 
-    def add_scores(self, scores: dict[str, list[float]], seeds: range) -> np.ndarray:
-        """Takes in an evaluation, and returns a `[seed]` mask of where it is the best."""
+    def add_scores(self, scores: dict[str, list[float]], seeds: range, steps: int) -> np.ndarray:
+        """Takes in the evaluation of some step, and returns a `[seed]` mask of where it is best."""
         self.scores = scores
-        self.evaluated_steps = self.steps
+        self.evaluated_steps = steps
         returns = np.array(scores["eval_return"])
         best = np.array(self.best_eval_return)
         is_best: np.ndarray = (returns >= best) | np.isnan(best)
         kept_steps = {entry["seed"]: entry["kept_steps"] for entry in self.divergences}
-        trained_steps = [kept_steps.get(seed, self.steps) for seed in seeds]
+        trained_steps = [min(kept_steps.get(seed, steps), steps) for seed in seeds]
         self.best_eval_return = np.where(is_best, returns, best).tolist()
         self.best_steps = np.where(is_best, trained_steps, self.best_steps).tolist()
         before = self.best_env_statistics or self.env_statistics

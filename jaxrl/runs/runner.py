@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,6 +35,7 @@ from jaxrl.runs.storage.checkpoint import (
 )
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.storage.saver import Saver
+from jaxrl.runs.waiting import Point, Waiting
 from jaxrl.runs.warm_start import plan_warm_start
 from jaxrl.training import distributed, plan
 from jaxrl.training.collect import SUCCESS_RATE
@@ -74,6 +76,7 @@ class Runner:
         folder: Where its checkpoints go.
         names: What warnings call each member.
         trainer: That of an earlier population of the same kind and size, to use again.
+        is_watched: Whether a callback gets the rows, and so may end the run at any of them.
     """
 
     # Each leaf starts with the axis `[seed]`.
@@ -94,6 +97,8 @@ class Runner:
         folder: RunFolder | None,
         names: Sequence[str],
         trainer: Trainer | None = None,
+        *,
+        is_watched: bool = False,
     ) -> None:
         began = time.perf_counter()
         self.config = config
@@ -102,7 +107,9 @@ class Runner:
         self._names = names
         if trainer:
             trainer.set_population(population)
-        self.trainer = trainer or _make_trainer(config, env, population, layout, folder)
+        self.trainer = trainer or _make_trainer(
+            config, env, population, layout, folder, is_watched=is_watched
+        )
         self.loop = self.trainer.loop
         self.total_steps = plan.round_up(self.loop, config.run.steps)
         self.progress = Progress.at_start(len(population))
@@ -114,6 +121,7 @@ class Runner:
         self._warm_start: Callable[[RunState], RunState] | None = None
         self._saver: Saver | None = None
         self._pace = plan.Pace()
+        self._waiting = Waiting()
         self._can_save = True
         self._has_warned = False
         self._tracing_seconds = time.perf_counter() - began
@@ -142,6 +150,8 @@ class Runner:
         check_normalizers(checkpoint.progress.env_statistics, self.loop.env, "the networks")
         if states.memory is None:
             states = states.replace(memory=host_zeros(shapes.memory))
+        spares = host_zeros(shapes.collector.spares)
+        states = states.replace(collector=states.collector.replace(spares=spares))
         self._states = trainer.layout.put(states, trainer.specs)
         self._sums = trainer.empty_sums | stored["tally"]
         self._logged = trainer.layout.put(stored.get("logged", states.agent))
@@ -194,7 +204,7 @@ class Runner:
                 if not self.is_over:
                     progress.stopped_by = CALLBACK
                 if progress.evaluated_steps != progress.steps:
-                    self._take_scores(self._evaluate())
+                    self._take_scores(self._evaluate(), self._states.agent, progress.steps)
             except BaseException as error:
                 self._save_after(error)
                 raise
@@ -203,18 +213,34 @@ class Runner:
                 self._saver.wait()
 
     def __iter__(self) -> Iterator[dict[int, Row]]:
-        """After each chunk: a row by index for each running member, or none if no row is due."""
+        """After each chunk, at least once: a row by index for each running member, or no rows."""
         progress = self.progress
-        while not self.is_over:
-            if iterations := self._next_length():
-                self._run_chunk(iterations)
-            self._read_clock()
-            is_late = self._settings.max_seconds is not None and self._is_late()
-            is_due = is_late or progress.steps >= self._next_row()
-            yield self._make_rows(is_late) if is_due and not self._diverged.all() else {}
-            if not self.is_over:
-                self._save_if_due()
-                self.signals.check()
+        try:
+            while not self.is_over:
+                if iterations := self._next_length():
+                    self._run_chunk(iterations)
+                self._read_clock()
+                is_late = self._settings.max_seconds is not None and self._is_late()
+                is_due = is_late or progress.steps >= self._next_row()
+                if is_due and not self._diverged.all():
+                    self._waiting.add(self._make_point(is_late))
+                # A checkpoint counts on all rows before it being logged.
+                must_save = not self.is_over and self._is_save_due()
+                is_ready = any(distributed.gather(self._waiting.is_ready(self.trainer.eval_batch)))
+                if self._waiting.points and (is_ready or must_save or self.is_over):
+                    yield from self._release()
+                else:
+                    yield {}
+                if not self.is_over:
+                    if self._saver:
+                        self._saver.check()
+                    if must_save:
+                        self._save()
+                    self.signals.check()
+        except (Stop, EnvError):
+            if self._waiting.points and self._can_save:
+                yield from self._release()
+            raise
 
     @property
     def is_over(self) -> bool:
@@ -308,16 +334,18 @@ class Runner:
         reverted = divergence.revert(self._diverged, logged, now)
         self._states = self._states.replace(agent=layout.put(reverted))
 
-    def _make_rows(self, is_late: bool) -> dict[int, Row]:
+    def _make_point(self, is_late: bool) -> Point:
         progress = self.progress
         metrics = self._metrics
         is_unfinished = progress.steps < self._settings.steps
         if is_late and is_unfinished:
             progress.stopped_by = "max_seconds"
-        if is_late or progress.steps >= self._next_evaluation():
+        is_evaluated = is_late or progress.steps >= self._next_evaluation()
+        is_put_off = is_evaluated and self.trainer.eval_batch > 1
+        if is_evaluated and not is_put_off:
             with self.signals.at_once():
                 result = self._evaluate()
-            self._take_scores(result)
+            self._take_scores(result, self._states.agent, progress.steps)
             metrics = metrics | {name: np.array(row) for name, row in progress.scores.items()}
             if is_unfinished and not is_late and progress.has_reached_return(self._settings):
                 progress.stopped_by = "stop_at_return"
@@ -330,7 +358,20 @@ class Runner:
         progress.dropped_transitions += sum(row["dropped_transitions"] for row in rows.values())
         self._sums = self.trainer.empty_sums
         self._logged = self._states.agent
-        return rows
+        return Point(progress.steps, rows, self._states.agent if is_put_off else None)
+
+    def _release(self) -> Iterator[dict[int, Row]]:
+        """The rows that have waited, with their scores."""
+        if unscored := self._waiting.unscored:
+            self._await_evaluation()
+            versions: list[Any] = [point.agents for point in unscored]
+            results = self.trainer.evaluate_together(versions)
+            for point, agents, result in zip(unscored, versions, results, strict=True):
+                self._take_scores(result, agents, point.steps)
+                for index, row in point.rows.items():
+                    row.update({name: x[index] for name, x in self.progress.scores.items()})
+        while self._waiting.points:
+            yield self._waiting.points.pop(0).rows
 
     # Evaluation.
 
@@ -353,25 +394,29 @@ class Runner:
         warnings.warn(f"{cause}, so the run is evaluated at its end only", stacklevel=2)
         self._evaluates_at_end_only = True
 
-    def _evaluate(self) -> EvalResult:
+    def _await_evaluation(self) -> None:
         began = time.perf_counter()
         self.trainer.finish_compiling()
         waited = time.perf_counter() - began
         self.progress.compile_seconds += waited
         self._clock_zero += waited
+
+    def _evaluate(self) -> EvalResult:
+        self._await_evaluation()
         # A simulator may exist only once.
         if self.is_over or self.progress.steps >= self._settings.steps:
             self.trainer.close()
         return self.trainer.evaluate(self._states.agent)
 
-    def _take_scores(self, result: EvalResult) -> None:
+    def _take_scores(self, result: EvalResult, agents: AgentState, steps: int) -> None:
         progress = self.progress
         result = as_scored(result, self.loop.env.spec, self._settings.eval_agents)
         progress.reports_success |= result.success is not None
         if progress.reports_success:
             result = with_failures(result)
-        is_best = progress.add_scores(mean_scores(result), self._settings.seeds)
-        self.best = replace_rows(is_best, self.agents(), self.best)
+        is_best = progress.add_scores(mean_scores(result), self._settings.seeds, steps)
+        if is_best.any():
+            self.best = replace_rows(is_best, self.trainer.layout.fetch(agents), self.best)
 
     # Saving.
 
@@ -381,12 +426,9 @@ class Runner:
             for module in ("orbax.checkpoint", "tensorboardX", "jaxrl.runs.views.figure"):
                 importlib.import_module(module)
 
-    def _save_if_due(self) -> None:
-        if self._saver:
-            self._saver.check()
+    def _is_save_due(self) -> bool:
         is_time = self._settings.checkpoint_every is None and self._saver and self._saver.is_due()
-        if any(distributed.gather(is_time)) or self.progress.steps >= self._next_checkpoint():
-            self._save()
+        return any(distributed.gather(is_time)) or self.progress.steps >= self._next_checkpoint()
 
     def _save(self) -> None:
         """Starts writing a checkpoint."""
@@ -403,6 +445,8 @@ class Runner:
         is_alone = distributed.are_several() and not isinstance(error, Stop)
         if self._saver is None or is_unwritable or is_alone or not self._can_save:
             return
+        if self._waiting.points:
+            return
         is_saved = self._saved == (self.progress.steps, self.progress.logged_steps)
         if not (is_saved and self.progress.steps):
             self._save()
@@ -410,7 +454,13 @@ class Runner:
 
 
 def _make_trainer(
-    config: Config, env: AnyEnv, population: Population, layout: Layout, folder: RunFolder | None
+    config: Config,
+    env: AnyEnv,
+    population: Population,
+    layout: Layout,
+    folder: RunFolder | None,
+    *,
+    is_watched: bool,
 ) -> Trainer:
     settings = config.run
     loop = Loop(config.agent, env, settings.num_envs)
@@ -418,7 +468,10 @@ def _make_trainer(
     arguments = population, loop, layout, settings.eval_episodes
     if isinstance(env, HostEnv):
         return HostTrainer(*arguments, evaluates_early=bool(settings.eval_every))
-    return Trainer(*arguments)
+    # What may end the run, or is drawn at each evaluation, cannot wait.
+    is_prompt = is_watched or settings.stop_at_return is not None or config.agent.chooses_goals
+    is_single = is_prompt or settings.eval_every == 0
+    return Trainer(*arguments, eval_batch=1 if is_single else settings.eval_batch)
 
 
 def _check_env_params(states: RunState, trainer: Trainer, remedy: str) -> None:

@@ -21,6 +21,7 @@ from jaxrl.ops import replicas
 from jaxrl.ops.trees import select, zero_unless
 from jaxrl.training.metrics import Count, Mean, MetricSums, maximum, minimum
 from jaxrl.training.scores import split_returns
+from jaxrl.training.spares import Spares, Stock, for_run
 
 SUCCESS_RATE = "success_rate"
 # Beyond the indices of all environments, whose keys derive from the same one.
@@ -28,13 +29,18 @@ _GOAL_STREAM = 2**31 - 1
 
 
 class CollectorState(struct.PyTreeNode):
-    """The step count, and `[env]` arrays. A Python environment has none of the last three."""
+    """The step count, and `[env]` arrays. A Python environment has only the first two.
+
+    With `spares`, `restarts` counts each environment's episodes after its first.
+    """
 
     steps: Clock
     running_return: jax.Array
     params: PyTree = None
     episodes: PyTree = None
     carry: PyTree = None
+    restarts: Any = None
+    spares: Spares | None = None
 
 
 # The collector's next state, the `[time, env]` transitions, and their metrics.
@@ -57,13 +63,25 @@ class Collector:
         envs = self._make_envs()
         params = envs.repeated(env_params)
         goals = _draw_goals(agent, agent_state, replicas.own(key), envs.num_envs)
-        return CollectorState(
+        state = CollectorState(
             steps=Clock.at(0),
             running_return=jnp.zeros((envs.num_envs, *envs.spec.reward_shape), jnp.float32),
             params=params,
             episodes=envs.reset(key, params, goals),
             carry=agent.init_carry(envs.num_envs, envs.spec),
         )
+        stock = Stock(envs, params)
+        if not stock.is_worthwhile(self._num_envs):
+            return state
+        return state.replace(
+            restarts=jnp.zeros(envs.num_envs, jnp.int32), spares=stock.empty(params)
+        )
+
+    def prepare(self, state: CollectorState, run_key: Key) -> CollectorState:
+        """Call it before collecting from a state that may have been changed or restored."""
+        if state.spares is None:
+            return state
+        return state.replace(spares=for_run(state.spares, self._make_envs(), run_key, state.params))
 
     def shapes(
         self, agent: Agent[Any], agent_state: AgentState, state: CollectorState, key: Key
@@ -93,9 +111,10 @@ class Collector:
                 explore=True,
             )
             goals = _draw_goals(agent, agent_state, reset_key, envs.num_envs)
-            episodes, transition, report = envs.step(
-                state.episodes, action, step_key, state.params, goals, reset_key=reset_key
+            episodes, ended, transition, report = envs.transit(
+                state.episodes, action, step_key, state.params
             )
+            state = _restart(envs, state.replace(episodes=episodes), ended, reset_key, goals)
             running_return = agent.gamma * state.running_return + transition.reward
             success = _success(report["info"]) if agent.chooses_goals else None
             extras, running_return, success = zero_unless(
@@ -104,10 +123,8 @@ class Collector:
             transition = transition._replace(
                 extras=extras, running_return=running_return, success=success
             )
-            ended = transition.terminated | transition.truncated | ~transition.valid
             state = state.replace(
                 steps=state.steps.add(self._num_envs),
-                episodes=episodes,
                 carry=select(ended, fresh_carry, carry),
                 running_return=zero_unless(~ended, running_return),
             )
@@ -124,6 +141,20 @@ class Collector:
         for name, (values, counts) in info_metrics(info, transitions.valid, finished).items():
             sums[name] = Mean.of(values, counts)
         return state, transitions, sums
+
+
+def _restart(
+    envs: VectorEnv, state: CollectorState, ended: jax.Array, key: Key, goals: jax.Array | None
+) -> CollectorState:
+    """Starts new episodes: from `key`, or else from the spares."""
+    params = state.params
+    if state.spares is None:
+        starts = envs.starts_from(key, params)
+        return state.replace(episodes=envs.restart(state.episodes, ended, starts, params, goals))
+    spares, episodes = Stock(envs, params).restart(
+        state.spares, state.restarts, state.episodes, ended, params, goals
+    )
+    return state.replace(episodes=episodes, restarts=state.restarts + ended, spares=spares)
 
 
 def step_keys(key: Key, time: ArrayLike) -> Key:

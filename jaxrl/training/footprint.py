@@ -39,7 +39,7 @@ _UPDATE_SIZES = ("batch_size", "n_step", "epochs", "update_every", "gan_batch_si
 
 # XLA stores the operands and results of these. It may fuse any other array away, so those do not
 # count: the estimate errs low, since a run that would fit must not be refused.
-_UNFUSED = ("dot_general", "conv_general_dilated", "sort", "scan")
+_UNFUSED = ("dot_general", "matmuls", "conv_general_dilated", "sort", "scan")
 # Of these, only the results.
 _LOOKUPS = ("gather",)
 

@@ -93,6 +93,7 @@ class Loop:
             collected = self.collector.collect(agent, state.agent, state.collector, collect_key)
             return self.learn(agent, self.store(agent, state, collected), sums, collected)
 
+        state = state.replace(collector=self.collector.prepare(state.collector, state.key))
         state, sums = jax.lax.fori_loop(0, iterations, iterate, (state, sums))
         return state, sums
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -67,11 +67,18 @@ class Trainer:
         specs: The states' `PartitionSpec`s.
         empty_sums: The metrics to start each logged row with.
         traced: The programs by name.
+        eval_batch: How many evaluations one call plays side by side.
     """
 
     def __init__(
-        self, population: Population, loop: Loop, layout: Layout, eval_episodes: int
+        self,
+        population: Population,
+        loop: Loop,
+        layout: Layout,
+        eval_episodes: int,
+        eval_batch: int = 1,
     ) -> None:
+        self.eval_batch = eval_batch
         self.loop = loop
         self.layout = layout
         self._eval_episodes = eval_episodes
@@ -124,12 +131,17 @@ class Trainer:
 
     def evaluate(self, agents: AgentState) -> EvalResult:
         """`[seed, episode]` results of the deterministic policies. Ctrl-C ends the wait."""
+        return self.evaluate_together([agents])[0]
+
+    def evaluate_together(self, versions: Sequence[AgentState]) -> list[EvalResult]:
+        """The same for up to `eval_batch` versions of the agents, in as many steps as for one."""
+        padded = [*versions, *[versions[-1]] * (self.eval_batch - len(versions))]
         pool = ThreadPoolExecutor(1)
         run = self._compiled("evaluate")
-        job = pool.submit(lambda: self.layout.fetch(run(self._population, agents)))
+        job = pool.submit(lambda: self.layout.fetch(run(self._population, padded)))
         pool.shutdown(wait=False)
-        result: EvalResult = job.result()
-        return result
+        results = job.result()
+        return [take(results, (slice(None), index)) for index in range(len(versions))]
 
     def absorb(self, states: RunState, transitions: Transition) -> RunState:
         """Gives every member these `[time, env]` transitions. It donates `states`."""
@@ -196,12 +208,19 @@ class Trainer:
         takes = by_member, *split(self.specs), by_member, REPLICATED
         run_chunk = layout.jit(chunk, takes, (self.specs, by_member), donate=1)
         env: Any = loop.env
-        play = functools.partial(play_population, env=env, episodes=self._eval_episodes)
+        episodes = self._eval_episodes
+
+        def play(population: Population, versions: list[AgentState]) -> EvalResult:
+            one = functools.partial(play_population, population, env=env, episodes=episodes)
+            if len(versions) == 1:
+                return cast(EvalResult, take(one(versions[0]), (slice(None), None)))
+            return jax.vmap(one, out_axes=1)(jax.tree.map(lambda *x: jnp.stack(x), *versions))
+
         evaluate = layout.jit(play, (by_member, by_member), by_member)
         sums = layout.padded(self.empty_sums)
         return {
             "chunk": run_chunk.trace(self._population, *split(self._padded), sums, np.int32(0)),
-            "evaluate": evaluate.trace(self._population, self._padded.agent),
+            "evaluate": evaluate.trace(self._population, [self._padded.agent] * self.eval_batch),
         }
 
     def _trace_sums(self) -> MetricSums:

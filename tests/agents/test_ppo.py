@@ -100,7 +100,7 @@ def test_a_hole_neither_counts_nor_joins_episodes():
 
 
 @pytest.mark.slow(in_ci="gaussian")
-@pytest.mark.parametrize("head", ["gaussian", "beta"])
+@pytest.mark.parametrize("head", ["gaussian", "tanh_gaussian", "beta"])
 def test_the_ratio_is_one_on_the_first_minibatch_while_statistics_move(head):
     # One minibatch per update, and observations that drift, so that the statistics never settle.
     agent = small("ppo", head=head, epochs=1, batch_size=64, learning_rate=0.1, clip_range=1e-3)

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxrl
 from benchmarks.kernel_agreement import assemble
-from jaxrl.kernels import cache, cpu, cuda, fuse, graph, schedule
+from jaxrl.kernels import cache, cpu, cuda, fuse, graph, native, schedule
 from jaxrl.kernels.program import Program
 from jaxrl.kernels.rules import RULES
 from tests.kernels.test_rules import as_numbers, assert_agree, draw
@@ -298,7 +298,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(compilations, tmp_path):
 
 def on_simulated_gpu(plan):
     """Stands for XLA's launch: this CPU runs the code of each thread in turn."""
-    engine = cpu.load(cpu.object_code(cuda.thread_function(plan)))
+    engine = native.load(native.object_code(cuda.thread_function(plan)))
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
 
     def launch(packed, rows):

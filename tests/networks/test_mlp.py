@@ -55,7 +55,7 @@ def test_orthogonal_weights_have_their_gains():
 
 def test_seeds_get_orthogonal_weights_without_a_batched_decomposition():
     """Several of those at once can hang on a CPU."""
-    init = jax.vmap(lambda key: Dense(6, 2.0).init(key, jnp.ones((8, 1)))["params"]["kernel"])
+    init = jax.vmap(lambda key: Dense(6, 2.0).init(key, 8)["params"]["kernel"])
     keys = jax.random.split(KEY, 3)
     calls = [x for x in jax.jit(init).lower(keys).as_text().splitlines() if "@lapack_" in x]
     assert calls

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxrl.networks.heads import BetaHead
-from jaxrl.ops.distributions import Beta, Categorical, Gaussian
+from jaxrl.networks.heads import BetaHead, TanhGaussianHead
+from jaxrl.ops.distributions import Beta, Categorical, Gaussian, TanhGaussian
 from tests.probes import KEY
 
 
@@ -24,6 +24,20 @@ def test_gaussian_scores_the_raw_sample_and_sends_the_clipped_one():
     assert policy.log_prob(rows(0.5, 3))[0] == pytest.approx(reference.logpdf([0.5, 3]).sum())
     assert policy.entropy()[0] == pytest.approx(reference.entropy().sum())
     np.testing.assert_array_equal(policy.to_action(rows(0.5, 3)), [[0.5, 1]])
+
+
+@pytest.mark.parametrize(("mean", "std"), [(0, 0.1), (0.5, 0.6), (-3, 1), (40, 1)])
+def test_a_tanh_gaussians_entropy_is_that_of_its_actions(mean, std):
+    policy, raw = TanhGaussian(rows(mean), jnp.log(rows(std))), stats.norm(mean, std)
+    log_slope = raw.expect(lambda x: np.log(4) - 2 * np.logaddexp(x, -x))
+    assert policy.entropy()[0] == pytest.approx(raw.entropy() + log_slope, abs=0.01)
+    assert policy.to_action(rows(0.5))[0, 0] == pytest.approx(np.tanh(0.5))
+
+
+def test_the_tanh_gaussian_head_starts_at_the_initial_deviation():
+    policy = TanhGaussianHead(4, np.log(0.5))({}, rows(1, 2, 0, -100), None)
+    np.testing.assert_array_equal(policy.mean, [[1, 2]])
+    np.testing.assert_allclose(np.exp(policy.log_std), [[0.501, 0.001]], rtol=1e-5)
 
 
 def test_beta():

@@ -35,7 +35,7 @@ AGENT, MEMORY = "state.agent", "state.memory"
 FORMER = ".former"
 _INDEX = "checkpoint.json"
 # The paths of arrays that the first release did not store. Where one is missing, it is zeros.
-ADDED_LATER = re.compile(r".*\.((mean|variance|total)_remainder|info\.steps)")
+ADDED_LATER = re.compile(r".*\.((mean|variance|total)_remainder|info\.steps|collector\.restarts)")
 # The first release kept the observations of a Box of 64-bit integers in 32 bits.
 _WIDENED = (("int32", "float32"), ("uint32", "float32"))
 Content = TypeVar("Content")
@@ -51,6 +51,7 @@ class DamagedCheckpointError(InputError):
 
 def saved_part(states: RunState, *, with_memory: bool) -> RunState:
     """The part of the run states that a checkpoint holds."""
+    states = states.replace(collector=states.collector.replace(spares=None))
     return states if with_memory else states.replace(memory=None)
 
 

@@ -6,12 +6,17 @@ import jax.numpy as jnp
 import pytest
 
 from jaxrl._platform.convolution import convolve
-from jaxrl.networks.mlp import Dense
+from jaxrl.kernels.dense import apply_layers
 from tests.probes import KEY
 
 
 def dense(kernel, x):
-    return Dense(2, None).apply({"params": {"kernel": kernel, "bias": jnp.zeros(2)}}, x)
+    layers = [(kernel, kernel[0]), (kernel.T, kernel[:, 0])]
+    return apply_layers(x, layers, "tanh", None)
+
+
+def plain_dense(kernel, x):
+    return jnp.tanh(x @ kernel + kernel[0]) @ kernel.T + kernel[:, 0]
 
 
 def plain_convolution(kernel, images):
@@ -20,7 +25,7 @@ def plain_convolution(kernel, images):
 
 
 LAYERS = {
-    "dense": (dense, lambda kernel, x: kernel.T @ x, (3, 2), (3, 4)),
+    "dense": (dense, plain_dense, (3, 2), (8, 3)),
     "convolution": (
         lambda kernel, images: convolve(images, kernel, 2),
         plain_convolution,

@@ -1,0 +1,194 @@
+"""A stack of dense layers: plain matmuls, or on a CPU one call forward and one backward."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jaxrl._platform.precision import Precision, matmul
+from jaxrl._platform.transposes import Arrays, jvp_through, linear, varying_alike
+from jaxrl.kernels import dense_plans, matmuls
+from jaxrl.kernels.dense_plans import Batch, Indices
+from jaxrl.kernels.graph import NoKernelError
+
+# An `[in, out]` kernel and its bias.
+Layer = tuple[jax.Array, jax.Array]
+
+
+def apply_layers(
+    x: jax.Array, layers: Sequence[Layer], activation: str, precision: Precision
+) -> jax.Array:
+    """Maps `[batch, in]` to `[batch, out]`, with `jax.nn`'s activation between the layers."""
+    weights = list(itertools.chain.from_iterable(layers))
+    if not _suits_kernel([x, *weights], precision):
+        return _outputs(x, weights, activation, precision)[-1]
+    if activation in dense_plans.ACTIVATIONS or len(layers) == 1:
+        return _stack(activation, *varying_alike([x, *weights]))
+    hidden = getattr(jax.nn, activation)(apply_layers(x, layers[:1], activation, precision))
+    return apply_layers(hidden, layers[1:], activation, precision)
+
+
+def _suits_kernel(arrays: Arrays, precision: Precision) -> bool:
+    if jax.default_backend() != "cpu" or precision == "bfloat16":
+        return False
+    # A kernel is opaque to XLA's partitioner.
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        return False
+    if not all(isinstance(size, int) for array in arrays for size in array.shape):
+        return False
+    widths = [arrays[0].shape[1], *(len(bias) for bias in arrays[2::2])]
+    is_float32 = all(array.dtype == jnp.float32 for array in arrays)
+    return is_float32 and dense_plans.are_possible(len(arrays[0]), widths)
+
+
+def _outputs(x: jax.Array, weights: Arrays, activation: str, precision: Precision) -> Arrays:
+    """Those of every layer. `weights` has each kernel followed by its bias."""
+    outputs = []
+    for index in range(0, len(weights), 2):
+        x = matmul("bi,io->bo", x, weights[index], precision) + weights[index + 1][None]
+        x = getattr(jax.nn, activation)(x) if index + 2 < len(weights) else x
+        outputs.append(x)
+    return outputs
+
+
+# The plain forms of the two operations, which `dense_plans` describes.
+
+
+def _forward(x: jax.Array, *weights: jax.Array, activation: str, keeps_hidden: bool) -> Arrays:
+    outputs = _outputs(x, weights, activation, None)
+    return outputs if keeps_hidden else outputs[-1:]
+
+
+def _backward(delta: jax.Array, *kept: jax.Array, activation: str, wanted: Indices) -> Arrays:
+    inputs, transposed = _halves(kept)
+    pulled = {}
+    for layer in reversed(range(len(inputs))):
+        pulled[1 + 2 * layer] = inputs[layer].T @ delta
+        pulled[2 + 2 * layer] = delta.sum(axis=0)
+        delta = delta @ transposed[layer]
+        delta = _times_slope(delta, inputs[layer], activation) if layer else delta
+    pulled[0] = delta
+    return [pulled[index] for index in wanted]
+
+
+def _times_slope(x: jax.Array, output: jax.Array, activation: str) -> jax.Array:
+    return jnp.where(output > 0, x, 0.0) if activation == "relu" else x * (1 - output**2)
+
+
+def _halves(arrays: Arrays) -> tuple[Arrays, Arrays]:
+    return arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
+
+
+def _run(plain: Callable[..., Arrays], *arrays: jax.Array, **static: Any) -> Arrays:
+    results: Arrays = _matmuls_p.bind(*arrays, batch=(), plain=plain, static=tuple(static.items()))
+    return results
+
+
+# Differentiation.
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _stack(activation: str, *arrays: jax.Array) -> jax.Array:
+    return _run(_forward, *arrays, activation=activation, keeps_hidden=False)[0]
+
+
+def _stack_jvp(activation: str, arrays: Arrays, tangents: Sequence[Any]) -> Any:
+    *hidden, output = _run(_forward, *arrays, activation=activation, keeps_hidden=True)
+    moving = tuple(i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero))
+    push, pull = _derivatives(activation, moving)
+    kept = [arrays[0], *hidden, *arrays[1::2]]
+    return output, linear(push, pull, [tangents[index] for index in moving], kept)
+
+
+_stack.defjvp(_stack_jvp, symbolic_zeros=True)
+
+
+@functools.cache
+def _derivatives(activation: str, moving: Indices) -> tuple[Any, Any]:
+    """The JVP and the VJP for the arrays at `moving`, given the layers' inputs and kernels."""
+
+    def push(tangents: Arrays, kept: Arrays) -> jax.Array:
+        given = dict(zip(moving, tangents, strict=True))
+        change = given.get(0, jnp.zeros_like(kept[0]))
+        for layer, (x, kernel) in enumerate(zip(*_halves(kept), strict=True)):
+            change = (_times_slope(change, x, activation) if layer else change) @ kernel
+            if 1 + 2 * layer in given:
+                change += x @ given[1 + 2 * layer]
+            if 2 + 2 * layer in given:
+                change += given[2 + 2 * layer][None]
+        return change
+
+    def pull(cotangent: jax.Array, kept: Arrays) -> Arrays:
+        inputs, kernels = _halves(kept)
+        transposed = [kernel.T for kernel in kernels]
+        return _run(
+            _backward, cotangent, *inputs, *transposed, activation=activation, wanted=moving
+        )
+
+    return push, pull
+
+
+# One of the two operations. Every operand and result has the leading axes `batch`.
+_matmuls_p = core.Primitive("matmuls")
+_matmuls_p.multiple_results = True
+
+
+def _as_plain(*arrays: jax.Array, batch: Batch, plain: Any, static: Any) -> Any:
+    function = functools.partial(plain, **dict(static))
+    for _ in batch:
+        function = jax.vmap(function)
+    return function(*arrays)
+
+
+def _as_planned(*arrays: jax.Array, batch: Batch, plain: Any, static: Any) -> Any:
+    plan: Any = dense_plans.forward if plain is _forward else dense_plans.backward
+    return plan(arrays, batch, **dict(static))
+
+
+@functools.lru_cache(maxsize=256)
+def _result_types(*types: Any, **params: Any) -> Any:
+    return jax.make_jaxpr(functools.partial(_as_plain, **params))(*types).out_avals
+
+
+def _lower_for_cpu(context: Any, *arrays: Any, **params: Any) -> Any:
+    # An exported program must run without jaxrl.
+    is_exported = context.module_context.lowering_parameters.for_export
+    function = _as_plain if is_exported or not math.prod(params["batch"]) else _as_planned
+    try:
+        matmuls.prepare()
+    except NoKernelError:
+        function = _as_plain
+    return mlir.lower_fun(function)(context, *arrays, **params)
+
+
+def _batched(axis: Any, arrays: Arrays, dims: Sequence[Any], **params: Any) -> Any:
+    if all(dim is None for dim in dims):
+        results = _matmuls_p.bind(*arrays, **params)
+        return results, [None] * len(results)
+    # Where the weights are shared, XLA makes one large matmul of it.
+    if dims[-1] is None or axis.explicit_mesh_axis:
+        results = jax.vmap(functools.partial(_as_plain, **params), tuple(dims))(*arrays)
+        return results, [0] * len(results)
+    pairs = zip(arrays, dims, strict=True)
+    arrays = [batching.bdim_at_front(array, dim, axis.size) for array, dim in pairs]
+    results = _matmuls_p.bind(*arrays, **params | {"batch": (axis.size, *params["batch"])})
+    return results, [0] * len(results)
+
+
+def _jvp(arrays: Arrays, tangents: Sequence[Any], **params: Any) -> Any:
+    return jvp_through(functools.partial(_as_plain, **params), arrays, tangents)
+
+
+_matmuls_p.def_impl(_as_plain)
+_matmuls_p.def_abstract_eval(_result_types)
+batching.fancy_primitive_batchers[_matmuls_p] = _batched
+ad.primitive_jvps[_matmuls_p] = _jvp
+mlir.register_lowering(_matmuls_p, mlir.lower_fun(_as_plain))
+mlir.register_lowering(_matmuls_p, _lower_for_cpu, "cpu")

@@ -1,0 +1,222 @@
+; An XLA FFI handler, which hands blocks of work to XLA's threads. A kernel appends:
+;   @count_blocks        how many blocks a call has, which do not depend on each other
+;   @compute_block       does one of them
+;   @scratch_bytes       the memory that a thread needs for that
+;   @blocks_per_thread   the fewest that are worth waking a thread
+
+; The structs of xla/ffi/api/c_api.h, version 0.3, as far as they are used.
+%Extension = type { i64, i32, ptr }               ; size, type, next
+%MetadataExtension = type { %Extension, ptr }
+%Version = type { i64, ptr, i32, i32 }            ; size, extension, major, minor
+%Metadata = type { i64, %Version }
+%Buffer = type { i64, ptr, i32, ptr, i64, ptr }   ; size, extension, dtype, data, rank, dims
+%Buffers = type { i64, ptr, i64, ptr, ptr }       ; size, extension, count, types, buffers
+%Frame = type { i64, ptr, ptr, ptr, i32, %Buffers, %Buffers } ; size, extension, api, context, stage
+%Api = type { i64, ptr, %Version, ptr, [11 x ptr], ptr, ptr } ; ..., Schedule, NumThreads
+%ScheduleArgs = type { i64, ptr, ptr, ptr, ptr }  ; size, extension, context, task, data
+%NumThreadsArgs = type { i64, ptr, ptr, ptr }     ; size, extension, context, result
+%ErrorArgs = type { i64, ptr, ptr }               ; size, extension, error
+
+; One call's work. It is on the heap, since a helper may start after the call has returned.
+%Job = type { i64, i64, i64, i64, ptr, i64 }      ; taken, finished, owners, blocks, frame, helped
+
+declare ptr @malloc(i64)
+declare void @free(ptr)
+declare i32 @yield_thread()
+
+; The C library is called through these, since llvmlite reserves no room for a global offset table.
+@malloc.at = internal global ptr @malloc
+@free.at = internal global ptr @free
+@yield.at = internal global ptr @yield_thread
+
+define ptr @handler(ptr %frame) {
+  %extension.at = getelementptr %Frame, ptr %frame, i32 0, i32 1
+  %extension = load ptr, ptr %extension.at
+  %asks = call i1 @asks_for_metadata(ptr %extension)
+  br i1 %asks, label %describe, label %run
+describe:
+  call void @report_version(ptr %frame, ptr %extension)
+  ret ptr null
+run:
+  call void @run(ptr %frame)
+  ret ptr null
+}
+
+define internal i1 @asks_for_metadata(ptr %extension) {
+  %none = icmp eq ptr %extension, null
+  br i1 %none, label %no, label %look
+look:
+  %type.at = getelementptr %Extension, ptr %extension, i32 0, i32 1
+  %type = load i32, ptr %type.at
+  %is_metadata = icmp eq i32 %type, 1
+  ret i1 %is_metadata
+no:
+  ret i1 false
+}
+
+; XLA refuses a handler of a version that it does not support. So that it also refuses one whose
+; structs have other sizes, that reports the version -1.
+define internal void @report_version(ptr %frame, ptr %extension) {
+  %frame.size = load i64, ptr %frame
+  %frame.fits = icmp uge i64 %frame.size, ptrtoint (ptr getelementptr (%Frame, ptr null, i32 1) to i64)
+  %args.at = getelementptr %Frame, ptr %frame, i32 0, i32 5
+  %args.size = load i64, ptr %args.at
+  %args.fit = icmp eq i64 %args.size, ptrtoint (ptr getelementptr (%Buffers, ptr null, i32 1) to i64)
+  %fits = and i1 %frame.fits, %args.fit
+  %major = select i1 %fits, i32 0, i32 -1
+  %metadata.at = getelementptr %MetadataExtension, ptr %extension, i32 0, i32 1
+  %metadata = load ptr, ptr %metadata.at
+  %major.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 1, i32 2
+  %minor.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 1, i32 3
+  store i32 %major, ptr %major.at
+  store i32 3, ptr %minor.at
+  ret void
+}
+
+; The caller works too, and waits only for blocks that a helper has begun. So it cannot hang when
+; all of XLA's threads are busy.
+define internal void @run(ptr %frame) {
+start:
+  %blocks = call i64 @count_blocks(ptr %frame)
+  %malloc.function = load ptr, ptr @malloc.at
+  %job = call ptr %malloc.function(i64 ptrtoint (ptr getelementptr (%Job, ptr null, i32 1) to i64))
+  %job.1 = insertvalue %Job { i64 0, i64 0, i64 1, i64 0, ptr null, i64 0 }, i64 %blocks, 3
+  %job.2 = insertvalue %Job %job.1, ptr %frame, 4
+  store %Job %job.2, ptr %job
+  call void @start_helpers(ptr %frame, ptr %job, i64 %blocks)
+  call void @work(ptr %job, i1 false)
+  br label %check
+check:
+  %finished.at = getelementptr %Job, ptr %job, i32 0, i32 1
+  %finished = load atomic i64, ptr %finished.at acquire, align 8
+  %is_done = icmp eq i64 %finished, %blocks
+  br i1 %is_done, label %done, label %wait
+wait:
+  %yield.function = load ptr, ptr @yield.at
+  %ignored = call i32 %yield.function()
+  br label %check
+done:
+  call void @release(ptr %job)
+  ret void
+}
+
+define internal void @start_helpers(ptr %frame, ptr %job, i64 %blocks) {
+start:
+  %threads.at = alloca i64
+  %count.args = alloca %NumThreadsArgs
+  %schedule.args = alloca %ScheduleArgs
+  %api.at = getelementptr %Frame, ptr %frame, i32 0, i32 2
+  %api = load ptr, ptr %api.at
+  %context.at = getelementptr %Frame, ptr %frame, i32 0, i32 3
+  %context = load ptr, ptr %context.at
+  %per_thread = load i64, ptr @blocks_per_thread
+  %useful = udiv i64 %blocks, %per_thread
+  %is_shared = icmp ugt i64 %useful, 1
+  br i1 %is_shared, label %count, label %done
+count:
+  store i64 1, ptr %threads.at
+  %count.1 = insertvalue %NumThreadsArgs { i64 32, ptr null, ptr null, ptr null }, ptr %context, 2
+  %count.2 = insertvalue %NumThreadsArgs %count.1, ptr %threads.at, 3
+  store %NumThreadsArgs %count.2, ptr %count.args
+  %num_threads.at = getelementptr %Api, ptr %api, i32 0, i32 6
+  %num_threads = load ptr, ptr %num_threads.at
+  %no_pool = call ptr %num_threads(ptr %count.args)
+  call void @ignore(ptr %api, ptr %no_pool)
+  %threads = load i64, ptr %threads.at
+  %workers = call i64 @llvm.umin(i64 %threads, i64 %useful)
+  %schedule.1 = insertvalue %ScheduleArgs { i64 40, ptr null, ptr null, ptr @help, ptr null }, ptr %context, 2
+  %schedule.2 = insertvalue %ScheduleArgs %schedule.1, ptr %job, 4
+  store %ScheduleArgs %schedule.2, ptr %schedule.args
+  %schedule.at = getelementptr %Api, ptr %api, i32 0, i32 5
+  %schedule = load ptr, ptr %schedule.at
+  %owners.at = getelementptr %Job, ptr %job, i32 0, i32 2
+  br label %test
+test:
+  %started = phi i64 [1, %count], [%next, %helper]
+  %wants_more = icmp ult i64 %started, %workers
+  br i1 %wants_more, label %helper, label %done
+helper:
+  %owners = atomicrmw add ptr %owners.at, i64 1 monotonic
+  %error = call ptr %schedule(ptr %schedule.args)
+  call void @ignore(ptr %api, ptr %error)
+  %next = add i64 %started, 1
+  br label %test
+done:
+  ret void
+}
+
+; Without a thread pool, the caller does all the work.
+define internal void @ignore(ptr %api, ptr %error) {
+  %args = alloca %ErrorArgs
+  %is_fine = icmp eq ptr %error, null
+  br i1 %is_fine, label %done, label %destroy
+destroy:
+  %filled = insertvalue %ErrorArgs { i64 24, ptr null, ptr null }, ptr %error, 2
+  store %ErrorArgs %filled, ptr %args
+  %function.at = getelementptr %Api, ptr %api, i32 0, i32 4, i32 2
+  %function = load ptr, ptr %function.at
+  call void %function(ptr %args)
+  br label %done
+done:
+  ret void
+}
+
+define internal void @help(ptr %job) {
+  call void @work(ptr %job, i1 true)
+  call void @release(ptr %job)
+  ret void
+}
+
+define internal void @release(ptr %job) {
+  %owners.at = getelementptr %Job, ptr %job, i32 0, i32 2
+  %owners = atomicrmw sub ptr %owners.at, i64 1 acq_rel
+  %was_last = icmp eq i64 %owners, 1
+  br i1 %was_last, label %free, label %done
+free:
+  %free.function = load ptr, ptr @free.at
+  call void %free.function(ptr %job)
+  br label %done
+done:
+  ret void
+}
+
+; Takes blocks until none is left: the caller from the front, and helpers from the back. So from call
+; to call, a core tends to get the rows that are in its cache.
+define internal void @work(ptr %job, i1 %is_helper) {
+start:
+  %bytes = load i64, ptr @scratch_bytes
+  %padded = add i64 %bytes, 64
+  %malloc.function = load ptr, ptr @malloc.at
+  %memory = call ptr %malloc.function(i64 %padded)
+  %past = getelementptr i8, ptr %memory, i64 64
+  %scratch = call ptr @llvm.ptrmask(ptr %past, i64 -64)
+  %finished.at = getelementptr %Job, ptr %job, i32 0, i32 1
+  %blocks.at = getelementptr %Job, ptr %job, i32 0, i32 3
+  %frame.at = getelementptr %Job, ptr %job, i32 0, i32 4
+  %blocks = load i64, ptr %blocks.at
+  %frame = load ptr, ptr %frame.at
+  br label %take
+take:
+  %own = phi i64 [0, %start], [%next_own, %compute]
+  %taken = atomicrmw add ptr %job, i64 1 monotonic
+  %exists = icmp ult i64 %taken, %blocks
+  br i1 %exists, label %choose, label %done
+choose:
+  br i1 %is_helper, label %back, label %compute
+back:
+  %helped.at = getelementptr %Job, ptr %job, i32 0, i32 5
+  %helped = atomicrmw add ptr %helped.at, i64 1 monotonic
+  %last = sub i64 %blocks, 1
+  %from_back = sub i64 %last, %helped
+  br label %compute
+compute:
+  %block = phi i64 [%own, %choose], [%from_back, %back]
+  %next_own = add i64 %own, 1
+  call void @compute_block(ptr %frame, i64 %block, ptr %scratch)
+  %finished = atomicrmw add ptr %finished.at, i64 1 release
+  br label %take
+done:
+  %free.function = load ptr, ptr @free.at
+  call void %free.function(ptr %memory)
+  ret void
+}

@@ -1,0 +1,168 @@
+"""Runs lists of matmuls as one call on a CPU, on all of XLA's threads.
+
+XLA gives a small matmul one core, and a kernel each to its bias and its activation. Here a block of
+work takes its rows through all layers, in memory that only its core sees. Every sum runs in the
+order of its terms, so a result does not depend on the threads.
+"""
+
+import enum
+import functools
+import math
+import string
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.kernels import native
+
+# The rows of a tile. With two vectors each, its sums fill the 16 registers of AVX2.
+TILE_ROWS = 6
+# A panel of this depth fits the first-level cache.
+_DEPTH = 256
+# The numbers that a thread can keep beside its panel.
+SCRATCH = 2**19
+_TARGET = "jaxrl_matmuls"
+_TANH_NUMERATOR = 1.0, 0.134467948, 0.00357431273, 2.19391142e-05, 1.52924462e-08
+_TANH_DENOMINATOR = 1.0, 0.467801241, 0.0261748016, 0.000341571763, 8.54768855e-07
+
+
+class Finish(enum.IntEnum):
+    """What follows a matmul: an activation, or the product with its slope."""
+
+    NONE = 0
+    RELU = 1
+    TANH = 2
+    RELU_SLOPE = 3
+    TANH_SLOPE = 4
+
+
+class Matrix(NamedTuple):
+    """A view of one of a call's buffers."""
+
+    buffer: int
+    offset: int
+    row_stride: int
+    column_stride: int
+    rows: int
+    columns: int
+
+    def transposed(self) -> Self:
+        """Only the left operand of a matmul may be."""
+        strides = {"row_stride": self.column_stride, "column_stride": self.row_stride}
+        return self._replace(rows=self.columns, columns=self.rows, **strides)
+
+    def repeated(self, rows: int) -> Self:
+        """Its first row, so many times."""
+        return self._replace(rows=rows, row_stride=0)
+
+    def between(self, top: int, bottom: int) -> Self:
+        """As `matrix[top:bottom]`."""
+        offset = self.offset + top * self.row_stride
+        return self._replace(offset=offset, rows=min(bottom, self.rows) - top)
+
+
+class Matmul(NamedTuple):
+    """result = finish(start + left @ right). A slope is taken where the activation gave `gate`."""
+
+    left: Matrix
+    right: Matrix
+    result: Matrix
+    start: Matrix | None = None
+    finish: Finish = Finish.NONE
+    gate: Matrix | None = None
+
+
+class Call:
+    """Collects the buffers of one call. All arrays start with the same axes `batch`."""
+
+    def __init__(self, arguments: Sequence[jax.Array], batch: tuple[int, ...]) -> None:
+        self._arguments = arguments
+        self._batch = batch
+        self._results: list[Matrix] = []
+        self._used = _DEPTH * strip()
+        self.arguments = []
+        # The table comes first.
+        for buffer, argument in enumerate(arguments, 1):
+            rows, columns = (1, *argument.shape[len(batch) :])[-2:]
+            self.arguments.append(Matrix(buffer, 0, columns, 1, rows, columns))
+
+    def scratch(self, rows: int, columns: int) -> Matrix:
+        """Room for a matrix that does not outlive its block."""
+        # Rows that lie a large power of two apart would compete for the same lines of the cache.
+        stride = (padded(columns) // strip() | 1) * strip()
+        matrix = Matrix(0, self._used, stride, 1, rows, columns)
+        self._used += rows * stride
+        assert self._used <= _DEPTH * strip() + SCRATCH
+        return matrix
+
+    def result(self, rows: int, columns: int) -> Matrix:
+        """Adds a result. Its rows are padded to whole strips."""
+        buffer = 1 + len(self._arguments) + len(self._results)
+        self._results.append(Matrix(buffer, 0, padded(columns), 1, rows, columns))
+        return self._results[-1]
+
+    def run(self, blocks: Sequence[Sequence[Matmul]]) -> list[jax.Array]:
+        """The results. A block's matmuls run in their order, and blocks in any."""
+        entries = [[entry for matmul in block for entry in _entries(matmul)] for block in blocks]
+        table = np.zeros((len(blocks), max(map(len, entries)), len(entries[0][0])), np.int32)
+        for index, block in enumerate(entries):
+            table[index, : len(block)] = block
+        copies = math.prod(self._batch)
+        types = [
+            jax.ShapeDtypeStruct((copies, matrix.rows * matrix.row_stride), jnp.float32)
+            for matrix in self._results
+        ]
+        flat = [argument.reshape(copies, -1) for argument in self._arguments]
+        results = jax.ffi.ffi_call(_TARGET, types)(table, *flat)
+        return [
+            array.reshape(*self._batch, matrix.rows, -1)[..., : matrix.columns]
+            for array, matrix in zip(results, self._results, strict=True)
+        ]
+
+
+@functools.cache
+def strip() -> int:
+    """The columns of a tile."""
+    return 2 * native.lanes()
+
+
+def padded(columns: int) -> int:
+    """So many columns, in whole strips."""
+    return columns + -columns % strip()
+
+
+@functools.cache
+def prepare() -> None:
+    """Compiles the one kernel that serves all shapes, and registers it with XLA."""
+    lines = []
+    for line in native.source("matmuls.ll").splitlines():
+        rows = range(TILE_ROWS if "$row" in line else 1)
+        lines += [line.replace("$row", str(row)) for row in rows]
+    coefficients = {
+        f"{name}{power}": f"splat (float {float(np.float32(value)):.17e})"
+        for name, values in (("p", _TANH_NUMERATOR), ("q", _TANH_DENOMINATOR))
+        for power, value in enumerate(values)
+    }
+    code = string.Template("\n".join(lines)).substitute(
+        coefficients, width=strip(), height=TILE_ROWS
+    )
+    handler = native.handler(scratch_bytes=4 * (_DEPTH * strip() + SCRATCH), blocks_per_thread=1)
+    native.register(_TARGET, native.object_code(f"{handler}\n{code}"))
+
+
+def _entries(matmul: Matmul) -> list[list[int]]:
+    """Its rows of the table, as `%Matmul`. A deep one adds to its own result, panel by panel."""
+    result = matmul.result
+    entries = []
+    for first in range(0, matmul.right.rows, _DEPTH):
+        left = matmul.left.transposed().between(first, first + _DEPTH).transposed()
+        right = matmul.right.between(first, first + _DEPTH)
+        start = result if first else matmul.start
+        finish = matmul.finish if first + _DEPTH >= matmul.right.rows else Finish.NONE
+        matrices = left, right, start or result, matmul.gate or result, result
+        sizes = result.rows, result.columns, right.rows, start.columns if start else 0, finish
+        entries.append([*(field for matrix in matrices for field in matrix[:4]), *sizes])
+    return entries

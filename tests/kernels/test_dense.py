@@ -1,0 +1,118 @@
+"""The CPU's kernel for dense layers, against float64 and plain autodiff."""
+
+import itertools
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import jaxrl
+from jaxrl.kernels import dense
+from jaxrl.kernels.dense import apply_layers
+from tests.probes import KEY
+
+
+def draw(widths, rows, batch=()):
+    random = np.random.default_rng(0)
+
+    def normal(*shape):
+        return random.normal(size=(*batch, *shape)).astype(np.float32)
+
+    pairs = itertools.pairwise(widths)
+    return normal(rows, widths[0]), [(normal(i, o) / i**0.5, normal(o)) for i, o in pairs]
+
+
+def plain(x, layers, activation, precision=None):
+    for kernel, bias in layers[:-1]:
+        x = getattr(jax.nn, activation)(x @ kernel + bias)
+    return x @ layers[-1][0] + layers[-1][1]
+
+
+def with_gradients(apply, activation, wanted=(0, 1)):
+    def loss(x, layers):
+        output = apply(x, layers, activation, None)
+        return jnp.sin(output).mean(), output
+
+    return jax.value_and_grad(loss, wanted, has_aux=True)
+
+
+def kernel_calls(function, *arguments, platform="cpu"):
+    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,))
+    return lowered.as_text().count("@jaxrl_matmuls")
+
+
+@settings(max_examples=12)
+@example([300, 270, 17, 1], 601, "relu", (0, 1))
+@example([3, 64, 64, 2], 2051, "tanh", (1,))
+@example([5, 33, 4], 40, "swish", (0, 1))
+@given(
+    st.lists(st.integers(1, 70), min_size=2, max_size=4),
+    st.integers(8, 300),
+    st.sampled_from(["relu", "tanh"]),
+    st.sampled_from([(0,), (1,), (0, 1)]),
+)
+def test_outputs_and_gradients_are_those_of_plain_layers(widths, rows, activation, wanted):
+    x, layers = draw(widths, rows)
+    ours = with_gradients(apply_layers, activation, wanted)
+    assert kernel_calls(ours, x, layers)
+    expected = jax.jit(with_gradients(plain, activation, wanted))(x, layers)
+    chex.assert_trees_all_close(jax.jit(ours)(x, layers), expected, rtol=1e-4, atol=2e-5)
+
+
+def through(activation, values):
+    one = np.ones((1, 1), np.float32), np.zeros(1, np.float32)
+    apply = jax.jit(lambda x: apply_layers(x[:, None], [one, one], activation, None)[:, 0])
+    return np.asarray(apply(np.array(values, np.float32)))
+
+
+def test_tanh_is_within_a_few_roundings_and_its_bounds():
+    x = np.float32(np.r_[np.linspace(-12, 12, 100_001), np.logspace(-30, 30, 999), np.inf])
+    found = through("tanh", x)
+    np.testing.assert_allclose(found, np.tanh(np.float64(x)), rtol=5e-7)
+    assert np.abs(found).max() <= 1
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_nan_stays_nan_and_in_its_row(activation):
+    assert np.isnan(through(activation, [1] * 8 + [np.nan])).tolist() == [False] * 8 + [True]
+
+
+def test_seeds_side_by_side_get_the_bits_that_each_gets_alone():
+    arguments = draw([4, 64, 64, 1], 256, batch=(2, 3))
+
+    def gradients(x, layers):
+        output, pull = jax.vjp(lambda *both: apply_layers(*both, "relu", None), x, layers)
+        return output, pull(output)
+
+    together = jax.vmap(jax.vmap(gradients))
+    assert kernel_calls(together, *arguments) == 2
+    found = jax.jit(together)(*arguments)
+    for index in np.ndindex(2, 3):
+        alone = jax.jit(gradients)(*jax.tree.map(lambda x, index=index: x[index], arguments))
+        chex.assert_trees_all_equal(jax.tree.map(lambda x, index=index: x[index], found), alone)
+
+
+def test_an_exported_program_needs_no_kernel():
+    x, layers = draw([3, 8, 2], 16)
+    apply = jax.jit(lambda x: apply_layers(x, layers, "relu", None))
+    np.testing.assert_allclose(jax.export.export(apply)(x).call(x), apply(x), atol=1e-5)
+
+
+def test_on_a_gpu_twin_critics_share_their_matmuls_in_the_plain_layout(monkeypatch):
+    monkeypatch.setattr(dense.jax, "default_backend", lambda: "gpu")
+    spec = jaxrl.make_env("Pendulum-v1").spec
+    batch = jaxrl.Batch(*map(jnp.zeros, [(16, 3), (16, 1), (16,), (16,), (16, 3)]))
+
+    def matmuls(agent):
+        state = jax.eval_shape(lambda: agent.init(KEY, spec))
+        traced = jax.jit(agent.update).trace(state, batch, KEY)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert not re.search("optimization_barrier|jaxrl_matmuls", text)
+        return text.count("dot_general")
+
+    assert matmuls(jaxrl.TD3()) == matmuls(jaxrl.DDPG()) > 0

@@ -1,0 +1,28 @@
+import jax
+import pytest
+
+from jaxrl._platform import compilation
+from jaxrl._platform.compilation import compiler_options
+
+COMMANDS = "xla_gpu_enable_command_buffer"
+
+
+def test_xla_takes_loops_and_branches_into_cuda_graphs(tmp_path):
+    options = compiler_options("gpu") | {"xla_dump_to": str(tmp_path)}
+    jax.jit(lambda x: x + 1).lower(0.0).compile(options)
+    (dumped,) = tmp_path.glob("*.debug_options")
+    for command in ("FUSION", "CUBLAS", "WHILE", "CONDITIONAL"):
+        assert f"{COMMANDS}: {command}\n" in dumped.read_text()
+
+
+def test_the_users_own_flags_win(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", f"--{COMMANDS}= --xla_backend_optimization_level=3")
+    assert COMMANDS not in compiler_options("gpu")
+    assert compiler_options("cpu") == {}
+
+
+@pytest.mark.parametrize("unknown", [{"xla_gpu_no_such_option": 1}, {COMMANDS: "NO_SUCH_COMMAND"}])
+def test_what_xla_does_not_know_is_left_out(unknown, monkeypatch):
+    known = {"xla_gpu_autotune_level": 4}
+    monkeypatch.setattr(compilation, "_CUDA_GRAPHS", known | unknown)
+    assert compiler_options("gpu") == known
