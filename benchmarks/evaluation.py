@@ -62,7 +62,8 @@ def steps_row(algorithm, task, name):
         jaxrl.train(algorithm, task, preset=name, seed=FIRST_SEED, progress=False, **settings)
     _, evaluations, steps = map(sum, zip(*calls, strict=True))
     training = preset["steps"] // preset["num_envs"]
-    return f"| {algorithm}, {task} | {evaluations} | {steps:,} | {training:,} | {steps / training:.1%} |"
+    counts = f"{evaluations} | {steps:,} | {training:,}"
+    return f"| {algorithm}, {task} | {counts} | {steps / training:.1%} |"
 
 
 if __name__ == "__main__":
@@ -74,8 +75,7 @@ if __name__ == "__main__":
         for task in ON_A_CPU:
             print(time_row(task), flush=True)
     if only != "time":
-        print(
-            "\n| Preset | Evaluations | Steps in a row | Of training | Added |\n|---|--:|--:|--:|--:|"
-        )
+        print("\n| Preset | Evaluations | Steps in a row | Of training | Added |")
+        print("|---|--:|--:|--:|--:|")
         for case in ON_A_GPU:
             print(steps_row(*case), flush=True)
