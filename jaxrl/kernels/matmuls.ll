@@ -6,7 +6,7 @@
 ; Element (i, j) is at offset + i * row_stride + j * column_stride in the buffer.
 %Matrix = type { i32, i32, i32, i32 }             ; buffer, offset, row_stride, column_stride
 ; result = finish(start + left @ right, gate). Only `left` has a column stride other than 1.
-%Matmul = type { %Matrix, %Matrix, %Matrix, %Matrix, %Matrix, [5 x i32] }
+%Matmul = type { %Matrix, %Matrix, %Matrix, %Matrix, %Matrix, [6 x i32] }
 %Place = type { ptr, i64, i64 }                   ; data, row_stride, column_stride
 
 ; Buffers are [copy, number], and count through the arguments and then the results.
@@ -95,6 +95,16 @@ done:
   ret void
 }
 
+define internal %Place @moved(%Place %place, i64 %rows, i64 %columns) {
+  %data = extractvalue %Place %place, 0
+  %stride = extractvalue %Place %place, 1
+  %skipped = mul i64 %rows, %stride
+  %offset = add i64 %skipped, %columns
+  %corner = getelementptr float, ptr %data, i64 %offset
+  %moved = insertvalue %Place %place, ptr %corner, 0
+  ret %Place %moved
+}
+
 ; Copies a vector's width of `right` into a panel, which stays in the cache for all rows of `left`.
 ; Rows of the result are whole vectors, so only loads need a mask.
 define internal void @multiply(ptr %frame, i64 %copy, ptr %matmul, ptr %panel) {
@@ -105,91 +115,192 @@ entry:
   %depth = call i64 @field(ptr %sizes, i64 2)
   %start_columns = call i64 @field(ptr %sizes, i64 3)
   %finish = call i64 @field(ptr %sizes, i64 4)
+  %narrow = call i64 @field(ptr %sizes, i64 5)
   %left = call %Place @locate(ptr %frame, i64 %copy, ptr %panel, ptr %matmul, i64 0)
   %right = call %Place @locate(ptr %frame, i64 %copy, ptr %panel, ptr %matmul, i64 1)
   %start = call %Place @locate(ptr %frame, i64 %copy, ptr %panel, ptr %matmul, i64 2)
   %gate = call %Place @locate(ptr %frame, i64 %copy, ptr %panel, ptr %matmul, i64 3)
   %result = call %Place @locate(ptr %frame, i64 %copy, ptr %panel, ptr %matmul, i64 4)
+  %is_narrow = icmp ne i64 %narrow, 0
+  %odd_rows = urem i64 %rows, $height
+  %whole_rows = sub i64 %rows, %odd_rows
+  %odd_left = call %Place @moved(%Place %left, i64 %whole_rows, i64 0)
+  %step = select i1 %is_narrow, i64 1, i64 $width
   br label %test
 test:
-  %column = phi i64 [0, %entry], [%next_column, %finished]
+  %column = phi i64 [0, %entry], [%next_column, %dots], [%next_column, %tiles]
+  %next_column = add i64 %column, %step
   %exists = icmp ult i64 %column, %columns
   br i1 %exists, label %strip, label %done
 strip:
-  %mask = call %Mask @llvm.get.active.lane.mask(i64 %column, i64 %columns)
-  %start_mask = call %Mask @llvm.get.active.lane.mask(i64 %column, i64 %start_columns)
-  %right.data = extractvalue %Place %right, 0
-  %right.stride = extractvalue %Place %right, 1
-  %right.strip = getelementptr float, ptr %right.data, i64 %column
-  %start.data = extractvalue %Place %start, 0
-  %start.stride = extractvalue %Place %start, 1
-  %start.strip = getelementptr float, ptr %start.data, i64 %column
-  %gate.data = extractvalue %Place %gate, 0
-  %gate.stride = extractvalue %Place %gate, 1
-  %gate.strip = getelementptr float, ptr %gate.data, i64 %column
-  %result.data = extractvalue %Place %result, 0
-  %result.stride = extractvalue %Place %result, 1
-  %result.strip = getelementptr float, ptr %result.data, i64 %column
-  %left.data = extractvalue %Place %left, 0
-  %left.stride = extractvalue %Place %left, 1
-  %left.step = extractvalue %Place %left, 2
-  %last_row = sub i64 %rows, 1
-  br label %pack
-pack:
-  %packed = phi i64 [0, %strip], [%next_packed, %pack]
-  %source.offset = mul i64 %packed, %right.stride
-  %source = getelementptr float, ptr %right.strip, i64 %source.offset
-  %part = call %Vector @llvm.masked.load(ptr %source, i32 4, %Mask %mask, %Vector zeroinitializer)
-  %target = getelementptr %Vector, ptr %panel, i64 %packed
-  store %Vector %part, ptr %target, align 16
-  %next_packed = add i64 %packed, 1
-  %packs_more = icmp ult i64 %next_packed, %depth
-  br i1 %packs_more, label %pack, label %tile
-tile:
-  ; Rows beyond the last one repeat it.
-  %first = phi i64 [0, %pack], [%next_first, %store]
-  %wanted.$row = add i64 %first, $row
-  %row.$row = call i64 @llvm.umin(i64 %wanted.$row, i64 %last_row)
-  %left.offset.$row = mul i64 %row.$row, %left.stride
-  %left.$row = getelementptr float, ptr %left.data, i64 %left.offset.$row
-  %start.offset.$row = mul i64 %row.$row, %start.stride
-  %start.at.$row = getelementptr float, ptr %start.strip, i64 %start.offset.$row
-  %start.$row = call %Vector @llvm.masked.load(ptr %start.at.$row, i32 4, %Mask %start_mask, %Vector zeroinitializer)
-  br label %add
-add:
-  %k = phi i64 [0, %tile], [%next_k, %add]
-  %along = phi i64 [0, %tile], [%next_along, %add]
-  %sum.$row = phi %Vector [%start.$row, %tile], [%next_sum.$row, %add]
-  %factors.at = getelementptr %Vector, ptr %panel, i64 %k
-  %factors = load %Vector, ptr %factors.at, align 16
-  %scalar.at.$row = getelementptr float, ptr %left.$row, i64 %along
-  %scalar.$row = load float, ptr %scalar.at.$row
-  %lane.$row = insertelement %Vector poison, float %scalar.$row, i32 0
-  %splat.$row = shufflevector %Vector %lane.$row, %Vector poison, <$width x i32> zeroinitializer
-  %next_sum.$row = call %Vector @llvm.fmuladd(%Vector %splat.$row, %Vector %factors, %Vector %sum.$row)
-  %next_along = add i64 %along, %left.step
-  %next_k = add i64 %k, 1
-  %adds_more = icmp ne i64 %next_k, %depth
-  br i1 %adds_more, label %add, label %store
-store:
-  %result.offset.$row = mul i64 %row.$row, %result.stride
-  %result.at.$row = getelementptr float, ptr %result.strip, i64 %result.offset.$row
-  store %Vector %next_sum.$row, ptr %result.at.$row, align 4
-  %next_first = add i64 %first, $height
-  %has_rows = icmp ult i64 %next_first, %rows
-  br i1 %has_rows, label %tile, label %finished
-finished:
-  call void @finish(i64 %finish, i64 %rows, ptr %result.strip, i64 %result.stride, ptr %gate.strip, i64 %gate.stride, i64 %column, i64 %columns)
-  %next_column = add i64 %column, $width
+  %right.strip = call %Place @moved(%Place %right, i64 0, i64 %column)
+  %start.strip = call %Place @moved(%Place %start, i64 0, i64 %column)
+  %result.strip = call %Place @moved(%Place %result, i64 0, i64 %column)
+  %left_over = sub i64 %columns, %column
+  %of_start = call i64 @llvm.usub.sat(i64 %start_columns, i64 %column)
+  br i1 %is_narrow, label %dots, label %tiles
+dots:
+  call void @dots(%Place %left, %Place %right.strip, %Place %start.strip, %Place %result.strip, ptr %panel, i64 %rows, i64 %depth, i64 %of_start)
+  br label %test
+tiles:
+  call void @pack(%Place %right.strip, ptr %panel, i64 %depth, i64 %left_over)
+  call void @tiles(%Place %left, %Place %start.strip, %Place %result.strip, ptr %panel, i64 %whole_rows, i64 %depth, i64 %of_start)
+  %odd_start = call %Place @moved(%Place %start.strip, i64 %whole_rows, i64 0)
+  %odd_result = call %Place @moved(%Place %result.strip, i64 %whole_rows, i64 0)
+  call void @tiles(%Place %odd_left, %Place %odd_start, %Place %odd_result, ptr %panel, i64 %odd_rows, i64 %depth, i64 %of_start)
+  %gate.strip = call %Place @moved(%Place %gate, i64 0, i64 %column)
+  call void @finish(i64 %finish, %Place %result.strip, %Place %gate.strip, i64 %rows, i64 %left_over)
   br label %test
 done:
   ret void
 }
 
-; Applies an activation, or multiplies by its slope where it has given `gate`. NaN stays NaN.
-define internal void @finish(i64 %kind, i64 %rows, ptr %strip, i64 %stride, ptr %gates, i64 %gate_stride, i64 %column, i64 %columns) {
+define internal void @pack(%Place %right, ptr %panel, i64 %depth, i64 %columns) {
 entry:
-  %mask = call %Mask @llvm.get.active.lane.mask(i64 %column, i64 %columns)
+  %count = trunc i64 %columns to i32
+  %mask = call %Mask @llvm.get.active.lane.mask(i32 0, i32 %count)
+  %data = extractvalue %Place %right, 0
+  %stride = extractvalue %Place %right, 1
+  br label %each
+each:
+  %k = phi i64 [0, %entry], [%next, %each]
+  %offset = mul i64 %k, %stride
+  %source = getelementptr float, ptr %data, i64 %offset
+  %part = call %Vector @llvm.masked.load(ptr %source, i32 4, %Mask %mask, %Vector zeroinitializer)
+  %target = getelementptr %Vector, ptr %panel, i64 %k
+  store %Vector %part, ptr %target, align 16
+  %next = add i64 %k, 1
+  %has_more = icmp ult i64 %next, %depth
+  br i1 %has_more, label %each, label %done
+done:
+  ret void
+}
+
+; Any number of whole tiles, or one whose rows beyond the last repeat it. `columns` is of `start`.
+define internal void @tiles(%Place %left, %Place %start, %Place %result, ptr %panel, i64 %rows, i64 %depth, i64 %columns) {
+entry:
+  %is_empty = icmp eq i64 %rows, 0
+  br i1 %is_empty, label %done, label %prepare
+prepare:
+  %count = trunc i64 %columns to i32
+  %mask = call %Mask @llvm.get.active.lane.mask(i32 0, i32 %count)
+  %left.data = extractvalue %Place %left, 0
+  %left.stride = extractvalue %Place %left, 1
+  %left.step = extractvalue %Place %left, 2
+  %start.data = extractvalue %Place %start, 0
+  %start.stride = extractvalue %Place %start, 1
+  %result.data = extractvalue %Place %result, 0
+  %result.stride = extractvalue %Place %result, 1
+  %last_row = sub i64 %rows, 1
+  %row.$row = call i64 @llvm.umin(i64 $row, i64 %last_row)
+  %left.offset.$row = mul i64 %row.$row, %left.stride
+  %start.offset.$row = mul i64 %row.$row, %start.stride
+  %result.offset.$row = mul i64 %row.$row, %result.stride
+  %first_start = call %Vector @llvm.masked.load(ptr %start.data, i32 4, %Mask %mask, %Vector zeroinitializer)
+  %is_bias = icmp eq i64 %start.stride, 0
+  br label %tile
+tile:
+  %first = phi i64 [0, %prepare], [%next_first, %store]
+  %left.skipped = mul i64 %first, %left.stride
+  %left.corner = getelementptr float, ptr %left.data, i64 %left.skipped
+  br i1 %is_bias, label %add, label %load
+load:
+  %start.skipped = mul i64 %first, %start.stride
+  %start.corner = getelementptr float, ptr %start.data, i64 %start.skipped
+  %start.at.$row = getelementptr float, ptr %start.corner, i64 %start.offset.$row
+  %start.$row = call %Vector @llvm.masked.load(ptr %start.at.$row, i32 4, %Mask %mask, %Vector zeroinitializer)
+  br label %add
+add:
+  %k = phi i64 [0, %tile], [0, %load], [%next_k, %add]
+  %along = phi ptr [%left.corner, %tile], [%left.corner, %load], [%next_along, %add]
+  %sum.$row = phi %Vector [%first_start, %tile], [%start.$row, %load], [%next_sum.$row, %add]
+  %factors.at = getelementptr %Vector, ptr %panel, i64 %k
+  %factors = load %Vector, ptr %factors.at, align 16
+  %scalar.at.$row = getelementptr float, ptr %along, i64 %left.offset.$row
+  %scalar.$row = load float, ptr %scalar.at.$row
+  %lane.$row = insertelement %Vector poison, float %scalar.$row, i32 0
+  %splat.$row = shufflevector %Vector %lane.$row, %Vector poison, <$width x i32> zeroinitializer
+  %next_sum.$row = call %Vector @llvm.fmuladd(%Vector %splat.$row, %Vector %factors, %Vector %sum.$row)
+  %next_along = getelementptr float, ptr %along, i64 %left.step
+  %next_k = add i64 %k, 1
+  %adds_more = icmp ne i64 %next_k, %depth
+  br i1 %adds_more, label %add, label %store
+store:
+  %result.skipped = mul i64 %first, %result.stride
+  %result.corner = getelementptr float, ptr %result.data, i64 %result.skipped
+  %result.at.$row = getelementptr float, ptr %result.corner, i64 %result.offset.$row
+  store %Vector %next_sum.$row, ptr %result.at.$row, align 4
+  %next_first = add i64 %first, $height
+  %has_more = icmp ult i64 %next_first, %rows
+  br i1 %has_more, label %tile, label %done
+done:
+  ret void
+}
+
+; One column of the result, with the vectors along the depth, which must be whole vectors.
+define internal void @dots(%Place %left, %Place %right, %Place %start, %Place %result, ptr %panel, i64 %rows, i64 %depth, i64 %start_columns) {
+entry:
+  %left.data = extractvalue %Place %left, 0
+  %left.stride = extractvalue %Place %left, 1
+  %right.data = extractvalue %Place %right, 0
+  %right.stride = extractvalue %Place %right, 1
+  %start.data = extractvalue %Place %start, 0
+  %start.stride = extractvalue %Place %start, 1
+  %result.data = extractvalue %Place %result, 0
+  %result.stride = extractvalue %Place %result, 1
+  %has_start = icmp ne i64 %start_columns, 0
+  br label %pack
+pack:
+  %packed = phi i64 [0, %entry], [%next_packed, %pack]
+  %source.offset = mul i64 %packed, %right.stride
+  %source = getelementptr float, ptr %right.data, i64 %source.offset
+  %factor = load float, ptr %source
+  %target = getelementptr float, ptr %panel, i64 %packed
+  store float %factor, ptr %target
+  %next_packed = add i64 %packed, 1
+  %packs_more = icmp ult i64 %next_packed, %depth
+  br i1 %packs_more, label %pack, label %each
+each:
+  %index = phi i64 [0, %pack], [%next, %store]
+  %left.offset = mul i64 %index, %left.stride
+  %terms = getelementptr float, ptr %left.data, i64 %left.offset
+  br label %add
+add:
+  %k = phi i64 [0, %each], [%next_k, %add]
+  %sum = phi %Vector [zeroinitializer, %each], [%next_sum, %add]
+  %x.at = getelementptr float, ptr %terms, i64 %k
+  %x = load %Vector, ptr %x.at, align 4
+  %y.at = getelementptr float, ptr %panel, i64 %k
+  %y = load %Vector, ptr %y.at, align 16
+  %next_sum = call %Vector @llvm.fmuladd(%Vector %x, %Vector %y, %Vector %sum)
+  %next_k = add i64 %k, $width
+  %adds_more = icmp ult i64 %next_k, %depth
+  br i1 %adds_more, label %add, label %store
+store:
+  %start.offset = mul i64 %index, %start.stride
+  %start.at = getelementptr float, ptr %start.data, i64 %start.offset
+  %stored = load float, ptr %start.at
+  %initial = select i1 %has_start, float %stored, float 0.0
+  %total = call reassoc float @llvm.vector.reduce.fadd(float %initial, %Vector %next_sum)
+  %result.offset = mul i64 %index, %result.stride
+  %result.at = getelementptr float, ptr %result.data, i64 %result.offset
+  store float %total, ptr %result.at
+  %next = add i64 %index, 1
+  %has_more = icmp ult i64 %next, %rows
+  br i1 %has_more, label %each, label %done
+done:
+  ret void
+}
+
+; Applies an activation, or multiplies by its slope where it has given `gate`. NaN stays NaN.
+define internal void @finish(i64 %kind, %Place %result, %Place %gate.place, i64 %rows, i64 %columns) {
+entry:
+  %count = trunc i64 %columns to i32
+  %mask = call %Mask @llvm.get.active.lane.mask(i32 0, i32 %count)
+  %strip = extractvalue %Place %result, 0
+  %stride = extractvalue %Place %result, 1
+  %gates = extractvalue %Place %gate.place, 0
+  %gate_stride = extractvalue %Place %gate.place, 1
   %is_linear = icmp eq i64 %kind, 0
   br i1 %is_linear, label %done, label %each
 each:

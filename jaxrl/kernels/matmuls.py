@@ -1,8 +1,8 @@
 """Runs lists of matmuls as one call on a CPU, on all of XLA's threads.
 
 XLA gives a small matmul one core, and a kernel each to its bias and its activation. Here a block of
-work takes its rows through all layers, in memory that only its core sees. Every sum runs in the
-order of its terms, so a result does not depend on the threads.
+work takes its rows through all layers, in memory that only its core sees. The order of every
+sum is fixed, so a result does not depend on the threads.
 """
 
 import enum
@@ -24,6 +24,7 @@ TILE_ROWS = 6
 _DEPTH = 256
 # The numbers that a thread can keep beside its panel.
 SCRATCH = 2**19
+_NARROW = 4
 _TARGET = "jaxrl_matmuls"
 _TANH_NUMERATOR = 1.0, 0.134467948, 0.00357431273, 2.19391142e-05, 1.52924462e-08
 _TANH_DENOMINATOR = 1.0, 0.467801241, 0.0261748016, 0.000341571763, 8.54768855e-07
@@ -162,7 +163,11 @@ def _entries(matmul: Matmul) -> list[list[int]]:
         right = matmul.right.between(first, first + _DEPTH)
         start = result if first else matmul.start
         finish = matmul.finish if first + _DEPTH >= matmul.right.rows else Finish.NONE
-        matrices = left, right, start or result, matmul.gate or result, result
-        sizes = result.rows, result.columns, right.rows, start.columns if start else 0, finish
+        # A tile would be nearly empty, as for a critic's one output.
+        is_narrow = result.columns <= _NARROW and not finish and left.column_stride == 1
+        by_dots = is_narrow and right.rows % strip() == 0
+        matrices = left, right, start or result.repeated(0), matmul.gate or result, result
+        start_columns = start.columns if start else 0
+        sizes = result.rows, result.columns, right.rows, start_columns, finish, by_dots
         entries.append([*(field for matrix in matrices for field in matrix[:4]), *sizes])
     return entries

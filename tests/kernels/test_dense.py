@@ -48,6 +48,7 @@ def kernel_calls(function, *arguments, platform="cpu"):
 
 @settings(max_examples=12)
 @example([300, 270, 17, 1], 601, "relu", (0, 1))
+@example([4, 288, 3], 64, "relu", (0, 1))
 @example([3, 64, 64, 2], 2051, "tanh", (1,))
 @example([5, 33, 4], 40, "swish", (0, 1))
 @given(
