@@ -22,7 +22,7 @@ _SLOPES = {"relu": Finish.RELU_SLOPE, "tanh": Finish.TANH_SLOPE}
 # A pass copies the weights, which fewer rows would not repay.
 _FEWEST_ROWS = 8
 # Few enough for the activations to stay in the second-level cache.
-_ROWS_PER_PASS = 22 * TILE_ROWS
+_ROWS_PER_PASS = 256
 # Multiplications that take as long as waking a thread.
 _WORK_PER_BLOCK = 200_000
 # Each block has gradients of its own, to be summed.

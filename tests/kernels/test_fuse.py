@@ -161,7 +161,7 @@ def test_an_environment_gets_the_same_bits_in_any_lane_and_on_any_thread():
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_any_vector_width_and_any_cut_into_segments_works(lanes, monkeypatch, compilations):
-    monkeypatch.setattr(cpu, "lanes", lambda: lanes)
+    monkeypatch.setattr(native, "lanes", lambda: lanes)
     monkeypatch.setattr(schedule, "_SEGMENT_LENGTH", lanes // 4)
     function, arguments = zip(*(draw(x, 0) for x in ("cond", "scan", "while")), strict=True)
 
