@@ -60,14 +60,24 @@ def chosen_preset(
     except InputError:
         pass
     else:
-        return preset(algorithm, env_id, settings) | physics(env_id) if wants_own else {}
+        if not wants_own:
+            return {}
+        return _for_head(preset(algorithm, env_id, settings), settings) | physics(env_id)
     by_task, choice = _by_task(algorithm), str(choice)
     found = by_task.get(full_id(choice), by_task.get(choice))
     if found is None:
         raise unknown_name(f"{algorithm} preset", choice, [*by_task, "true", "false"])
     is_own = env_id is not None and full_id(env_id) == full_id(choice.partition(",")[0])
     lent = {name: x for name, x in found.items() if is_own or not name.startswith(ENV_PREFIX)}
-    return lent | physics(env_id)
+    return _for_head(lent, settings) | physics(env_id)
+
+
+def _for_head(found: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without a head that the user's actor or choice replaces, or the bonus tuned to it."""
+    head = found.get("head")
+    if head is None or settings.get("head", None if settings.get("actor") else head) == head:
+        return found
+    return {name: x for name, x in found.items() if name not in ("head", "entropy_coef")}
 
 
 def physics(env_id: str | None) -> dict[str, Any]:

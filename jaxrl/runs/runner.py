@@ -464,14 +464,16 @@ def _make_trainer(
 ) -> Trainer:
     settings = config.run
     loop = Loop(config.agent, env, settings.num_envs)
-    check_fits(config.agent, loop, layout, what_is_saved(config, folder), settings.eval_episodes)
-    arguments = population, loop, layout, settings.eval_episodes
-    if isinstance(env, HostEnv):
-        return HostTrainer(*arguments, evaluates_early=bool(settings.eval_every))
+    is_host = isinstance(env, HostEnv)
     # What may end the run, or is drawn at each evaluation, cannot wait.
     is_prompt = is_watched or settings.stop_at_return is not None or config.agent.chooses_goals
-    is_single = is_prompt or settings.eval_every == 0
-    return Trainer(*arguments, eval_batch=1 if is_single else settings.eval_batch)
+    eval_batch = 1 if is_host or is_prompt or settings.eval_every == 0 else settings.eval_batch
+    episodes = eval_batch * settings.eval_episodes
+    check_fits(config.agent, loop, layout, what_is_saved(config, folder), episodes)
+    arguments = population, loop, layout, settings.eval_episodes
+    if is_host:
+        return HostTrainer(*arguments, evaluates_early=bool(settings.eval_every))
+    return Trainer(*arguments, eval_batch)
 
 
 def _check_env_params(states: RunState, trainer: Trainer, remedy: str) -> None:

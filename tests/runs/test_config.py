@@ -12,7 +12,7 @@ import jaxrl
 from jaxrl.envs.host.gym import is_registered
 from jaxrl.envs.registry import env_ids, env_settings
 from jaxrl.runs.config import resolve
-from jaxrl.runs.presets import preset
+from jaxrl.runs.presets import chosen_preset, preset
 from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
 from jaxrl.training.loop import Loop
 from tests.probes import SINGLE, task_for
@@ -110,3 +110,17 @@ def test_a_config_is_the_same_from_text_and_after_storage(algorithm, settings):
 )
 def test_a_spec_survives_strict_json(spec):
     assert decode_spec(json.loads(json.dumps(encode_spec(spec), allow_nan=False))) == spec
+
+
+@pytest.mark.parametrize(
+    ("given", "keeps"),
+    [
+        ({}, True),
+        ({"actor": "own"}, False),
+        ({"head": None}, False),
+        ({"actor": "own", "head": "tanh_gaussian"}, True),
+    ],
+)
+def test_a_presets_head_and_its_entropy_bonus_give_way_to_the_users(given, keeps):
+    found = chosen_preset(True, "ppo", "playground:CheetahRun", given)
+    assert ("head" in found, "entropy_coef" in found, found["clip_range"]) == (keeps, keeps, 0.3)
