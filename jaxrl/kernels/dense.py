@@ -162,7 +162,7 @@ def _lower_for_cpu(context: Any, *arrays: Any, **params: Any) -> Any:
     is_exported = context.module_context.lowering_parameters.for_export
     function = _as_plain if is_exported or not math.prod(params["batch"]) else _as_planned
     try:
-        matmuls.prepare()
+        matmuls.prepare(matmuls.strip())
     except NoKernelError:
         function = _as_plain
     return mlir.lower_fun(function)(context, *arrays, **params)

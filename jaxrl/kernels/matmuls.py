@@ -25,7 +25,6 @@ _DEPTH = 256
 # The numbers that a thread can keep beside its panel.
 SCRATCH = 2**19
 _NARROW = 4
-_TARGET = "jaxrl_matmuls"
 _TANH_NUMERATOR = 1.0, 0.134467948, 0.00357431273, 2.19391142e-05, 1.52924462e-08
 _TANH_DENOMINATOR = 1.0, 0.467801241, 0.0261748016, 0.000341571763, 8.54768855e-07
 
@@ -117,7 +116,7 @@ class Call:
             for matrix in self._results
         ]
         flat = [argument.reshape(copies, -1) for argument in self._arguments]
-        results = jax.ffi.ffi_call(_TARGET, types)(table, *flat)
+        results = jax.ffi.ffi_call(prepare(strip()), types)(table, *flat)
         return [
             array.reshape(*self._batch, matrix.rows, -1)[..., : matrix.columns]
             for array, matrix in zip(results, self._results, strict=True)
@@ -136,8 +135,8 @@ def padded(columns: int) -> int:
 
 
 @functools.cache
-def prepare() -> None:
-    """Compiles the one kernel that serves all shapes, and registers it with XLA."""
+def prepare(width: int) -> str:
+    """Compiles the one kernel that serves all shapes, and gives its name as a target of XLA."""
     lines = []
     for line in native.source("matmuls.ll").splitlines():
         rows = range(TILE_ROWS if "$row" in line else 1)
@@ -147,11 +146,11 @@ def prepare() -> None:
         for name, values in (("p", _TANH_NUMERATOR), ("q", _TANH_DENOMINATOR))
         for power, value in enumerate(values)
     }
-    code = string.Template("\n".join(lines)).substitute(
-        coefficients, width=strip(), height=TILE_ROWS
-    )
-    handler = native.handler(scratch_bytes=4 * (_DEPTH * strip() + SCRATCH), blocks_per_thread=1)
-    native.register(_TARGET, native.object_code(f"{handler}\n{code}"))
+    code = string.Template("\n".join(lines)).substitute(coefficients, width=width, height=TILE_ROWS)
+    handler = native.handler(scratch_bytes=4 * (_DEPTH * width + SCRATCH), blocks_per_thread=1)
+    name = f"jaxrl_matmuls_{width}"
+    native.register(name, native.object_code(f"{handler}\n{code}"))
+    return name
 
 
 def _entries(matmul: Matmul) -> list[list[int]]:

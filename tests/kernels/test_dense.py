@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxrl
-from jaxrl.kernels import dense
+from jaxrl.kernels import dense, matmuls, native
 from jaxrl.kernels.dense import apply_layers
 from tests.probes import KEY
 
@@ -63,6 +63,18 @@ def test_outputs_and_gradients_are_those_of_plain_layers(widths, rows, activatio
     assert kernel_calls(ours, x, layers)
     expected = jax.jit(with_gradients(plain, activation, wanted))(x, layers)
     chex.assert_trees_all_close(jax.jit(ours)(x, layers), expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("lanes", [4, 16])
+def test_any_vector_width_works(lanes, monkeypatch, request):
+    monkeypatch.setattr(native, "lanes", lambda: lanes)
+    matmuls.strip.cache_clear()
+    request.addfinalizer(matmuls.strip.cache_clear)
+    arguments = draw([5, 37, 64, 2], 300)
+    ours = jax.jit(with_gradients(apply_layers, "tanh"))
+    assert f"jaxrl_matmuls_{2 * lanes}" in ours.lower(*arguments).as_text()
+    expected = jax.jit(with_gradients(plain, "tanh"))(*arguments)
+    chex.assert_trees_all_close(ours(*arguments), expected, rtol=1e-4, atol=2e-5)
 
 
 def through(activation, values):
