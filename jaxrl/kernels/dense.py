@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxrl._platform.precision import Precision, matmul
-from jaxrl._platform.transposes import Arrays, jvp_through, linear, varying_alike
+from jaxrl._platform.transposes import Arrays, Binary, bilinear, jvp_through, linear, varying_alike
 from jaxrl.kernels import dense_plans, matmuls
 from jaxrl.kernels.dense_plans import Batch, Indices
 from jaxrl.kernels.graph import NoKernelError
@@ -30,7 +30,7 @@ def apply_layers(
     if not _suits_kernel([x, *weights], precision):
         return _outputs(x, weights, activation, precision)[-1]
     if activation in dense_plans.ACTIVATIONS or len(layers) == 1:
-        return _stack(activation, *varying_alike([x, *weights]))
+        return _stack(activation, precision, *varying_alike([x, *weights]))
     hidden = getattr(jax.nn, activation)(apply_layers(x, layers[:1], activation, precision))
     return apply_layers(hidden, layers[1:], activation, precision)
 
@@ -52,10 +52,20 @@ def _outputs(x: jax.Array, weights: Arrays, activation: str, precision: Precisio
     """Those of every layer. `weights` has each kernel followed by its bias."""
     outputs = []
     for index in range(0, len(weights), 2):
-        x = matmul("bi,io->bo", x, weights[index], precision) + weights[index + 1][None]
+        x = _product(precision)(x, weights[index]) + weights[index + 1][None]
         x = getattr(jax.nn, activation)(x) if index + 2 < len(weights) else x
         outputs.append(x)
     return outputs
+
+
+@functools.cache
+def _product(precision: Precision) -> Binary:
+    """x @ kernel. Left to autodiff, the gradients would multiply unrounded cotangents."""
+    forward, of_x, of_kernel = (
+        functools.partial(matmul, subscripts, precision=precision)
+        for subscripts in ("bi,io->bo", "bo,io->bi", "bo,bi->io")
+    )
+    return bilinear(forward, of_x, of_kernel) if precision == "bfloat16" else forward
 
 
 # The plain forms of the two operations, which `dense_plans` describes.
@@ -86,23 +96,28 @@ def _halves(arrays: Arrays) -> tuple[Arrays, Arrays]:
     return arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
 
 
-def _run(plain: Callable[..., Arrays], *arrays: jax.Array, **static: Any) -> Arrays:
-    results: Arrays = _matmuls_p.bind(*arrays, batch=(), plain=plain, static=tuple(static.items()))
+def _run(
+    plain: Callable[..., Arrays], precision: Precision, *arrays: jax.Array, **static: Any
+) -> Arrays:
+    params = {"plain": plain, "precision": precision, "static": tuple(static.items())}
+    results: Arrays = _matmuls_p.bind(*arrays, batch=(), **params)
     return results
 
 
 # Differentiation.
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _stack(activation: str, *arrays: jax.Array) -> jax.Array:
-    return _run(_forward, *arrays, activation=activation, keeps_hidden=False)[0]
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _stack(activation: str, precision: Precision, *arrays: jax.Array) -> jax.Array:
+    return _run(_forward, precision, *arrays, activation=activation, keeps_hidden=False)[0]
 
 
-def _stack_jvp(activation: str, arrays: Arrays, tangents: Sequence[Any]) -> Any:
-    *hidden, output = _run(_forward, *arrays, activation=activation, keeps_hidden=True)
+def _stack_jvp(
+    activation: str, precision: Precision, arrays: Arrays, tangents: Sequence[Any]
+) -> Any:
+    *hidden, output = _run(_forward, precision, *arrays, activation=activation, keeps_hidden=True)
     moving = tuple(i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero))
-    push, pull = _derivatives(activation, moving)
+    push, pull = _derivatives(activation, precision, moving)
     kept = [arrays[0], *hidden, *arrays[1::2]]
     return output, linear(push, pull, [tangents[index] for index in moving], kept)
 
@@ -111,7 +126,7 @@ _stack.defjvp(_stack_jvp, symbolic_zeros=True)
 
 
 @functools.cache
-def _derivatives(activation: str, moving: Indices) -> tuple[Any, Any]:
+def _derivatives(activation: str, precision: Precision, moving: Indices) -> tuple[Any, Any]:
     """The JVP and the VJP for the arrays at `moving`, given the layers' inputs and kernels."""
 
     def push(tangents: Arrays, kept: Arrays) -> jax.Array:
@@ -128,9 +143,8 @@ def _derivatives(activation: str, moving: Indices) -> tuple[Any, Any]:
     def pull(cotangent: jax.Array, kept: Arrays) -> Arrays:
         inputs, kernels = _halves(kept)
         transposed = [kernel.T for kernel in kernels]
-        return _run(
-            _backward, cotangent, *inputs, *transposed, activation=activation, wanted=moving
-        )
+        arrays = cotangent, *inputs, *transposed
+        return _run(_backward, precision, *arrays, activation=activation, wanted=moving)
 
     return push, pull
 
@@ -140,14 +154,19 @@ _matmuls_p = core.Primitive("matmuls")
 _matmuls_p.multiple_results = True
 
 
-def _as_plain(*arrays: jax.Array, batch: Batch, plain: Any, static: Any) -> Any:
+def _as_plain(
+    *arrays: jax.Array, batch: Batch, plain: Any, precision: Precision, static: Any
+) -> Any:
     function = functools.partial(plain, **dict(static))
     for _ in batch:
         function = jax.vmap(function)
-    return function(*arrays)
+    with jax.default_matmul_precision(precision):
+        return function(*arrays)
 
 
-def _as_planned(*arrays: jax.Array, batch: Batch, plain: Any, static: Any) -> Any:
+def _as_planned(
+    *arrays: jax.Array, batch: Batch, plain: Any, precision: Precision, static: Any
+) -> Any:
     plan: Any = dense_plans.forward if plain is _forward else dense_plans.backward
     return plan(arrays, batch, **dict(static))
 

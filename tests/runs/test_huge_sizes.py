@@ -27,7 +27,7 @@ def _a_small_machine(monkeypatch):
     [
         (f"train {TD3} --num-seeds 2e9", "num_seeds"),
         (f"train {TD3} --set eval_episodes=2e9", "eval_episodes"),
-        (f"train {TD3} --set eval_episodes=1M --num-seeds 100", "eval_episodes"),
+        (f"train {TD3} --set eval_episodes=20M --num-seeds 100", "eval_episodes"),
         (f"train {TD3} --set batch_size=2e9", "batch_size"),
         (f"train {TD3} --set batch_size=2e9 --devices 2", "batch_size"),
         (f"train {TD3} --set n_step=2e9", "n_step"),

@@ -146,6 +146,8 @@ def test_a_run_whose_terminal_hangs_up_is_saved(python, on_hangup, tmp_path):
     while b"steps/s" not in shown:
         shown += os.read(window, 4096)
     os.close(window)
+    # The progress shows before the first row does.
+    wait_until(lambda: (tmp_path / "metrics.jsonl").stat().st_size)
     child.send_signal(signal.SIGHUP)
     assert child.wait(120) == 128 + signal.SIGHUP
     assert saved_steps(tmp_path)[-1] >= jaxrl.load(tmp_path).metrics["steps"].max() > 0
