@@ -60,7 +60,7 @@ def _outputs(x: jax.Array, weights: Arrays, activation: str, precision: Precisio
 
 @functools.cache
 def _product(precision: Precision) -> Binary:
-    """x @ kernel. Left to autodiff, the gradients would multiply unrounded cotangents."""
+    """A layer's matmul. Left to autodiff, the gradients would multiply unrounded cotangents."""
     forward, of_x, of_kernel = (
         functools.partial(matmul, subscripts, precision=precision)
         for subscripts in ("bi,io->bo", "bo,io->bi", "bo,bi->io")
