@@ -32,19 +32,13 @@ REQUIREMENTS = {
         "mujoco-mjx==3.11.0",
         "playground==0.2.0",
         "six",
-        # For jaxrl's row on this JAX.
-        "filelock",
-        "lazy-loader",
-        "llvmlite",
     ],
 }
-ON_PEERS_JAX = "jaxrl, on Rejax's JAX"
 ENVIRONMENT_OF = {
     "sb3": "sb3",
     "sbx": "sb3",
     "rejax": "jax-peers",
     "brax": "jax-peers",
-    ON_PEERS_JAX: "jax-peers",
 }
 PACKAGES = {
     "jaxrl": ["jaxrl", "jax", "flax", "optax", "brax", "gymnax"],

@@ -1,7 +1,5 @@
 """The throughput benchmarks, which every library runs with the same hyperparameters."""
 
-from benchmarks.peers import ON_PEERS_JAX
-
 TD3 = {
     "algorithm": "td3",
     "env": "Pendulum-v1",
@@ -37,7 +35,7 @@ WORKS = {
     "B": (TD3 | {"hidden": [256, 256]}, {"jaxrl": 2500, "sb3": 600, "sbx": 1200}),
     "C": (
         PPO,
-        dict.fromkeys(("jaxrl", ON_TWO_DEVICES, ON_PEERS_JAX), 1_228_800)
+        dict.fromkeys(("jaxrl", ON_TWO_DEVICES), 1_228_800)
         | {"sb3": 30_720, "sbx": 30_720, "rejax": 409_600},
     ),
     "A, 8 seeds": (TD3 | SEEDS | {"replay_size": 10_000}, {"jaxrl": 5000, "rejax": 2500}),
