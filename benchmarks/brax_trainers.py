@@ -37,7 +37,7 @@ def put_replicated(tree, devices):
 def learn(task, most_steps, goal, most_seconds, *, small):
     """The trainer's name, and a row like jaxrl's of its last evaluation.
 
-    The clock starts at its first evaluation after training, where all is compiled. The steps until
+    A trainer compiles again in its second epoch, so the clock starts after that. The steps until
     then are charged at the speed of the later ones.
     """
     settings = dict(SETTINGS[task])
@@ -52,9 +52,9 @@ def learn(task, most_steps, goal, most_seconds, *, small):
     def note(steps, metrics):
         if steps:
             marks.append((int(steps), time.perf_counter()))
-        if len(marks) < 2:
+        if len(marks) < 3:
             return
-        (first_steps, began), (steps, now) = marks[0], marks[-1]
+        (first_steps, began), (steps, now) = marks[1], marks[-1]
         speed = (steps - first_steps) / (now - began)
         score = float(metrics["eval/episode_reward"])
         rows.append(

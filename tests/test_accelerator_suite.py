@@ -42,7 +42,7 @@ def test_the_suite_runs_at_a_small_size_and_claims_no_agreement_on_a_cpu(capsys,
 def test_the_suite_times_the_kernel_and_braxs_trainers(capsys):
     accelerator.main(["--small", "--parts", "physics", "peers"])
     printed = capsys.readouterr().out
-    for row in ("brax:ant | 8 | kernel |", "Brax's PPO | 40 |", "Brax's SAC |"):
+    for row in ("brax:ant | 8 | kernel |", "Brax's PPO | 60 |", "Brax's SAC |"):
         assert row in printed
 
 
