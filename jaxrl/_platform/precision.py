@@ -18,9 +18,21 @@ def rounded(operand: jax.Array, precision: Precision) -> jax.Array:
 
 def matmul(subscripts: str, left: jax.Array, right: jax.Array, precision: Precision) -> jax.Array:
     """`einsum` of two arrays, at a precision."""
-    operands = rounded(left, precision), rounded(right, precision)
     kind = jnp.result_type(left, right)
-    return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=kind)
+
+    def product(*operands: jax.Array) -> jax.Array:
+        operands = tuple(rounded(operand, precision) for operand in operands)
+        return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=kind)
+
+    def on_cpu(*operands: jax.Array) -> jax.Array:
+        """The same numbers in float32: XLA runs only some forms of a bfloat16 matmul there."""
+        operands = tuple(jax.lax.reduce_precision(x.astype(kind), 8, 7) for x in operands)
+        return jnp.einsum(subscripts, *operands)
+
+    if precision != "bfloat16":
+        return product(left, right)
+    result: jax.Array = jax.lax.platform_dependent(left, right, cpu=on_cpu, default=product)
+    return result
 
 
 def at_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
