@@ -47,7 +47,7 @@ def forward(arrays: Arrays, batch: Batch, *, activation: str, keeps_hidden: bool
     make_hidden = call.result if keeps_hidden else call.scratch
     outputs = [
         *(make_hidden(rows, width) for width in widths[1:-1]),
-        call.result(x.rows, widths[-1]),
+        call.result(x.rows, widths[-1], depth=widths[-2]),
     ]
 
     def one_pass(span: range) -> list[Matmul]:
@@ -77,7 +77,9 @@ def backward(arrays: Arrays, batch: Batch, *, activation: str, wanted: Indices) 
     blocks = _cut(last.rows, [*(x.columns for x in inputs), last.columns])
     # The cotangents of the layers' outputs, from before their activations.
     deltas = [*(call.scratch(_most_rows(blocks), x.columns) for x in inputs[1:]), last]
-    of_input = call.result(last.rows, inputs[0].columns) if 0 in wanted else None
+    of_input = None
+    if 0 in wanted:
+        of_input = call.result(last.rows, inputs[0].columns, depth=deltas[0].columns)
 
     # A weight's gradient is left.T @ right, or the transpose of that where it fills tiles better.
     gradients = []

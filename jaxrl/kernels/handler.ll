@@ -18,13 +18,17 @@
 %ErrorArgs = type { i64, ptr, ptr }               ; size, extension, error
 
 ; One call's work. It is on the heap, since a helper may start after the call has returned.
-%Job = type { i64, i64, i64, i64, ptr, i64 }      ; taken, finished, owners, blocks, frame, helped
+; Fields: taken, finished, owners, blocks, frame, helped, and the @work of its kernel.
+%Job = type { i64, i64, i64, i64, ptr, i64, ptr }
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @yield_thread()
+; Shared by all kernels. It holds null, its own address while a helper waits, or that helper's job.
+@jaxrl_mailbox = external global ptr
 
-; The C library is called through these, since llvmlite reserves no room for a global offset table.
+; These are reached through pointers, since llvmlite reserves no room for a global offset table.
+@mailbox.at = internal global ptr @jaxrl_mailbox
 @malloc.at = internal global ptr @malloc
 @free.at = internal global ptr @free
 @yield.at = internal global ptr @yield_thread
@@ -80,7 +84,7 @@ start:
   %blocks = call i64 @count_blocks(ptr %frame)
   %malloc.function = load ptr, ptr @malloc.at
   %job = call ptr %malloc.function(i64 ptrtoint (ptr getelementptr (%Job, ptr null, i32 1) to i64))
-  %job.1 = insertvalue %Job { i64 0, i64 0, i64 1, i64 0, ptr null, i64 0 }, i64 %blocks, 3
+  %job.1 = insertvalue %Job { i64 0, i64 0, i64 1, i64 0, ptr null, i64 0, ptr @work }, i64 %blocks, 3
   %job.2 = insertvalue %Job %job.1, ptr %frame, 4
   store %Job %job.2, ptr %job
   call void @start_helpers(ptr %frame, ptr %job, i64 %blocks)
@@ -130,16 +134,21 @@ count:
   %schedule.at = getelementptr %Api, ptr %api, i32 0, i32 5
   %schedule = load ptr, ptr %schedule.at
   %owners.at = getelementptr %Job, ptr %job, i32 0, i32 2
+  %mailbox = load ptr, ptr @mailbox.at
   br label %test
 test:
-  %started = phi i64 [1, %count], [%next, %helper]
+  %started = phi i64 [1, %count], [%next, %helper], [%next, %wake]
   %wants_more = icmp ult i64 %started, %workers
   br i1 %wants_more, label %helper, label %done
 helper:
   %owners = atomicrmw add ptr %owners.at, i64 1 monotonic
+  %next = add i64 %started, 1
+  %offer = cmpxchg ptr %mailbox, ptr %mailbox, ptr %job release monotonic
+  %is_taken = extractvalue { ptr, i1 } %offer, 1
+  br i1 %is_taken, label %test, label %wake
+wake:
   %error = call ptr %schedule(ptr %schedule.args)
   call void @ignore(ptr %api, ptr %error)
-  %next = add i64 %started, 1
   br label %test
 done:
   ret void
@@ -161,9 +170,40 @@ done:
   ret void
 }
 
-define internal void @help(ptr %job) {
-  call void @work(ptr %job, i1 true)
+; One helper waits some tens of microseconds for the next call. That spares waking it, and keeps XLA
+; from moving the small kernels in between, and their data, to its core. It delays what XLA itself
+; would share out, so its patience starts short, and grows as calls keep coming.
+define internal void @help(ptr %first) {
+start:
+  %mailbox = load ptr, ptr @mailbox.at
+  %yield.function = load ptr, ptr @yield.at
+  br label %work
+work:
+  %job = phi ptr [%first, %start], [%mail, %collect]
+  %patience = phi i64 [32, %start], [%next_patience, %collect]
+  %work.at = getelementptr %Job, ptr %job, i32 0, i32 6
+  %work.function = load ptr, ptr %work.at
+  call void %work.function(ptr %job, i1 true)
   call void @release(ptr %job)
+  %claim = cmpxchg ptr %mailbox, ptr null, ptr %mailbox monotonic monotonic
+  %stays = extractvalue { ptr, i1 } %claim, 1
+  br i1 %stays, label %wait, label %done
+wait:
+  %turn = phi i64 [0, %work], [%next_turn, %wait]
+  %ignored = call i32 %yield.function()
+  %seen = load atomic ptr, ptr %mailbox monotonic, align 8
+  %is_empty = icmp eq ptr %seen, %mailbox
+  %next_turn = add i64 %turn, 1
+  %is_patient = icmp ult i64 %next_turn, %patience
+  %waits = and i1 %is_empty, %is_patient
+  br i1 %waits, label %wait, label %collect
+collect:
+  %mail = atomicrmw xchg ptr %mailbox, ptr null acquire
+  %raised = add i64 %patience, 32
+  %next_patience = call i64 @llvm.umin(i64 %raised, i64 128)
+  %is_job = icmp ne ptr %mail, %mailbox
+  br i1 %is_job, label %work, label %done
+done:
   ret void
 }
 

@@ -98,10 +98,16 @@ class Call:
         assert self._used <= _DEPTH * strip() + SCRATCH
         return matrix
 
-    def result(self, rows: int, columns: int) -> Matrix:
-        """Adds a result. Its rows are padded to whole strips."""
+    def result(self, rows: int, columns: int, *, depth: int | None = None) -> Matrix:
+        """Adds a result. Its rows are padded to whole strips.
+
+        But a narrow one, such as a critic's one output, would leave a tile nearly empty. Given the
+        `depth` of a matmul without a transpose or a finish, it is made of dot products instead.
+        """
+        by_dots = columns <= _NARROW and depth is not None and depth % strip() == 0
+        stride = columns if by_dots else padded(columns)
         buffer = 1 + len(self._arguments) + len(self._results)
-        self._results.append(Matrix(buffer, 0, padded(columns), 1, rows, columns))
+        self._results.append(Matrix(buffer, 0, stride, 1, rows, columns))
         return self._results[-1]
 
     def run(self, blocks: Sequence[Sequence[Matmul]]) -> list[jax.Array]:
@@ -156,15 +162,13 @@ def prepare(width: int) -> str:
 def _entries(matmul: Matmul) -> list[list[int]]:
     """Its rows of the table, as `%Matmul`. A deep one adds to its own result, panel by panel."""
     result = matmul.result
+    by_dots = result.row_stride < strip()
     entries = []
     for first in range(0, matmul.right.rows, _DEPTH):
         left = matmul.left.transposed().between(first, first + _DEPTH).transposed()
         right = matmul.right.between(first, first + _DEPTH)
         start = result if first else matmul.start
         finish = matmul.finish if first + _DEPTH >= matmul.right.rows else Finish.NONE
-        # A tile would be nearly empty, as for a critic's one output.
-        is_narrow = result.columns <= _NARROW and not finish and left.column_stride == 1
-        by_dots = is_narrow and right.rows % strip() == 0
         matrices = left, right, start or result.repeated(0), matmul.gate or result, result
         start_columns = start.columns if start else 0
         sizes = result.rows, result.columns, right.rows, start_columns, finish, by_dots

@@ -14,6 +14,7 @@ from jaxrl.kernels.graph import NoKernelError
 # XLA's handlers are never unregistered, so their code must stay.
 _ENGINES: dict[str, Any] = {}
 _REGISTERING = threading.Lock()
+_MAILBOX = "jaxrl_mailbox"
 
 
 def lanes() -> int:
@@ -66,6 +67,8 @@ def register(name: str, code: bytes) -> None:
     with _REGISTERING:
         if name in _ENGINES:
             return
+        if not _ENGINES:
+            _ENGINES[_MAILBOX] = _load_mailbox()
         engine = load(code)
         function = ctypes.CFUNCTYPE(ctypes.c_void_p)(engine.get_function_address("handler"))
         # Until the backend has started, JAX would only queue the handler, and raise later.
@@ -75,6 +78,13 @@ def register(name: str, code: bytes) -> None:
         except jax.errors.JaxRuntimeError as error:
             raise NoKernelError(f"XLA refuses the kernel's FFI handler: {error}") from error
         _ENGINES[name] = engine
+
+
+def _load_mailbox() -> Any:
+    """That of `handler.ll`. It has a line of the cache to itself, and outlives Python's objects."""
+    engine = load(object_code("@mailbox = global [128 x i8] zeroinitializer, align 128"))
+    llvm.add_symbol(_MAILBOX, engine.get_global_value_address("mailbox"))
+    return engine
 
 
 def _machine() -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import chex
 import jax
@@ -49,6 +50,8 @@ def kernel_calls(function, *arguments, platform="cpu"):
 @settings(max_examples=12)
 @example([300, 270, 17, 1], 601, "relu", (0, 1))
 @example([4, 288, 3], 64, "relu", (0, 1))
+@example([32, 3], 700, "relu", (0, 1))
+@example([3, 32], 701, "relu", (0, 1))
 @example([3, 64, 64, 2], 2051, "tanh", (1,))
 @example([5, 33, 4], 40, "swish", (0, 1))
 @given(
@@ -108,6 +111,19 @@ def test_seeds_side_by_side_get_the_bits_that_each_gets_alone():
     for index in np.ndindex(2, 3):
         alone = jax.jit(gradients)(*jax.tree.map(lambda x, index=index: x[index], arguments))
         chex.assert_trees_all_equal(jax.tree.map(lambda x, index=index: x[index], found), alone)
+
+
+def test_kernels_that_share_a_waiting_helper_keep_their_bits():
+    _, layers = draw([4, 64, 64, 4], 256)
+    # Long enough to be shared out.
+    settle = jax.vmap(jaxrl.fuse(lambda x: jax.lax.fori_loop(0, 1500, lambda _, y: x + y / 2, x)))
+    step = jax.jit(lambda x: settle(apply_layers(x, layers, "tanh", None)))
+    in_a_loop = jax.jit(lambda xs: jax.lax.map(step, xs))
+    inputs = np.random.default_rng(0).normal(size=(8, 100, 256, 4)).astype(np.float32)
+    expected = [[np.asarray(step(x)) for x in xs] for xs in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda xs: np.asarray(in_a_loop(xs)), inputs))
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_an_exported_program_needs_no_kernel():
