@@ -26,8 +26,9 @@ NOT_BUILT = jaxrl.Learner, jaxrl.Run, jaxrl.Sweep, jaxrl.Environment, jaxrl.Memo
 # The library's layers call these across modules.
 INTERNAL = {
     "advance", "assert_action", "assert_obs", "check_spec", "clip", "create", "descend", "draw",
-    "draw_start", "gather", "groups", "has_part", "init_networks", "learned", "mix_in_random",
-    "select_agents", "set_goal", "window", "with_time_limit",
+    "draw_start", "draw_starts", "gather", "groups", "has_part", "init_networks", "keys", "learned",
+    "mix_in_random", "restart", "select_agents", "set_goal", "starts_from", "transit", "window",
+    "with_time_limit",
 }  # fmt: skip
 # Overrides that say more than their bases do.
 RESTATED = {(jaxrl.ReplayBuffer, name) for name in ("init", "add", "sample")}

@@ -21,6 +21,7 @@ from jaxrl.envs.traits import traits
 from jaxrl.memory.replay import warn_if_frames_overflow
 from jaxrl.ops.trees import host_zeros, is_key, named_leaves, replace_rows
 from jaxrl.runs import divergence
+from jaxrl.runs.cadence import Cadence
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs.rows import Row, make_rows
 from jaxrl.runs.policy import check_normalizers
@@ -47,10 +48,6 @@ from jaxrl.training.population import Population
 from jaxrl.training.scores import EvalResult, as_scored, mean_scores, with_failures
 from jaxrl.training.sharding import Layout
 from jaxrl.training.trainer import ChunkResult, Trainer
-
-# A run that may end early often has far more `steps` than it will take. Its default cadences are
-# those of a run this long, which doubles each time that it gets there.
-_FIRST_HORIZON = 100_000
 
 
 class Runner:
@@ -114,8 +111,8 @@ class Runner:
         self.total_steps = plan.round_up(self.loop, config.run.steps)
         self.progress = Progress.at_start(len(population))
         self.signals = StopSignals()
-        self._evaluates_at_end_only = False
-        if config.run.stop_at_return is not None and not self._eval_every():
+        self._cadence = Cadence(self.loop, config.run)
+        if config.run.stop_at_return is not None and not self._cadence.eval_every(logged=0):
             raise InputError("stop_at_return needs evaluations during the run; set eval_every")
         # Fills the first states of a new run; `None` for a restored one.
         self._warm_start: Callable[[RunState], RunState] | None = None
@@ -221,7 +218,7 @@ class Runner:
                     self._run_chunk(iterations)
                 self._read_clock()
                 is_late = self._settings.max_seconds is not None and self._is_late()
-                is_due = is_late or progress.steps >= self._next_row()
+                is_due = is_late or progress.steps >= self._cadence.next_row(progress.logged_steps)
                 if is_due and not self._diverged.all():
                     self._waiting.add(self._make_point(is_late))
                 # A checkpoint counts on all rows before it being logged.
@@ -252,38 +249,13 @@ class Runner:
         agents: AgentState = self.trainer.layout.fetch(self._states.agent)
         return agents
 
-    # Cadences.
-
-    def _next_mark(self, after: int, every: int) -> int:
-        return plan.next_mark(self.loop, after, every, self._settings.steps)
-
-    def _horizon(self) -> int:
-        """The length of run that the default cadences are chosen for."""
-        settings = self._settings
-        if settings.stop_at_return is None and settings.max_seconds is None:
-            return settings.steps
-        doublings = (self.progress.logged_steps // _FIRST_HORIZON).bit_length()
-        return min(_FIRST_HORIZON * 2**doublings, settings.steps)
-
-    def _eval_every(self) -> int:
-        if self._evaluates_at_end_only:
-            return 0
-        usual = plan.default_eval_every(self.loop, self._horizon(), self._settings.eval_episodes)
-        return or_default(self._settings.eval_every, usual)
-
-    def _next_evaluation(self) -> int:
-        return self._next_mark(self.progress.logged_steps, self._eval_every())
-
-    def _next_row(self) -> int:
-        log_every = self._settings.log_every or plan.default_log_every(self.loop, self._horizon())
-        return min(self._next_mark(self.progress.logged_steps, log_every), self._next_evaluation())
-
-    def _next_checkpoint(self) -> int:
-        return self._next_mark(self._saved[0], self._settings.checkpoint_every or 0)
+    # Timing.
 
     def _next_length(self) -> int:
         """The next chunk's iterations: none if the run was stopped between a chunk and its row."""
-        steps = max(min(self._next_row(), self._next_checkpoint()) - self.progress.steps, 0)
+        row = self._cadence.next_row(self.progress.logged_steps)
+        checkpoint = self._cadence.next_checkpoint(self._saved[0])
+        steps = max(min(row, checkpoint) - self.progress.steps, 0)
         return min(plan.count_iterations(self.loop, steps), self._pace.iterations)
 
     def _read_clock(self) -> None:
@@ -340,7 +312,8 @@ class Runner:
         is_unfinished = progress.steps < self._settings.steps
         if is_late and is_unfinished:
             progress.stopped_by = "max_seconds"
-        is_evaluated = is_late or progress.steps >= self._next_evaluation()
+        next_evaluation = self._cadence.next_evaluation(progress.logged_steps)
+        is_evaluated = is_late or progress.steps >= next_evaluation
         is_put_off = is_evaluated and self.trainer.eval_batch > 1
         if is_evaluated and not is_put_off:
             with self.signals.at_once():
@@ -377,7 +350,7 @@ class Runner:
 
     def _check_can_evaluate(self) -> None:
         """Finds out before any training whether the environment can run twice at once."""
-        if self._next_evaluation() >= self._settings.steps:
+        if self._cadence.next_evaluation(self.progress.logged_steps) >= self._settings.steps:
             return
         cause = None
         try:
@@ -392,7 +365,7 @@ class Runner:
         if self._settings.eval_every:
             raise InputError(f"{cause}; set eval_every=0")
         warnings.warn(f"{cause}, so the run is evaluated at its end only", stacklevel=2)
-        self._evaluates_at_end_only = True
+        self._cadence.evaluates_at_end_only = True
 
     def _await_evaluation(self) -> None:
         began = time.perf_counter()
@@ -428,7 +401,8 @@ class Runner:
 
     def _is_save_due(self) -> bool:
         is_time = self._settings.checkpoint_every is None and self._saver and self._saver.is_due()
-        return any(distributed.gather(is_time)) or self.progress.steps >= self._next_checkpoint()
+        is_at_mark = self.progress.steps >= self._cadence.next_checkpoint(self._saved[0])
+        return any(distributed.gather(is_time)) or is_at_mark
 
     def _save(self) -> None:
         """Starts writing a checkpoint."""

@@ -21,7 +21,7 @@ from jaxrl.ops import replicas
 from jaxrl.ops.trees import select, zero_unless
 from jaxrl.training.metrics import Count, Mean, MetricSums, maximum, minimum
 from jaxrl.training.scores import split_returns
-from jaxrl.training.spares import Spares, Stock, for_run
+from jaxrl.training.spares import Spares, Stock, are_worthwhile, for_run
 
 SUCCESS_RATE = "success_rate"
 # Beyond the indices of all environments, whose keys derive from the same one.
@@ -70,12 +70,10 @@ class Collector:
             episodes=envs.reset(key, params, goals),
             carry=agent.init_carry(envs.num_envs, envs.spec),
         )
-        stock = Stock(envs, params)
-        if not stock.is_worthwhile(self._num_envs):
+        if not are_worthwhile(envs, params, self._num_envs):
             return state
-        return state.replace(
-            restarts=jnp.zeros(envs.num_envs, jnp.int32), spares=stock.empty(params)
-        )
+        spares = Stock(envs, params).empty(params)
+        return state.replace(restarts=jnp.zeros(envs.num_envs, jnp.int32), spares=spares)
 
     def prepare(self, state: CollectorState, run_key: Key) -> CollectorState:
         """Call it before collecting from a state that may have been changed or restored."""

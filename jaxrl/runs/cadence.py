@@ -1,0 +1,52 @@
+"""The steps at which a run logs a row, evaluates and saves."""
+
+from jaxrl.core.values import or_default
+from jaxrl.runs.config import RunSettings
+from jaxrl.training import plan
+from jaxrl.training.loop import Loop
+
+# A run that may end early often has far more `steps` than it will take. Its default cadences are
+# those of a run this long, which doubles each time that it gets there.
+_FIRST_HORIZON = 100_000
+
+
+class Cadence:
+    """Each method takes the step of the last row or checkpoint. The run's end is always due."""
+
+    def __init__(self, loop: Loop, settings: RunSettings) -> None:
+        self._loop = loop
+        self._settings = settings
+        self.evaluates_at_end_only = False
+
+    def eval_every(self, logged: int) -> int:
+        """The steps between evaluations, or 0 if there are none before the end."""
+        if self.evaluates_at_end_only:
+            return 0
+        episodes = self._settings.eval_episodes
+        usual = plan.default_eval_every(self._loop, self._horizon(logged), episodes)
+        return or_default(self._settings.eval_every, usual)
+
+    def next_evaluation(self, logged: int) -> int:
+        """The step of the next evaluation."""
+        return self._next_mark(logged, self.eval_every(logged))
+
+    def next_row(self, logged: int) -> int:
+        """The step of the next row. Every evaluation has one."""
+        usual = plan.default_log_every(self._loop, self._horizon(logged))
+        regular = self._next_mark(logged, self._settings.log_every or usual)
+        return min(regular, self.next_evaluation(logged))
+
+    def next_checkpoint(self, saved: int) -> int:
+        """The step of the next checkpoint that does not go by the clock."""
+        return self._next_mark(saved, self._settings.checkpoint_every or 0)
+
+    def _next_mark(self, after: int, every: int) -> int:
+        return plan.next_mark(self._loop, after, every, self._settings.steps)
+
+    def _horizon(self, logged: int) -> int:
+        """The length of run that the default cadences are chosen for."""
+        settings = self._settings
+        if settings.stop_at_return is None and settings.max_seconds is None:
+            return settings.steps
+        doublings = (logged // _FIRST_HORIZON).bit_length()
+        return min(_FIRST_HORIZON * 2**doublings, settings.steps)
