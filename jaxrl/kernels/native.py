@@ -82,7 +82,10 @@ def register(name: str, code: bytes) -> None:
 
 def _load_mailbox() -> Any:
     """That of `handler.ll`. It has a line of the cache to itself, and outlives Python's objects."""
-    engine = load(object_code("@mailbox = global [128 x i8] zeroinitializer, align 128"))
+    # It stays full among several devices, since a waiting helper would keep a thread from them.
+    content = int(len(jax.local_devices(backend="cpu")) > 1)
+    ir = f"@mailbox = global {{ i64, [15 x i64] }} {{ i64 {content}, [15 x i64] undef }}, align 128"
+    engine = load(object_code(ir))
     llvm.add_symbol(_MAILBOX, engine.get_global_value_address("mailbox"))
     return engine
 

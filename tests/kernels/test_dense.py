@@ -2,7 +2,10 @@
 
 import itertools
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import chex
 import jax
@@ -113,7 +116,7 @@ def test_seeds_side_by_side_get_the_bits_that_each_gets_alone():
         chex.assert_trees_all_equal(jax.tree.map(lambda x, index=index: x[index], found), alone)
 
 
-def test_kernels_that_share_a_waiting_helper_keep_their_bits():
+def compare_loops_in_threads_with_single_steps():
     _, layers = draw([4, 64, 64, 4], 256)
     # Long enough to be shared out.
     settle = jax.vmap(jaxrl.fuse(lambda x: jax.lax.fori_loop(0, 1500, lambda _, y: x + y / 2, x)))
@@ -124,6 +127,14 @@ def test_kernels_that_share_a_waiting_helper_keep_their_bits():
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda xs: np.asarray(in_a_loop(xs)), inputs))
     np.testing.assert_array_equal(found, expected)
+
+
+def test_kernels_that_share_a_waiting_helper_keep_their_bits():
+    # This process has several devices, among which no helper waits.
+    code = f"import {__name__} as tests; tests.compare_loops_in_threads_with_single_steps()"
+    subprocess.run(
+        [sys.executable, "-c", code], check=True, timeout=120, cwd=Path(__file__).parents[2]
+    )
 
 
 def test_an_exported_program_needs_no_kernel():
