@@ -25,6 +25,7 @@ declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @yield_thread()
 ; Shared by all kernels. It holds null, its own address while a helper waits, or that helper's job.
+; Any other value, which `native.py` may start it with, lets no helper wait.
 @jaxrl_mailbox = external global ptr
 
 ; These are reached through pointers, since llvmlite reserves no room for a global offset table.

@@ -106,7 +106,7 @@ define internal %Place @moved(%Place %place, i64 %rows, i64 %columns) {
 }
 
 ; Copies a vector's width of `right` into a panel, which stays in the cache for all rows of `left`.
-; Rows of the result are whole vectors, so only loads need a mask.
+; Rows of a result made of tiles are whole vectors, so only loads need a mask.
 define internal void @multiply(ptr %frame, i64 %copy, ptr %matmul, ptr %panel) {
 entry:
   %sizes = getelementptr %Matmul, ptr %matmul, i32 0, i32 5

@@ -21,7 +21,7 @@ from jaxrl.ops import replicas
 from jaxrl.ops.trees import select, zero_unless
 from jaxrl.training.metrics import Count, Mean, MetricSums, maximum, minimum
 from jaxrl.training.scores import split_returns
-from jaxrl.training.spares import Spares, Stock, are_worthwhile, for_run
+from jaxrl.training.spares import Spares, Stock, for_run, initial_spares
 
 SUCCESS_RATE = "success_rate"
 # Beyond the indices of all environments, whose keys derive from the same one.
@@ -70,9 +70,9 @@ class Collector:
             episodes=envs.reset(key, params, goals),
             carry=agent.init_carry(envs.num_envs, envs.spec),
         )
-        if not are_worthwhile(envs, params, self._num_envs):
+        spares = initial_spares(envs, params, self._num_envs)
+        if spares is None:
             return state
-        spares = Stock(envs, params).empty(params)
         return state.replace(restarts=jnp.zeros(envs.num_envs, jnp.int32), spares=spares)
 
     def prepare(self, state: CollectorState, run_key: Key) -> CollectorState:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxrl._platform.keys import fused
 from jaxrl.core.types import Key, PyTree
@@ -53,9 +53,14 @@ class Stock:
         # An accelerator's block is large, and fills only if each environment may lack several.
         self._depth = 2 if jax.default_backend() == "cpu" else 4
         self._size = min(block_size(envs.num_envs), self._depth * envs.num_envs)
-        _, starts = _trace_reset(envs, params)
+        keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), envs.num_envs))
+        self._reset, starts = jax.make_jaxpr(envs.draw_starts, return_shape=True)(keys, params)
         self._like = jax.eval_shape(functools.partial(take, index=0), starts)
         self._packing = Packing(jax.eval_shape(_as_data, self._like))
+
+    def has_costly_reset(self) -> bool:
+        """Says whether the reset runs a loop."""
+        return _has_loop(self._reset.jaxpr)
 
     def empty(self, params: PyTree) -> Spares:
         """No spares."""
@@ -111,9 +116,12 @@ class Stock:
         )
 
 
-def are_worthwhile(envs: VectorEnv, params: PyTree, num_envs: int) -> bool:
-    """Says whether a run with so many environments, over all its devices, should keep spares."""
-    return num_envs > _FEW_ENVS and _has_loop(_trace_reset(envs, params)[0].jaxpr)
+def initial_spares(envs: VectorEnv, params: PyTree, num_envs: int) -> Spares | None:
+    """`None` if a run with so many environments, over all its devices, gains nothing by them."""
+    if num_envs <= _FEW_ENVS:
+        return None
+    stock = Stock(envs, params)
+    return stock.empty(params) if stock.has_costly_reset() else None
 
 
 def for_run(spares: Spares, envs: VectorEnv, run_key: Key, params: PyTree) -> Spares:
@@ -127,11 +135,6 @@ def for_run(spares: Spares, envs: VectorEnv, run_key: Key, params: PyTree) -> Sp
     for old, new in zip(*pairs, strict=True):
         ready = jnp.where((old == new).all(axis=range(1, old.ndim)), ready, 0)
     return now.replace(ready=ready)
-
-
-def _trace_reset(envs: VectorEnv, params: PyTree) -> tuple[ClosedJaxpr, Starts]:
-    keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), envs.num_envs))
-    return jax.make_jaxpr(envs.draw_starts, return_shape=True)(keys, params)
 
 
 def _has_loop(jaxpr: Jaxpr) -> bool:
