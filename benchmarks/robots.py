@@ -1,8 +1,10 @@
 """The simulated robots that kernels are checked and timed on, by names such as `ant/spring`."""
 
+import contextlib
 import tempfile
 
 import jaxrl
+from jaxrl.envs.quiet import quiet_mujoco
 
 _ANY_BACKEND = [
     "ant",
@@ -40,18 +42,23 @@ def id_and_settings(task):
 
 def make(task, **settings):
     env_id, own = id_and_settings(task)
-    if task != GO1:
+    with stand_in_meshes() if task == GO1 else contextlib.nullcontext():
         return jaxrl.make_env(env_id, **own, **settings)
 
-    from etils import epath
-    from mujoco_playground._src import mjx_env
+
+@contextlib.contextmanager
+def stand_in_meshes():
+    """Within it, Go1's tasks load without a download."""
+    with quiet_mujoco():
+        from etils import epath
+        from mujoco_playground._src import mjx_env
 
     downloads = mjx_env.MENAGERIE_PATH
     with tempfile.TemporaryDirectory() as folder:
         mjx_env.MENAGERIE_PATH = epath.Path(folder)
         try:
             _write_go1_meshes(mjx_env.MENAGERIE_PATH / "unitree_go1" / "assets")
-            return jaxrl.make_env(env_id, **settings)
+            yield
         finally:
             mjx_env.MENAGERIE_PATH = downloads
 

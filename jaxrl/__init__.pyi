@@ -44,10 +44,10 @@ from .memory.prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuff
 from .memory.replay import ReplayBuffer as ReplayBuffer
 from .ops.replicas import REPLICA_AXIS as REPLICA_AXIS
 from .runs.compare import plot as plot
+from .runs.loading import load as load
 from .runs.policy import Policy as Policy
 from .runs.resume import resume as resume
 from .runs.run import Run as Run
-from .runs.run import load as load
 from .runs.sweeps.result import Sweep as Sweep
 from .runs.sweeps.result import load_sweep as load_sweep
 from .runs.sweeps.start import resume_sweep as resume_sweep

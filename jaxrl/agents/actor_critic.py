@@ -175,7 +175,13 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
         return with_action_layers(self, critic) if self.critic is None else critic
 
     def _descend(
-        self, learner: Learner, gradients: PyTree, step: ArrayLike | None, *, is_critic: bool
+        self,
+        learner: Learner,
+        gradients: PyTree,
+        step: ArrayLike | None,
+        factor: ArrayLike,
+        *,
+        is_critic: bool,
     ) -> Learner:
         if is_critic:
             gradients = jax.tree.map(
@@ -183,4 +189,4 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
                 gradients,
                 learner.params,
             )
-        return super()._descend(learner, gradients, step, is_critic=is_critic)
+        return super()._descend(learner, gradients, step, factor, is_critic=is_critic)

@@ -52,6 +52,8 @@ class Agent(Settings, Generic[State], abc.ABC):
         "hidden", "critic_hidden", "activation", "cnn", "cnn_features", "cnn_activation",
         "layer_norm", "critic_layer_norm", "normalize_obs", "normalize_reward",
     )  # fmt: skip
+    # The schedules that end all learning once they reach 0.
+    halting_schedules: ClassVar[tuple[str, ...]] = ("learning_rate_decay",)
     plays_several: ClassVar[bool] = False
 
     gamma: float = traced(0.99, "Discount factor.", FRACTION)
@@ -240,6 +242,7 @@ class Agent(Settings, Generic[State], abc.ABC):
         name: str | None = None,
         weight: jax.Array | None = None,
         learning_rate: ArrayLike | None = None,
+        rate_factor: Callable[[Metrics], ArrayLike] = lambda _: 1.0,
     ) -> tuple[Learners, Metrics]:
         """For a subclass's `update`: one gradient step, averaged over devices and then clipped.
 
@@ -254,6 +257,7 @@ class Agent(Settings, Generic[State], abc.ABC):
             name: Adds the mean loss to the metrics under this name.
             weight: `batch.weight`: importance weights of a `[batch]` loss, or `None`.
             learning_rate: For an auxiliary model: its own rate, without schedule or clipping.
+            rate_factor: Maps the metrics of `loss` to a factor on the agent's learning rates.
 
         Returns:
             The learner after the step, and the metrics.
@@ -274,24 +278,30 @@ class Agent(Settings, Generic[State], abc.ABC):
             actor, critic = learner
             gradients, metrics = replicas.grad(objective, (actor.params, critic.params))
             actor_gradients, critic_gradients = clip_gradients(gradients, self.max_grad_norm)
-            actor = self._descend(actor, actor_gradients, step, is_critic=False)
-            critic = self._descend(critic, critic_gradients, step, is_critic=True)
+            factor = rate_factor(metrics)
+            actor = self._descend(actor, actor_gradients, step, factor, is_critic=False)
+            critic = self._descend(critic, critic_gradients, step, factor, is_critic=True)
             pair: Any = actor, critic
             return pair, metrics
         gradients, metrics = replicas.grad(objective, learner.params)
         if learning_rate is not None:
             return learner.descend(gradients, self._optimizer(learning_rate)), metrics
         gradients = clip_gradients(gradients, self._max_grad_norm(is_critic))
-        return self._descend(learner, gradients, step, is_critic=is_critic), metrics
+        factor = rate_factor(metrics)
+        return self._descend(learner, gradients, step, factor, is_critic=is_critic), metrics
 
     def learning_rate_at(self, step: ArrayLike | None, *, is_critic: bool = False) -> ArrayLike:
         """The learning rate after so many environment steps."""
-        rate = self._learning_rate(is_critic)
-        if self.learning_rate_decay is None:
-            return rate
+        return self.annealed("learning_rate_decay", self._learning_rate(is_critic), step)
+
+    def annealed(self, setting: str, value: ArrayLike, step: ArrayLike | None) -> ArrayLike:
+        """A value after so many steps, under the schedule that `setting` names, if it is set."""
+        decay = getattr(self, setting)
+        if decay is None:
+            return value
         if step is None or self.schedule_steps is None:
-            raise InputError("learning_rate_decay needs schedule_steps and update(..., step=...)")
-        return decay_factor(self.learning_rate_decay, step / self.schedule_steps) * rate
+            raise InputError(f"{setting} needs schedule_steps and update(..., step=...)")
+        return decay_factor(decay, step / self.schedule_steps) * value
 
     def replica_key(self, key: Key) -> Key:
         """For noise in `update`: a key under which each device's rows get noise of their own."""
@@ -326,9 +336,15 @@ class Agent(Settings, Generic[State], abc.ABC):
         return optax.adam(learning_rate, eps=self.adam_epsilon, eps_root=_ADAM_EPS_ROOT)
 
     def _descend(
-        self, learner: Learner, gradients: PyTree, step: ArrayLike | None, *, is_critic: bool
+        self,
+        learner: Learner,
+        gradients: PyTree,
+        step: ArrayLike | None,
+        factor: ArrayLike,
+        *,
+        is_critic: bool,
     ) -> Learner:
-        optimizer = self._optimizer(self.learning_rate_at(step, is_critic=is_critic))
+        optimizer = self._optimizer(factor * self.learning_rate_at(step, is_critic=is_critic))
         return learner.descend(gradients, optimizer)
 
     def _learning_rate(self, is_critic: bool) -> float:

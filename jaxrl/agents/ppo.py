@@ -1,11 +1,13 @@
 """Proximal policy optimisation."""
 
-from typing import ClassVar, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl import losses
@@ -34,15 +36,27 @@ from jaxrl.networks.mlp import Activation, Style
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.distributions import Distribution
+from jaxrl.ops.schedules import Decay
 from jaxrl.ops.statistics import masked_losses, running_returns, standardize
-from jaxrl.ops.trees import merge_leading_axes, select, take
+from jaxrl.ops.trees import merge_leading_axes, replace_leaves, select, take
+
+# Stable-Baselines3's, so that its values of `target_kl` carry over.
+_KL_MARGIN = 1.5
+_ADAPTIVE_RATES = 1e-5, 1e-2
 
 
 class PPOState(AgentState):
-    """The state of PPO. `actor.params` holds the `network`, the `head` and any shared `encoder`."""
+    """The state of PPO. `actor.params` holds the `network`, the `head` and any shared `encoder`.
+
+    With `adaptive_kl`, `log_rate_factor` is the log of the factor on the learning rates.
+    """
 
     actor: Learner
     critic: Learner
+    log_rate_factor: jax.Array | None = struct.field(default=None, kw_only=True)
+
+    def learned(self) -> PyTree:
+        return AgentState.learned(self.replace(log_rate_factor=None))
 
 
 class Minibatch(NamedTuple):
@@ -76,6 +90,7 @@ class PPO(Agent[PPOState]):
     """
 
     network_settings: ClassVar[tuple[str, ...]] = (*Agent.network_settings, "head", "share_cnn")
+    halting_schedules: ClassVar[tuple[str, ...]] = (*Agent.halting_schedules, "clip_range_decay")
 
     max_grad_norm: float | None = 0.5
     adam_epsilon: float = 1e-5
@@ -88,16 +103,28 @@ class PPO(Agent[PPOState]):
     epochs: int = static(10, "Passes over each rollout.", SIZE)
     gae_lambda: float = traced(0.95, "Lambda of generalised advantage estimation.", FRACTION)
     clip_range: float = traced(0.2, "Clips the probability ratio to 1 ± this.", POSITIVE)
+    clip_range_decay: Decay | None = static(None, "Schedule that anneals `clip_range` to 0.")
+    target_kl: float | None = traced(
+        None, "Ends an update early, once a minibatch's KL exceeds 1.5 times this.", POSITIVE
+    )
+    adaptive_kl: float | None = traced(
+        None, "Adapts the learning rates to keep the KL near this, such as 0.01.", POSITIVE
+    )
     value_clip_range: float | None = traced(
         None, "Clips the value's change within an update, in the value loss.", POSITIVE
     )
     value_coef: float = traced(1.0, "Weight of the value loss.", NON_NEGATIVE)
     entropy_coef: float = traced(0.0, "Weight of the entropy bonus.", NON_NEGATIVE)
+    entropy_coef_decay: Decay | None = static(None, "Schedule that anneals `entropy_coef` to 0.")
     head: Literal["categorical", "gaussian", "tanh_gaussian", "beta"] | None = static(
         None, "The policy's distribution. Default: categorical or gaussian, by the action space."
     )
     initial_log_std: float = traced(0.0, "Initial log standard deviation of the Gaussian policy.")
     share_cnn: bool = static(True, "Whether the default actor and critic share their CNN.")
+
+    @property
+    def has_schedule(self) -> bool:
+        return super().has_schedule or bool(self.clip_range_decay or self.entropy_coef_decay)
 
     def check_sizes(self, num_envs: int) -> None:
         """Refuses minibatches that cannot be standardised or do not tile the rollout."""
@@ -112,6 +139,7 @@ class PPO(Agent[PPOState]):
             normalizer=self.init_normalizer(spec),
             actor=self.init_learner(actor),
             critic=self.init_learner(critic, is_critic=True),
+            log_rate_factor=None if self.adaptive_kl is None else jnp.zeros((), jnp.float32),
         )
 
     def act(
@@ -141,16 +169,31 @@ class PPO(Agent[PPOState]):
         # For all minibatches at once, since several devices must exchange their moments.
         advantages = jax.vmap(standardize)(rows.advantage[indices], rows.valid[indices])
 
+        annealed = {
+            "clip_range": self.annealed("clip_range_decay", self.clip_range, step),
+            "entropy_coef": self.annealed("entropy_coef_decay", self.entropy_coef, step),
+        }
+        agent: PPO = replace_leaves(self, annealed)
+
         def descend(state: PPOState, inputs: tuple[jax.Array, ...]) -> tuple[PPOState, Metrics]:
             index, advantage = inputs
             minibatch = take(rows, index)._replace(advantage=advantage)
             (actor, critic), metrics = self.minimize(
-                lambda params: self.total_loss(params, state, minibatch),
+                lambda params: agent.total_loss(params, state, minibatch),
                 (state.actor, state.critic),
                 step,
+                rate_factor=lambda metrics: self._rate_factor(state, metrics),
             )
+            if self.adaptive_kl is not None:
+                factor = self._rate_factor(state, metrics)
+                state = state.replace(log_rate_factor=jnp.log(factor).astype(jnp.float32))
+                metrics["learning_rate"] = jnp.asarray(factor * self.learning_rate_at(step))
             return state.replace(actor=actor, critic=critic), metrics
 
+        if self.target_kl is not None:
+            return _descend_until(
+                _KL_MARGIN * self.target_kl, descend, state, (indices, advantages)
+            )
         state, metrics = jax.lax.scan(descend, state, (indices, advantages))
         return state, jax.tree.map(jnp.mean, metrics)
 
@@ -231,6 +274,18 @@ class PPO(Agent[PPOState]):
     def values(self, state: PPOState, obs: PyTree) -> jax.Array:
         """The critic's `[batch]` values of raw observations."""
         return self._values(state, state.see(obs))
+
+    def _rate_factor(self, state: PPOState, metrics: Metrics) -> ArrayLike:
+        """The rule of rsl_rl (Rudin et al. 2021, arXiv:2109.11978), before a minibatch's step."""
+        if self.adaptive_kl is None:
+            return 1.0
+        if state.log_rate_factor is None:
+            raise InputError("adaptive_kl needs a state from an agent that has it")
+        kl = _kl(metrics)
+        rate = self.learning_rate * jnp.exp(state.log_rate_factor)
+        rate = jnp.where(kl > 2 * self.adaptive_kl, rate / 1.5, rate)
+        rate = jnp.where(kl < self.adaptive_kl / 2, rate * 1.5, rate)
+        return jnp.clip(rate, *_ADAPTIVE_RATES) / self.learning_rate
 
     def _rollout_values(self, state: PPOState, rollout: Transition) -> tuple[jax.Array, jax.Array]:
         """The `[time, env]` values of the observations, and of the next ones where they count.
@@ -313,3 +368,33 @@ class PPO(Agent[PPOState]):
         if self.head == "tanh_gaussian":
             return TanhGaussianHead(2 * space.size, self.initial_log_std)
         return GaussianHead(space.size, self.initial_log_std)
+
+
+def _descend_until(
+    most_kl: float, descend: Callable[..., Any], state: PPOState, minibatches: PyTree
+) -> tuple[PPOState, Metrics]:
+    """Stops before the step of the first minibatch whose KL is too large. Its metrics count."""
+    count = len(minibatches[0])
+
+    def goes_on(carried: tuple[Any, ...]) -> jax.Array:
+        *_, seen, has_stopped = carried
+        return jnp.logical_and(seen < count, ~has_stopped)
+
+    def advance(carried: tuple[Any, ...]) -> tuple[Any, ...]:
+        state, totals, seen, _ = carried
+        after, metrics = descend(state, take(minibatches, seen))
+        has_stopped = _kl(metrics) > most_kl
+        totals = jax.tree.map(jnp.add, totals, metrics)
+        return select(has_stopped, state, after), totals, seen + 1, has_stopped
+
+    _, like = jax.eval_shape(descend, state, take(minibatches, 0))
+    start = state, jax.tree.map(jnp.zeros_like, like), jnp.int32(0), jnp.array(False)
+    state, totals, seen, has_stopped = jax.lax.while_loop(goes_on, advance, start)
+    means = {name: jnp.mean(total) / seen for name, total in totals.items()}
+    return state, means | {"epochs_fraction": (seen - has_stopped) / count}
+
+
+def _kl(metrics: Metrics) -> jax.Array:
+    if "kl" not in metrics:
+        raise InputError("target_kl and adaptive_kl need the loss to report `kl` among its metrics")
+    return metrics["kl"]

@@ -1,5 +1,6 @@
-"""The algorithms by name, such as `td3` or `td3+her`."""
+"""The algorithms by name, such as `td3`, `td3+her` or `py:module:Name`."""
 
+import inspect
 from typing import Any
 
 from jaxrl.agents.add_ons.base import AddOn, parts_of
@@ -16,7 +17,8 @@ from jaxrl.agents.multi.maddpg import MADDPG
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.sac import SAC
 from jaxrl.agents.td3 import TD3
-from jaxrl.core.errors import refuse_unknown
+from jaxrl.core.errors import InputError, refuse_unknown
+from jaxrl.envs import own_code
 
 ALGORITHMS: dict[str, type[Agent[Any]]] = {
     "ddpg": DDPG,
@@ -35,9 +37,10 @@ ADD_ONS: dict[str, type[AddOn]] = {
 def make_agent(algorithm: str) -> Agent[Any]:
     """The agent of a name, with its default settings."""
     name, *add_ons = _split(algorithm)
-    refuse_unknown("algorithm", [name], ALGORITHMS)
+    if not own_code.is_own(name):
+        refuse_unknown("algorithm", [name], ALGORITHMS)
     refuse_unknown("add-on", add_ons, ADD_ONS)
-    agent = ALGORITHMS[name]()
+    agent = _own_agent(name) if own_code.is_own(name) else ALGORITHMS[name]()
     for add_on in add_ons:
         agent = ADD_ONS[add_on].join(agent)
     return agent
@@ -56,5 +59,39 @@ def algorithm_name(agent: Agent[Any]) -> str:
     return "+".join([names.get(base, base.__name__), *(add_on.name for add_on in add_ons)])
 
 
+def stored_name(algorithm: str) -> str:
+    """The one spelling of a name that a run's config has."""
+    if own_code.is_own(algorithm):
+        return "+".join(_split(algorithm))
+    return algorithm_name(make_agent(algorithm))
+
+
+def built_in_kin(agent: Agent[Any]) -> str | None:
+    """The name of the algorithm of ours that an agent is or inherits from, with our add-ons."""
+    base, add_ons = parts_of(agent)
+    names = {agent_class: name for name, agent_class in ALGORITHMS.items()}
+    kin = next((names[parent] for parent in base.__mro__ if parent in names), None)
+    return kin and "+".join([kin, *(each.name for each in add_ons if each.name in ADD_ONS)])
+
+
+def _own_agent(own_id: str) -> Agent[Any]:
+    """From a class, an agent, or a function without arguments."""
+    found = own_code.import_object(own_id)
+    is_class = isinstance(found, type) and issubclass(found, Agent)
+    if is_class and inspect.isabstract(found):
+        raise InputError(f"{own_id} lacks {' and '.join(sorted(found.__abstractmethods__))}")
+    is_function = inspect.isfunction(found) and not own_code.is_pythons(found)
+    if is_function:
+        parameters = inspect.signature(found).parameters.values()
+        is_function = all(x.default is not x.empty or x.kind is x.VAR_KEYWORD for x in parameters)
+    agent = found() if is_class or is_function else found
+    if not isinstance(agent, Agent):
+        raise InputError(
+            f"{own_id} is no jaxrl.Agent, nor a function without arguments that builds one"
+        )
+    return agent
+
+
 def _split(algorithm: str) -> list[str]:
-    return [part.strip() for part in algorithm.lower().split("+")]
+    parts = [part.strip() for part in algorithm.split("+")]
+    return [part if own_code.is_own(part) else part.lower() for part in parts]

@@ -35,6 +35,8 @@ def listing(topic: str | None) -> None:
         for name, section in zip(_TOPICS, sections, strict=True):
             if topic in (None, name):
                 section()
+    elif _is_own_algorithm(topic):
+        _settings([topic])
     elif topic.removesuffix(":") in FAMILIES:
         show(*env_ids(topic.removesuffix(":")))
     else:
@@ -42,6 +44,14 @@ def listing(topic: str | None) -> None:
             prefixes, bare = filter(None, FAMILIES), FAMILIES["gym"].names()
             refuse_unknown("topic", [topic], [*_TOPICS, *ALGORITHMS, *prefixes, *bare])
         _environment(topic)
+
+
+def _is_own_algorithm(topic: str) -> bool:
+    from jaxrl.agents.base import Agent
+    from jaxrl.envs.own_code import import_object, is_own
+
+    found = import_object(topic.partition("+")[0]) if is_own(topic) else None
+    return isinstance(found, Agent) or (isinstance(found, type) and issubclass(found, Agent))
 
 
 def _algorithms() -> None:
@@ -78,13 +88,16 @@ def _environments() -> None:
     rows = [(env_id, ", ".join(env_settings(env_id))) for env_id in always_there]
     _section("Environments, with their env.NAME settings", rows)
     others = [prefix for prefix in FAMILIES if prefix not in ("", "brax")]
-    _section("More environments", [(f"{x}:NAME", f"see `jaxrl list {x}`") for x in others])
+    rows = [(f"{x}:NAME", f"see `jaxrl list {x}`") for x in others]
+    _section("More environments", [*rows, ("py:module:Name", "a class or function of your own")])
 
 
 def _environment(env_id: str) -> None:
     from jaxrl.core.settings import Settings
     from jaxrl.envs.brax_family import physics_of
-    from jaxrl.envs.registry import env_settings, make_env
+    from jaxrl.envs.own_code import is_own
+    from jaxrl.envs.randomization import param_paths
+    from jaxrl.envs.registry import env_settings, family_of, make_env
 
     env = make_env(env_id)
     specs = {f"{name}: ": env.spec.agent_spec(name) for name in env.spec.agents} or {"": env.spec}
@@ -99,10 +112,12 @@ def _environment(env_id: str) -> None:
         facts.append(("physics", physics.runs_on()))
     _section(env_id, facts)
     params = getattr(env, "params", None)
-    rows = _describe(params, "env.") if isinstance(params, Settings) else []
-    others = [f"env.{name}" for name in env_settings(env_id)[len(rows) :]]
-    _section("Settings", rows + [(name, "") for name in others])
-    _presets(env_id=env_id, spec=env.spec)
+    described = {}
+    if isinstance(params, Settings):
+        described = dict(zip(params.names(), _describe(params, "env."), strict=True))
+    names = dict.fromkeys([*param_paths(params), *env_settings(env_id)])
+    _section("Settings", [described.get(name, (f"env.{name}", "")) for name in names])
+    _presets(env_id=f"{family_of(env)}:*" if is_own(env_id) else env_id, spec=env.spec)
 
 
 def _presets(algorithm: str | None = None, env_id: str | None = None, spec: Any = None) -> None:

@@ -45,8 +45,9 @@ def _is_leader() -> bool:
 def _show_run(summary: dict[str, Any], folder: Path) -> None:
     if summary["stopped_by"]:
         show(f"Ended early by {summary['stopped_by']}.")
+    model = f" on the {summary['eval_model']} model" if "eval_model" in summary else ""
     show(
-        f"Deterministic return over {summary['eval_episodes']} episodes, "
+        f"Deterministic return over {summary['eval_episodes']} episodes{model}, "
         f"at step {summary['steps']:,}:"
     )
     stopped = {entry["seed"]: entry for entry in summary["divergences"]}

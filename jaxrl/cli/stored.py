@@ -11,12 +11,14 @@ import jaxrl
 from jaxrl.cli.options import (
     best_option,
     folder_argument,
+    parse_assignment,
     seed_option,
     set_option,
     show,
     unused_path,
 )
 from jaxrl.core.errors import InputError
+from jaxrl.core.values import read_path
 
 
 def _playing_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -38,6 +40,11 @@ def _playing_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--explore", is_flag=True, help="Sample actions with exploration, as in training."
         ),
+        click.option(
+            "--randomized/--nominal",
+            default=None,
+            help="Play with or without domain randomisation. Default: as the run was evaluated.",
+        ),
         best_option,
     ):
         command = option(command)
@@ -50,11 +57,33 @@ def _playing_options(command: Callable[..., None]) -> Callable[..., None]:
     "--episodes", metavar="N", help="Episodes per seed. Default: the run's eval_episodes."
 )
 @_playing_options
+@click.option(
+    "--grid",
+    multiple=True,
+    metavar="env.NAME=V1,V2",
+    help="Evaluate on each of these values, such as env.body_mass=0.5,1,2. Repeatable.",
+)
+@click.option(
+    "--out", metavar="FILE", help="Output picture of a --grid. Default: a new grid.png in DIR."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def evaluate(folder: str, episodes: Any, as_json: bool, **options: Any) -> None:
+def evaluate(
+    folder: str,
+    episodes: Any,
+    grid: tuple[str, ...],
+    out: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
     """Evaluate a run's policies on whole episodes."""
     from jaxrl.runs.storage.files import to_json
 
+    if grid:
+        picture = out or unused_path(str(read_path(folder) / "grid"), ".png")
+        _evaluate_grid(folder, grid, episodes, picture, as_json, options)
+        return
+    if out is not None:
+        raise InputError("--out names the picture of a --grid, and none is given")
     run, how = _open(folder, **options)
     score = run.score(episodes=episodes, **how)
     if as_json:
@@ -63,6 +92,8 @@ def evaluate(folder: str, episodes: Any, as_json: bool, **options: Any) -> None:
     actions = "exploring" if score["explore"] else "deterministic"
     which = "best" if score["best"] else "last"
     physics = f" on the {score['backend']} backend" if "backend" in score else ""
+    if "eval_model" in score:
+        physics += f", with the {score['eval_model']} model"
     show(f"Return of the {which} policy, {actions}, over {score['episodes']} episodes{physics}:")
     columns = ("seeds", "eval_return", "eval_return_min", "eval_return_max")
     for seed, mean, low, high in zip(*(score[name] for name in columns), strict=True):
@@ -72,8 +103,39 @@ def evaluate(folder: str, episodes: Any, as_json: bool, **options: Any) -> None:
         show(f"  {agent}: {statistics.fmean(score[f'eval_return/{agent}']):.1f}")
     if "success_rate" in score:
         show(f"  success rate: {score['success_rate']:.2f}")
+    for name in (name for name in score if name.startswith("eval_sum/")):
+        show(f"  {name.partition('/')[2]}, summed: {statistics.fmean(score[name]):.4g}")
     if dropped := sum(score.get("eval_dropped_episodes", ())):
         show(f"Left out {dropped:,} episode(s) that gave infinity or NaN.")
+
+
+def _evaluate_grid(
+    folder: str,
+    texts: tuple[str, ...],
+    episodes: Any,
+    picture: str | Path,
+    as_json: bool,
+    options: dict[str, Any],
+) -> None:
+    from jaxrl.runs.storage.files import to_json
+    from jaxrl.runs.views.drawing import check_picture
+
+    check_picture(picture)
+    if options["env"] is not None:
+        raise InputError("--grid shifts the run's own environment, so it takes no --env")
+    grid: dict[str, Any] = {}
+    assignments = [parse_assignment(text, "--grid", "env.mass=0.5,1,2") for text in texts]
+    for name, values in assignments + [(name, [x]) for name, x in options["settings"].items()]:
+        if grid.setdefault(name, values) is not values:
+            raise InputError(f"{name} is named twice; give all its values in one --grid")
+    options["settings"] = {}
+    run, how = _open(folder, **options)
+    scores = run.evaluate_grid(grid, episodes, **how)
+    if as_json:
+        click.echo(to_json({"title": scores.title, "rows": scores.rows}, indent=2))
+    else:
+        show(*repr(scores).splitlines(), f"Figure: {picture}")
+    scores.plot(picture)
 
 
 @click.command()
@@ -97,10 +159,12 @@ def plot(folders: tuple[str, ...], out: str | None, **how: Any) -> None:
 @seed_option
 @_playing_options
 @click.option(
-    "--out", metavar="FILE", help="Output file. Default: episode.gif or episode.html in DIR."
+    "--out",
+    metavar="FILE",
+    help="Output .mp4, .gif or .html file. Default: episode.gif or episode.html in DIR.",
 )
 def render(folder: str, seed: int | None, out: str | None, **options: Any) -> None:
-    """Record an episode: a GIF, or Brax's HTML viewer."""
+    """Record an episode: an MP4, a GIF, or Brax's HTML viewer."""
     run, how = _open(folder, **options)
     recording = run.render(out, seed=seed, **how)
     if out is None:
@@ -130,9 +194,9 @@ def _open(
     **how: Any,
 ) -> tuple["jaxrl.Run", dict[str, Any]]:
     """The run, and the arguments for playing it."""
+    from jaxrl.envs.randomization import is_randomization
     from jaxrl.envs.registry import full_id, remake_env
     from jaxrl.runs.config import read_env_settings, split_settings
-    from jaxrl.runs.stored_config import without_objects
 
     for_agent, for_env, for_run = split_settings(settings)
     if others := [*for_agent, *for_run]:
@@ -153,6 +217,7 @@ def _open(
     if env is not None and (own_id is None or full_id(env) != full_id(own_id)):
         how["env"] = remake_env(env, for_env, inherited=split_settings(run.config)[1])
     elif for_env and own_id:
-        stored = without_objects(split_settings(run.config)[1], run.agent, given=for_env)
-        how["env"] = jaxrl.make_env(own_id, **stored | for_env)
+        how["env"] = run.make_env(**for_env)
+        if how["randomized"] is None and not any(map(is_randomization, for_env)):
+            how["randomized"] = run.config["eval_randomized"]
     return run, how

@@ -48,7 +48,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
         option(
             "--env",
             metavar="ID",
-            help="Environment ID, such as Pendulum-v1, brax:hopper or gym:Hopper-v5.",
+            help="Environment, such as Pendulum-v1, brax:hopper, gym:Hopper-v5 or py:module:Name.",
         ),
         click.argument("algorithm", metavar="ALGO", required=False),
     ):
@@ -61,7 +61,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 def train(
     algorithm: str | None, env: str | None, config: str | None, out: str | None, **flags: Any
 ) -> None:
-    """Train ALGO, such as ppo, td3 or ddpg+her, starting from the task's tuned preset.
+    """Train ALGO, such as ppo, ddpg+her or py:module:Name, from the task's tuned preset.
 
     ALGO and --env may come from the config, as `algorithm` and `env`.
     """

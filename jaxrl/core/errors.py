@@ -1,7 +1,7 @@
 """The errors that users are meant to read."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
@@ -21,13 +21,17 @@ def missing_extra(what: str, extra: str) -> InputError:
     return InputError(f"{what} needs the extra {extra}: in jaxrl's clone, pip install '.[{extra}]'")
 
 
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
-    """Builds the error for a misspelt name, with the nearest names or else all of them."""
+def unknown_name(
+    kind: str, name: object, known: Iterable[str], *, usual: Sequence[str] = ()
+) -> InputError:
+    """Builds the error for a misspelt name, with the nearest, or else the `usual` ones or all."""
     by_lowercase = {option.lower(): option for option in known}
     wanted = str(name).lower()
     nearest = difflib.get_close_matches(wanted, by_lowercase, n=3, cutoff=0.6)
     if nearest:
         remedy = f"did you mean {' or '.join(by_lowercase[option] for option in nearest)}?"
+    elif usual:
+        remedy = f"the usual ones are {', '.join(usual)}"
     else:
         remedy = f"choose from {', '.join(sorted(by_lowercase.values()))}"
     return InputError(f"unknown {kind} {name!r}; {remedy}")

@@ -12,7 +12,8 @@ from jaxrl.core.spaces import ArraySpace, Discrete, MultiDiscrete, Space, map_sp
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
 
-# In a compiled environment's `info` and metrics: an observed value that its space cannot hold.
+# In a compiled environment's `info` and metrics: an observed value that its space cannot hold, or
+# what has overflowed a simulator's buffers; otherwise -inf.
 MISFIT = "misfit_observation"
 
 

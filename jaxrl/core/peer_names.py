@@ -70,6 +70,8 @@ _RENAMED = {
         "clipping_epsilon_value": "value_clip_range",
         "entropy_cost": "entropy_coef",
         "vf_loss_coefficient": "value_coef",
+        "desired_kl": "adaptive_kl",
+        "randomization_fn": "env.randomization_fn",
         "max_replay_size": "replay_size",
         "min_replay_size": "warmup_steps",
         "grad_updates_per_step": "updates_per_step",

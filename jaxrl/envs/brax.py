@@ -8,7 +8,7 @@ from jaxrl._platform.patches import patch_brax
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
 from jaxrl.envs.physics import KERNEL, PhysicsEnv
-from jaxrl.envs.quiet import quiet_mujoco
+from jaxrl.envs.quiet import UNMAINTAINED, quiet_mujoco
 
 Backend = Literal["generalized", "spring", "positional", "mjx"]
 _EPISODE_STEPS = 1000
@@ -31,10 +31,19 @@ class BraxEnv(PhysicsEnv):
         self.backend: str | None = backend if backend in get_args(Backend) else None
         super().__init__(env, _EPISODE_STEPS, kernel if self.backend else False)
 
+    def model(self) -> tuple[Any, Any, str]:
+        system = getattr(self.brax_env, "sys", None)
+        if system is None or self.backend is None:
+            raise InputError("this Brax environment has no physics to show or to change")
+        return system, system.mj_model, self.backend
+
+    def pose(self, state: Any) -> dict[str, Any]:
+        data = state.pipeline_state
+        mocap = ("mocap_pos", "mocap_quat") if self.backend == "mjx" else ()
+        return {"qpos": data.q} | {name: getattr(data, name) for name in mocap}
+
     def viewer(self, states: list[Any], steps_per_state: int) -> str:
         """Brax's interactive HTML page for an episode."""
-        if states[0].pipeline_state is None:
-            raise InputError("this Brax environment has no physics to show")
         poses = [state.pipeline_state for state in states]
         return viewer_page(self.brax_env.sys, poses, self.brax_env.dt * steps_per_state)
 
@@ -103,7 +112,7 @@ def make(name: str, given: dict[str, Any]) -> BraxEnv:
         if key != KERNEL
     }
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Brax System.* not actively being maintained")
+        warnings.filterwarnings("ignore", UNMAINTAINED)
         try:
             env = env_class(**given)
         except (ValueError, NotImplementedError) as error:

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxrl.core.protocols import Environment
 from jaxrl.envs import brax
-from jaxrl.envs.brax_goals import GOAL_TASKS, BraxTask
+from jaxrl.envs.brax_goals import GOAL_TASKS, MODEL, BraxTask
 from jaxrl.envs.physics import PhysicsEnv
 from jaxrl.envs.wrappers import unwrapped
 
@@ -18,7 +18,8 @@ def settings(name: str) -> list[str]:
     """A goal task's own come first."""
     if name not in GOAL_TASKS:
         return brax.settings(name)
-    return [*GOAL_TASKS[name].params.names(), *brax.settings(GOAL_TASKS[name].body)]
+    own = [setting for setting in GOAL_TASKS[name].params.names() if setting != MODEL]
+    return [*own, *brax.settings(GOAL_TASKS[name].body)]
 
 
 def make(name: str, given: dict[str, Any]) -> Environment:

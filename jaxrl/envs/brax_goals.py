@@ -1,7 +1,9 @@
 """Goal versions of Brax's reacher and ant."""
 
+import copy
 import math
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +16,15 @@ from jaxrl.core.values import POSITIVE
 from jaxrl.envs import brax
 from jaxrl.envs.goal_task import GoalState, GoalTask, goal_observations
 
+# The field of a task's parameters that holds those of its physics. It is no setting.
+MODEL = "model"
+
 
 class ReacherParams(Settings):
     """The reacher's success criterion."""
 
     tolerance: float = traced(0.02, "Distance to the goal that counts as success, in m.", POSITIVE)
+    model: dict[str, Any] | None = traced(None, "The factors on the fields of Brax's model.")
 
 
 class AntParams(ReacherParams):
@@ -45,20 +51,31 @@ class BraxTask(GoalTask):
         spaces = goal_observations(Box(-math.inf, math.inf, seen.shape), goals)
         self.spec = EnvSpec(spaces, self.physics.spec.action_space, self.max_episode_steps)
 
+    def with_model_fields(self, names: Sequence[str], function: Callable[..., Any] | None) -> Self:
+        """As for `PhysicsEnv`."""
+        changed = copy.copy(self)
+        changed.physics = self.physics.with_model_fields(names, function)
+        changed.params = self.params.replace(model=changed.physics.params)
+        return changed
+
     def start(self, key: Key, params: Any) -> GoalState:
         world_key, goal_key = jax.random.split(key)
         area, turn = jax.random.uniform(goal_key, (2,))
         direction = jnp.stack([jnp.cos(2 * math.pi * turn), jnp.sin(2 * math.pi * turn)])
-        world, _ = self.physics.reset(world_key, None)
+        world, _ = self.physics.reset(world_key, params.model)
         return GoalState(world, self.radius * jnp.sqrt(area) * direction)
 
     def advance(self, world: Any, action: jax.Array, params: Any) -> tuple[Any, Any]:
-        world, outcome = self.physics.step(world, action, jax.random.key(0), None)
+        world, outcome = self.physics.step(world, action, jax.random.key(0), params.model)
         return world, outcome.terminated
 
     def viewer(self, states: list[GoalState], steps_per_state: int) -> str:
         """Brax's interactive HTML page for an episode."""
         return self.physics.viewer([self._shown(state) for state in states], steps_per_state)
+
+    def pose(self, state: GoalState) -> dict[str, Any]:
+        """As for `PhysicsEnv`."""
+        return self.physics.pose(self._shown(state))
 
     def _shown(self, state: GoalState) -> Any:
         return state.world
@@ -83,7 +100,9 @@ class GoalReacher(BraxTask):
         """With Brax's target where the goal is."""
         physics = state.world.pipeline_state
         places = jnp.asarray(physics.x.pos).at[2, :2].set(state.goal)
-        return state.world.replace(pipeline_state=physics.replace(x=physics.x.replace(pos=places)))
+        joints = jnp.asarray(physics.q).at[2:].set(state.goal)
+        physics = physics.replace(q=joints, x=physics.x.replace(pos=places))
+        return state.world.replace(pipeline_state=physics)
 
 
 class GoalAnt(BraxTask):

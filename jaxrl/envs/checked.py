@@ -16,7 +16,8 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.observations import MISFIT, largest_flagged
 from jaxrl.core.protocols import Environment
-from jaxrl.core.spaces import ArraySpace, Dict, Space, map_space
+from jaxrl.core.spaces import ArraySpace, Dict, Space, map_space, zeros
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, Key, PyTree, TimeStep
 from jaxrl.ops.trees import type_change
 
@@ -28,6 +29,13 @@ def time_limit(env: Environment) -> int:
             "a pure-JAX environment needs max_episode_steps, in its spec or as a setting"
         )
     return env.spec.max_episode_steps
+
+
+def example_action(spec: EnvSpec) -> PyTree:
+    """Zeros in the form that `step` takes."""
+    return zeros(
+        Dict(spec.action_spaces) if isinstance(spec, MultiAgentSpec) else spec.action_space
+    )
 
 
 def checked_reset(

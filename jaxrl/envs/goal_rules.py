@@ -11,10 +11,14 @@ import numpy as np
 from jaxrl.core.errors import InputError
 from jaxrl.core.goals import RelabelRequest, RelabelResult, goal_space
 from jaxrl.core.protocols import Environment
+from jaxrl.core.spaces import zeros
 from jaxrl.core.types import PyTree
 from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.randomization import Randomized
 from jaxrl.envs.traits import require_jax
-from jaxrl.envs.wrappers import steps_per_action, unwrapped
+from jaxrl.envs.wrappers import find_wrapper, steps_per_action, unwrapped
+from jaxrl.ops.tracing import used_inputs
+from jaxrl.ops.trees import named_leaves
 
 Relabel = Callable[[RelabelRequest, PyTree], RelabelResult]
 
@@ -35,6 +39,7 @@ def relabeller(env: Environment | HostEnv, needed_by: str) -> Relabel:
     else:
         if not hasattr(unwrapped(env), "compute_reward"):
             raise _lacks(needed_by, "compute_reward(achieved, desired, params)")
+        _refuse_drawn_rewards(env, space, needed_by)
         repeat = steps_per_action(env)
         relabel = jax.vmap(jax.vmap(functools.partial(_relabel_step, env)), (0, None))
     if repeat > 1:
@@ -49,6 +54,20 @@ def check_takes_goals(env: Environment | HostEnv, needed_by: str) -> Environment
     if not hasattr(unwrapped(env), "set_goal"):
         raise _lacks(needed_by, "set_goal(state, goal, params)")
     return env
+
+
+def _refuse_drawn_rewards(env: Environment, space: Any, needed_by: str) -> None:
+    """The replay buffer does not keep the parameters that an episode has drawn."""
+    randomized = find_wrapper(env, Randomized)
+    if randomized is None:
+        return
+    request = RelabelRequest(*[zeros(space)] * 3, *jnp.zeros(2, bool))
+    _, used = used_inputs(functools.partial(_relabel_step, env), request, env.params)
+    if drawn := [path for path in randomized.ranges if named_leaves(used)[path]]:
+        raise InputError(
+            f"{needed_by} computes rewards anew, so {drawn[0]}, on which they depend, cannot be "
+            "randomised"
+        )
 
 
 def _lacks(needed_by: str, method: str) -> InputError:

@@ -1,27 +1,36 @@
 """What Brax's and Playground's environments share: a state that holds a step's whole outcome."""
 
+import contextlib
+import copy
 import functools
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl._platform.precision import at_full_precision
+from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import Box, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import read_value
+from jaxrl.envs.model_fields import ModelFields
 from jaxrl.kernels.fuse import fuse_or_report
+from jaxrl.ops.tracing import used_inputs
 
 # The setting that chooses between a kernel and XLA.
 KERNEL = "kernel"
 # Keys of a state's `info`, as Brax's training wrappers fill them.
 _STEPS = "steps"
 _TRUNCATION = "truncation"
+# Ours: the episode's fields of the model.
+_FIELDS = "model_fields"
+# Far from the indices that the environment's own `split` uses.
+_MODEL_STREAM = 2**31 - 4
 
 
 class PhysicsEnv(Environment):
@@ -30,39 +39,71 @@ class PhysicsEnv(Environment):
     As under Brax's training wrappers, `info["steps"]` counts the episode's steps, and a `done` with
     `info["truncation"]` is no termination. With `kernel`, each of the two functions is fused whole,
     so that neither library needs a patch, and observations and rewards cost nothing extra.
+
+    The model is folded into the kernels. After `with_model_fields`, the fields that `params` change
+    are their inputs instead: `reset` computes them, and the state keeps them.
+
+    Attributes:
+        registered_randomizer: The `randomization_fn` that its library has for the task, if any.
     """
 
     has_costly_steps = True
+    registered_randomizer: Callable[..., Any] | None = None
 
     def __init__(self, env: Any, max_episode_steps: int | None, kernel: bool | str) -> None:
         self._env = env
         self.kernel: bool = read_value(KERNEL, kernel, bool)
-        self._refusals: dict[str, str] = {}
-        # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
-        self._reset = jax.jit(self._fused("resets", env.reset))
-        self._step = jax.jit(self._fused("steps", self._counted_step))
-        self._first = jax.eval_shape(self._reset, self._own_key(jax.random.key(0)))
-        self._has_own_count = _STEPS in self._first.info
+        self._fields: ModelFields | None = None
+        self._trace()
         observations = jax.tree.map(
             lambda part: Box(-math.inf, math.inf, part.shape, part.dtype), self._first.obs
         )
         self.spec = EnvSpec(observations, Box(-1, 1, (env.action_size,)), max_episode_steps)
 
-    def reset(self, key: Key, params: None) -> tuple[Any, PyTree]:
-        state = _widened(_with_count(self._reset(self._own_key(key))), self._stepped)
-        return state, state.obs
+    @property
+    def dt(self) -> float:
+        """The seconds of a step."""
+        return float(self._env.unwrapped.dt)
 
-    def step(self, state: Any, action: jax.Array, key: Key, params: None) -> tuple[Any, TimeStep]:
-        after = _widened(self._step(state, action), state)
+    def model(self) -> tuple[Any, Any, str]:
+        """The `brax.System` or `mjx.Model`, its `MjModel`, and Brax's name for the physics."""
+        raise NotImplementedError
+
+    def pose(self, state: Any) -> dict[str, Any]:
+        """The fields of an `MjData` that say where all bodies are."""
+        raise NotImplementedError
+
+    def with_model_fields(self, names: Sequence[str], function: Callable[..., Any] | None) -> Self:
+        """A copy whose `params` also have these factors, and the switch of a `randomization_fn`."""
+        if self._fields:
+            names = [*self._fields.paths, *names]
+            function = function or self._fields.function
+        changed = copy.copy(self)
+        changed._fields = ModelFields(*self.model(), names, function)
+        changed.params = changed._fields.params
+        changed._trace()  # noqa: SLF001
+        return changed
+
+    def reset(self, key: Key, params: PyTree) -> tuple[Any, PyTree]:
+        fields = self._draw(key, params)
+        state = _widened(_with_count(self._reset(self._own_key(key), fields)), self._stepped)
+        return _with_fields(state, fields), state.obs
+
+    def step(self, state: Any, action: jax.Array, key: Key, params: PyTree) -> tuple[Any, TimeStep]:
+        info = dict(state.info)
+        fields = info.pop(_FIELDS, {})
+        state = state.replace(info=info)
+        after = _widened(self._step(state, action, fields), state)
         is_done = after.done > 0
         truncated = is_done & (after.info.get(_TRUNCATION, 0) > 0)
         terminated = is_done & ~truncated
-        return after, TimeStep(after.obs, after.reward, terminated, truncated, after.metrics)
+        outcome = TimeStep(after.obs, after.reward, terminated, truncated, self._info(after))
+        return _with_fields(after, fields), outcome
 
     def lower(self) -> None:
         """Finds out, without running anything, whether the kernels can be built."""
-        self._reset.lower(self._own_key(jax.random.key(0)))
-        self._step.lower(self._stepped, zeros(self.spec.action_space))
+        self._reset.lower(self._own_key(jax.random.key(0)), self._field_types)
+        self._step.lower(self._stepped, zeros(self.spec.action_space), self._field_types)
 
     def runs_on(self) -> str:
         """What runs the physics, and why if it is XLA. It is known once that has been lowered."""
@@ -73,15 +114,68 @@ class PhysicsEnv(Environment):
             return f"kernel, but XLA for {part}: {reason}"
         return f"XLA: {self._refusals['steps']}" if self._refusals else "kernel"
 
-    def _fused(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _trace(self) -> None:
+        self._refusals: dict[str, str] = {}
+        vars(self).pop("_stepped", None)
+        key = jax.random.key(0)
+        self._field_types = jax.eval_shape(self._draw, key, self.params)
+        reset = at_full_precision(self._plain_reset)
+        step = at_full_precision(self._counted_step)
+        if self._fields:
+            # The check below and the kernels then share a trace.
+            reset, step = jax.jit(reset), jax.jit(step)
+        # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
+        self._reset = jax.jit(self._wrapped("resets", reset))
+        self._step = jax.jit(self._wrapped("steps", step))
+        self._first = jax.eval_shape(self._reset, self._own_key(key), self._field_types)
+        self._has_own_count = _STEPS in self._first.info
+        if self._fields:
+            self._refuse_unread(self._fields, reset, step)
+
+    def _refuse_unread(self, fields: ModelFields, reset: Any, step: Any) -> None:
+        """Training would look randomised, and not be."""
+        types = self._field_types
+        _, by_reset = used_inputs(reset, self._own_key(jax.random.key(0)), types)
+        *_, by_step = used_inputs(step, self._stepped, zeros(self.spec.action_space), types)
+        read = {path for path in types if by_reset[path] or by_step[path]}
+        cause = f"this environment's {self.model()[2]} physics never reads"
+        for name, path in fields.paths.items():
+            if path not in read:
+                raise InputError(f"{name} would have no effect, since {cause} it")
+        if not read:
+            raise InputError(f"randomization_fn changes {list(types)}, which {cause}")
+
+    def _draw(self, key: Key, params: PyTree) -> dict[str, jax.Array]:
+        if self._fields is None:
+            return {}
+        return self._fields.draw(jax.random.fold_in(key, _MODEL_STREAM), params)
+
+    @contextlib.contextmanager
+    def _model_swapped(self, fields: dict[str, jax.Array]) -> Iterator[None]:
+        """An environment reads its model from an attribute, so Brax's trainers do the same."""
+        if self._fields is None:
+            yield
+            return
+        attributes = vars(self._env.unwrapped)
+        model = self.model()[0]
+        names = [name for name, value in attributes.items() if value is model]
+        attributes.update(dict.fromkeys(names, self._fields.model_with(fields)))
+        try:
+            yield
+        finally:
+            attributes.update(dict.fromkeys(names, model))
+
+    def _info(self, state: Any) -> dict[str, Any]:
+        return dict(state.metrics)
+
+    def _wrapped(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def report(reason: str) -> None:
             is_news = reason not in self._refusals.values()
             self._refusals[part] = reason
             if is_news:
                 warnings.warn(f"XLA runs the physics, without a kernel: {reason}", stacklevel=1)
 
-        precise = at_full_precision(function)
-        return fuse_or_report(precise, report) if self.kernel else precise
+        return fuse_or_report(function, report) if self.kernel else function
 
     def _own_key(self, key: Key) -> Key:
         return key
@@ -90,19 +184,28 @@ class PhysicsEnv(Environment):
     def _stepped(self) -> Any:
         """The types after a step, which may make a float of a metric that starts as 0."""
 
-        def first_step(state: Any) -> Any:
+        def first_step(state: Any, fields: dict[str, jax.Array]) -> Any:
             state = _with_count(state)
-            return self._step(_widened(state, state), zeros(self.spec.action_space))
+            return self._step(_widened(state, state), zeros(self.spec.action_space), fields)
 
-        return jax.eval_shape(first_step, self._first)
+        return jax.eval_shape(first_step, self._first, self._field_types)
 
-    def _counted_step(self, state: Any, action: jax.Array) -> Any:
+    def _plain_reset(self, key: Key, fields: dict[str, jax.Array]) -> Any:
+        with self._model_swapped(fields):
+            return self._env.reset(key)
+
+    def _counted_step(self, state: Any, action: jax.Array, fields: dict[str, jax.Array]) -> Any:
         steps = state.info[_STEPS]
-        # In 64-bit mode, MJX's controls are float64.
-        after = self._env.step(state, action.astype(float))
+        with self._model_swapped(fields):
+            # In 64-bit mode, MJX's controls are float64.
+            after = self._env.step(state, action.astype(float))
         if self._has_own_count and after.info.get(_STEPS, steps) is not steps:
             return after
         return after.replace(info={**after.info, _STEPS: steps + 1})
+
+
+def _with_fields(state: Any, fields: dict[str, jax.Array]) -> Any:
+    return state.replace(info={**state.info, _FIELDS: fields}) if fields else state
 
 
 def _with_count(state: Any) -> Any:

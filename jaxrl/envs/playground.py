@@ -1,21 +1,26 @@
 """MuJoCo Playground's environments, without the wrappers that cache one initial state."""
 
+import contextlib
 import importlib
+import io
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
 from jaxrl._platform.patches import patch_playground
 from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.types import Key
-from jaxrl.core.values import read_value
+from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.brax import viewer_page
 from jaxrl.envs.physics import KERNEL, PhysicsEnv
 from jaxrl.envs.quiet import quiet_mujoco
 
 # Playground's names for `max_episode_steps` and `action_repeat`.
 _LIMIT, _REPEAT = "episode_length", "action_repeat"
+_IMPL = "impl"
+# The size of Warp's contact buffer, over all worlds.
+NACONMAX = "naconmax"
 
 
 class PlaygroundEnv(PhysicsEnv):
@@ -32,9 +37,21 @@ class PlaygroundEnv(PhysicsEnv):
                 "pass what registry.load returns"
             )
         self.playground_env = env
-        config = vars(env.unwrapped).get("_config", {})
-        self.action_repeat: int = config.get(_REPEAT, 1)
-        super().__init__(env, config.get(_LIMIT), kernel)
+        self._config = vars(env.unwrapped).get("_config", {})
+        self.action_repeat: int = self._config.get(_REPEAT, 1)
+        super().__init__(env, self._config.get(_LIMIT), kernel)
+
+    def model(self) -> tuple[Any, Any, str]:
+        return self.playground_env.mjx_model, self.playground_env.mj_model, "mjx"
+
+    def pose(self, state: Any) -> dict[str, Any]:
+        return {name: getattr(state.data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
+
+    def _info(self, state: Any) -> dict[str, Any]:
+        # The manipulation tasks report their reward terms under bare names.
+        terms = self._config.get("reward_config", {}).get("scales", {})
+        metrics = state.metrics.items()
+        return {f"reward/{name}" if name in terms else name: value for name, value in metrics}
 
     def _own_key(self, key: Key) -> Key:
         # Playground keeps the key in its state, and a checkpoint takes plain arrays best.
@@ -65,25 +82,40 @@ def names() -> list[str]:
 
 def settings(name: str) -> list[str]:
     """The entries of the environment's config, nested ones with dots, and ours."""
-    return [*_defaults(name), KERNEL]
+    return [*config_entries(_playground().registry.get_default_config(name)), KERNEL]
 
 
 def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
     """Builds an environment from settings that may still be text."""
-    defaults = _defaults(name)
-    kernel = read_value(KERNEL, given.get(KERNEL, True), bool)
-    overrides = {key: _read(key, x, defaults[key]) for key, x in given.items() if key != KERNEL}
-    # Playground's own default, Warp, needs an NVIDIA card, and state that is not batched by rows.
     registry = _playground().registry
-    if "impl" in registry.get_default_config(name):
-        overrides["impl"] = "jax"
+    kernel = read_value(KERNEL, given.get(KERNEL, True), bool)
+    overrides = read_overrides(registry.get_default_config(name), given)
     try:
-        return PlaygroundEnv(registry.load(name, config_overrides=overrides), kernel)
+        env = adapt(registry.load(name, config_overrides=overrides), given | {KERNEL: kernel})
+    except InputError:
+        raise
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"playground:{name} cannot be built with {given}: {error}") from error
+    # It prints a line for a task that has none.
+    with contextlib.redirect_stdout(io.StringIO()):
+        suites = _playground().locomotion, _playground().manipulation
+        found = (suite.get_domain_randomizer(name) for suite in suites)
+        env.registered_randomizer = next(filter(None, found), None)
+    return env
 
 
-def _defaults(name: str) -> dict[str, Any]:
+def adapt(env: Any, given: Mapping[str, Any]) -> PlaygroundEnv:
+    """Adapts an `MjxEnv` on either of MJX's implementations."""
+    if getattr(getattr(env, "mjx_model", None), "impl", None) != _warp_impl():
+        return PlaygroundEnv(env, given.get(KERNEL, True))
+    from jaxrl.envs.warp import WarpEnv
+
+    return WarpEnv(env, read_value(NACONMAX, given.get(NACONMAX), int | None, SIZE))
+
+
+def config_entries(config: Any) -> dict[str, Any]:
+    """Those of a `ConfigDict` that are settings, by their dotted names."""
+
     def flatten(config: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         for key, value in config.items():
@@ -91,9 +123,29 @@ def _defaults(name: str) -> dict[str, Any]:
             entries |= flatten(value, f"{prefix}{key}.") if is_nested else {prefix + key: value}
         return entries
 
-    entries = flatten(_playground().registry.get_default_config(name).to_dict(), "")
-    ours = (_LIMIT, _REPEAT, "impl", "vision")
+    entries = flatten(config.to_dict(), "")
+    ours = (_LIMIT, _REPEAT, "vision")
     return {key: value for key, value in entries.items() if not key.startswith(ours)}
+
+
+def read_overrides(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `config_overrides` among settings that may still be text."""
+    defaults = config_entries(config)
+    overrides = {key: _read(key, x, defaults[key]) for key, x in given.items() if key in defaults}
+    if _IMPL in defaults:
+        # Playground's own default, Warp, is quick on an NVIDIA card only.
+        overrides[_IMPL] = read_value(_IMPL, given.get(_IMPL, "jax"), Literal["jax", "warp"])
+        if overrides[_IMPL] == "warp":
+            from jaxrl.envs.warp import prepare_warp
+
+            prepare_warp()
+    return overrides
+
+
+def _warp_impl() -> Any:
+    from mujoco import mjx
+
+    return mjx.Impl.WARP
 
 
 def _read(name: str, value: Any, default: Any) -> Any:

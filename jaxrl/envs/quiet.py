@@ -7,6 +7,9 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+# Brax says so of every model that it loads.
+UNMAINTAINED = "Brax System.* not actively being maintained"
+
 
 @contextlib.contextmanager
 def quiet_mujoco() -> Iterator[None]:

@@ -5,27 +5,33 @@ from typing import Any, NamedTuple, cast
 
 from gymnasium.vector import VectorEnv
 
-from jaxrl.core.errors import InputError, refuse_unknown, unknown_name
+from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import SIZE, read_value
-from jaxrl.envs import brax, brax_family, gymnax, playground
+from jaxrl.envs import brax, brax_family, gymnax, own_code, playground
 from jaxrl.envs.bit_flip import BitFlip
 from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.checked import time_limit
 from jaxrl.envs.classic import CartPole, MountainCarContinuous, Pendulum
 from jaxrl.envs.driving.task import Driving
+from jaxrl.envs.history import HISTORY, History, HostHistory
 from jaxrl.envs.host import atari, gym, pettingzoo
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
 from jaxrl.envs.host.factories import first_copy
 from jaxrl.envs.host.options import HostOptions
+from jaxrl.envs.host.parallel_batch import ParallelEnvs
 from jaxrl.envs.matrix_games import Coordination, MatchingPennies, MatrixGame, PrisonersDilemma
+from jaxrl.envs.model_fields import RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
+from jaxrl.envs.own_envs import Creator
 from jaxrl.envs.particles.tasks import SpeakerListener, Spread, Tag
 from jaxrl.envs.physics import KERNEL, PhysicsEnv
 from jaxrl.envs.plants.built_in import PLANTS, make_plant
 from jaxrl.envs.plants.plant import Reward
 from jaxrl.envs.points import PointReach, PointUMaze
-from jaxrl.envs.wrappers import ActionRepeat, TimeLimit, Wrapper, steps_per_action
+from jaxrl.envs.randomization import RANDOMIZE, flat_ranges, is_randomization, param_paths, vary
+from jaxrl.envs.wrappers import ActionRepeat, TimeLimit, Wrapper, steps_per_action, unwrapped
+from jaxrl.ops.trees import named_leaves
 
 AnyEnv = Environment | HostEnv
 # Whatever `make_env` takes.
@@ -48,13 +54,24 @@ BUILT_INS: dict[str, type[BuiltIn]] = {
     "PrisonersDilemma-v0": PrisonersDilemma,
 }
 # In order of wrapping: the limit counts the environment's own steps.
-_WRAPPERS = {"max_episode_steps": TimeLimit, "action_repeat": ActionRepeat}
+_WRAPPERS: dict[str, Any] = {
+    "max_episode_steps": TimeLimit,
+    "action_repeat": ActionRepeat,
+    HISTORY: History,
+}
 # Those that jaxrl applies itself, whoever builds the environment.
-COMMON_SETTINGS = (*HostOptions.names(), KERNEL)
+COMMON_SETTINGS = (*HostOptions.names(), KERNEL, HISTORY)
 # By the module of the class that such an environment inherits from.
-_PHYSICS: dict[str, Callable[[Any, Any], PhysicsEnv]] = {
-    "brax.envs.base": brax.BraxEnv,
-    "mujoco_playground._src.mjx_env": playground.PlaygroundEnv,
+_PHYSICS: dict[str, Callable[[Any, dict[str, Any]], PhysicsEnv]] = {
+    "brax.envs.base": lambda env, given: brax.BraxEnv(env, given.get(KERNEL, True)),
+    "mujoco_playground._src.mjx_env": playground.adapt,
+}
+# By the class that adapts an environment, the family whose presets suit it.
+_PREFIXES = {
+    brax.BraxEnv: "brax",
+    playground.PlaygroundEnv: "playground",
+    gymnax.GymnaxEnv: "gymnax",
+    ParallelEnvs: "pettingzoo",
 }
 
 
@@ -91,12 +108,14 @@ def make_env(env: EnvLike, /, **settings: Any) -> Any:
     """Builds an environment.
 
     Args:
-        env: An ID such as "Pendulum-v1", "brax:hopper" or "gym:Hopper-v5"; an `Environment`; an
-            environment of Gymnasium (single or vector), PettingZoo (parallel), Brax, Playground or
-            gymnax; or a function that builds one.
-        **settings: `max_episode_steps` and `action_repeat` for any environment, `workers` for
-            those that Python steps, and `kernel` for Brax and Playground. With an ID, also its own
-            arguments, such as `backend`.
+        env: An ID such as "Pendulum-v1", "brax:hopper", "gym:Hopper-v5" or "py:module:Name"; an
+            `Environment`; an environment of Gymnasium (single or vector), PettingZoo (parallel),
+            Brax, Playground or gymnax; or a function that builds one.
+        **settings: `max_episode_steps`, `action_repeat` and `history` for any environment, and
+            `workers` for those that Python steps. For the others, any of their `params`, and
+            `randomize`, a dict of `(low, high)` by parameter. For Brax and Playground, `kernel`,
+            `randomization_fn`, and factors on the model's fields, such as `body_mass`. With an ID,
+            also its own arguments, such as `backend`.
 
     Returns:
         An `Environment` if it is pure JAX, and otherwise an object with a `spec` that `train` and
@@ -107,6 +126,7 @@ def make_env(env: EnvLike, /, **settings: Any) -> Any:
 
 def remake_env(env: EnvLike, settings: dict[str, Any], inherited: dict[str, Any]) -> Any:
     """`make_env`, with those of a run's `COMMON_SETTINGS` that `env` takes and still lacks."""
+    settings = flat_ranges(settings)
     inherited = _among(COMMON_SETTINGS, inherited)
     if isinstance(env, HostEnv):
         inherited.pop(KERNEL, None)
@@ -117,7 +137,9 @@ def remake_env(env: EnvLike, settings: dict[str, Any], inherited: dict[str, Any]
         env, settings = env.recipe
     # Building and trying out an environment may seed them.
     with keeping_global_generators():
-        if isinstance(env, str):
+        if own_code.is_own(env):
+            built, settings = _from_own_id(env, settings, inherited)
+        elif isinstance(env, str):
             settings = _among(env_settings(env), inherited) | settings if inherited else settings
             built = _from_id(env, settings)
         else:
@@ -134,6 +156,9 @@ def full_id(env_id: str) -> str:
 
 def is_compiled(env_id: str) -> bool:
     """Says whether an ID would be of a pure-JAX environment, without importing its family."""
+    if own_code.is_own(env_id):
+        # Only its code could tell, and that may start JAX.
+        return True
     family = FAMILIES.get("" if env_id in BUILT_INS else full_id(env_id).partition(":")[0])
     return family is not None and family.is_compiled
 
@@ -144,15 +169,37 @@ def env_ids(prefix: str) -> list[str]:
 
 
 def env_settings(env_id: str) -> list[str]:
-    """The names of the settings that an ID takes."""
+    """The names of the settings that an ID takes, without a `py:` ID's `params`."""
+    if own_code.is_own(env_id):
+        return [*Creator(env_id).settings, *_WRAPPERS]
     family, name = _find(env_id)
-    return [*dict.fromkeys([*family.settings(name), *(_WRAPPERS if family.is_compiled else ())])]
+    own = family.settings(name)
+    return [*dict.fromkeys([*own, *(_WRAPPERS if family.is_compiled else [HISTORY])])]
+
+
+def traced_settings(env_id: str | None, env: AnyEnv) -> dict[str, float]:
+    """The settings that change nothing but a number in `params`, with their values."""
+    params = getattr(env, "params", None)
+    leaves = named_leaves(params)
+    # A constructor may do anything with its arguments.
+    arguments = Creator(env_id).settings if own_code.is_own(env_id) else []
+    return {
+        name: leaves[path]
+        for name, path in param_paths(params).items()
+        if isinstance(leaves[path], float) and name not in arguments
+    }
+
+
+def family_of(env: AnyEnv) -> str:
+    """The prefix of the IDs that are of the same library, or "" if there are none."""
+    inner = env.env if isinstance(env, HostHistory) else unwrapped(cast(Environment, env))
+    return next((prefix for kind, prefix in _PREFIXES.items() if isinstance(inner, kind)), "")
 
 
 def _find(env_id: str) -> tuple[Family, str]:
     prefix, _, name = ("", "", env_id) if env_id in BUILT_INS else full_id(env_id).partition(":")
     if prefix not in FAMILIES or env_id.startswith(":"):
-        raise unknown_name("prefix", f"{prefix}:", (f"{each}:" for each in FAMILIES if each))
+        raise unknown_name("prefix", f"{prefix}:", (f"{x}:" for x in (*FAMILIES, "py") if x))
     family = FAMILIES[prefix]
     # A module that the ID names registers its environments only once it is imported.
     is_open = prefix == "pettingzoo" or (
@@ -167,16 +214,50 @@ def _find(env_id: str) -> tuple[Family, str]:
 def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
     family, name = _find(env_id)
     if not family.is_compiled:
-        return family.make(name, settings)
-    refuse_unknown(f"{env_id} setting", settings, env_settings(env_id))
-    env = family.make(name, {key: x for key, x in settings.items() if key not in _WRAPPERS})
-    return _wrapped(cast(Environment, env), settings)
+        return _on_host(lambda given: family.make(name, given), settings)
+    known = env_settings(env_id)
+    own = _among(family.settings(name), settings)
+    varied = {key: value for key, value in settings.items() if key not in known}
+    # Before the environment is built, which can take seconds.
+    for key in varied:
+        if not (is_randomization(key) or (KERNEL in known and may_be_field(key))):
+            fields = (RANDOMIZATION_FN, *USUAL_FIELDS) if KERNEL in known else ()
+            raise unknown_name(f"{env_id} setting", key, [*known, RANDOMIZE, *fields])
+    env = _wrapped(cast(Environment, family.make(name, own)), settings)
+    return cast(AnyEnv, vary(env, varied, f"{env_id} setting", known))
+
+
+def _from_own_id(
+    env_id: str, settings: dict[str, Any], inherited: dict[str, Any]
+) -> tuple[AnyEnv, dict[str, Any]]:
+    creator = Creator(env_id)
+    arguments, others = creator.split(settings, COMMON_SETTINGS)
+    env = creator.build(arguments, _is_host)
+    built, others = _from_code(env, others, inherited, f"{env_id} setting", creator.settings)
+    return built, arguments | others
+
+
+def _on_host(make: Callable[[dict[str, Any]], Any], settings: dict[str, Any]) -> HostEnv:
+    """Builds a Python environment from all settings but those that jaxrl applies around it."""
+    others = dict(settings)
+    length = read_value(HISTORY, others.pop(HISTORY, 1), int, SIZE)
+    if drawn := [name for name in others if name.startswith(f"{RANDOMIZE}.")]:
+        raise InputError(f"{drawn[0]} needs a pure-JAX environment; draw it in your own reset")
+    env: HostEnv = make(others)
+    return HostHistory(env, length) if length > 1 else env
 
 
 def _from_code(
-    env: Any, settings: dict[str, Any], inherited: dict[str, Any]
+    env: Any,
+    settings: dict[str, Any],
+    inherited: dict[str, Any],
+    owner: str = "setting for an environment object",
+    arguments: Collection[str] = (),
 ) -> tuple[AnyEnv, dict[str, Any]]:
-    """From an object or a function, and with the settings that it was built with."""
+    """From an object or a function, and with the settings that it was built with.
+
+    `owner` and the names of the `arguments` that its ID takes are for errors.
+    """
     make = None
     if _is_factory(env):
         function = env
@@ -185,20 +266,19 @@ def _from_code(
     if make is None or isinstance(env, VectorEnv):
         inherited = {name: value for name, value in inherited.items() if name != "workers"}
     if gym.is_gymnasium(env):
-        settings = _among(HostOptions.names(), inherited) | settings
-        return gym.adapt(env, make, settings), settings
+        settings = _among([*HostOptions.names(), HISTORY], inherited) | settings
+        return _on_host(lambda given: gym.adapt(env, make, given), settings), settings
     if _is_host(env):
-        settings = _among(pettingzoo.OPTIONS, inherited) | settings
-        return pettingzoo.adapt(env, make, settings), settings
+        settings = _among([*pettingzoo.OPTIONS, HISTORY], inherited) | settings
+        return _on_host(lambda given: pettingzoo.adapt(env, make, given), settings), settings
     modules = [base.__module__ for base in type(env).__mro__]
     adapter = next((_PHYSICS[module] for module in modules if module in _PHYSICS), None)
-    known = [*_WRAPPERS, KERNEL] if adapter else _WRAPPERS
-    refuse_unknown("setting for an environment object", settings, known)
-    compiled = (
-        adapter(env, (inherited | settings).get(KERNEL, True)) if adapter else _from_object(env)
-    )
+    known = [*_WRAPPERS, *([KERNEL, playground.NACONMAX] if adapter else [])]
+    compiled = adapter(env, inherited | settings) if adapter else _from_object(env)
     settings = _missing_wrappers(compiled, inherited) | settings
-    return _wrapped(compiled, settings), settings
+    varied = {name: value for name, value in settings.items() if name not in known}
+    others = [*known, *arguments, RANDOMIZE]
+    return vary(_wrapped(compiled, settings), varied, owner, others), settings
 
 
 def _is_host(env: Any) -> bool:
@@ -228,7 +308,8 @@ def _wrapped(env: Environment, settings: dict[str, Any]) -> Environment:
         settings = {"action_repeat": env.action_repeat} | settings
     for name, wrapper in _WRAPPERS.items():
         if name in settings:
-            env = wrapper(env, read_value(name, settings[name], int, SIZE))
+            count = read_value(name, settings[name], int, SIZE)
+            env = env if (name, count) == (HISTORY, 1) else wrapper(env, count)
         time_limit(env)
     return env
 

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxrl.core.errors import InputError
+from jaxrl.core.observations import describe_misfit
 from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import Settings
 from jaxrl.envs.brax_family import backend_of
+from jaxrl.envs.history import History
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.wrappers import steps_per_action, unwrapped
+from jaxrl.envs.wrappers import find_wrapper, steps_per_action, unwrapped
 from jaxrl.ops.trees import named_leaves
 
 # The least that Python takes for a copy with its spaces and its generator.
@@ -62,7 +64,16 @@ def traits(env: Environment | HostEnv) -> Traits:
         settings |= params.as_dict()
     # An action that is repeated around the stack moves it on by several frames.
     stacked_frames = getattr(inner, "stacked_frames", 0) if steps_per_action(env) == 1 else 0
+    if history := find_wrapper(env, History):
+        is_repeated = steps_per_action(env) > steps_per_action(history)
+        stacked_frames = 0 if is_repeated else history.stacking.stacked_frames
     return Traits(getattr(inner, "has_costly_steps", False), stacked_frames, settings)
+
+
+def explain_misfit(env: Any, value: Any) -> str:
+    """The error message for what a compiled step has reported as `MISFIT`."""
+    explain = getattr(unwrapped(env), "explain_misfit", None)
+    return str(explain(value)) if explain else describe_misfit(value, env.spec)
 
 
 def require_jax(env: Environment | HostEnv, needed_by: str, remedy: str) -> Environment:

@@ -1,12 +1,14 @@
 """Environments that change another."""
 
-from typing import Any
+import copy
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
+from jaxrl.core.reward_terms import reward_terms
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.envs.checked import checked_step, time_limit
 from jaxrl.ops.trees import select
@@ -30,10 +32,43 @@ class Wrapper(Environment):
         inner: Any = self.env
         return inner.set_goal(state, goal, params)
 
+    def unwrap(self, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        """The state and the parameters as `env` gets them."""
+        return state, params
+
+
+AnyWrapper = TypeVar("AnyWrapper", bound=Wrapper)
+
 
 def unwrapped(env: Environment) -> Environment:
     """The environment inside all wrappers."""
     return unwrapped(env.env) if isinstance(env, Wrapper) else env
+
+
+def unwrapped_state(env: Environment, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    """The state and the parameters as the environment inside all wrappers gets them."""
+    if not isinstance(env, Wrapper):
+        return state, params
+    return unwrapped_state(env.env, *env.unwrap(state, params))
+
+
+def find_wrapper(env: object, kind: type[AnyWrapper]) -> AnyWrapper | None:
+    """The outermost wrapper of a kind, around any environment."""
+    if isinstance(env, kind):
+        return env
+    return find_wrapper(env.env, kind) if isinstance(env, Wrapper) else None
+
+
+def without_wrapper(env: Any, kind: type[Wrapper]) -> Any:
+    """Any environment without its wrappers of a kind, which must keep the spec and `params`."""
+    if find_wrapper(env, kind) is None:
+        return env
+    inner = without_wrapper(env.env, kind)
+    if isinstance(env, kind):
+        return inner
+    changed = copy.copy(env)
+    changed.env = inner
+    return changed
 
 
 def steps_per_action(env: Environment) -> int:
@@ -53,7 +88,7 @@ class TimeLimit(Wrapper):
 class ActionRepeat(Wrapper):
     """Repeats each action for `repeat` steps, or to the episode's end, and sums the rewards.
 
-    The `info` is that of the last step taken.
+    The `info` is that of the last step taken, except that reward terms are summed too.
     """
 
     def __init__(self, env: Environment, repeat: int) -> None:
@@ -76,9 +111,11 @@ class ActionRepeat(Wrapper):
             state, last = so_far
             state, outcome = checked_step(self.env, state, action, key, params)
             fresh = jax.tree.map(zero_if, last.terminated, outcome.reward)
+            terms = {name: last.info[name] + x for name, x in reward_terms(outcome.info).items()}
             outcome = outcome._replace(
                 reward=jax.tree.map(jnp.add, last.reward, fresh),
                 terminated=jax.tree.map(jnp.logical_or, last.terminated, outcome.terminated),
+                info={**outcome.info, **terms},
             )
             is_over = jnp.array(jax.tree.leaves(last.terminated)).all() | last.truncated
             return select(is_over, so_far, (state, outcome)), None

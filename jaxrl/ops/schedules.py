@@ -1,4 +1,4 @@
-"""Factors on the learning rate, as functions of a run's progress."""
+"""Factors on a hyperparameter, as functions of a run's progress."""
 
 from typing import Literal
 

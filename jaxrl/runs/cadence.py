@@ -30,6 +30,11 @@ class Cadence:
         """The step of the next evaluation."""
         return self._next_mark(logged, self.eval_every(logged))
 
+    @property
+    def evaluates_early(self) -> bool:
+        """Whether there are evaluations before the end. One of them is then at step 0."""
+        return self.next_evaluation(logged=0) < self._settings.steps
+
     def next_row(self, logged: int) -> int:
         """The step of the next row. Every evaluation has one."""
         usual = plan.default_log_every(self._loop, self._horizon(logged))

@@ -110,7 +110,7 @@ class RunOutput:
 
     @functools.cached_property
     def _goal_map(self) -> GoalMap:
-        return GoalMap(self.config, self.env)
+        return GoalMap(self.config, self.config.eval_env(self.env))
 
     def finish(self, agents: AgentState, best: AgentState, progress: Progress) -> Run:
         """Writes the summary, and outside a sweep the picture."""

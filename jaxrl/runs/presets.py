@@ -53,7 +53,7 @@ def chosen_preset(
 ) -> dict[str, Any]:
     """By the setting `preset`: the task's own, none, or that of the task which it names.
 
-    Another task lends all but the settings of its environment.
+    Another task lends all but the settings of its environment, and a family those for the device.
     """
     try:
         wants_own = read_value("preset", choice, bool)
@@ -64,6 +64,8 @@ def chosen_preset(
             return {}
         return _for_head(preset(algorithm, env_id, settings), settings) | physics(env_id)
     by_task, choice = _by_task(algorithm), str(choice)
+    if choice.endswith(":*") and (of_family := preset(algorithm, choice)):
+        by_task[choice] = of_family
     found = by_task.get(full_id(choice), by_task.get(choice))
     if found is None:
         raise unknown_name(f"{algorithm} preset", choice, [*by_task, "true", "false"])

@@ -36,6 +36,7 @@ class Progress:
         machine: The `device`, its numbers, and the package `versions` that trained last.
         backend: That of Brax's physics, if the environment has it.
         physics: Whether a kernel or XLA ran Brax's or Playground's physics last, and why.
+        eval_model: Whether a randomised run is evaluated `nominal` or `randomized`.
         reports_success: Whether the environment has ever done so.
         env_statistics: Those of a Python environment's normalising wrappers, if it has any.
         best_env_statistics: The same at the best evaluations.
@@ -57,6 +58,7 @@ class Progress:
     machine: dict[str, Any] = dataclasses.field(default_factory=dict)
     backend: str | None = None
     physics: str | None = None
+    eval_model: str | None = None
     reports_success: bool = False
     env_statistics: list[Statistics] = dataclasses.field(default_factory=list)
     best_env_statistics: list[Statistics] = dataclasses.field(default_factory=list)
@@ -80,6 +82,11 @@ class Progress:
         progress.scores = {name: with_nan(values) for name, values in stored["scores"].items()}
         progress.best_eval_return = with_nan(stored["best_eval_return"])
         return progress
+
+    @property
+    def is_at_start(self) -> bool:
+        """Whether nothing has been trained or evaluated."""
+        return self.steps == 0 and self.evaluated_steps is None
 
     @property
     def diverged_seeds(self) -> list[int]:
@@ -159,6 +166,7 @@ class Progress:
             "env": config.env_id,
             **({"backend": self.backend} if self.backend else {}),
             **({"physics": self.physics} if self.physics else {}),
+            **({"eval_model": self.eval_model} if self.eval_model else {}),
             "seeds": list(config.run.seeds),
             "steps": self.steps,
             "finished": self.is_finished(config),

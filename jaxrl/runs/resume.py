@@ -13,11 +13,12 @@ from jaxrl.core.interrupts import interruptible
 from jaxrl.envs.registry import AnyEnv, EnvLike
 from jaxrl.runs.config import Config, resolve_changes
 from jaxrl.runs.execute import finish_runs, train_runs
+from jaxrl.runs.loading import load
 from jaxrl.runs.logs.rows import read_rows
 from jaxrl.runs.output import Callback, RunOutput
 from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.progress import CALLBACK
-from jaxrl.runs.run import Run, load
+from jaxrl.runs.run import Run
 from jaxrl.runs.runner import Runner
 from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint, oldest_first, read_newest, tidy
 from jaxrl.runs.storage.folder import RunFolder
@@ -29,10 +30,10 @@ from jaxrl.training.sharding import still_available
 # Settings that a resume cannot change, beside the agent's `network_settings` and the environment's.
 _FIXED = (
     "seed", "num_seeds", "num_envs", "update_every", "init_from", "replay_from", "eval_agents",
-    "stacked_frames",
+    "eval_randomized", "stacked_frames",
 )  # fmt: skip
 # They say how the environment is computed, and not what it is.
-_CHANGE_NO_TASK = (f"{ENV_PREFIX}workers", f"{ENV_PREFIX}kernel")
+_CHANGE_NO_TASK = (f"{ENV_PREFIX}workers", f"{ENV_PREFIX}kernel", f"{ENV_PREFIX}naconmax")
 _START_ANEW = "start a new run with --init-from"
 
 
@@ -92,6 +93,8 @@ def resume_with(
         if not is_restored:
             runner.plan_start()
         output.rows = read_rows(folder.metrics, config.run.seeds, until=so_far.logged_steps)
+        if so_far.is_at_start:
+            output.rows = []
         if (output.rows[-1]["steps"] if output.rows else 0) < so_far.logged_steps:
             warnings.warn(f"{folder.metrics} has lost rows, so the logs have a gap", stacklevel=3)
         is_done = so_far.is_finished(config)
@@ -139,11 +142,12 @@ def _change(stored: Config, settings: dict[str, Any]) -> tuple[Config, dict[str,
         is_of_env = name.startswith(ENV_PREFIX) and name not in _CHANGE_NO_TASK
         if is_of_env or name in (*_FIXED, *agent.network_settings):
             raise InputError(f"{name} cannot change within a run; {_START_ANEW}")
-    is_new_plan = {"steps", "learning_rate_decay"} & changes.keys()
-    if is_new_plan and "schedule_steps" not in settings and plan.stops_learning(agent, run.steps):
+    is_new_plan = {"steps", *agent.halting_schedules} & changes.keys()
+    schedule = plan.stops_learning(agent, run.steps)
+    if is_new_plan and "schedule_steps" not in settings and schedule:
         raise InputError(
-            f"the learning rate decays to 0 at step {agent.schedule_steps:,.0f}; to learn beyond "
-            f"it, set schedule_steps={run.steps} or learning_rate_decay=none"
+            f"{plan.annealed_by(schedule)} decays to 0 at step {agent.schedule_steps:,.0f}; to "
+            f"learn beyond it, set schedule_steps={run.steps} or {schedule}=none"
         )
     return config, changes
 

@@ -1,31 +1,32 @@
 """A run's result, fresh from training or opened from its folder."""
 
 import copy
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax
 import numpy as np
 
-from jaxrl.agents.base import Agent
 from jaxrl.agents.multi.match import Match, MatchState
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.interrupts import interruptible
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import check_compatible
-from jaxrl.core.values import SEED, read_path, read_value
+from jaxrl.core.types import PyTree
+from jaxrl.core.values import SEED, or_default, read_path, read_value
 from jaxrl.envs.brax_family import backend_of
 from jaxrl.envs.host.normalizers import Statistics
+from jaxrl.envs.model_fields import RANDOMIZATION_FN
+from jaxrl.envs.randomization import RANDOMIZE, is_randomization, is_randomized, model_name
 from jaxrl.envs.registry import AnyEnv, EnvLike, remake_env
 from jaxrl.ops.trees import take
-from jaxrl.runs.config import Config
-from jaxrl.runs.logs.rows import Row, as_metrics, read_rows
+from jaxrl.runs.config import Config, read_env_settings
+from jaxrl.runs.grid import GridScores, read_grid, score_grid
+from jaxrl.runs.logs.rows import Row, as_metrics
 from jaxrl.runs.policy import Policy, check_normalizers, standardizing
 from jaxrl.runs.progress import Progress
-from jaxrl.runs.storage.checkpoint import Checkpoint, read_newest
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.storage.replay_file import export_replay
 from jaxrl.runs.stored_config import encode_config
@@ -33,7 +34,7 @@ from jaxrl.runs.views.curves import draw
 from jaxrl.runs.views.experiments import History
 from jaxrl.runs.views.goal_map import GoalMap
 from jaxrl.runs.views.html import run_page
-from jaxrl.runs.views.recording import Recording, record
+from jaxrl.runs.views.recording import Format, Recording, record
 from jaxrl.training import scores
 from jaxrl.training.evaluate import evaluate_population, evaluation_key, rate_seeds
 from jaxrl.training.footprint import check_episodes_fit
@@ -69,43 +70,55 @@ class Run:
     ) -> None:
         self._config = config
         self._env = env
-        self._folder = folder
         self._best_state = best_state
-        self._is_best = False
-        self._progress = progress
         self.agent = config.agent
         self.agent_state = jax.device_put(agent_state)
+        self._describe(config, encode_config(config), progress, rows, folder)
+
+    def _describe(
+        self,
+        config: Config,
+        stored: dict[str, Any],
+        progress: Progress,
+        rows: Sequence[Row],
+        folder: RunFolder | None,
+    ) -> None:
+        """Sets all that needs no agent."""
+        self._title = config.title
+        self._folder = folder
+        self._is_best = False
+        self._guests: tuple[str, ...] = ()
+        self._progress = progress
         self.seeds = list(config.run.seeds)
-        self.config = encode_config(config)
+        self.config = stored
         self.metrics = as_metrics(rows, self.seeds)
         self.summary = progress.summary(config)
         self.path = folder.path if folder else None
 
     def __repr__(self) -> str:
-        if isinstance(self.agent, Match):
-            return (
-                f"<Run: {self._config.title}, another run playing {', '.join(self.agent.guests)}>"
-            )
+        if self._guests:
+            return f"<Run: {self._title}, another run playing {', '.join(self._guests)}>"
         name = "best_eval_return" if self._is_best else "eval_return"
         return (
-            f"<Run: {self._config.title}, {self.summary['steps']:,} steps, {len(self.seeds)} "
+            f"<Run: {self._title}, {self.summary['steps']:,} steps, {len(self.seeds)} "
             f"seed(s), {'best ' if self._is_best else ''}return {np.mean(self.summary[name]):.1f}>"
         )
 
     def _repr_html_(self) -> str | None:
-        if isinstance(self.agent, Match):
+        if self._guests:
             return None
         folder = self._folder.given if self._folder else None
-        return run_page(self._config.title, folder, self.summary, self.config, self.plot())
+        return run_page(self._title, folder, self.summary, self.config, self.plot())
 
     def best(self) -> Self:
         """This run with each seed's agent as it was at its highest evaluation."""
         if np.isnan(self.summary["best_eval_return"]).all():
             raise InputError("the run has no best policy, since no evaluation has given a return")
-        if isinstance(self.agent, Match):
+        if self._guests:
             raise InputError("take the best of each run first, as in a.best().against(b.best(), …)")
+        state = jax.device_put(self._best_state)
         best = copy.copy(self)
-        vars(best).update(agent_state=jax.device_put(self._best_state), _is_best=True)
+        vars(best).update(agent_state=state, _is_best=True)
         return best
 
     def against(self, other: "Run", agents: str | Sequence[str]) -> Self:
@@ -130,6 +143,7 @@ class Run:
         match = copy.copy(self)
         match.agent = Match(home=self.agent, guest=other.agent, guests=tuple(sorted(guests)))
         match.agent_state = MatchState(own.spec, own.normalizer, (own, theirs))
+        vars(match).update(_guests=match.agent.guests)
         return match
 
     def policy(self, seed: int | None = None) -> Policy:
@@ -141,9 +155,15 @@ class Run:
         statistics = self._env_statistics[index]
         return Policy(*standardizing(self.agent, state, statistics, self._progress.standardization))
 
-    def make_env(self) -> Any:
-        """The environment that the run trained on, with its settings."""
-        return self._choose_env(None)
+    def make_env(self, **changes: Any) -> Any:
+        """The environment that the run trained on, with its settings, of which some may change."""
+        if not changes:
+            self._env = self._config.make_env() if self._env is None else self._env
+            return self._env
+        changes = read_env_settings(changes)
+        if self._config.env_id is None and self._env is not None:
+            return remake_env(self._env, changes, {})
+        return self._config.make_env(**changes)
 
     def evaluate(
         self,
@@ -152,6 +172,7 @@ class Run:
         explore: bool = False,
         env: EnvLike = None,
         eval_seed: int = 0,
+        randomized: bool | None = None,
     ) -> np.ndarray:
         """Plays whole episodes, and returns their `[seed, episode]` returns.
 
@@ -163,8 +184,11 @@ class Run:
             env: Another environment, with the same actions and shape of observations. Unless
                 `make_env` gave it its own, it gets the run's time limit and action repeat.
             eval_seed: Chooses the initial states. 0 gives those that training scored on.
+            randomized: Whether domain randomisation is on. Default: as `eval_randomized` says, or
+                as another `env` has it.
         """
-        return np.array(self._play(episodes, explore, self._choose_env(env), eval_seed).returns)
+        chosen = self._choose_env(env, randomized)
+        return np.array(self._play(chosen, None, episodes, explore, eval_seed)[0].returns)
 
     def score(
         self,
@@ -173,18 +197,52 @@ class Run:
         explore: bool = False,
         env: EnvLike = None,
         eval_seed: int = 0,
+        randomized: bool | None = None,
     ) -> dict[str, Any]:
         """Like `evaluate`, but returns what `jaxrl eval --json` prints, such as `mean_return`."""
-        chosen = self._choose_env(env)
-        result = self._play(episodes, explore, chosen, eval_seed)
-        if self._progress.reports_success and chosen is self._env:
+        chosen = self._choose_env(env, randomized)
+        (result,) = self._play(chosen, None, episodes, explore, eval_seed)
+        if self._progress.reports_success and self._is_own(env):
             result = scores.with_failures(result)
         how = {"seeds": self.seeds, "episodes": result.returns.shape[1], "explore": explore}
-        if isinstance(self.agent, Match):
-            how["other_run_plays"] = list(self.agent.guests)
+        if self._guests:
+            how["other_run_plays"] = list(self._guests)
         if backend := backend_of(chosen):
             how["backend"] = backend
+        if self._progress.eval_model or is_randomized(chosen):
+            how["eval_model"] = model_name(chosen)
         return scores.report(result) | how | {"best": self._is_best}
+
+    def evaluate_grid(
+        self,
+        grid: Mapping[str, Any],
+        episodes: int | None = None,
+        *,
+        explore: bool = False,
+        eval_seed: int = 0,
+        randomized: bool | None = None,
+    ) -> GridScores:
+        """Evaluates on every combination of some of the environment's settings.
+
+        Args:
+            grid: The values by setting, as in `{"env.body_mass": [0.5, 1, 2]}`.
+            episodes: Per seed and point. All points have the same initial states.
+            explore: As for `evaluate`.
+            eval_seed: As for `evaluate`.
+            randomized: As for `evaluate`. A grid over `env.randomize.NAME` is always randomised.
+        """
+        points = read_grid(grid)
+
+        def build(**changes: Any) -> AnyEnv:
+            return self._checked(self._own_env(randomized, **changes))
+
+        def play(env: AnyEnv, params: Sequence[PyTree] | None) -> list[EvalResult]:
+            models.add(model_name(env))
+            return self._play(env, params, episodes, explore, eval_seed)
+
+        models: set[str] = set()
+        rows = score_grid(points, self._config.env_id, build, play)
+        return GridScores(f"{self._title}, {' and '.join(sorted(models))} model", rows)
 
     def success_rates(
         self, goals: Any, episodes: int = 1, *, explore: bool = False, eval_seed: int = 0
@@ -217,16 +275,21 @@ class Run:
         explore: bool = False,
         env: EnvLike = None,
         eval_seed: int = 0,
+        randomized: bool | None = None,
+        format: Format | None = None,
     ) -> Recording:
-        """Records a seed's first evaluation episode: a GIF, or Brax's HTML viewer.
+        """Records a seed's first evaluation episode, which shows itself in a notebook.
 
-        It shows itself in a notebook, and is saved if a path is given.
+        It is saved if a path is given. The `format` is "mp4", "gif", or for Brax and Playground
+        "html", an interactive page. Default: that of the path, or else "html" or "gif".
         """
         index, eval_seed = self._index(seed), read_value("eval_seed", eval_seed, int, SEED)
         state, key = take(self.agent_state, index), evaluation_key(self.seeds[index], eval_seed)
         statistics = self._env_statistics[index : index + 1]
-        chosen = self._choose_env(env)
-        return record(self.agent, state, chosen, key, statistics, explore=explore, path=path)
+        chosen = self._choose_env(env, randomized)
+        return record(
+            self.agent, state, chosen, key, statistics, explore=explore, path=path, format=format
+        )
 
     def save_replay(self, path: str | Path, *, seed: int | None = None) -> int:
         """Writes a seed's replay buffer to a new `.npz` file, and returns its length."""
@@ -246,73 +309,60 @@ class Run:
             )
         return 0 if seed is None else self.seeds.index(seed)
 
-    def _choose_env(self, other: EnvLike) -> AnyEnv:
-        env: AnyEnv
-        if other is None or self._config.is_own_id(other):
-            env = self._env = self._config.make_env() if self._env is None else self._env
-        else:
-            env = remake_env(other, {}, inherited=self._config.env_settings)
+    def _is_own(self, env: EnvLike) -> bool:
+        return env is None or self._config.is_own_id(env)
+
+    def _choose_env(self, other: EnvLike, randomized: bool | None = None) -> AnyEnv:
+        if self._is_own(other):
+            return self._checked(self._own_env(randomized))
+        env = remake_env(other, {}, inherited=self._config.env_settings)
+        return self._checked(env if randomized is None else self._config.eval_env(env, randomized))
+
+    def _own_env(self, randomized: bool | None, **changes: Any) -> AnyEnv:
+        """As it is evaluated. A change to the randomisation asks for it."""
+        config = self._config
+        if randomized is None and any(map(is_randomization, changes)):
+            env: AnyEnv = self.make_env(**changes)
+            return env
+        # The nominal model does without a function that the folder could not hold.
+        is_built = self._env is None or bool(changes)
+        is_lost = RANDOMIZATION_FN in config.lost_env_settings
+        if is_built and is_lost and not or_default(randomized, config.run.eval_randomized):
+            changes |= {RANDOMIZE: False, RANDOMIZATION_FN: None}
+        return config.eval_env(self.make_env(**changes), randomized)
+
+    def _checked(self, env: AnyEnv) -> AnyEnv:
         check_compatible(self.agent_state.spec, env.spec, "the run's networks")
         check_normalizers(self._env_statistics, env, "the run's networks")
         return env
 
     @interruptible
     def _play(
-        self, episodes: int | None, explore: bool, chosen: AnyEnv, eval_seed: int
-    ) -> EvalResult:
+        self,
+        env: AnyEnv,
+        params: Sequence[PyTree] | None,
+        episodes: int | None,
+        explore: bool,
+        eval_seed: int,
+    ) -> list[EvalResult]:
+        """A `[seed, episode]` result for each of `params`, or one with the environment's own."""
         episodes = self._config.run.eval_episodes if episodes is None else episodes
-        check_episodes_fit(self.agent, self.agent_state, chosen, episodes, seeds=len(self.seeds))
+        count = len(self.seeds)
+        seeds = self.seeds * (len(params) if params else 1)
+        states = self.agent_state
+        if params:
+            states = take(states, np.arange(len(seeds)) % count)
+        check_episodes_fit(self.agent, states, env, episodes, seeds=len(seeds))
+        by_member = params and [each for each in params for _ in self.seeds]
         result = evaluate_population(
-            Population.of(self.agent, self.seeds),
-            self.agent_state,
-            chosen,
+            Population.varying([self.agent] * len(seeds), seeds, (), by_member),
+            states,
+            env,
             episodes,
             explore=explore,
             eval_seed=read_value("eval_seed", eval_seed, int, SEED),
             copies=self._config.run.num_envs,
             env_statistics=self._env_statistics,
         )
-        return scores.as_scored(result, chosen.spec, self._config.run.eval_agents)
-
-
-@interruptible
-def load(path: str | Path, *, agent: Agent[Any] | None = None, env: EnvLike = None) -> Run:
-    """Opens a run at its newest whole checkpoint, whether it is finished, stopped or under way.
-
-    The folder holds data only, so code of your own must be handed in again.
-
-    Args:
-        path: The folder.
-        agent: For a run with your own modules, optimiser or agent class: an agent that has them.
-            All other settings come from the folder.
-        env: For `evaluate` on a run with your own environment. A policy needs none.
-    """
-    folder = RunFolder(path)
-    config, spec = folder.read_config(agent), folder.read_spec()
-    built_env: Any = None if env is None else config.make_env(env)
-    if not isinstance(env, str | None):
-        missing = config.settings_missing_in(built_env)
-        if built_env.spec.max_episode_steps != spec.max_episode_steps:
-            missing.append(f"a time limit of {spec.max_episode_steps} actions")
-        if missing:
-            warnings.warn(
-                f"the run had {' and '.join(missing)}, which the environment given as env= does "
-                "not show, and cannot be given",
-                stacklevel=2,
-            )
-
-    def init_all() -> AgentState:
-        keys = jax.random.split(jax.random.key(0), config.run.num_seeds)
-        states: AgentState = jax.vmap(lambda key: config.agent.init(key, spec))(keys)
-        return states
-
-    def read(checkpoint: Checkpoint) -> Run:
-        remedy = "pass the networks and optimiser that the run was trained with"
-        stored = checkpoint.restore({"state": {"agent": like}, "best": like}, remedy)
-        progress = checkpoint.progress
-        rows = read_rows(folder.metrics, config.run.seeds, until=progress.logged_steps)
-        last, best = stored["state"]["agent"], stored["best"]
-        return Run(config, built_env, last, best, progress, rows, folder)
-
-    like = jax.eval_shape(init_all)
-    return read_newest(folder, read)
+        result = scores.as_scored(jax.device_get(result), env, self._config.run.eval_agents)
+        return [take(result, slice(first, first + count)) for first in range(0, len(seeds), count)]

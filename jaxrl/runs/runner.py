@@ -16,6 +16,7 @@ from jaxrl.core.errors import EnvError, InputError, RunError
 from jaxrl.core.values import or_default
 from jaxrl.envs.brax_family import backend_of, physics_of
 from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.randomization import is_randomized, model_name
 from jaxrl.envs.registry import AnyEnv
 from jaxrl.envs.traits import traits
 from jaxrl.memory.replay import warn_if_frames_overflow
@@ -148,7 +149,12 @@ class Runner:
         if states.memory is None:
             states = states.replace(memory=host_zeros(shapes.memory))
         spares = host_zeros(shapes.collector.spares)
-        states = states.replace(collector=states.collector.replace(spares=spares))
+        reward_sums = {
+            name: x + np.nan if checkpoint.predates(f"state.collector.reward_sums.{name}") else x
+            for name, x in states.collector.reward_sums.items()
+        }
+        collector = states.collector.replace(spares=spares, reward_sums=reward_sums)
+        states = states.replace(collector=collector)
         self._states = trainer.layout.put(states, trainer.specs)
         self._sums = trainer.empty_sums | stored["tally"]
         self._logged = trainer.layout.put(stored.get("logged", states.agent))
@@ -171,6 +177,8 @@ class Runner:
         progress.compile_seconds += self._tracing_seconds + time.perf_counter() - began
         progress.machine = this_machine(len(trainer.layout.devices))
         progress.backend = backend_of(self.loop.env)
+        if is_randomized(self.loop.env):
+            progress.eval_model = model_name(trainer.eval_env)
         progress.standardization = traits(self.loop.env).standardization
         if physics := physics_of(self.loop.env):
             progress.physics = physics.runs_on()
@@ -212,15 +220,21 @@ class Runner:
     def __iter__(self) -> Iterator[dict[int, Row]]:
         """After each chunk, at least once: a row by index for each running member, or no rows."""
         progress = self.progress
+        is_first = self._cadence.evaluates_early
         try:
             while not self.is_over:
-                if iterations := self._next_length():
+                # So that curves start with the policy that training starts from.
+                is_first = is_first and progress.is_at_start
+                if not is_first and (iterations := self._next_length()):
                     self._run_chunk(iterations)
                 self._read_clock()
-                is_late = self._settings.max_seconds is not None and self._is_late()
-                is_due = is_late or progress.steps >= self._cadence.next_row(progress.logged_steps)
-                if is_due and not self._diverged.all():
+                is_late = (
+                    not is_first and self._settings.max_seconds is not None and self._is_late()
+                )
+                is_due = progress.steps >= self._cadence.next_row(progress.logged_steps)
+                if (is_first or is_late or is_due) and not self._diverged.all():
                     self._waiting.add(self._make_point(is_late))
+                is_first = False
                 # A checkpoint counts on all rows before it being logged.
                 must_save = not self.is_over and self._is_save_due()
                 is_ready = any(distributed.gather(self._waiting.is_ready(self.trainer.eval_batch)))
@@ -313,7 +327,7 @@ class Runner:
         if is_late and is_unfinished:
             progress.stopped_by = "max_seconds"
         next_evaluation = self._cadence.next_evaluation(progress.logged_steps)
-        is_evaluated = is_late or progress.steps >= next_evaluation
+        is_evaluated = is_late or progress.steps == 0 or progress.steps >= next_evaluation
         is_put_off = is_evaluated and self.trainer.eval_batch > 1
         if is_evaluated and not is_put_off:
             with self.signals.at_once():
@@ -383,7 +397,7 @@ class Runner:
 
     def _take_scores(self, result: EvalResult, agents: AgentState, steps: int) -> None:
         progress = self.progress
-        result = as_scored(result, self.loop.env.spec, self._settings.eval_agents)
+        result = as_scored(result, self.loop.env, self._settings.eval_agents)
         progress.reports_success |= result.success is not None
         if progress.reports_success:
             result = with_failures(result)
@@ -447,7 +461,7 @@ def _make_trainer(
     arguments = population, loop, layout, settings.eval_episodes
     if is_host:
         return HostTrainer(*arguments, evaluates_early=bool(settings.eval_every))
-    return Trainer(*arguments, eval_batch)
+    return Trainer(*arguments, eval_batch, config.eval_env(env))
 
 
 def _check_env_params(states: RunState, trainer: Trainer, remedy: str) -> None:

@@ -1,5 +1,6 @@
-"""A run's config and its environment's spec as plain JSON. Nothing here stores or runs code."""
+"""A run's config and its environment's spec as plain JSON. Of code, it holds names only."""
 
+import dataclasses
 import math
 import warnings
 from typing import Any
@@ -22,6 +23,7 @@ from jaxrl.core.spaces import (
     array_spaces,
 )
 from jaxrl.core.spec import EnvSpec
+from jaxrl.envs.own_code import is_own, make_importable
 from jaxrl.runs.config import Config, RunSettings, split_settings
 from jaxrl.runs.presets import ENV_PREFIX
 
@@ -42,17 +44,28 @@ def encode_config(config: Config) -> dict[str, Any]:
     return task | encoded
 
 
+def decode_without_agent(stored: dict[str, Any]) -> Config:
+    """All of a config that needs none of the user's code. Its `agent` is `None`."""
+    _, for_env, for_run = split_settings(stored)
+    algorithm_id = stored["algorithm"] if is_own(stored["algorithm"]) else None
+    lost = tuple(name for name, value in for_env.items() if has_objects(value))
+    agent: Any = None
+    return Config(agent, stored["env"], for_env, RunSettings(**for_run), lost, algorithm_id)
+
+
 def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
     """Rebuilds a config. `agent` supplies the class and the objects that could not be stored."""
-    settings = dict(stored)
-    algorithm, env_id = settings.pop("algorithm"), settings.pop("env")
-    settings.pop("preset", None)
-    for_agent, for_env, for_run = split_settings(settings)
+    config = decode_without_agent(stored)
+    for_agent = split_settings(stored)[0]
+    algorithm, algorithm_id = for_agent.pop("algorithm"), config.algorithm_id
+    del for_agent["env"]
+    for_agent.pop("preset", None)
     objects = [name for name, value in for_agent.items() if isinstance(value, dict)]
-    if not is_known(algorithm) and agent is None:
+    make_importable([algorithm], config.run.import_path)
+    if not (is_known(algorithm) or algorithm_id) and agent is None:
         raise InputError(f"the run used {algorithm}; open it in Python, with one as agent=")
     base = make_agent(algorithm) if agent is None else agent
-    if algorithm_name(base) != algorithm:
+    if not algorithm_id and algorithm_name(base) != algorithm:
         raise InputError(f"the run used {algorithm}, but the agent given is {algorithm_name(base)}")
     if missing := [name for name in objects if getattr(base, name, None) is None]:
         raise InputError(
@@ -63,8 +76,7 @@ def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
         if (given := encode_value(getattr(base, name))) != for_agent[name]:
             warnings.warn(f"the run's {name} was {for_agent[name]}, not {given}", stacklevel=2)
     plain = {name: value for name, value in for_agent.items() if name not in objects}
-    lost = tuple(name for name, value in for_env.items() if has_objects(value))
-    return Config(base.replace(**plain), env_id, for_env, RunSettings(**for_run), lost)
+    return dataclasses.replace(config, agent=base.replace(**plain))
 
 
 def without_objects(
@@ -73,6 +85,8 @@ def without_objects(
     """Drops the stand-ins for objects from a saved config, if the objects are `given` again."""
     objects = [name for name, value in stored.items() if isinstance(value, dict)]
     lost = [name for name in objects if name not in given and getattr(agent, name, None) is None]
+    # The code that such a name imports brings the agent's objects with it.
+    lost = [name for name in lost if name.startswith(ENV_PREFIX) or not is_own(agent)]
     if lost:
         raise InputError(
             f"the config is of a run with your own {' and '.join(lost)}; "

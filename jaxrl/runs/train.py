@@ -52,8 +52,9 @@ def train(
     After `jax.distributed.initialize`, all processes must make the same call.
 
     Args:
-        algorithm: A name that `jaxrl list algorithms` shows, such as "ppo" or "td3+her",
-            which starts from the task's preset; or an agent, which is taken as it is.
+        algorithm: A name that `jaxrl list algorithms` shows, such as "ppo" or "td3+her", or
+            "py:module:Name", which starts from the task's preset; or an agent, which is taken as
+            it is.
         env: An ID such as "Pendulum-v1" or "brax:hopper", or anything else that `make_env` takes.
         config: A TOML, YAML or JSON file of settings, which may also name the two above.
         out: A folder for the run. Without one, nothing is written.

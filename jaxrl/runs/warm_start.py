@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.agents.registry import algorithm_name, make_agent
+from jaxrl.agents.registry import make_agent, stored_name
 from jaxrl.core.errors import InputError
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.values import read_value
@@ -31,7 +31,7 @@ def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, An
     if source is None:
         return {}
     agent = make_agent(algorithm)
-    stored = _stored_config(RunFolder(source), algorithm_name(agent))
+    stored = _stored_config(RunFolder(source), stored_name(algorithm))
     inherited = {name: stored[name] for name in agent.network_settings if name in stored}
     return inherited | ({"random_warmup": False} if "random_warmup" in stored else {})
 

@@ -13,14 +13,15 @@ from jaxrl.core.goals import RelabelRequest, RelabelResult
 from jaxrl.core.multi_agent import GONE, GROUPS, STATUS, MultiAgentSpec
 from jaxrl.core.observations import MISFIT, describe_misfit
 from jaxrl.core.protocols import Environment
-from jaxrl.core.spaces import Dict, array_spaces, zeros
+from jaxrl.core.spaces import array_spaces
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, SUCCESS, PyTree, Transition
-from jaxrl.envs.checked import changed_by_cast, checked_reset, checked_step
+from jaxrl.envs.checked import changed_by_cast, checked_reset, checked_step, example_action
 from jaxrl.envs.goal_rules import relabeller
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
 from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
-from jaxrl.envs.wrappers import unwrapped
+from jaxrl.envs.traits import explain_misfit
+from jaxrl.envs.wrappers import unwrapped, unwrapped_state
 from jaxrl.networks.inputs import dotted, part_at
 from jaxrl.ops.trees import named_floats, take
 from jaxrl.testing.demands import are_equal, failing_on, require, require_pure
@@ -70,10 +71,9 @@ def _check_host(env: Any, steps: int) -> Transition:
 def _check_compiled(env: Environment, steps: int) -> Transition:
     key, spec, inner = jax.random.key(0), env.spec, unwrapped(env)
     reset, step = (functools.partial(each, env) for each in (checked_reset, checked_step))
-    actions = Dict(spec.action_spaces) if isinstance(spec, MultiAgentSpec) else spec.action_space
     require_pure("reset", reset, key, env.params)
     start, _ = jax.eval_shape(reset, key, env.params)
-    require_pure("step", step, start, zeros(actions), key, env.params)
+    require_pure("step", step, start, example_action(spec), key, env.params)
 
     for values, is_changed in jax.jit(
         lambda: changed_by_cast(env, env.reset(key, env.params)[1])
@@ -81,7 +81,7 @@ def _check_compiled(env: Environment, steps: int) -> Transition:
         require(~is_changed, describe_misfit(values.ravel()[is_changed.argmax()], spec))
     played, sums = play_compiled(env, steps)
     if MISFIT in sums:
-        require(not sums[MISFIT].any, describe_misfit(sums[MISFIT].value(), spec))
+        require(not sums[MISFIT].any, explain_misfit(env, sums[MISFIT].value()))
     require(played.valid, "the environment gives infinity or NaN, as an observation or a reward")
     if hasattr(inner, "set_goal"):
         require(
@@ -94,7 +94,7 @@ def _check_compiled(env: Environment, steps: int) -> Transition:
         state, _ = jax.device_get(jax.jit(reset)(key, env.params))
         # An adapter may say that this task of its family cannot be drawn.
         with contextlib.suppress(InputError):
-            picture = np.asarray(inner.render(state, env.params))
+            picture = np.asarray(inner.render(*unwrapped_state(env, state, env.params)))
             require(
                 picture.dtype == np.uint8 and picture.shape[2:] == (3,),
                 "render must return a [height, width, 3] uint8 image",

@@ -14,16 +14,20 @@ from jaxrl.core.counters import Clock
 from jaxrl.core.errors import InputError
 from jaxrl.core.observations import MISFIT
 from jaxrl.core.protocols import Environment
+from jaxrl.core.reward_terms import reward_terms
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, Key, PyTree, Transition
+from jaxrl.envs.checked import checked_step, example_action
 from jaxrl.envs.vector import VectorEnv
 from jaxrl.ops import replicas
-from jaxrl.ops.trees import select, zero_unless
+from jaxrl.ops.trees import select, take, zero_unless
 from jaxrl.training.metrics import Count, Mean, MetricSums, maximum, minimum
 from jaxrl.training.scores import split_returns
 from jaxrl.training.spares import Spares, Stock, for_run, initial_spares
 
 SUCCESS_RATE = "success_rate"
+# Before the name of a reward term.
+EPISODE_SUM = "episode_sum/"
 # Beyond the indices of all environments, whose keys derive from the same one.
 _GOAL_STREAM = 2**31 - 1
 
@@ -31,7 +35,8 @@ _GOAL_STREAM = 2**31 - 1
 class CollectorState(struct.PyTreeNode):
     """The step count, and `[env]` arrays. A Python environment has only the first two.
 
-    With `spares`, `restarts` counts each environment's episodes after its first.
+    With `spares`, `restarts` counts each environment's episodes after its first. `reward_sums` has
+    the sum of each reward term over the episode so far, or NaN where that is not known.
     """
 
     steps: Clock
@@ -41,6 +46,7 @@ class CollectorState(struct.PyTreeNode):
     carry: PyTree = None
     restarts: Any = None
     spares: Spares | None = None
+    reward_sums: dict[str, jax.Array] = struct.field(default_factory=dict)
 
 
 # The collector's next state, the `[time, env]` transitions, and their metrics.
@@ -70,6 +76,7 @@ class Collector:
             episodes=envs.reset(key, params, goals),
             carry=agent.init_carry(envs.num_envs, envs.spec),
         )
+        state = state.replace(reward_sums=_no_rewards(envs, state))
         spares = initial_spares(envs, params, self._num_envs)
         if spares is None:
             return state
@@ -113,6 +120,8 @@ class Collector:
                 state.episodes, action, step_key, state.params
             )
             state = _restart(envs, state.replace(episodes=episodes), ended, reset_key, goals)
+            terms = reward_terms(report["info"])
+            report["reward_sums"] = jax.tree.map(jnp.add, state.reward_sums, terms)
             running_return = agent.gamma * state.running_return + transition.reward
             success = _success(report["info"]) if agent.chooses_goals else None
             extras, running_return, success = zero_unless(
@@ -125,6 +134,7 @@ class Collector:
                 steps=state.steps.add(self._num_envs),
                 carry=select(ended, fresh_carry, carry),
                 running_return=zero_unless(~ended, running_return),
+                reward_sums=zero_unless(~ended, report["reward_sums"]),
             )
             return state, (transition, report)
 
@@ -138,7 +148,22 @@ class Collector:
             sums[MISFIT] = maximum(misfits, ~jnp.isneginf(misfits))
         for name, (values, counts) in info_metrics(info, transitions.valid, finished).items():
             sums[name] = Mean.of(values, counts)
+        for name, totals in report["reward_sums"].items():
+            sums[EPISODE_SUM + name] = Mean.of(totals, finished & ~jnp.isnan(totals))
         return state, transitions, sums
+
+
+def _no_rewards(envs: VectorEnv, state: CollectorState) -> dict[str, jax.Array]:
+    """Zeros for each reward term that a step reports."""
+
+    def terms(state: PyTree, params: PyTree) -> dict[str, jax.Array]:
+        state, params = take((state, params), 0)
+        _, outcome = checked_step(envs.env, state, example_action(envs.spec), key, params)
+        return reward_terms(outcome.info)
+
+    key = jax.random.key(0)
+    names = jax.eval_shape(terms, state.episodes.state, state.params)
+    return dict.fromkeys(names, jnp.zeros(envs.num_envs, jnp.float32))
 
 
 def _restart(

@@ -15,6 +15,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.goals import read_goals
 from jaxrl.core.observations import MISFIT
 from jaxrl.core.protocols import Environment
+from jaxrl.core.reward_terms import reward_terms
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.types import SUCCESS, Key, PyTree
 from jaxrl.core.values import SIZE, read_value
@@ -25,7 +26,7 @@ from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
 from jaxrl.envs.vector import Episodes, VectorEnv, is_valid
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
-from jaxrl.ops.trees import merge_leading_axes, select, take
+from jaxrl.ops.trees import merge_leading_axes, select, take, zero_unless
 from jaxrl.training.footprint import check_episodes_fit
 from jaxrl.training.host.evaluate import play_on_host
 from jaxrl.training.population import Population, over_seeds
@@ -59,7 +60,7 @@ def evaluate(
     It changes no statistic, and on a pure-JAX environment it works under `jit` and `vmap`. Actions
     are deterministic, or with `explore` drawn as in training. The return of several agents is their
     mean. An episode that gives infinity or NaN is played again from another initial state; if that
-    happens five times, its return is NaN.
+    happens five times, its return is NaN. A randomised `env` stays randomised.
     """
     built = make_env(env)
     check_compatible(state.spec, built.spec, "the agent's networks")
@@ -67,7 +68,7 @@ def evaluate(
     if not isinstance(built, HostEnv):
         result = play(agent, state, built, key, episodes, explore)
         if result.misfits is not None:
-            jax.debug.callback(functools.partial(refuse_misfits, built.spec), result.misfits)
+            jax.debug.callback(functools.partial(refuse_misfits, built), result.misfits)
         return jnp.asarray(result.returns)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, key))):
         raise InputError("Python steps this environment, so evaluate it outside jit and vmap")
@@ -173,7 +174,11 @@ def play(
     def advance(carried: tuple[_Play, EvalResult]) -> tuple[_Play, EvalResult]:
         now, result = carried
         following, so_far = step(agent, state, now)
-        so_far = so_far._replace(dropped=result.dropped + so_far.dropped)
+        earlier = zero_unless(now.time > 0, result.reward_sums)
+        so_far = so_far._replace(
+            dropped=result.dropped + so_far.dropped,
+            reward_sums=jax.tree.map(jnp.add, earlier, so_far.reward_sums),
+        )
         return following, select(now.playing, so_far, result)
 
     def attempt(carried: tuple[jax.Array, EvalResult]) -> tuple[jax.Array, EvalResult]:
@@ -236,7 +241,7 @@ def _step(
         episodes.length,
         outcome.info.get(SUCCESS),
         dropped=(~is_whole & jnp.isneginf(outcome.info.get(MISFIT, -jnp.inf))).astype(jnp.int32),
-    )._replace(misfits=outcome.info.get(MISFIT))
+    )._replace(misfits=outcome.info.get(MISFIT), reward_sums=reward_terms(outcome.info))
     return now._replace(episodes=episodes, carry=carry, time=now.time + 1, playing=playing), so_far
 
 

@@ -14,6 +14,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.observations import MISFIT
 from jaxrl.core.types import Key, Metrics
 from jaxrl.core.values import POSITIVE, SIZE, read_value
+from jaxrl.envs.randomization import nominal
 from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.envs.traits import require_jax
 from jaxrl.ops.trees import type_change
@@ -53,7 +54,7 @@ def make_train(
         log_every: Steps per entry of the metrics. The default gives 20 to 100 entries.
         eval_every: Steps between evaluations, the last of which is at the end. They add the metric
             `eval_return`, and change nothing that is learned. Default: none.
-        eval_episodes: Deterministic episodes per evaluation.
+        eval_episodes: Deterministic episodes per evaluation, without domain randomisation.
 
     Returns:
         The function. Each of its metrics is `[entry]`: the `steps` so far, and what happened since
@@ -75,7 +76,8 @@ def make_train(
 
     def evaluate(state: RunState) -> jax.Array:
         key = jax.random.fold_in(state.key, _EVALUATION_STREAM)
-        return jnp.nanmean(play(agent, state.agent, built, key, eval_episodes, False).returns)
+        result = play(agent, state.agent, nominal(built), key, eval_episodes, False)
+        return jnp.nanmean(result.returns)
 
     def run_entry(state: RunState, entry: tuple[Any, Any]) -> tuple[RunState, Metrics]:
         iterations, evaluates = entry
@@ -107,7 +109,7 @@ def make_train(
         if MISFIT in metrics:
             misfits = metrics.pop(MISFIT)
             misfits = jnp.where(jnp.isnan(misfits), -jnp.inf, misfits)
-            jax.debug.callback(functools.partial(refuse_misfits, built.spec), misfits)
+            jax.debug.callback(functools.partial(refuse_misfits, built), misfits)
         return end, metrics
 
     return train

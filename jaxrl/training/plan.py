@@ -75,17 +75,24 @@ def with_schedule(agent: AnyAgent, steps: int) -> AnyAgent:
     return agent.replace(schedule_steps=steps) if agent.schedule_steps is None else agent
 
 
-def stops_learning(agent: Agent[Any], steps: int) -> bool:
-    """Says whether the learning rate decays to 0 before so many steps. A swept length does not."""
+def stops_learning(agent: Agent[Any], steps: int) -> str | None:
+    """The schedule that ends all learning before so many steps, if any. A swept length does not."""
     length = agent.schedule_steps
-    return agent.learning_rate_decay is not None and isinstance(length, float) and length < steps
+    if not (isinstance(length, float) and length < steps):
+        return None
+    return next((name for name in agent.halting_schedules if getattr(agent, name)), None)
+
+
+def annealed_by(schedule: str) -> str:
+    """Such as "the learning rate"."""
+    return "the " + schedule.removesuffix("_decay").replace("_", " ")
 
 
 def warn_if_idle(agent: Agent[Any], loop: Loop, steps: int) -> None:
     """A run without updates, or with a learning rate of 0, looks like one that failed to learn."""
-    if stops_learning(agent, steps):
+    if schedule := stops_learning(agent, steps):
         warnings.warn(
-            f"the learning rate reaches 0 at schedule_steps={agent.schedule_steps:.0f}, "
+            f"{annealed_by(schedule)} reaches 0 at schedule_steps={agent.schedule_steps:.0f}, "
             f"before the run's {steps} steps end",
             stacklevel=3,
         )

@@ -1,16 +1,19 @@
 """What an evaluation gives, and the metrics that sum it up."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxrl.core.errors import EnvError, InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
-from jaxrl.core.observations import describe_misfit
 from jaxrl.core.spec import EnvSpec
+from jaxrl.envs.traits import explain_misfit
 
 # How often an evaluation starts an episode that keeps giving infinity or NaN.
 ATTEMPTS = 5
+# Before the name of a reward term.
+EVAL_SUM = "eval_sum/"
 
 
 class EvalResult(NamedTuple):
@@ -23,6 +26,7 @@ class EvalResult(NamedTuple):
         agent_returns: By name, if there are several.
         dropped: The attempts that gave infinity or NaN, and so do not count.
         misfits: An observed value that the space cannot hold, or -inf; `None` if there can be none.
+        reward_sums: The sum of each reward term, by name.
     """
 
     returns: Any
@@ -31,6 +35,7 @@ class EvalResult(NamedTuple):
     agent_returns: dict[str, Any]
     dropped: Any
     misfits: Any = None
+    reward_sums: Mapping[str, Any] = {}
 
     @classmethod
     def of(
@@ -41,10 +46,10 @@ class EvalResult(NamedTuple):
         return cls(returns, lengths, success, by_agent, dropped)
 
 
-def refuse_misfits(spec: EnvSpec, misfits: Any) -> None:
+def refuse_misfits(env: Any, misfits: Any) -> None:
     """Raises for the first that is not -inf, since the compiled step that found it could not."""
     if misfits is not None and (found := np.asarray(misfits)[~np.isneginf(misfits)]).size:
-        raise EnvError(describe_misfit(found[0], spec))
+        raise EnvError(explain_misfit(env, found[0]))
 
 
 def split_returns(spec: EnvSpec, total_rewards: Any) -> tuple[Any, dict[str, Any]]:
@@ -60,10 +65,10 @@ def scored_agents(spec: EnvSpec, eval_agents: tuple[str, ...]) -> list[str]:
     return sorted(spec.select_agents(eval_agents)) if isinstance(spec, MultiAgentSpec) else []
 
 
-def as_scored(result: EvalResult, spec: EnvSpec, eval_agents: tuple[str, ...]) -> EvalResult:
+def as_scored(result: EvalResult, env: Any, eval_agents: tuple[str, ...]) -> EvalResult:
     """With the returns of those agents only, if any are named."""
-    refuse_misfits(spec, result.misfits)
-    chosen = [result.agent_returns[agent] for agent in scored_agents(spec, eval_agents)]
+    refuse_misfits(env, result.misfits)
+    chosen = [result.agent_returns[agent] for agent in scored_agents(env.spec, eval_agents)]
     return result._replace(returns=np.mean(chosen, axis=0)) if chosen else result
 
 
@@ -80,6 +85,8 @@ def mean_scores(result: EvalResult) -> dict[str, list[float]]:
         scores["eval_success_rate"] = _of_whole(result, result.success).mean(axis=1)
     for agent, of_agent in result.agent_returns.items():
         scores[f"eval_return/{agent}"] = _of_whole(result, of_agent).mean(axis=1)
+    for name, totals in result.reward_sums.items():
+        scores[EVAL_SUM + name] = _of_whole(result, totals).mean(axis=1)
     metrics = {name: values.filled(np.nan).tolist() for name, values in scores.items()}
     if np.any(result.dropped):
         metrics["eval_dropped_episodes"] = np.sum(result.dropped, axis=1).tolist()

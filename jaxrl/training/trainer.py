@@ -14,9 +14,11 @@ from jaxrl._platform.compilation import Compilation, compile_in_threads
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import EnvError, RunError
-from jaxrl.core.observations import MISFIT, describe_misfit
+from jaxrl.core.observations import MISFIT
 from jaxrl.core.types import Transition
 from jaxrl.envs.host.normalizers import Statistics
+from jaxrl.envs.registry import AnyEnv
+from jaxrl.envs.traits import explain_misfit
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import host_zeros, named_floats, take
 from jaxrl.training import distributed
@@ -68,6 +70,7 @@ class Trainer:
         empty_sums: The metrics to start each logged row with.
         traced: The programs by name.
         eval_batch: How many evaluations one call plays side by side.
+        eval_env: Where they play. Default: the loop's environment.
     """
 
     def __init__(
@@ -77,7 +80,9 @@ class Trainer:
         layout: Layout,
         eval_episodes: int,
         eval_batch: int = 1,
+        eval_env: AnyEnv | None = None,
     ) -> None:
+        self.eval_env = eval_env or loop.env
         self.eval_batch = eval_batch
         self.loop = loop
         self.layout = layout
@@ -207,7 +212,7 @@ class Trainer:
         # the replay buffer in place.
         takes = by_member, *split(self.specs), by_member, REPLICATED
         run_chunk = layout.jit(chunk, takes, (self.specs, by_member), donate=1)
-        env: Any = loop.env
+        env: Any = self.eval_env
         episodes = self._eval_episodes
 
         def play(population: Population, versions: list[AgentState]) -> EvalResult:
@@ -252,7 +257,7 @@ class Trainer:
         values = metrics.pop(MISFIT)[result.sums[MISFIT].any]
         failure = None
         if values.size:
-            failure = EnvError(describe_misfit(values[0], self.loop.env.spec))
+            failure = EnvError(explain_misfit(self.loop.env, values[0]))
         sums = result.sums | {MISFIT: self.empty_sums[MISFIT]}
         return result._replace(sums=sums, metrics=metrics, failure=failure)
 

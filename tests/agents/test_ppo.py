@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy.optimize import brentq
 
 import jaxrl
 from tests.probes import KEY, UNIT, Probe, fit, flat, gather, is_finite, small
@@ -25,20 +26,18 @@ def column(*values):
     return jnp.array(values)[:, None]
 
 
-def update_by_hand(rollout, **settings):
+def update_by_hand(rollout, step=None, **settings):
     agent = jaxrl.PPO(
         actor=Scale(),
         critic=Scale(),
         optimizer=optax.sgd,
-        learning_rate=0.01,
         max_grad_norm=None,
         normalize_obs=False,
-        epochs=1,
         batch_size=len(rollout.obs),
         gamma=0.9,
-        **settings,
+        **{"learning_rate": 0.01, "epochs": 1} | settings,
     )
-    return agent.update(agent.init(KEY, jaxrl.EnvSpec(UNIT, UNIT, 9)), rollout, KEY)
+    return agent.update(agent.init(KEY, jaxrl.EnvSpec(UNIT, UNIT, 9)), rollout, KEY, step=step)
 
 
 def three_steps():
@@ -132,3 +131,69 @@ def test_equal_advantages_leave_the_actor_as_it_is():
 def test_what_cannot_work_is_refused(settings, env, message):
     with pytest.raises(jaxrl.InputError, match=message):
         jaxrl.make_train(small("ppo", **settings), env, steps=100)
+
+
+def with_kl(kl):
+    """`three_steps`, as if they had been drawn by a policy this far from the first one."""
+    rollout = three_steps()
+    log_ratio = brentq(lambda x: np.exp(x) - 1 - x - kl, 0, 9) if kl else 0
+    extras = rollout.extras | {"log_prob": rollout.extras["log_prob"] - log_ratio}
+    return rollout._replace(extras=extras)
+
+
+@pytest.mark.parametrize(("kl", "is_taken"), [(0.014, True), (0.016, False)])
+def test_target_kl_stops_before_the_step_that_finds_it_exceeded(kl, is_taken):
+    state, metrics = update_by_hand(with_kl(kl), gae_lambda=1, target_kl=0.01)
+    assert metrics["kl"] == pytest.approx(kl, rel=1e-3)
+    assert metrics["epochs_fraction"] == is_taken
+    assert state.critic.params["b"] == pytest.approx(0.01 * 2 * 40 * is_taken)
+
+
+def test_target_kl_stops_each_seed_by_itself():
+    def critic(target_kl, epochs=20):
+        state, metrics = update_by_hand(three_steps(), epochs=epochs, target_kl=target_kl)
+        return state.critic.params["b"], metrics.get("epochs_fraction")
+
+    (early, late), (share, whole) = jax.jit(jax.vmap(critic))(jnp.array([1e-3, 9.0]))
+    assert 0 < share < whole == 1
+    wanted = [critic(None, round(20 * share.item()))[0], critic(None)[0]]
+    np.testing.assert_allclose([early, late], wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kl", "first", "wanted"),
+    [
+        (0.021, 3e-3, 2e-3),
+        (0.019, 3e-3, 3e-3),
+        (0.006, 3e-3, 3e-3),
+        (0.004, 2e-3, 3e-3),
+        (0.004, 9e-3, 1e-2),
+        (0.021, 1.2e-5, 1e-5),
+    ],
+)
+def test_the_adaptive_rate_changes_before_the_step(kl, first, wanted):
+    settings = {"gae_lambda": 1, "adaptive_kl": 0.01, "learning_rate": first}
+    state, metrics = update_by_hand(with_kl(kl), **settings)
+    assert metrics["learning_rate"] == pytest.approx(wanted)
+    assert state.critic.params["b"] == pytest.approx(wanted * 2 * 40, rel=1e-5)
+    assert first * np.exp(state.log_rate_factor) == pytest.approx(wanted, rel=1e-5)
+
+
+def test_the_adaptive_rate_carries_over_from_step_to_step():
+    _, metrics = update_by_hand(with_kl(0.5), adaptive_kl=0.01, learning_rate=9e-4, epochs=2)
+    assert metrics["learning_rate"] == pytest.approx((6e-4 + 4e-4) / 2)
+
+
+def test_the_clip_and_the_entropy_weight_follow_their_schedules():
+    schedules = {
+        "clip_range_decay": "linear",
+        "entropy_coef_decay": "cosine",
+        "schedule_steps": 300,
+    }
+    rollout = with_kl(0.02)
+    annealed, metrics = update_by_hand(rollout, 200, clip_range=0.3, entropy_coef=1, **schedules)
+    fixed, _ = update_by_hand(rollout, clip_range=0.1, entropy_coef=0.25)
+    assert metrics["clip_fraction"] == 1
+    np.testing.assert_allclose(flat(annealed.actor.params), flat(fixed.actor.params), atol=1e-7)
+    with pytest.raises(jaxrl.InputError, match="clip_range_decay needs schedule_steps"):
+        update_by_hand(rollout, **schedules)

@@ -30,6 +30,7 @@ class HostStep(NamedTuple):
         info: Scalars to log, with NaN where a copy gave none.
         reward: The rewards to learn from, if they are not `score`.
         lost_life: Where learning sees a termination, although the episode goes on.
+        reward_sums: Each reward term of `info` over the episode so far. `HostEpisodes` adds them.
     """
 
     obs: PyTree
@@ -40,6 +41,7 @@ class HostStep(NamedTuple):
     info: dict[str, np.ndarray]
     reward: np.ndarray | None = None
     lost_life: np.ndarray | None = None
+    reward_sums: Mapping[str, np.ndarray] = {}
 
 
 class HostVector(Protocol):

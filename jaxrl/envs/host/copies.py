@@ -2,11 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, SupportsFloat
 
 import gymnasium
+import numpy as np
 
 from jaxrl.core.errors import EnvError
+from jaxrl.core.reward_terms import is_reward_term
 from jaxrl.envs.host.normalizers import Normalizers, Statistics
 from jaxrl.envs.host.parallel import ParallelEnv, with_cut_agents
 from jaxrl.envs.quiet import log_mujoco_warnings
@@ -89,7 +92,10 @@ class Copies:
 
 
 class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Repeats each action for `repeat` steps, or to the episode's end, and sums the rewards."""
+    """Repeats each action for `repeat` steps, or to the episode's end, and sums the rewards.
+
+    The `info` is that of the last step taken, except that reward terms are summed too.
+    """
 
     def __init__(self, env: GymEnv, repeat: int) -> None:
         super().__init__(env)
@@ -98,15 +104,29 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         total: Any = 0.0
         obs: Any = None
+        summed: Any = None
         for _ in range(self._repeat):
             earlier = obs
             obs, reward, terminated, truncated, info = self.env.step(action)
             if earlier is not None and isinstance(self.unwrapped, ParallelEnv):
                 obs = with_cut_agents(obs, earlier)
             total = total + reward
+            summed = _add_reward_terms(summed, info)
             if terminated or truncated:
                 break
-        return obs, total, terminated, truncated, info
+        return obs, total, terminated, truncated, summed
+
+
+def _add_reward_terms(earlier: Any, info: Any, is_term: bool = False) -> Any:
+    """A possibly nested `info`, with the `earlier` one's reward terms added to its own."""
+    if isinstance(info, Mapping) and isinstance(earlier, Mapping):
+        lacking = {key: x for key, x in earlier.items() if is_term or is_reward_term(str(key))}
+        return lacking | {
+            key: _add_reward_terms(earlier.get(key), value, is_term or is_reward_term(str(key)))
+            for key, value in info.items()
+        }
+    are_numbers = all(isinstance(x, Real | np.ndarray) for x in (earlier, info))
+    return earlier + info if is_term and are_numbers else info
 
 
 def build(make: Callable[[], GymEnv], limit: int | None, repeat: int) -> GymEnv:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxrl.core.observations import check_choices, unknown_choices
+from jaxrl.core.reward_terms import reward_terms
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, PyTree
 from jaxrl.envs.host.base import HostStep, HostVector, blaming_the_environment
@@ -78,6 +79,7 @@ class HostEpisodes:
         self.is_broken = self.ended
         self._total_reward, self._length = np.zeros(()), np.zeros(len(seeds))
         self._success: np.ndarray | None = None
+        self._reward_sums: dict[str, np.ndarray] = {}
         self._has_choices = bool(unknown_choices(vector.spec, self.obs))
 
     def step(
@@ -96,6 +98,7 @@ class HostEpisodes:
             any_ended = restarts and self.ended.any()
             self.obs = self._vector.restart(self.ended, step) if any_ended else step.obs
         self._carry_success(step)
+        step = step._replace(reward_sums=self._sum_rewards(step))
         total_reward, length = self._total_reward + step.score, self._length + step.is_step
         terminated = step.terminated if step.lost_life is None else step.terminated | step.lost_life
         self.is_fresh = self.ended | terminated | ~step.is_step
@@ -107,6 +110,14 @@ class HostEpisodes:
         return step, Figures(
             reward, total_reward, terminated, step.truncated, step.is_step, is_over, length
         )
+
+    def _sum_rewards(self, step: HostStep) -> dict[str, np.ndarray]:
+        """A step that leaves a term out adds nothing to it."""
+        sums = dict(self._reward_sums)
+        for name, values in reward_terms(step.info).items():
+            sums[name] = sums.get(name, 0) + np.where(step.is_step & ~np.isnan(values), values, 0)
+        self._reward_sums = {name: np.where(self.ended, 0.0, x) for name, x in sums.items()}
+        return sums
 
     def _carry_success(self, step: HostStep) -> None:
         """Where a step reports no success, the episode's last report stands."""

@@ -15,10 +15,10 @@ from gymnasium.envs.registration import load_env_creator
 from jaxrl.core.errors import InputError, missing_extra, refuse_unknown, unknown_name
 from jaxrl.envs.host.base import HostEnv, blaming_the_environment
 from jaxrl.envs.host.creators import Arguments, build_first
-from jaxrl.envs.host.modules import import_module
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.singles import SingleEnvs
 from jaxrl.envs.host.vectors import VectorEnvs
+from jaxrl.envs.own_code import import_module
 
 _ROBOTICS = ("Fetch", "PointMaze_", "AntMaze_", "HandReach", "HandManipulate", "Adroit", "Franka")
 

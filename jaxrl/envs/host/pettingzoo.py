@@ -11,10 +11,10 @@ from typing import Any
 from jaxrl.core.errors import InputError, missing_extra, refuse_unknown, unknown_name
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.creators import Arguments, build_first
-from jaxrl.envs.host.modules import import_module
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.parallel import ParallelEnv
 from jaxrl.envs.host.parallel_batch import ParallelEnvs
+from jaxrl.envs.own_code import import_module
 
 OPTIONS = ["max_episode_steps", "action_repeat", "workers", "action_mask"]
 _EXAMPLE = "pettingzoo:mpe2.simple_spread_v4"

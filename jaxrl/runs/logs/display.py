@@ -123,11 +123,13 @@ class ProgressDisplay:
         for label, name in _SHOWN.items():
             if finite := [row[name] for row in rows if math.isfinite(row[name])]:
                 self._returns[label] = statistics.fmean(finite)
-        self._has_new_score |= "eval_length" in rows[0]
+        self._has_new_score |= "eval_length" in rows[0] and rows[0]["steps"] > 0
 
     def show(self, progress: Progress) -> None:
         """Reports how far the run is, with the newest returns."""
         steps, seconds = progress.steps, progress.seconds
+        if not steps:
+            return
         left = datetime.timedelta(
             seconds=min(math.ceil(seconds * (self._total / steps - 1)), 10**12)
         )

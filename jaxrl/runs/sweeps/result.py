@@ -10,8 +10,9 @@ from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
 from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.config import describe
+from jaxrl.runs.loading import load
 from jaxrl.runs.policy import Policy
-from jaxrl.runs.run import Run, load
+from jaxrl.runs.run import Run
 from jaxrl.runs.storage.files import replacing, write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.sweeps.record import BEST, PICTURE, RANKING, Record

@@ -9,7 +9,7 @@ import jax
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import make_agent
-from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
+from jaxrl.envs.registry import AnyEnv, EnvLike, make_env, traced_settings
 from jaxrl.ops.trees import named_leaves
 from jaxrl.runs.config import Config, RunSettings, resolve
 from jaxrl.runs.presets import ENV_PREFIX
@@ -106,8 +106,8 @@ def _even_pieces(items: Any, longest: int) -> list[Any]:
 
 
 def _traced_part(trial: Trial) -> dict[str, Any]:
-    of_env = named_leaves(getattr(trial.env, "params", None))
-    numbers = {ENV_PREFIX + name: x for name, x in of_env.items() if isinstance(x, float)}
+    of_env = traced_settings(trial.config.env_id, trial.env)
+    numbers = {ENV_PREFIX + name: value for name, value in of_env.items()}
     return named_leaves(trial.config.agent) | numbers
 
 

@@ -14,7 +14,7 @@ from jaxrl.runs.config import describe
 # Runs that differ in these alone are more seeds of one experiment.
 _INCIDENTAL = (
     "seed", "num_seeds", "checkpoint_every", "keep_checkpoints", "checkpoint_replay",
-    "wandb_project", "devices",
+    "wandb_project", "devices", "import_path",
 )  # fmt: skip
 _RESAMPLES = 2000
 

@@ -1,34 +1,38 @@
-"""An episode to look at: a GIF, or Brax's HTML viewer."""
+"""An episode to look at: an MP4, a GIF, or Brax's HTML viewer."""
 
 import contextlib
 import dataclasses
 import html
-import io
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
+from jaxrl.core.machine import usable_cores
 from jaxrl.core.protocols import Environment
-from jaxrl.core.types import Key
+from jaxrl.core.types import Key, PyTree
+from jaxrl.core.values import read_value
+from jaxrl.envs.brax_family import physics_of
+from jaxrl.envs.camera import Camera
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.envs.registry import AnyEnv
-from jaxrl.envs.wrappers import steps_per_action, unwrapped
+from jaxrl.envs.wrappers import steps_per_action, unwrapped, unwrapped_state
 from jaxrl.runs.storage.files import check_file, saving
+from jaxrl.runs.views.film import Film
 from jaxrl.runs.views.html import data_url
 from jaxrl.training.evaluate import record_episode
 from jaxrl.training.host.evaluate import film_on_host
 
+Format = Literal["mp4", "gif", "html"]
 _MAX_STEPS = 2000
-# Browsers play frames shorter than this ten times slower.
-_SHORTEST_FRAME_SECONDS = 0.02
-_DEFAULT_STEP_SECONDS = 0.04
+# A simulator's frames take long to draw.
+_SIMULATOR_FRAME_SECONDS = 0.04
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Recording:
 
     Attributes:
         content: That of its file.
-        suffix: That of its file, ".gif" or ".html".
+        suffix: That of its file: ".mp4", ".gif" or ".html".
         steps: How many it shows: the whole episode, up to 2,000.
         episode_return: Over those steps.
     """
@@ -49,13 +53,19 @@ class Recording:
 
     def save(self, path: str | Path) -> None:
         """Writes the file."""
-        _check_path(path, self.suffix)
+        if check_file(path).suffix.lower() != self.suffix:
+            raise InputError(
+                f"the episode is recorded as {self.suffix}, so {path} must end in that"
+            )
         with saving(path) as file:
             file.write(self.content)
 
     def _repr_html_(self) -> str:
         if self.suffix == ".gif":
             return f'<img alt="an episode" src="{data_url("image/gif", self.content)}">'
+        if self.suffix == ".mp4":
+            source = data_url("video/mp4", self.content)
+            return f'<video controls autoplay loop muted src="{source}"></video>'
         page = html.escape(self.content.decode())
         return f'<iframe srcdoc="{page}" style="width: 100%; height: 480px; border: 0"></iframe>'
 
@@ -69,80 +79,80 @@ def record(
     *,
     explore: bool,
     path: str | Path | None,
+    format: Format | None,
 ) -> Recording:
     """Plays one episode, and saves it if a path is given."""
+    suffix = _choose_suffix(env, path, format)
     if isinstance(env, HostEnv):
-        _check_path(path, ".gif")
         env = env.for_evaluation(1, env_statistics)
-        recording = _record_on_host(agent, state, env, key, explore)
+        recording = _record_on_host(agent, state, env, key, explore, suffix)
     else:
-        inner = unwrapped(env)
-        if not (hasattr(inner, "viewer") or hasattr(inner, "render")):
-            raise InputError(
-                f"to be drawn, {type(inner).__name__} needs a method render(state, params)"
-            )
-        _check_path(path, ".html" if hasattr(inner, "viewer") else ".gif")
-        recording = _record_compiled(agent, state, env, key, explore)
+        recording = _record_compiled(agent, state, env, key, explore, suffix)
     if path is not None:
         recording.save(path)
     return recording
 
 
+def _choose_suffix(env: AnyEnv, path: str | Path | None, format: Format | None) -> str:
+    suffixes = [".gif", ".mp4"]
+    if physics := physics_of(env):
+        physics.model()
+        suffixes.insert(0, ".html")
+    elif not (isinstance(env, HostEnv) or hasattr(unwrapped(env), "render")):
+        name = type(unwrapped(env)).__name__
+        raise InputError(f"to be drawn, {name} needs a method render(state, params)")
+    suffix = suffixes[0] if path is None else check_file(path).suffix.lower()
+    if format is not None:
+        asked = "." + read_value("format", format, Format)
+        if path is not None and asked != suffix:
+            raise InputError(f"the format is {format}, so {path} must end in {asked}")
+        suffix = asked
+    if suffix not in suffixes:
+        raise InputError(
+            f"this environment is recorded as {' or '.join(suffixes)}, not as {path or format}"
+        )
+    return suffix
+
+
 def _record_compiled(
-    agent: Agent[Any], state: AgentState, env: Environment, key: Key, explore: bool
+    agent: Agent[Any], state: AgentState, env: Environment, key: Key, explore: bool, suffix: str
 ) -> Recording:
     inner: Any = unwrapped(env)
-    states, total = record_episode(agent, state, env, key, explore=explore, limit=_MAX_STEPS)
-    if hasattr(inner, "viewer"):
-        page = inner.viewer(states, steps_per_action(env))
-        return Recording(page.encode(), ".html", len(states) - 1, total)
-    film = _Film(f"{type(inner).__name__}.", getattr(inner, "dt", None), steps_per_action(env))
+    wrapped, total = record_episode(agent, state, env, key, explore=explore, limit=_MAX_STEPS)
+    steps = len(wrapped) - 1
+    moments = [unwrapped_state(env, each, env.params) for each in wrapped]
+    if suffix == ".html":
+        page = inner.viewer([each for each, _ in moments], steps_per_action(env))
+        return Recording(page.encode(), suffix, steps, total)
+
+    source = f"{type(inner).__name__}."
+    draw: Callable[[PyTree, PyTree], np.ndarray]
+    if physics := physics_of(env):
+        film = Film(source, physics.dt, steps_per_action(env), suffix, _SIMULATOR_FRAME_SECONDS)
+        camera = Camera(physics.model()[1], [inner.pose(each) for each, _ in moments[::10]])
+        draw, threads = lambda state, _: camera(inner.pose(state)), usable_cores()
+    else:
+        film = Film(source, getattr(inner, "dt", None), steps_per_action(env), suffix)
+        draw, threads = inner.render, 0
     # The end is what tells a success from a failure, so it is always shown.
-    for shown in [*states[: -1 : film.stride], states[-1]]:
-        film.add(inner.render(shown, env.params))
-    return Recording(film.gif(), ".gif", len(states) - 1, total)
+    shown = [*moments[: -1 : film.stride], moments[-1]]
+    pool = ThreadPoolExecutor(threads or 1)
+    try:
+        for picture in (pool.map if threads else map)(draw, *zip(*shown, strict=True)):
+            film.add(picture)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return Recording(film.finish(), suffix, steps, total)
 
 
 def _record_on_host(
-    agent: Agent[Any], state: AgentState, env: HostEnv, key: Key, explore: bool
+    agent: Agent[Any], state: AgentState, env: HostEnv, key: Key, explore: bool, suffix: str
 ) -> Recording:
-    film, steps, total = _Film("the environment's ", env.dt, 1), 0, 0.0
+    film, steps, total = Film("the environment's ", env.dt, 1, suffix), 0, 0.0
     shots = film_on_host(
         agent, state, env, key, explore=explore, limit=_MAX_STEPS, stride=film.stride
     )
     with contextlib.closing(shots):
         for pixels, steps, total in shots:  # noqa: B007 - The last of them count.
             film.add(pixels)
-    return Recording(film.gif(), ".gif", steps, total)
-
-
-class _Film:
-    """Frames for a GIF that plays at the true speed, from every `stride`-th step."""
-
-    def __init__(self, source: str, dt: float | None, steps_per_action: int) -> None:
-        self._source, self._seconds = source, (dt or _DEFAULT_STEP_SECONDS) * steps_per_action
-        self.stride = math.ceil(_SHORTEST_FRAME_SECONDS / self._seconds)
-        self._frames: list[Any] = []
-
-    def add(self, picture: Any) -> None:
-        from PIL import Image
-
-        pixels = np.asarray(picture)
-        if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
-            raise InputError(
-                f"{self._source}render must return a [height, width, 3] uint8 image, "
-                f"not {pixels.dtype}{list(pixels.shape)}"
-            )
-        self._frames.append(Image.fromarray(pixels).quantize(method=Image.Quantize.FASTOCTREE))
-
-    def gif(self) -> bytes:
-        """The last frame is held for a second."""
-        (first, *rest), file = self._frames, io.BytesIO()
-        durations = [1000 * self._seconds * self.stride] * len(rest) + [1000]
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
-        return file.getvalue()
-
-
-def _check_path(path: str | Path | None, suffix: str) -> None:
-    if path is not None and check_file(path).suffix.lower() != suffix:
-        raise InputError(f"this environment is recorded as {suffix}, so {path} must end in that")
+    return Recording(film.finish(), suffix, steps, total)

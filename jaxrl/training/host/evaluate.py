@@ -3,11 +3,10 @@
 import contextlib
 import functools
 import itertools
-import math
 import random
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -30,12 +29,20 @@ from jaxrl.training.host.collect import safe_env_action
 from jaxrl.training.scores import ATTEMPTS, EvalResult
 
 _MOST_COPIES = 8
-# The attempts that were dropped, the length and the success.
-_ROWS_BEFORE_RETURNS = 3
 # A deterministic policy can walk into a wall for ever.
 _STEPS_WITHOUT_A_LIMIT = 10_000
 
 _Player = Callable[[PyTree], PyTree]
+
+
+class _Episode(NamedTuple):
+    """Plain numbers, which processes can exchange. A broken episode's return is NaN."""
+
+    total_reward: float | list[float]
+    length: float
+    success: float
+    reward_sums: dict[str, float]
+    dropped: int = 0
 
 
 def play_on_host(
@@ -59,18 +66,29 @@ def play_on_host(
                 _make_player, agent, state, count=count, explore=explore
             )
             by_player.append(_play_episodes(make_player, key, vector, count, first, share))
-    results = np.stack(by_player, axis=1)
-    if in_all_processes:
-        results = np.concatenate(distributed.gather(results.tolist()), axis=-1)
-    dropped, lengths, success, *returns = results[..., :episodes]
-    totals = np.stack(returns, axis=-1).reshape(*lengths.shape, *env.spec.reward_shape)
+    plain = [[episode._asdict() for episode in of_player] for of_player in by_player]
+    by_process = distributed.gather(plain) if in_all_processes else [plain]
+    played = [
+        [_Episode(**episode) for of_process in by_process for episode in of_process[player]]
+        for player in range(len(players))
+    ]
+
+    def table(read: Callable[[_Episode], Any], dtype: Any) -> np.ndarray:
+        return np.array([list(map(read, of_player[:episodes])) for of_player in played], dtype)
+
+    success = table(lambda episode: episode.success, float)
+    terms = {name for of_player in played for each in of_player for name in each.reward_sums}
+    reward_sums = {
+        name: table(lambda episode, name=name: episode.reward_sums.get(name, 0.0), float)  # type: ignore[misc]
+        for name in sorted(terms)
+    }
     return EvalResult.of(
         env.spec,
-        totals.astype(np.float32),
-        lengths.astype(np.int32),
+        table(lambda episode: episode.total_reward, np.float32),
+        table(lambda episode: episode.length, np.int32),
         None if np.isnan(success).all() else np.nan_to_num(success),
-        dropped.astype(np.int32),
-    )
+        table(lambda episode: episode.dropped, np.int32),
+    )._replace(reward_sums=reward_sums)
 
 
 def count_copies(env: HostEnv, episodes: int) -> int:
@@ -173,39 +191,49 @@ def _play_episodes(
     count: int,
     first: int,
     episodes: int,
-) -> np.ndarray:
-    """Rows of the dropped attempts, and of what `_play_round` gives, with a column per episode."""
-    rows = _ROWS_BEFORE_RETURNS + math.prod(vector.spec.reward_shape)
-    results = np.zeros((rows, episodes))
+) -> list[_Episode]:
+    """An episode that gives infinity or NaN is played again, from another initial state."""
+    results: dict[int, _Episode] = {}
+    pending = list(range(episodes))
     for attempt in range(ATTEMPTS):
-        pending = np.flatnonzero(results[0] == attempt)
-        if not pending.size:
-            break
         seeds = np.array(_start_seeds(key, first, episodes))
         for turn, start in enumerate(range(0, len(pending), count)):
             chosen = pending[start : start + count]
             under_way = _start_episodes(vector, seeds[np.resize(chosen, count)].tolist())
             player = make_player(jax.random.fold_in(key, turn))
             played = _play_round(player, under_way, np.arange(count) < len(chosen), vector.spec)
-            results[1:, chosen] = played[:, : len(chosen)]
-            results[0, chosen] += np.isnan(results[-1, chosen])
+            for row, index in enumerate(chosen):
+                results[index] = played[row]._replace(dropped=attempt + played[row].dropped)
+        pending = [index for index in pending if results[index].dropped > attempt]
+        if not pending:
+            break
         key = jax.random.split(key)[1]
-    return results
+    return [results[index] for index in range(episodes)]
 
 
 def _play_round(
     player: _Player, under_way: HostEpisodes, playing: np.ndarray, spec: EnvSpec
-) -> np.ndarray:
-    """Rows of the length, the success and each agent's return in each copy's first episode."""
-    results = np.array(np.nan)
+) -> dict[int, _Episode]:
+    """The first episode of each copy that is `playing`."""
+    results = {}
     has_limit = spec.max_episode_steps is not None
-    for _ in itertools.count() if has_limit else range(_STEPS_WITHOUT_A_LIMIT):
+    for time in itertools.count(1):
         step, figures = under_way.step(player(under_way.obs), playing)
-        returns = np.where(under_way.is_broken, np.nan, np.atleast_2d(figures.total_reward.T))
-        now = np.broadcast_arrays(figures.length, step.info.get(SUCCESS, np.nan), *returns)
-        results, playing = np.where(playing, now, results), playing & ~under_way.ended
+        is_cut = not has_limit and time == _STEPS_WITHOUT_A_LIMIT
+        for row in np.flatnonzero(playing & (under_way.ended | is_cut)).tolist():
+            is_broken = bool(under_way.is_broken[row])
+            results[row] = _Episode(
+                total_reward=np.where(is_broken, np.nan, figures.total_reward[row]).tolist(),
+                length=float(figures.length[row]),
+                success=float(step.info[SUCCESS][row]) if SUCCESS in step.info else np.nan,
+                reward_sums={name: float(x[row]) for name, x in step.reward_sums.items()},
+                dropped=int(is_broken),
+            )
+        playing = playing & ~under_way.ended
         if not playing.any():
             return results
+        if is_cut:
+            break
     warnings.warn(
         f"an evaluation episode was cut after {_STEPS_WITHOUT_A_LIMIT:,} steps; give the "
         "environment a time limit, as with env.max_episode_steps",

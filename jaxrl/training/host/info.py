@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl.core.types import SUCCESS
 from jaxrl.envs.host.base import HostStep
 from jaxrl.training import distributed
-from jaxrl.training.collect import SUCCESS_RATE, info_metrics
+from jaxrl.training.collect import EPISODE_SUM, SUCCESS_RATE, info_metrics
 from jaxrl.training.metrics import Mean, MetricSums
 
 # The success rate over all episodes, of which those that report nothing have failed.
@@ -64,6 +64,9 @@ def _sum_steps(
     }
     metrics = info_metrics(columns, is_step, finished)
     metrics[_OVER_ALL_EPISODES] = np.nan_to_num(columns.get(SUCCESS, 0.0)), finished
+    for name in steps[-1].reward_sums:
+        totals = [step.reward_sums.get(name, np.zeros(len(owners))) for step in steps]
+        metrics[EPISODE_SUM + name] = np.array(totals), finished
     sums = {}
     for name, (values, counts) in metrics.items():
         counts = counts & np.isfinite(values)

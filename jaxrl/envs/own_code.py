@@ -1,0 +1,82 @@
+"""Imports the user's code that an ID names, as `py:module:Name` or `gym:module:Name-v0` do."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeGuard
+
+from jaxrl.core.errors import EnvError, InputError, unknown_name
+
+PREFIX = "py:"
+_EXAMPLE = "py:my_module:MyClass"
+
+
+def is_own(name: object) -> TypeGuard[str]:
+    """Says whether it is text of the form `py:module:Name`."""
+    return isinstance(name, str) and name.startswith(PREFIX)
+
+
+def import_module(module: str, example: str) -> ModuleType:
+    """`example` is an ID that shows how to name one."""
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise InputError(f"{module!r} is not a module name; write {example}")
+    # The `jaxrl` command, unlike `python`, does not look in the working directory by itself.
+    _look_in(Path.cwd(), module.partition(".")[0])
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"cannot import {module}: {error}") from error
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise EnvError(f"importing {module} failed: {type(error).__name__}: {error}") from error
+
+
+def import_object(own_id: str) -> Any:
+    """The object that `py:module:Name` names."""
+    module_name, _, name = own_id.removeprefix(PREFIX).partition(":")
+    if not name.isidentifier() or module_name.endswith(".py"):
+        raise InputError(f"{own_id} must name a module and something in it, as in {_EXAMPLE}")
+    module = import_module(module_name, _EXAMPLE)
+    if not hasattr(module, name):
+        defined = [key for key, value in vars(module).items() if callable(value)]
+        raise unknown_name(f"class or function of {module_name}:", name, defined)
+    return getattr(module, name)
+
+
+def is_pythons(found: object) -> bool:
+    """Says whether it is of the standard library, which a run's config has no reason to call."""
+    return str(getattr(found, "__module__", "")).partition(".")[0] in sys.stdlib_module_names
+
+
+def folders_of(values: Iterable[object]) -> tuple[str, ...]:
+    """The folders from which the modules of the `py:` IDs among `values` were imported."""
+    folders = []
+    for package in _packages(values):
+        module = sys.modules.get(package)
+        places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
+        folders += [str(Path(place).absolute().parent) for place in places if place]
+    return tuple(dict.fromkeys(folders))
+
+
+def make_importable(values: Iterable[object], folders: Sequence[str]) -> None:
+    """Lets Python find the modules of `py:` IDs in `folders`, unless it finds them elsewhere."""
+    for package in _packages(values):
+        for folder in (Path.cwd(), *map(Path, folders)):
+            if package not in sys.modules and importlib.util.find_spec(package) is None:
+                _look_in(folder, package)
+
+
+def _packages(values: Iterable[object]) -> list[str]:
+    modules = [value.split(":")[1] for value in values if is_own(value)]
+    packages = (module.partition(".")[0] for module in modules)
+    return [package for package in packages if package.isidentifier()]
+
+
+def _look_in(folder: Path, package: str) -> None:
+    is_there = (folder / f"{package}.py").exists() or (folder / package).is_dir()
+    if is_there and str(folder) not in sys.path:
+        sys.path.append(str(folder))
