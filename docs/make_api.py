@@ -11,6 +11,7 @@ from jaxrl.control.result import PipelineResult
 from jaxrl.control.simulation import Trajectories
 from jaxrl.core.settings import Settings
 from jaxrl.envs.vector import Episodes
+from jaxrl.runs.grid import GridScores
 from jaxrl.runs.views.recording import Recording
 from jaxrl.training.loop import RunState
 
@@ -20,7 +21,16 @@ INTRODUCTION = """# API reference
 Names that neither this page nor another shows are private, and may change. `make api` writes this
 page from the docstrings. The agents' settings are in [algorithms/](algorithms/README.md).
 """
-RESULTS = RunState, Episodes, Minibatch, Recording, Assessment, Trajectories, PipelineResult
+RESULTS = (
+    RunState,
+    Episodes,
+    Minibatch,
+    Recording,
+    GridScores,
+    Assessment,
+    Trajectories,
+    PipelineResult,
+)
 # Users get these from functions, and do not build them.
 NOT_BUILT = jaxrl.Learner, jaxrl.Run, jaxrl.Sweep, jaxrl.Environment, jaxrl.Memory, *RESULTS
 # The library's layers call these across modules.

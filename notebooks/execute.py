@@ -1,5 +1,6 @@
 """Runs notebooks, and stores their outputs: `python -m notebooks.execute [FILE...]`."""
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -8,15 +9,18 @@ import nbformat
 from nbclient import NotebookClient
 
 ALL = sorted(Path(__file__).parent.glob("*.ipynb"))
+ROBOT = [Path(__file__).with_name(name) for name in ("arm.xml", "arm.py", "drive_arm.py")]
 
 
 def execute(path, sizes=None):
-    """Runs it in an empty folder. `sizes` replace values of its cell with the tag `parameters`."""
+    """Runs it in a new folder. `sizes` replace values of its cell with the tag `parameters`."""
     notebook = nbformat.read(path, as_version=4)
     (cell,) = tagged(notebook, "parameters")
     for name, value in (sizes or {}).items():
         cell.source += f"\n{name}\n{name} = {value!r}"  # The first line fails on an unknown name.
     with tempfile.TemporaryDirectory() as folder:
+        for file in ROBOT:
+            shutil.copy(file, folder)
         resources = {"metadata": {"path": folder}}
         return NotebookClient(notebook, resources=resources, record_timing=False).execute()
 

@@ -13,6 +13,7 @@ SMALL = {
     },
     "6_several_agents": {"STEPS": 3840, "ROUNDS": 1100},
     "7_controllers": {"STEPS": 8192, "SAMPLES": 1000, "EPOCHS": 2},
+    "8_your_own_robot": {"STEPS": 2048, "SEEDS": 1, "PAYLOADS": [1, 4]},
 }  # fmt: skip
 each_notebook = pytest.mark.parametrize("path", ALL, ids=lambda path: path.stem)
 

@@ -21,7 +21,7 @@ from jaxrl.core.spaces import Box
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import TD_ERROR, Key, Metrics, PyTree, Transition, has_row_errors
 from jaxrl.core.values import FRACTION, POSITIVE, SIZE, SIZE_OR_ZERO, or_default
-from jaxrl.envs.registry import AnyEnv
+from jaxrl.envs.families import AnyEnv
 from jaxrl.memory.base import Memory
 from jaxrl.memory.rollout import Rollout
 from jaxrl.networks.cnn import Vision, keyed_entries, read_layers
@@ -242,7 +242,7 @@ class Agent(Settings, Generic[State], abc.ABC):
         name: str | None = None,
         weight: jax.Array | None = None,
         learning_rate: ArrayLike | None = None,
-        rate_factor: Callable[[Metrics], ArrayLike] = lambda _: 1.0,
+        rate_factor: Callable[[Metrics], ArrayLike] | None = None,
     ) -> tuple[Learners, Metrics]:
         """For a subclass's `update`: one gradient step, averaged over devices and then clipped.
 
@@ -278,7 +278,7 @@ class Agent(Settings, Generic[State], abc.ABC):
             actor, critic = learner
             gradients, metrics = replicas.grad(objective, (actor.params, critic.params))
             actor_gradients, critic_gradients = clip_gradients(gradients, self.max_grad_norm)
-            factor = rate_factor(metrics)
+            factor = rate_factor(metrics) if rate_factor else 1.0
             actor = self._descend(actor, actor_gradients, step, factor, is_critic=False)
             critic = self._descend(critic, critic_gradients, step, factor, is_critic=True)
             pair: Any = actor, critic
@@ -287,7 +287,7 @@ class Agent(Settings, Generic[State], abc.ABC):
         if learning_rate is not None:
             return learner.descend(gradients, self._optimizer(learning_rate)), metrics
         gradients = clip_gradients(gradients, self._max_grad_norm(is_critic))
-        factor = rate_factor(metrics)
+        factor = rate_factor(metrics) if rate_factor else 1.0
         return self._descend(learner, gradients, step, factor, is_critic=is_critic), metrics
 
     def learning_rate_at(self, step: ArrayLike | None, *, is_critic: bool = False) -> ArrayLike:

@@ -11,7 +11,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
 from jaxrl.core.types import Batch, PyTree
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE, POSITIVE_FRACTION, SIZE, Range, or_default
-from jaxrl.envs.registry import AnyEnv
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.traits import traits
 from jaxrl.memory.base import Memory
 from jaxrl.memory.frames import Frames

@@ -34,7 +34,7 @@ def fastest_cpu_devices(env: Any, members: int) -> int:
     So a few members get a device each, which the OS schedules over the cores, and many members
     share one device per core. A Python environment is the bottleneck itself, so it gets one device.
     """
-    from jaxrl.envs.registry import is_compiled
+    from jaxrl.envs.families import is_compiled
 
     if not (isinstance(env, str) and is_compiled(env)):
         return 1

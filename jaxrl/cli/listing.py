@@ -21,7 +21,7 @@ _TOPICS = ("algorithms", "settings", "environments", "presets")
 def listing(topic: str | None) -> None:
     """Show algorithms, settings, environments and presets: all, one topic, or one by name."""
     from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, algorithm_name, make_agent
-    from jaxrl.envs.registry import BUILT_INS, FAMILIES, env_ids
+    from jaxrl.envs.families import BUILT_INS, FAMILIES, env_ids
 
     if topic is not None and topic.lower().partition("+")[0] in ALGORITHMS:
         algorithm = algorithm_name(make_agent(topic))
@@ -82,7 +82,8 @@ def _add_on_settings(name: str) -> None:
 
 
 def _environments() -> None:
-    from jaxrl.envs.registry import FAMILIES, env_ids, env_settings
+    from jaxrl.envs.families import FAMILIES, env_ids
+    from jaxrl.envs.registry import env_settings
 
     always_there = [*env_ids(""), *env_ids("brax")]
     rows = [(env_id, ", ".join(env_settings(env_id))) for env_id in always_there]
@@ -95,9 +96,10 @@ def _environments() -> None:
 def _environment(env_id: str) -> None:
     from jaxrl.core.settings import Settings
     from jaxrl.envs.brax_family import physics_of
+    from jaxrl.envs.families import family_of
     from jaxrl.envs.own_code import is_own
     from jaxrl.envs.randomization import param_paths
-    from jaxrl.envs.registry import env_settings, family_of, make_env
+    from jaxrl.envs.registry import env_settings, make_env
 
     env = make_env(env_id)
     specs = {f"{name}: ": env.spec.agent_spec(name) for name in env.spec.agents} or {"": env.spec}

@@ -194,8 +194,9 @@ def _open(
     **how: Any,
 ) -> tuple["jaxrl.Run", dict[str, Any]]:
     """The run, and the arguments for playing it."""
+    from jaxrl.envs.families import full_id
     from jaxrl.envs.randomization import is_randomization
-    from jaxrl.envs.registry import full_id, remake_env
+    from jaxrl.envs.registry import remake_env
     from jaxrl.runs.config import read_env_settings, split_settings
 
     for_agent, for_env, for_run = split_settings(settings)

@@ -16,9 +16,9 @@ from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import array_spaces
 from jaxrl.core.types import Key, PyTree
 from jaxrl.envs.checked import time_limit
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.episodes import HostEpisodes, draw_seeds
-from jaxrl.envs.registry import AnyEnv
 from jaxrl.envs.vector import Episodes, VectorEnv
 from jaxrl.ops.trees import finite_rows, merge_leading_axes, take
 from jaxrl.training.host.collect import safe_env_action

@@ -1,7 +1,7 @@
 """Environments by ID, or from the objects of other libraries."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from gymnasium.vector import VectorEnv
 
@@ -9,50 +9,24 @@ from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import SIZE, read_value
-from jaxrl.envs import brax, brax_family, gymnax, own_code, playground
-from jaxrl.envs.bit_flip import BitFlip
-from jaxrl.envs.built_in import BuiltIn
+from jaxrl.envs import brax, gymnax, own_code, playground
 from jaxrl.envs.checked import time_limit
-from jaxrl.envs.classic import CartPole, MountainCarContinuous, Pendulum
-from jaxrl.envs.driving.task import Driving
+from jaxrl.envs.families import AnyEnv, find_family
 from jaxrl.envs.history import HISTORY, History, HostHistory
-from jaxrl.envs.host import atari, gym, pettingzoo
+from jaxrl.envs.host import gym, pettingzoo
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
 from jaxrl.envs.host.factories import first_copy
 from jaxrl.envs.host.options import HostOptions
-from jaxrl.envs.host.parallel_batch import ParallelEnvs
-from jaxrl.envs.matrix_games import Coordination, MatchingPennies, MatrixGame, PrisonersDilemma
 from jaxrl.envs.model_fields import RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
 from jaxrl.envs.own_envs import Creator
-from jaxrl.envs.particles.tasks import SpeakerListener, Spread, Tag
 from jaxrl.envs.physics import KERNEL, PhysicsEnv
-from jaxrl.envs.plants.built_in import PLANTS, make_plant
-from jaxrl.envs.plants.plant import Reward
-from jaxrl.envs.points import PointReach, PointUMaze
 from jaxrl.envs.randomization import RANDOMIZE, flat_ranges, is_randomization, param_paths, vary
-from jaxrl.envs.wrappers import ActionRepeat, TimeLimit, Wrapper, steps_per_action, unwrapped
+from jaxrl.envs.wrappers import ActionRepeat, TimeLimit, Wrapper, steps_per_action
 from jaxrl.ops.trees import named_leaves
 
-AnyEnv = Environment | HostEnv
 # Whatever `make_env` takes.
 EnvLike = Any
 
-BUILT_INS: dict[str, type[BuiltIn]] = {
-    "BitFlip-v0": BitFlip,
-    "CartPole-v1": CartPole,
-    "Driving-v0": Driving,
-    "MountainCarContinuous-v0": MountainCarContinuous,
-    "Pendulum-v1": Pendulum,
-    "PointReach-v0": PointReach,
-    "PointUMaze-v0": PointUMaze,
-    "SpeakerListener-v0": SpeakerListener,
-    "Spread-v0": Spread,
-    "Tag-v0": Tag,
-    "Coordination-v0": Coordination,
-    "MatchingPennies-v0": MatchingPennies,
-    "MatrixGame-v0": MatrixGame,
-    "PrisonersDilemma-v0": PrisonersDilemma,
-}
 # In order of wrapping: the limit counts the environment's own steps.
 _WRAPPERS: dict[str, Any] = {
     "max_episode_steps": TimeLimit,
@@ -65,42 +39,6 @@ COMMON_SETTINGS = (*HostOptions.names(), KERNEL, HISTORY)
 _PHYSICS: dict[str, Callable[[Any, dict[str, Any]], PhysicsEnv]] = {
     "brax.envs.base": lambda env, given: brax.BraxEnv(env, given.get(KERNEL, True)),
     "mujoco_playground._src.mjx_env": playground.adapt,
-}
-# By the class that adapts an environment, the family whose presets suit it.
-_PREFIXES = {
-    brax.BraxEnv: "brax",
-    playground.PlaygroundEnv: "playground",
-    gymnax.GymnaxEnv: "gymnax",
-    ParallelEnvs: "pettingzoo",
-}
-
-
-class Family(NamedTuple):
-    """The environments behind one prefix. The functions take a name without it."""
-
-    names: Callable[[], list[str]]
-    settings: Callable[[str], list[str]]
-    make: Callable[[str, dict[str, Any]], AnyEnv]
-    is_compiled: bool = True
-
-
-FAMILIES = {
-    "": Family(
-        lambda: list(BUILT_INS),
-        lambda name: BUILT_INS[name].params.names(),
-        lambda name, settings: BUILT_INS[name](**settings),
-    ),
-    "plant": Family(
-        lambda: list(PLANTS),
-        lambda name: Reward.names(),
-        lambda name, settings: make_plant(name).with_reward(**settings),
-    ),
-    "brax": Family(brax_family.names, brax_family.settings, brax_family.make),
-    "playground": Family(playground.names, playground.settings, playground.make),
-    "gymnax": Family(gymnax.names, gymnax.settings, gymnax.make),
-    "gym": Family(gym.names, gym.settings, gym.make, is_compiled=False),
-    "atari": Family(atari.names, atari.settings, atari.make, is_compiled=False),
-    "pettingzoo": Family(pettingzoo.names, pettingzoo.settings, pettingzoo.make, is_compiled=False),
 }
 
 
@@ -149,30 +87,11 @@ def remake_env(env: EnvLike, settings: dict[str, Any], inherited: dict[str, Any]
     return built
 
 
-def full_id(env_id: str) -> str:
-    """A bare name that is no built-in's is Gymnasium's."""
-    return env_id if env_id in BUILT_INS or ":" in env_id else f"gym:{env_id}"
-
-
-def is_compiled(env_id: str) -> bool:
-    """Says whether an ID would be of a pure-JAX environment, without importing its family."""
-    if own_code.is_own(env_id):
-        # Only its code could tell, and that may start JAX.
-        return True
-    family = FAMILIES.get("" if env_id in BUILT_INS else full_id(env_id).partition(":")[0])
-    return family is not None and family.is_compiled
-
-
-def env_ids(prefix: str) -> list[str]:
-    """Every ID of a family."""
-    return [f"{prefix}:{name}" if prefix else name for name in FAMILIES[prefix].names()]
-
-
 def env_settings(env_id: str) -> list[str]:
     """The names of the settings that an ID takes, without a `py:` ID's `params`."""
     if own_code.is_own(env_id):
         return [*Creator(env_id).settings, *_WRAPPERS]
-    family, name = _find(env_id)
+    family, name = find_family(env_id)
     own = family.settings(name)
     return [*dict.fromkeys([*own, *(_WRAPPERS if family.is_compiled else [HISTORY])])]
 
@@ -190,29 +109,8 @@ def traced_settings(env_id: str | None, env: AnyEnv) -> dict[str, float]:
     }
 
 
-def family_of(env: AnyEnv) -> str:
-    """The prefix of the IDs that are of the same library, or "" if there are none."""
-    inner = env.env if isinstance(env, HostHistory) else unwrapped(cast(Environment, env))
-    return next((prefix for kind, prefix in _PREFIXES.items() if isinstance(inner, kind)), "")
-
-
-def _find(env_id: str) -> tuple[Family, str]:
-    prefix, _, name = ("", "", env_id) if env_id in BUILT_INS else full_id(env_id).partition(":")
-    if prefix not in FAMILIES or env_id.startswith(":"):
-        raise unknown_name("prefix", f"{prefix}:", (f"{x}:" for x in (*FAMILIES, "py") if x))
-    family = FAMILIES[prefix]
-    # A module that the ID names registers its environments only once it is imported.
-    is_open = prefix == "pettingzoo" or (
-        prefix == "gym" and (":" in name or gym.is_registered(name))
-    )
-    if not is_open and name not in family.names():
-        bare = [*BUILT_INS, *gym.names(), *env_ids("brax")]
-        raise unknown_name("environment", env_id, env_ids(prefix) if ":" in env_id else bare)
-    return family, name
-
-
 def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
-    family, name = _find(env_id)
+    family, name = find_family(env_id)
     if not family.is_compiled:
         return _on_host(lambda given: family.make(name, given), settings)
     known = env_settings(env_id)

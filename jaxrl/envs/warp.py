@@ -6,6 +6,7 @@ rows like any other. Each call gets the workspace anew, sized for the worlds tha
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import importlib.metadata
@@ -25,6 +26,8 @@ from jaxrl.ops.trees import merge_leading_axes, take
 # A key of a state's `info`: the contacts that the buffer would have had to hold, -1 if another
 # buffer has overflowed, or 0.
 _OVERFLOW = "overflow"
+# `make_data` leaves these as the allocator gave them, which must not reach a checkpoint.
+_UNINITIALISED = re.compile(r"^island_|^map_|islandid$|^nidof$|jtdaj")
 
 
 def prepare_warp() -> None:
@@ -53,11 +56,7 @@ class WarpEnv(PlaygroundEnv):
         prepare_warp()
         self._naconmax = naconmax
         self._per_world = mjx.make_data(env.mj_model, impl="warp")._impl.naconmax  # noqa: SLF001
-        # It is static, and can only be set where the model is kept.
-        attributes = vars(env.unwrapped)
-        quiet = env.mjx_model.tree_replace({"opt._impl.warn_overflow": False})
-        attributes.update({name: quiet for name, x in attributes.items() if x is env.mjx_model})
-        super().__init__(env, kernel=False)
+        super().__init__(_without_warnings(env), kernel=False)
 
     def runs_on(self) -> str:
         return "Warp"
@@ -81,7 +80,10 @@ class WarpEnv(PlaygroundEnv):
         def reset_all(keys: jax.Array, fields: PyTree) -> Any:
             with self._sized_for(len(keys)):
                 states = jax.vmap(reset)(keys, fields)
-            return _stored(states, jnp.zeros(len(keys), jnp.float32))
+            states = _stored(states, jnp.zeros(len(keys), jnp.float32))
+            by_world = states.data._impl  # noqa: SLF001
+            zeros = {x: jnp.zeros_like(by_world[x]) for x in by_world if _UNINITIALISED.search(x)}
+            return states.replace(data=states.data.replace(_impl=by_world | zeros))
 
         return _over_all_worlds(reset_all)(key, fields)
 
@@ -117,6 +119,18 @@ class WarpEnv(PlaygroundEnv):
             yield mjx.make_data(self._env.mj_model, impl="warp", naconmax=naconmax, njmax=njmax)
         finally:
             config[NACONMAX] = before
+
+
+def _without_warnings(env: Any) -> Any:
+    """A copy whose model prints nothing on an overflow. The user's own object stays as it is."""
+    env = copy.copy(env)
+    if env is not env.unwrapped:
+        env.env = _without_warnings(env.env)
+        return env
+    model = env.mjx_model
+    quiet = model.tree_replace({"opt._impl.warn_overflow": False})
+    vars(env).update({name: quiet for name, value in vars(env).items() if value is model})
+    return env
 
 
 def _stored(states: Any, earlier: jax.Array) -> Any:

@@ -1,23 +1,15 @@
-"""Resolves what the user asked for into an agent, an environment and a run's settings."""
+"""All that defines a run: its own settings, its agent's and its environment's."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Iterable
 from typing import Any
-
-import jax
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import (
-    ADD_ONS,
     algorithm_name,
-    built_in_kin,
     is_known,
     make_agent,
-    stored_name,
 )
 from jaxrl.core.errors import InputError
-from jaxrl.core.peer_names import unknown_setting
 from jaxrl.core.settings import Settings, static
 from jaxrl.core.values import (
     NON_NEGATIVE,
@@ -28,25 +20,13 @@ from jaxrl.core.values import (
     or_default,
     read_literal,
     read_path,
-    read_value,
 )
-from jaxrl.envs.brax_family import backend_of
-from jaxrl.envs.own_code import folders_of, is_own, make_importable
+from jaxrl.envs.families import AnyEnv, full_id
+from jaxrl.envs.own_code import make_importable
 from jaxrl.envs.randomization import flat_ranges, is_randomization, is_randomized, nominal
-from jaxrl.envs.registry import (
-    COMMON_SETTINGS,
-    AnyEnv,
-    EnvLike,
-    env_settings,
-    family_of,
-    full_id,
-    make_env,
-    remake_env,
-)
+from jaxrl.envs.registry import COMMON_SETTINGS, EnvLike, make_env, remake_env
 from jaxrl.envs.traits import traits
-from jaxrl.runs.presets import ENV_PREFIX, chosen_preset
-from jaxrl.training.plan import with_schedule
-from jaxrl.training.scores import scored_agents
+from jaxrl.runs.presets import ENV_PREFIX
 
 
 class RunSettings(Settings):
@@ -189,100 +169,10 @@ def describe(algorithm: str, env_id: str | None) -> str:
     return f"{agent} on {env_id or 'a custom environment'}"
 
 
-def resolve(
-    algorithm: str | Agent[Any],
-    env: EnvLike,
-    settings: dict[str, Any],
-    build: Callable[..., AnyEnv] = make_env,
-) -> tuple[Config, AnyEnv]:
-    """Applies defaults, then the preset, then `settings`.
-
-    An agent object gets no preset, and neither does a run with the setting `preset=False`. A `py:`
-    environment gets its family's, as an environment object does with `preset=True`.
-    """
-    env_id = env if isinstance(env, str) else None
-    settings = dict(settings)
-    is_asked = "preset" in settings
-    choice = settings.pop("preset", True)
-    make_importable([algorithm, env, *settings.values()], _import_path(settings))
-    if isinstance(algorithm, str):
-        agent = make_agent(algorithm)
-    elif isinstance(algorithm, Agent):
-        agent = algorithm
-        # Refuses a task's name, which would have no effect.
-        read_value("preset, for an agent object,", choice, bool)
-    else:
-        raise InputError(f"pass a name such as 'td3' or an agent such as TD3(), not {algorithm!r}")
-    for_agent, for_env, _ = split_settings(settings)
-    _refuse_unknown_settings(agent, for_agent, "algorithm", "env", "preset")
-
-    built = None
-    if isinstance(algorithm, str):
-        task = env_id
-        if is_own(env) or (env_id is None and is_asked):
-            built = build(env, **read_env_settings(for_env))
-            task = f"{family_of(built)}:*"
-        tuned = _preset_for(agent, choice, task, settings)
-        settings = (tuned if built is None else _without_env_settings(tuned)) | settings
-    agent, run, for_env = resolve_changes(agent, RunSettings(), settings)
-    built = build(env, **for_env) if built is None else built
-    named = [algorithm, env, *for_env.values()]
-    run = run.replace(import_path=folders_of(named))
-    if env_id and (backend := backend_of(built)) and "backend" in env_settings(env_id):
-        for_env["backend"] = backend
-    scored_agents(built.spec, run.eval_agents)
-    if (size := traits(built).size) and "num_envs" not in settings:
-        run = run.replace(num_envs=max(size * jax.process_count() // run.num_seeds, 1))
-    algorithm_id = stored_name(algorithm) if is_own(algorithm) else None
-    config = Config(with_schedule(agent, run.steps), env_id, for_env, run, (), algorithm_id)
-    config.eval_env(built)
-    return config, built
-
-
-def _import_path(settings: dict[str, Any]) -> tuple[str, ...]:
-    folders: tuple[str, ...] = read_value(
-        "import_path", settings.get("import_path", ()), tuple[str, ...]
-    )
-    return folders
-
-
-def _preset_for(
-    agent: Agent[Any], choice: Any, task: str | None, settings: dict[str, Any]
-) -> dict[str, Any]:
-    """A user's agent gets that of the algorithm it inherits from, where it keeps the defaults."""
-    kin = built_in_kin(agent)
-    found = chosen_preset(choice, kin or algorithm_name(agent), task, settings)
-    defaults = make_agent(kin).as_dict() if kin else {}
-    changed = {name for name, default in defaults.items() if getattr(agent, name) != default}
-    return {name: value for name, value in found.items() if name not in changed}
-
-
-def _without_env_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if not name.startswith(ENV_PREFIX)}
-
-
-def resolve_changes(
-    agent: Agent[Any], run: RunSettings, settings: dict[str, Any]
-) -> tuple[Agent[Any], RunSettings, dict[str, Any]]:
-    """Applies flat settings to an agent and a run, and returns those for the environment."""
-    for_agent, for_env, for_run = split_settings(settings)
-    _refuse_unknown_settings(agent, for_agent)
-    return agent.replace(**for_agent), run.replace(**for_run), read_env_settings(for_env)
-
-
 def read_env_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Reads text as what it spells: an environment would take "false" for true."""
     flat = flat_ranges(settings)
     return {name: read_literal(x) if isinstance(x, str) else x for name, x in flat.items()}
-
-
-def _refuse_unknown_settings(agent: Agent[Any], names: Iterable[str], *also_known: str) -> None:
-    known = [*agent.names(), *RunSettings.names(), *also_known]
-    for name in (name for name in names if name not in known):
-        for add_on in ADD_ONS.values():
-            if name in inspect.get_annotations(add_on) and name in add_on.names():
-                raise InputError(f"{name} needs +{add_on.name} after the algorithm's name")
-        raise unknown_setting(type(agent).__name__, name, known)
 
 
 def split_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], ...]:

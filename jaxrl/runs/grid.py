@@ -12,7 +12,8 @@ import numpy as np
 from jaxrl.core.errors import InputError
 from jaxrl.core.text import as_typed, printable
 from jaxrl.core.types import PyTree
-from jaxrl.envs.registry import AnyEnv, make_env, traced_settings
+from jaxrl.envs.families import AnyEnv
+from jaxrl.envs.registry import make_env, traced_settings
 from jaxrl.runs.config import read_env_settings
 from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.sweeps.search import read_choices

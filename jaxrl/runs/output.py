@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
-from jaxrl.envs.registry import AnyEnv
+from jaxrl.envs.families import AnyEnv
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs import wandb
 from jaxrl.runs.logs.rows import Logger, Row, append_rows, as_metrics, write_rows

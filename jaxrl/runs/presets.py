@@ -11,7 +11,7 @@ import jax
 from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.values import read_value
 from jaxrl.envs import brax_family
-from jaxrl.envs.registry import full_id
+from jaxrl.envs.families import full_id
 
 ENV_PREFIX = "env."
 ACCELERATOR = "accelerator"

@@ -10,14 +10,16 @@ from typing import Any
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
 from jaxrl.core.interrupts import interruptible
-from jaxrl.envs.registry import AnyEnv, EnvLike
-from jaxrl.runs.config import Config, resolve_changes
+from jaxrl.envs.families import AnyEnv
+from jaxrl.envs.registry import EnvLike
+from jaxrl.runs.config import Config
 from jaxrl.runs.execute import finish_runs, train_runs
 from jaxrl.runs.loading import load
 from jaxrl.runs.logs.rows import read_rows
 from jaxrl.runs.output import Callback, RunOutput
 from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.progress import CALLBACK
+from jaxrl.runs.resolve import resolve_changes
 from jaxrl.runs.run import Run
 from jaxrl.runs.runner import Runner
 from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint, oldest_first, read_newest, tidy

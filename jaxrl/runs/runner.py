@@ -15,21 +15,20 @@ from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import EnvError, InputError, RunError
 from jaxrl.core.values import or_default
 from jaxrl.envs.brax_family import backend_of, physics_of
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.randomization import is_randomized, model_name
-from jaxrl.envs.registry import AnyEnv
 from jaxrl.envs.traits import traits
 from jaxrl.memory.replay import warn_if_frames_overflow
-from jaxrl.ops.trees import host_zeros, is_key, named_leaves, replace_rows
+from jaxrl.ops.trees import replace_rows
 from jaxrl.runs import divergence
 from jaxrl.runs.cadence import Cadence
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs.rows import Row, make_rows
-from jaxrl.runs.policy import check_normalizers
 from jaxrl.runs.progress import CALLBACK, Progress, this_machine
+from jaxrl.runs.restore import read_states
 from jaxrl.runs.signals import Stop, StopSignals
 from jaxrl.runs.storage.checkpoint import (
-    MEMORY,
     Checkpoint,
     checkpoint_tree,
     saved_part,
@@ -132,29 +131,10 @@ class Runner:
         )
 
     def restore(self, checkpoint: Checkpoint, remedy: str) -> None:
-        """Reads a checkpoint. A memory that it left out starts empty, as does a newer metric."""
+        """Goes on from a checkpoint. `remedy` is for one that does not fit the run."""
         trainer = self.trainer
-        shapes = trainer.shapes
-        like = checkpoint_tree(
-            saved_part(shapes, with_memory=checkpoint.has(MEMORY)),
-            {name: x for name, x in trainer.empty_sums.items() if checkpoint.has(f"tally.{name}")},
-            shapes.agent,
-            shapes.agent,
-            checkpoint.progress,
-        )
-        stored = checkpoint.restore(like, remedy)
+        stored = read_states(checkpoint, trainer, remedy)
         states = stored["state"]
-        _check_env_params(states, trainer, remedy)
-        check_normalizers(checkpoint.progress.env_statistics, self.loop.env, "the networks")
-        if states.memory is None:
-            states = states.replace(memory=host_zeros(shapes.memory))
-        spares = host_zeros(shapes.collector.spares)
-        reward_sums = {
-            name: x + np.nan if checkpoint.predates(f"state.collector.reward_sums.{name}") else x
-            for name, x in states.collector.reward_sums.items()
-        }
-        collector = states.collector.replace(spares=spares, reward_sums=reward_sums)
-        states = states.replace(collector=collector)
         self._states = trainer.layout.put(states, trainer.specs)
         self._sums = trainer.empty_sums | stored["tally"]
         self._logged = trainer.layout.put(stored.get("logged", states.agent))
@@ -462,19 +442,3 @@ def _make_trainer(
     if is_host:
         return HostTrainer(*arguments, evaluates_early=bool(settings.eval_every))
     return Trainer(*arguments, eval_batch, config.eval_env(env))
-
-
-def _check_env_params(states: RunState, trainer: Trainer, remedy: str) -> None:
-    """Training would go on with the stored parameters, and evaluation with the given ones."""
-    stored = named_leaves(states.collector.params)
-    by_member = named_leaves(trainer.population.env_params)
-    for name, given in named_leaves(getattr(trainer.loop.env, "params", None)).items():
-        if is_key(stored[name]):
-            continue
-        trained = stored[name][:, 0]
-        given = np.asarray(by_member.get(name, given), trained.dtype)
-        if not np.array_equal(trained, np.broadcast_to(given, trained.shape), equal_nan=True):
-            raise InputError(
-                f"the environment's params{'.' if name else ''}{name} cannot change within a run, "
-                f"and was {trained[0]!s:.80}, not {given!s:.80}; {remedy}"
-            )

@@ -12,11 +12,13 @@ from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.core.errors import InputError
 from jaxrl.core.interrupts import interruptible
 from jaxrl.core.values import read_value
-from jaxrl.envs.registry import AnyEnv, EnvLike
-from jaxrl.runs.config import Config, resolve
+from jaxrl.envs.families import AnyEnv
+from jaxrl.envs.registry import EnvLike
+from jaxrl.runs.config import Config
 from jaxrl.runs.config_file import read_config_file
 from jaxrl.runs.execute import make_runner, train_runs
 from jaxrl.runs.output import Callback, RunOutput
+from jaxrl.runs.resolve import resolve
 from jaxrl.runs.run import Run
 from jaxrl.runs.runner import Runner
 from jaxrl.runs.signals import StopSignals

@@ -17,9 +17,10 @@ from jaxrl.core.spaces import array_spaces
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, SUCCESS, PyTree, Transition
 from jaxrl.envs.checked import changed_by_cast, checked_reset, checked_step, example_action
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.goal_rules import relabeller
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
-from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
+from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.envs.traits import explain_misfit
 from jaxrl.envs.wrappers import unwrapped, unwrapped_state
 from jaxrl.networks.inputs import dotted, part_at

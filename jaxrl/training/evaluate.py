@@ -19,10 +19,11 @@ from jaxrl.core.reward_terms import reward_terms
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.types import SUCCESS, Key, PyTree
 from jaxrl.core.values import SIZE, read_value
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.goal_rules import check_takes_goals
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.normalizers import Statistics
-from jaxrl.envs.registry import AnyEnv, EnvLike, make_env
+from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.envs.vector import Episodes, VectorEnv, is_valid
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed

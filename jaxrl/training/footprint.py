@@ -15,7 +15,7 @@ from jaxrl.core.machine import free_memory
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
 from jaxrl.core.values import SIZE, read_value
-from jaxrl.envs.registry import AnyEnv
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.traits import traits
 from jaxrl.envs.vector import VectorEnv
 from jaxrl.ops import replicas

@@ -12,9 +12,9 @@ from jaxrl._platform import lapack
 from jaxrl._platform.keys import fused, key_for, standard
 from jaxrl.agents.base import Agent
 from jaxrl.core.types import TD_ERROR, Key, Metrics, PyTree, Transition, has_row_errors
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.goal_rules import check_takes_goals
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.registry import AnyEnv
 from jaxrl.memory.base import Memory
 from jaxrl.ops import replicas
 from jaxrl.ops.statistics import running_returns

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxrl.core.counters import Lockstep
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
-from jaxrl.envs.registry import AnyEnv
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.traits import traits
 from jaxrl.ops.replicas import REPLICA_AXIS
 from jaxrl.ops.trees import is_key

@@ -16,8 +16,8 @@ from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import EnvError, RunError
 from jaxrl.core.observations import MISFIT
 from jaxrl.core.types import Transition
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.normalizers import Statistics
-from jaxrl.envs.registry import AnyEnv
 from jaxrl.envs.traits import explain_misfit
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import host_zeros, named_floats, take

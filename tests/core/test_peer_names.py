@@ -3,7 +3,8 @@ import pytest
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS, make_agent
 from jaxrl.core import peer_names
-from jaxrl.runs.config import RunSettings, resolve
+from jaxrl.runs.config import RunSettings
+from jaxrl.runs.resolve import resolve
 
 
 @pytest.mark.parametrize(
@@ -33,4 +34,4 @@ def test_every_name_leads_to_a_setting_that_exists():
     known = {name for agent in agents for name in agent.names()} | {*RunSettings.names()}
     tables = vars(peer_names)["_RENAMED"].values()
     ours = {name for table in tables for names in table.values() for name in names.split()}
-    assert ours - known == {"env.max_episode_steps", "env.action_repeat"}
+    assert ours - known == {"env.max_episode_steps", "env.randomization_fn", "env.action_repeat"}

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import pytest
 import jaxrl
 from jaxrl.cli.main import main
 from jaxrl.control import pipeline
+from notebooks.execute import ROBOT
 from tests.docs.pages import PAGES, as_arguments, blocks, commands, run_blocks
 from tests.docs.releases import released, with_released_commands, with_released_programs
 
@@ -59,7 +61,8 @@ SMALL_PIPELINE = {
 def _in_an_empty_folder(tmp_path):
     with contextlib.chdir(tmp_path):
         yield
-    sys.modules.pop("my_module", None)
+    for module in ("my_module", "arm"):
+        sys.modules.pop(module, None)
 
 
 @pytest.mark.parametrize("page", [page for page in PROGRAMS if page not in RUN_ELSEWHERE])
@@ -87,6 +90,8 @@ def test_the_commands_run(page, monkeypatch):
     monkeypatch.setattr(pipeline, "assess", functools.partial(pipeline.assess, episodes=20))
     monkeypatch.setattr(pipeline, "falsify", functools.partial(pipeline.falsify, climbers=10))
     Path("my_module.py").write_text(MY_MODULE)
+    for file in ROBOT:
+        shutil.copy(file, file.name)
     gains = [[[0.1, -0.1], [0.2, -0.2], [3, -3], [0.5, -0.5]], [[1], [-1]]]
     theirs = jaxrl.export.DenseController(gains, [[0, 0], [0]], "ReLU_tanh")
     jaxrl.export.write_controller(theirs, "theirs.txt", format="reachnn")

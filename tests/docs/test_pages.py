@@ -7,6 +7,7 @@ from docs import make_api
 from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
 from jaxrl.runs.config import RunSettings
 from jaxrl.runs.train import configure
+from notebooks.execute import ROBOT
 from tests.docs.pages import PAGES, ROOT, blocks
 from tests.docs.releases import released
 
@@ -24,6 +25,11 @@ def test_the_links_lead_somewhere(page):
 def test_the_readme_lists_every_page_and_notebook():
     for path in [*ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
         assert f"({path.relative_to(ROOT).as_posix()})" in PAGES["README.md"]
+
+
+def test_the_robots_page_shows_its_files():
+    shown = [*blocks("docs/robot.md", "xml"), *blocks("docs/robot.md", "py")]
+    assert shown == [file.read_text("utf-8") for file in ROBOT]
 
 
 def test_the_api_reference_is_that_of_the_docstrings():

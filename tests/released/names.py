@@ -18,8 +18,9 @@ from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
 from jaxrl.cli.commands import command
 from jaxrl.control import distillation
 from jaxrl.control.recipe import read_recipe
+from jaxrl.envs.families import env_ids
 from jaxrl.envs.plants.built_in import PLANTS
-from jaxrl.envs.registry import env_ids, env_settings
+from jaxrl.envs.registry import env_settings
 from jaxrl.runs.config import RunSettings
 
 PATH = Path(__file__).with_name("names.toml")

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl
+from jaxrl.envs.families import env_ids
 from jaxrl.envs.host.gym import is_registered
-from jaxrl.envs.registry import env_ids, env_settings
-from jaxrl.runs.config import resolve
+from jaxrl.envs.registry import env_settings
 from jaxrl.runs.presets import chosen_preset, preset
+from jaxrl.runs.resolve import resolve
 from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
 from jaxrl.training.loop import Loop
 from tests.probes import SINGLE, task_for

@@ -148,3 +148,15 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(jaxrl.InputError, match=r"pip install '\.\[wandb\]'"):
         train("ddpg", wandb_project="trial")
+
+
+def test_the_first_row_is_the_evaluation_of_the_untrained_policy(tmp_path):
+    agent = small("ppo", learning_rate=0.05)
+    run = train(agent, steps=32, eval_every=16, log_every=16, out=tmp_path)
+    untrained = train(agent.replace(learning_rate=1e-30), steps=32, eval_every=0, log_every=16)
+    assert run.metrics["steps"].tolist() == [[0, 16, 32]]
+    assert untrained.metrics["steps"].tolist() == [[16, 32]]
+    first, _, last = run.metrics["eval_return"][0]
+    assert first == pytest.approx(untrained.summary["eval_return"][0], rel=1e-3)
+    assert first != pytest.approx(last, rel=1e-3)
+    assert run.plot().axes[0].lines[1].get_xdata()[0] == 0

@@ -264,7 +264,7 @@ def test_a_replay_that_was_left_out_is_warmed_up_again(tmp_path):
     with pytest.warns(UserWarning, match="no replay"):
         resume(tmp_path, steps=240)
     updates = [row["updates"] for row in logged_rows(tmp_path) if row["seed"] == 0]
-    assert updates == [4, 20, 20, 20, 4, 20]
+    assert updates == [0, 4, 20, 20, 20, 4, 20]
 
 
 @pytest.mark.slow

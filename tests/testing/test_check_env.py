@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.envs.families import env_ids
 from jaxrl.envs.points import PointReach
-from jaxrl.envs.registry import env_ids
 from jaxrl.testing import check_env
 from tests.host_probes import Doors, vector
 from tests.matrix.envs import Agreement, Slide

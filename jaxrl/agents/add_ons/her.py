@@ -16,8 +16,8 @@ from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics
 from jaxrl.core.values import NON_NEGATIVE
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.goal_rules import relabeller
-from jaxrl.envs.registry import AnyEnv
 from jaxrl.memory.base import Memory
 from jaxrl.memory.hindsight import Hindsight
 from jaxrl.memory.replay import ReplayBuffer

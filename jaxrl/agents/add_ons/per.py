@@ -12,7 +12,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.settings import traced
 from jaxrl.core.types import Key, Metrics, has_row_errors
 from jaxrl.core.values import FRACTION
-from jaxrl.envs.registry import AnyEnv
+from jaxrl.envs.families import AnyEnv
 from jaxrl.memory.base import Memory
 from jaxrl.memory.prioritized import PrioritizedReplayBuffer
 from jaxrl.memory.replay import ReplayBuffer

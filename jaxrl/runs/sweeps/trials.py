@@ -9,10 +9,12 @@ import jax
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import make_agent
-from jaxrl.envs.registry import AnyEnv, EnvLike, make_env, traced_settings
+from jaxrl.envs.families import AnyEnv
+from jaxrl.envs.registry import EnvLike, make_env, traced_settings
 from jaxrl.ops.trees import named_leaves
-from jaxrl.runs.config import Config, RunSettings, resolve
+from jaxrl.runs.config import Config, RunSettings
 from jaxrl.runs.presets import ENV_PREFIX
+from jaxrl.runs.resolve import resolve
 from jaxrl.runs.stored_config import encode_config, has_objects
 
 _WHOLE_OF_ANY_ENV = ("env.max_episode_steps", "env.action_repeat", "env.workers")

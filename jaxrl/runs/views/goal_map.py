@@ -9,8 +9,8 @@ from jaxrl.agents.add_ons.goal_gan import GoalGAN
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.goals import bounded_goal_space, goal_space
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.goal_rules import check_takes_goals
-from jaxrl.envs.registry import AnyEnv
 from jaxrl.ops.trees import take
 from jaxrl.runs.config import Config
 from jaxrl.runs.views.drawing import AS_TYPED, check_picture, save, shortened

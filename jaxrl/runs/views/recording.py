@@ -19,9 +19,9 @@ from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import read_value
 from jaxrl.envs.brax_family import physics_of
 from jaxrl.envs.camera import Camera
+from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.normalizers import Statistics
-from jaxrl.envs.registry import AnyEnv
 from jaxrl.envs.wrappers import steps_per_action, unwrapped, unwrapped_state
 from jaxrl.runs.storage.files import check_file, saving
 from jaxrl.runs.views.film import Film
