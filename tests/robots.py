@@ -1,5 +1,7 @@
 """Small robots as users write them, whose motion is known beforehand."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import mujoco
@@ -76,6 +78,20 @@ class Puck(MjxEnv):
         speed = self._config.reward_config.scales.speed * data.qvel[0]
         obs = jnp.concatenate([data.qpos, data.qvel])
         return State(data, obs, speed, jnp.zeros(()), {"speed": speed}, info)
+
+
+class PassingOn(Puck):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+
+
+def default_config():
+    return copy.deepcopy(CONFIG)
+
+
+class WithoutDefault(Puck):
+    def __init__(self, config=None, config_overrides=None):
+        super().__init__(config or default_config(), config_overrides)
 
 
 class Cart(PipelineEnv):

@@ -195,6 +195,7 @@ def _open(
 ) -> tuple["jaxrl.Run", dict[str, Any]]:
     """The run, and the arguments for playing it."""
     from jaxrl.envs.families import full_id
+    from jaxrl.envs.own_code import make_importable
     from jaxrl.envs.randomization import is_randomization
     from jaxrl.envs.registry import remake_env
     from jaxrl.runs.config import read_env_settings, split_settings
@@ -216,6 +217,7 @@ def _open(
     for_env = read_env_settings(for_env)
     own_id = run.config["env"]
     if env is not None and (own_id is None or full_id(env) != full_id(own_id)):
+        make_importable([env], run.config["import_path"])
         how["env"] = remake_env(env, for_env, inherited=split_settings(run.config)[1])
     elif for_env and own_id:
         how["env"] = run.make_env(**for_env)

@@ -86,6 +86,15 @@ def read_value(name: str, value: Any, kind: Any, within: Range = ANY_NUMBER) -> 
     return value
 
 
+def read_like(name: str, value: Any, default: Any) -> Any:
+    """Returns `value` in the type of a setting's default, which may be a list or a tuple."""
+    if not isinstance(default, list | tuple):
+        return value if default is None else read_value(name, value, type(default))
+    kinds = {type(item) for item in default}
+    kind: Any = kinds.pop() if kinds in ({int}, {str}) else float
+    return type(default)(read_value(name, value, tuple[kind, ...]))
+
+
 def read_amplitudes(name: str, value: Any, size: int) -> np.ndarray:
     """`[size]` floats of 0 or more, from as many or from one for all."""
     given = read_value(name, value, tuple[float, ...], NON_NEGATIVE)

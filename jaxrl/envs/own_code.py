@@ -1,8 +1,10 @@
 """Imports the user's code that an ID names, as `py:module:Name` or `gym:module:Name-v0` do."""
 
+import contextlib
 import importlib
 import importlib.util
 import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -26,7 +28,9 @@ def import_module(module: str, example: str) -> ModuleType:
     # The `jaxrl` command, unlike `python`, does not look in the working directory by itself.
     _look_in(Path.cwd(), module.partition(".")[0])
     try:
-        return importlib.import_module(module)
+        # MJX and Warp print as they start, and standard output may be for JSON.
+        with contextlib.redirect_stdout(sys.stderr):
+            return importlib.import_module(module)
     except ImportError as error:
         raise InputError(f"cannot import {module}: {error}") from error
     except InputError:
@@ -63,11 +67,21 @@ def folders_of(values: Iterable[object]) -> tuple[str, ...]:
 
 
 def make_importable(values: Iterable[object], folders: Sequence[str]) -> None:
-    """Lets Python find the modules of `py:` IDs in `folders`, unless it finds them elsewhere."""
+    """Lets Python find the modules of `py:` IDs in a run's `folders`, before the working directory.
+
+    One that Python finds by itself comes first. Two modules of one name are worth a warning.
+    """
     for package in _packages(values):
-        for folder in (Path.cwd(), *map(Path, folders)):
-            if package not in sys.modules and importlib.util.find_spec(package) is None:
-                _look_in(folder, package)
+        stored = [Path(folder).resolve() for folder in folders if _is_in(Path(folder), package)]
+        if not stored:
+            continue
+        if package not in sys.modules and importlib.util.find_spec(package) is None:
+            _look_in(stored[0], package)
+        import_module(package, _EXAMPLE)
+        used = [Path(folder).resolve() for folder in folders_of([f"{PREFIX}{package}"])]
+        here = [Path.cwd().resolve()] if _is_in(Path.cwd(), package) else []
+        if used and (others := [folder for folder in (*stored, *here) if folder not in used]):
+            warnings.warn(f"{package} is from {used[0]}, not the one in {others[0]}", stacklevel=2)
 
 
 def _packages(values: Iterable[object]) -> list[str]:
@@ -76,7 +90,10 @@ def _packages(values: Iterable[object]) -> list[str]:
     return [package for package in packages if package.isidentifier()]
 
 
+def _is_in(folder: Path, package: str) -> bool:
+    return (folder / f"{package}.py").exists() or (folder / package).is_dir()
+
+
 def _look_in(folder: Path, package: str) -> None:
-    is_there = (folder / f"{package}.py").exists() or (folder / package).is_dir()
-    if is_there and str(folder) not in sys.path:
+    if _is_in(folder, package) and str(folder) not in sys.path:
         sys.path.append(str(folder))

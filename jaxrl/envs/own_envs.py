@@ -1,14 +1,16 @@
 """The environments of `py:module:Name` IDs, and which settings go to their constructors."""
 
+import contextlib
 import copy
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.values import read_value
+from jaxrl.core.values import read_like, read_value
 from jaxrl.envs import playground
 from jaxrl.envs.host.creators import Arguments, build_first
 from jaxrl.envs.model_fields import may_be_field
@@ -36,13 +38,11 @@ class Creator:
         self._arguments = Arguments([], False) if self._is_object else Arguments.of(self._creator)
         parameters = {} if self._is_object else inspect.signature(self._creator).parameters
         self._defaults = {name: parameters[name].default for name in self._arguments.named}
-        config = self._defaults.get(_CONFIG)
-        has_config = _OVERRIDES in self._defaults and hasattr(config, "to_dict")
-        self._config = config if has_config else None
+        self._config, self._passes_config = _default_config(self._creator, self._defaults)
         self.settings = list(self._defaults)
-        if has_config:
+        if self._config is not None:
             self.settings = [name for name in self.settings if name not in (_CONFIG, _OVERRIDES)]
-            self.settings += playground.config_entries(config)
+            self.settings += playground.config_entries(self._config)
 
     def split(
         self, given: dict[str, Any], common: Collection[str]
@@ -69,15 +69,19 @@ class Creator:
         entries = {} if self._config is None else playground.config_entries(self._config)
         arguments = {name: self._read(name, x) for name, x in given.items() if name not in entries}
         if self._config is not None:
-            # `MjxEnv` writes the overrides into the default, which all instances would share.
-            arguments[_CONFIG] = copy.deepcopy(self._config)
-            arguments[_OVERRIDES] = playground.read_overrides(self._config, given)
+            overrides = playground.read_overrides(self._config, given)
+            if self._passes_config:
+                # A copy, since all instances would share the default.
+                arguments[_CONFIG] = copy.deepcopy(self._config)
+                arguments[_CONFIG].update_from_flattened_dict(overrides)
+            else:
+                arguments[_OVERRIDES] = overrides
         for name, default in self._defaults.items():
             if default is inspect.Parameter.empty and name not in arguments:
                 raise InputError(f"{self._id} needs its argument {name}; set env.{name}")
         build = functools.partial(self._creator, **arguments)
         log_mujoco_warnings()
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
             warnings.filterwarnings("ignore", UNMAINTAINED)
             first = build_first(self._id, build, given)
         if not is_host(first):
@@ -96,11 +100,26 @@ class Creator:
         """Reads text as the type of the argument's default."""
         default = self._defaults.get(name)
         if isinstance(default, tuple | list) and isinstance(value, str | int | float | list):
-            kinds = {type(item) for item in default}
-            kind = kinds.pop() if kinds in ({int}, {str}) else float
-            return type(default)(read_value(name, value, tuple[kind, ...]))  # type: ignore[valid-type]
-        if isinstance(default, bool) or (
-            isinstance(default, int | float) and isinstance(value, str)
-        ):
-            return read_value(name, value, type(default))
+            return read_like(name, value, default)
+        is_text_for_integer = isinstance(default, int) and isinstance(value, str)
+        is_number = isinstance(value, str | int | float)
+        if (isinstance(default, bool | float) and is_number) or is_text_for_integer:
+            return value if type(value) is type(default) else read_value(name, value, type(default))
         return value
+
+
+def _default_config(creator: Any, defaults: dict[str, Any]) -> tuple[Any, bool]:
+    """The `ConfigDict` of a class in Playground's style, if any, and whether it is passed in."""
+    if isinstance(creator, type) and not defaults:
+        # Such a class passes all its arguments on.
+        for parent in creator.__mro__[1:]:
+            parameters = inspect.signature(vars(parent).get("__init__", lambda: None)).parameters
+            if Arguments.of(creator).takes_more and _CONFIG in parameters:
+                return _default_config(parent, {key: x.default for key, x in parameters.items()})
+    config = defaults.get(_CONFIG)
+    if hasattr(config, "update_from_flattened_dict"):
+        return config, True
+    make = getattr(inspect.getmodule(creator), "default_config", None)
+    if config is None and _OVERRIDES in defaults and callable(make):
+        return make(), False
+    return None, False

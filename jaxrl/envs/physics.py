@@ -42,13 +42,9 @@ class PhysicsEnv(Environment):
 
     The model is folded into the kernels. After `with_model_fields`, the fields that `params` change
     are their inputs instead: `reset` computes them, and the state keeps them.
-
-    Attributes:
-        registered_randomizer: The `randomization_fn` that its library has for the task, if any.
     """
 
     has_costly_steps = True
-    registered_randomizer: Callable[..., Any] | None = None
 
     def __init__(self, env: Any, max_episode_steps: int | None, kernel: bool | str) -> None:
         self._env = env
@@ -72,6 +68,10 @@ class PhysicsEnv(Environment):
     def pose(self, state: Any) -> dict[str, Any]:
         """The fields of an `MjData` that say where all bodies are."""
         raise NotImplementedError
+
+    def registered_randomizer(self) -> Callable[..., Any] | None:
+        """The `randomization_fn` that its library has for the task, if any."""
+        return None
 
     def with_model_fields(self, names: Sequence[str], function: Callable[..., Any] | None) -> Self:
         """A copy whose `params` also have these factors, and the switch of a `randomization_fn`."""

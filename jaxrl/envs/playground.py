@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
@@ -11,7 +11,7 @@ import jax
 from jaxrl._platform.patches import patch_playground
 from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.types import Key
-from jaxrl.core.values import SIZE, read_value
+from jaxrl.core.values import SIZE, read_like, read_value
 from jaxrl.envs.brax import viewer_page
 from jaxrl.envs.physics import KERNEL, PhysicsEnv
 from jaxrl.envs.quiet import quiet_mujoco
@@ -27,7 +27,12 @@ class PlaygroundEnv(PhysicsEnv):
     """Adapts an unwrapped `MjxEnv`, whose actions lie in [-1, 1].
 
     An observation that is a dict stays one, so its `privileged_state` reaches the critics alone.
+
+    Attributes:
+        task: Its name in the registry, if it was made by that.
     """
+
+    task: str | None = None
 
     def __init__(self, env: Any, kernel: bool | str = True) -> None:
         _playground()
@@ -43,6 +48,19 @@ class PlaygroundEnv(PhysicsEnv):
 
     def model(self) -> tuple[Any, Any, str]:
         return self.playground_env.mjx_model, self.playground_env.mj_model, "mjx"
+
+    def registered_randomizer(self) -> Callable[..., Any] | None:
+        """That of its task, or else the one that all tasks of its class have."""
+        found = set()
+        for suite in _playground().locomotion, _playground().manipulation:
+            for name, creator in suite._envs.items():  # noqa: SLF001 - No public list has them.
+                kind = getattr(creator, "func", creator)
+                is_kin = isinstance(kind, type) and isinstance(self.playground_env.unwrapped, kind)
+                if name == self.task or (self.task is None and is_kin):
+                    # It prints a line for a task that has none.
+                    with contextlib.redirect_stdout(io.StringIO()):
+                        found.add(suite.get_domain_randomizer(name))
+        return found.pop() if len(found) == 1 else None
 
     def pose(self, state: Any) -> dict[str, Any]:
         return {name: getattr(state.data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
@@ -96,11 +114,7 @@ def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
         raise
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"playground:{name} cannot be built with {given}: {error}") from error
-    # It prints a line for a task that has none.
-    with contextlib.redirect_stdout(io.StringIO()):
-        suites = _playground().locomotion, _playground().manipulation
-        found = (suite.get_domain_randomizer(name) for suite in suites)
-        env.registered_randomizer = next(filter(None, found), None)
+    env.task = name
     return env
 
 
@@ -131,7 +145,9 @@ def config_entries(config: Any) -> dict[str, Any]:
 def read_overrides(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """The `config_overrides` among settings that may still be text."""
     defaults = config_entries(config)
-    overrides = {key: _read(key, x, defaults[key]) for key, x in given.items() if key in defaults}
+    overrides = {
+        key: read_like(key, x, defaults[key]) for key, x in given.items() if key in defaults
+    }
     if _IMPL in defaults:
         # Playground's own default, Warp, is quick on an NVIDIA card only.
         overrides[_IMPL] = read_value(_IMPL, given.get(_IMPL, "jax"), Literal["jax", "warp"])
@@ -146,13 +162,6 @@ def _warp_impl() -> Any:
     from mujoco import mjx
 
     return mjx.Impl.WARP
-
-
-def _read(name: str, value: Any, default: Any) -> Any:
-    if isinstance(default, list | tuple):
-        kind = tuple[int, ...] if all(type(x) is int for x in default) else tuple[float, ...]
-        return type(default)(read_value(name, value, kind))
-    return value if default is None else read_value(name, value, type(default))
 
 
 def _has_training_wrapper(env: Any) -> bool:

@@ -1,6 +1,7 @@
 """An environment's parameters as settings, and domain randomisation (Tobin et al. 2017) of them."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ from jaxrl.ops.trees import named_leaves, replace_leaves
 RANDOMIZE = "randomize"
 # The environment's own key stays as it is, so that only the parameters differ from a nominal run.
 _STREAM = 2**31 - 3
+# A parameter with the first in its name must be positive, unless it has the second too.
+_MASS = re.compile("mass|inertia", re.IGNORECASE)
+_CHANGE = re.compile("offset|delta|shift|noise|bias|error|add|extra|cent(er|re)", re.IGNORECASE)
 
 
 class Drawn(NamedTuple):
@@ -76,6 +80,12 @@ def is_randomized(env: Any) -> bool:
     return find_wrapper(env, Randomized) is not None
 
 
+def require_randomized(env: Any) -> None:
+    """For an evaluation that is asked to be randomised."""
+    if not is_randomized(env):
+        raise InputError("a randomised evaluation needs env.randomize or env.randomization_fn")
+
+
 def model_name(env: Any) -> str:
     """What a report says of the environment that it was taken on."""
     return "randomized" if is_randomized(env) else "nominal"
@@ -93,11 +103,19 @@ def is_randomization(setting: str) -> bool:
 
 def flat_ranges(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Turns `randomize={"mass": ...}` into `randomize.mass`, as the command line has it."""
-    ranges = settings.get(RANDOMIZE)
-    if not isinstance(ranges, Mapping):
-        return dict(settings)
-    others = {name: value for name, value in settings.items() if name != RANDOMIZE}
-    return {f"{RANDOMIZE}.{name}": value for name, value in ranges.items()} | others
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        if name.partition(".")[0] == RANDOMIZE and isinstance(value, Mapping):
+            flat = flat_ranges({f"{name}.{key}": x for key, x in value.items()}) | flat
+        else:
+            flat[name] = value
+    return flat
+
+
+def ranges_of(env: Any) -> dict[str, list[Any]]:
+    """The `[low, high]` of each parameter that any environment draws, by its path."""
+    randomized = find_wrapper(env, Randomized)
+    return {path: list(ends) for path, ends in randomized.ranges.items()} if randomized else {}
 
 
 def param_paths(params: PyTree) -> dict[str, str]:
@@ -139,6 +157,8 @@ def vary(env: Environment, settings: Mapping[str, Any], owner: str, others: list
         env = Wrapper(env)
         env.params = params
     ranges = dict(earlier.ranges) if earlier and settings.get(RANDOMIZE) is not False else {}
+    # A value that is given later than a range takes its place.
+    ranges = {path: ends for path, ends in ranges.items() if path not in map(paths.get, values)}
     ranges |= {paths[name]: _read_range(env, name, given) for name, given in asked.items()}
     if function:
         ranges[paths[RANDOMIZATION_FN]] = True, True
@@ -165,7 +185,7 @@ def _read_randomization(
     if function and not physics:
         raise InputError(f"{RANDOMIZATION_FN} needs a Brax or Playground environment")
     if switch and not function:
-        function = physics and physics.registered_randomizer
+        function = physics and physics.registered_randomizer()
         if not (function or ranges):
             raise InputError(
                 f"{RANDOMIZE}=true takes the function that Playground registers for a task, and "
@@ -203,7 +223,7 @@ def _read_param(env: Environment, name: str, setting: str, value: Any) -> Any:
         value = f"{value:g}"
     numbers = read_value(setting, value, tuple[kind, ...])  # type: ignore[valid-type]
     is_factor = physics_of(env) is not None and may_be_field(name)
-    is_mass = any(word in name.lower() for word in ("mass", "inertia")) and np.all(default > 0)
+    is_mass = _MASS.search(name) and not _CHANGE.search(name) and np.all(default > 0)
     if is_mass or is_factor:
         read_value(setting, numbers, tuple[float, ...], POSITIVE if is_mass else NON_NEGATIVE)
     if len(numbers) not in (1, default.size):

@@ -101,7 +101,9 @@ def traced_settings(env_id: str | None, env: AnyEnv) -> dict[str, float]:
     params = getattr(env, "params", None)
     leaves = named_leaves(params)
     # A constructor may do anything with its arguments.
-    arguments = Creator(env_id).settings if own_code.is_own(env_id) else []
+    arguments: dict[str, Any] = {}
+    if own_code.is_own(env_id):
+        arguments, _ = Creator(env_id).split(param_paths(params), COMMON_SETTINGS)
     return {
         name: leaves[path]
         for name, path in param_paths(params).items()

@@ -23,7 +23,13 @@ from jaxrl.core.values import (
 )
 from jaxrl.envs.families import AnyEnv, full_id
 from jaxrl.envs.own_code import make_importable
-from jaxrl.envs.randomization import flat_ranges, is_randomization, is_randomized, nominal
+from jaxrl.envs.randomization import (
+    RANDOMIZE,
+    flat_ranges,
+    is_randomization,
+    is_randomized,
+    nominal,
+)
 from jaxrl.envs.registry import COMMON_SETTINGS, EnvLike, make_env, remake_env
 from jaxrl.envs.traits import traits
 from jaxrl.runs.presets import ENV_PREFIX
@@ -120,8 +126,11 @@ class Config:
 
     def make_env(self, own: EnvLike = None, **changes: Any) -> Any:
         """Builds a stored run's environment, or wraps the user's `own` as it was in training."""
-        settings = self.env_settings | changes
-        make_importable([self.env_id, *settings.values()], self.run.import_path)
+        # A changed parameter is no longer drawn.
+        ranges = {f"{RANDOMIZE}.{name}" for name in changes}
+        settings = {x: self.env_settings[x] for x in self.env_settings if x not in ranges} | changes
+        named = self.env_id if own is None else own
+        make_importable([named, *settings.values()], self.run.import_path)
         lost = [name for name in self.lost_env_settings if name not in changes]
         if own is not None and not isinstance(own, str):
             # Those of an object were applied by jaxrl; those of an ID may be its arguments.
@@ -139,10 +148,7 @@ class Config:
 
     def eval_env(self, env: AnyEnv, randomized: bool | None = None) -> AnyEnv:
         """The run's environment as it is evaluated, by default as `eval_randomized` says."""
-        randomized = or_default(randomized, self.run.eval_randomized)
-        if randomized and not is_randomized(env):
-            raise InputError("a randomised evaluation needs env.randomize or env.randomization_fn")
-        return env if randomized else nominal(env)
+        return env if or_default(randomized, self.run.eval_randomized) else nominal(env)
 
     def is_own_id(self, env: EnvLike) -> bool:
         """Says whether it is the ID of the run's environment."""

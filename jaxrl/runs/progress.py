@@ -36,6 +36,7 @@ class Progress:
         machine: The `device`, its numbers, and the package `versions` that trained last.
         backend: That of Brax's physics, if the environment has it.
         physics: Whether a kernel or XLA ran Brax's or Playground's physics last, and why.
+        ranges: Those within which the environment draws its parameters.
         eval_model: Whether a randomised run is evaluated `nominal` or `randomized`.
         reports_success: Whether the environment has ever done so.
         env_statistics: Those of a Python environment's normalising wrappers, if it has any.
@@ -58,6 +59,7 @@ class Progress:
     machine: dict[str, Any] = dataclasses.field(default_factory=dict)
     backend: str | None = None
     physics: str | None = None
+    ranges: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     eval_model: str | None = None
     reports_success: bool = False
     env_statistics: list[Statistics] = dataclasses.field(default_factory=list)

@@ -22,6 +22,7 @@ from jaxrl.core.values import (
 from jaxrl.envs.brax_family import backend_of
 from jaxrl.envs.families import AnyEnv, family_of
 from jaxrl.envs.own_code import folders_of, is_own, make_importable
+from jaxrl.envs.randomization import require_randomized
 from jaxrl.envs.registry import (
     EnvLike,
     env_settings,
@@ -80,7 +81,8 @@ def resolve(
         run = run.replace(num_envs=max(size * jax.process_count() // run.num_seeds, 1))
     algorithm_id = stored_name(algorithm) if is_own(algorithm) else None
     config = Config(with_schedule(agent, run.steps), env_id, for_env, run, (), algorithm_id)
-    config.eval_env(built)
+    if run.eval_randomized:
+        require_randomized(built)
     return config, built
 
 

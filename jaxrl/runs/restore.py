@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
+from jaxrl.envs.randomization import ranges_of
 from jaxrl.ops.trees import host_zeros, is_key, named_leaves
 from jaxrl.runs.policy import check_normalizers
 from jaxrl.runs.storage.checkpoint import (
@@ -18,6 +19,9 @@ from jaxrl.training.trainer import Trainer
 
 def read_states(checkpoint: Checkpoint, trainer: Trainer, remedy: str) -> dict[str, PyTree]:
     """A `checkpoint_tree` on the host. A memory that was left out is empty."""
+    trained, given = checkpoint.progress.ranges, ranges_of(trainer.loop.env)
+    if trained != given:
+        raise InputError(f"the run's environment drew within {trained}, not {given}; {remedy}")
     shapes = trainer.shapes
     like = checkpoint_tree(
         saved_part(shapes, with_memory=checkpoint.has(MEMORY)),

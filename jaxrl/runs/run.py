@@ -20,7 +20,14 @@ from jaxrl.envs.brax_family import backend_of
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.envs.model_fields import RANDOMIZATION_FN
-from jaxrl.envs.randomization import RANDOMIZE, is_randomization, is_randomized, model_name
+from jaxrl.envs.own_code import make_importable
+from jaxrl.envs.randomization import (
+    RANDOMIZE,
+    is_randomization,
+    is_randomized,
+    model_name,
+    require_randomized,
+)
 from jaxrl.envs.registry import EnvLike, remake_env
 from jaxrl.ops.trees import take
 from jaxrl.runs.config import Config, read_env_settings
@@ -316,8 +323,9 @@ class Run:
     def _choose_env(self, other: EnvLike, randomized: bool | None = None) -> AnyEnv:
         if self._is_own(other):
             return self._checked(self._own_env(randomized))
+        make_importable([other], self._config.run.import_path)
         env = remake_env(other, {}, inherited=self._config.env_settings)
-        return self._checked(env if randomized is None else self._config.eval_env(env, randomized))
+        return self._checked(env if randomized is None else self._as_played(env, randomized))
 
     def _own_env(self, randomized: bool | None, **changes: Any) -> AnyEnv:
         """As it is evaluated. A change to the randomisation asks for it."""
@@ -330,7 +338,13 @@ class Run:
         is_lost = RANDOMIZATION_FN in config.lost_env_settings
         if is_built and is_lost and not or_default(randomized, config.run.eval_randomized):
             changes |= {RANDOMIZE: False, RANDOMIZATION_FN: None}
-        return config.eval_env(self.make_env(**changes), randomized)
+        return self._as_played(self.make_env(**changes), randomized)
+
+    def _as_played(self, env: AnyEnv, randomized: bool | None) -> AnyEnv:
+        # Settings may have fixed all that a randomised run drew.
+        if randomized and not self._progress.eval_model:
+            require_randomized(env)
+        return self._config.eval_env(env, randomized)
 
     def _checked(self, env: AnyEnv) -> AnyEnv:
         check_compatible(self.agent_state.spec, env.spec, "the run's networks")

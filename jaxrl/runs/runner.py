@@ -17,7 +17,7 @@ from jaxrl.core.values import or_default
 from jaxrl.envs.brax_family import backend_of, physics_of
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.randomization import is_randomized, model_name
+from jaxrl.envs.randomization import model_name, ranges_of
 from jaxrl.envs.traits import traits
 from jaxrl.memory.replay import warn_if_frames_overflow
 from jaxrl.ops.trees import replace_rows
@@ -157,7 +157,8 @@ class Runner:
         progress.compile_seconds += self._tracing_seconds + time.perf_counter() - began
         progress.machine = this_machine(len(trainer.layout.devices))
         progress.backend = backend_of(self.loop.env)
-        if is_randomized(self.loop.env):
+        progress.ranges = ranges_of(self.loop.env)
+        if progress.ranges:
             progress.eval_model = model_name(trainer.eval_env)
         progress.standardization = traits(self.loop.env).standardization
         if physics := physics_of(self.loop.env):

@@ -61,7 +61,7 @@ def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
     del for_agent["env"]
     for_agent.pop("preset", None)
     objects = [name for name, value in for_agent.items() if isinstance(value, dict)]
-    make_importable([algorithm], config.run.import_path)
+    make_importable([algorithm] if agent is None else [], config.run.import_path)
     if not (is_known(algorithm) or algorithm_id) and agent is None:
         raise InputError(f"the run used {algorithm}; open it in Python, with one as agent=")
     base = make_agent(algorithm) if agent is None else agent

@@ -32,7 +32,8 @@ def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, An
         return {}
     agent = make_agent(algorithm)
     stored = _stored_config(RunFolder(source), stored_name(algorithm))
-    inherited = {name: stored[name] for name in agent.network_settings if name in stored}
+    names = *agent.network_settings, "env.history"
+    inherited = {name: stored[name] for name in names if name in stored}
     return inherited | ({"random_warmup": False} if "random_warmup" in stored else {})
 
 

@@ -38,6 +38,13 @@ class Meter(jaxrl.Environment):
     def render(self, state, params):
         return np.zeros((5, 5, 3), np.uint8)
 
+class Doubling(Meter):
+    def __init__(self, rate=1.0):
+        self.params, self.weight = {"rate": rate}, rate
+
+def doubling(**kwargs):
+    return Doubling(**kwargs)
+
 def pendulum(g):
     return gymnasium.make("Pendulum-v1", g=g)
 
@@ -112,6 +119,20 @@ def test_arguments_and_params_are_swept(project):
         assert command("resume sweep") == 0
 
 
+def test_an_argument_that_is_a_parameter_too_reaches_the_constructor_as_a_float():
+    assert type(jaxrl.make_env("py:my_robot:Doubling", rate=2).params["rate"]) is float
+    run = jaxrl.train("py:my_robot:Mine", "py:my_robot:doubling", steps=4, progress=False)
+    assert [row["score"] for row in run.evaluate_grid({"env.rate": [2.0, 3.0]}).rows] == [8, 18]
+
+
+def test_a_runs_own_module_comes_before_one_of_its_name_in_the_working_directory(project):
+    assert command(f"train {TRAIN} --out ../run") == 0
+    as_in_a_new_process(project)
+    (project / "my_robot.py").write_text(MODULE.replace('"rate": 1.0', '"rate": 7.0'))
+    with contextlib.chdir(project), pytest.warns(UserWarning, match="my_robot is from .*code, not"):
+        assert jaxrl.load("run").evaluate().tolist() == [[2]]
+
+
 def test_a_function_may_build_a_gymnasium_environment():
     with jaxrl.make_env("py:my_robot:pendulum", g=3, workers=1).open(1) as vector:
         assert vector.reset([0]).shape == (1, 3)
@@ -169,7 +190,8 @@ def test_own_code_gets_its_familys_preset_for_the_device(device, monkeypatch):
     assert (agent.learning_rate, agent.batch_size) == (wanted["learning_rate"], 4)
 
 
-def test_a_playground_class_takes_its_config_and_keeps_its_default():
-    env = jaxrl.make_env("py:tests.robots:Puck", **{"reward_config.scales.speed": "3"})
+@pytest.mark.parametrize("name", ["Puck", "PassingOn", "WithoutDefault"])
+def test_a_playground_class_takes_its_config_and_keeps_its_default(name):
+    env = jaxrl.make_env(f"py:tests.robots:{name}", **{"reward_config.scales.speed": "3"})
     assert env.playground_env._config.reward_config.scales.speed == 3  # noqa: SLF001
     assert (env.runs_on(), robots.CONFIG.reward_config.scales.speed) == ("kernel", 1)

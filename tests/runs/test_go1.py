@@ -21,6 +21,10 @@ def test_the_randomised_go1_trains_resumes_and_exports(tmp_path):
         (cut / "summary.json").unlink()
         rows = []
         resume(cut, callback=rows.append)
+        task = whole.make_env().env.env
+        randomizer = task.registered_randomizer()
+        task.task = None
+        assert task.registered_randomizer() is randomizer is not None
     assert [row["steps"] for row in rows] == [16]
     assert_same_run(cut, whole.path)
     assert (whole.summary["physics"], whole.summary["eval_model"]) == ("kernel", "nominal")

@@ -151,7 +151,7 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
 
 
 def test_the_first_row_is_the_evaluation_of_the_untrained_policy(tmp_path):
-    agent = small("ppo", learning_rate=0.05)
+    agent = small("ppo", learning_rate=0.05, normalize_obs=False)
     run = train(agent, steps=32, eval_every=16, log_every=16, out=tmp_path)
     untrained = train(agent.replace(learning_rate=1e-30), steps=32, eval_every=0, log_every=16)
     assert run.metrics["steps"].tolist() == [[0, 16, 32]]

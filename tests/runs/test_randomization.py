@@ -71,9 +71,10 @@ def test_evaluation_is_nominal_unless_asked_and_says_which(run):
 
 
 def test_a_run_may_be_evaluated_as_it_trains():
-    summary = train(AGENT, SCALES, eval_randomized=True, **RUN).summary
-    assert summary["eval_return_min"][0] >= 2
-    assert summary["eval_model"] == "randomized"
+    run = train(AGENT, SCALES, eval_randomized=True, **RUN)
+    assert run.summary["eval_return_min"][0] >= 2
+    assert run.summary["eval_model"] == "randomized"
+    assert [row["score"] for row in run.evaluate_grid({"env.mass": [1, 9]}).rows] == [1, 9]
 
 
 def test_make_train_evaluates_on_the_nominal_model():
@@ -101,6 +102,21 @@ def test_the_devices_change_no_draw(run, seeds):
     np.testing.assert_allclose(spread.metrics["episode_return"], wanted, rtol=1e-6)
 
 
+def test_a_resume_refuses_an_object_with_other_ranges(tmp_path):
+    settings = {"num_envs": 4, "steps": 16, "eval_every": 0, "out": tmp_path}
+    run = train(AGENT, jaxrl.make_env(Scales(), randomize={"mass": (2, 3)}), **settings)
+    assert run.evaluate_grid({"env.mass": [9]}, randomized=True).rows[0]["score"] == 9
+    with pytest.raises(jaxrl.InputError, match=r"drew within {'mass': \[2.0, 3.0\]}, not"):
+        resume(tmp_path, env=jaxrl.make_env(Scales(), randomize={"mass": (2, 4)}), steps=32)
+
+
+def test_nested_parameters_and_changes_of_a_mass_take_ranges():
+    env = Scales()
+    env.params = env.params | {"load": {"mass_offset": 0.1}}
+    drawn = jaxrl.make_env(env, randomize={"load": {"mass_offset": (-0.1, 0.1)}})
+    assert drawn.ranges == {"load.mass_offset": (-0.1, 0.1)}
+
+
 def test_an_object_gets_its_runs_ranges_again(tmp_path):
     train(AGENT, Scales(), out=tmp_path, **RUN | {"env.mass": 7})
     longer = resume(tmp_path, env=Scales(), steps=96)
@@ -113,6 +129,7 @@ def test_an_object_gets_its_runs_ranges_again(tmp_path):
     ("flags", "low", "high", "model"),
     [
         ("--set env.mass=5", 5, 5, "nominal"),
+        ("--set env.mass=5 --randomized", 5, 5, "nominal"),
         ("--randomized", 2, 3, "randomized"),
         ("--set env.randomize.mass=8,9", 8, 9, "randomized"),
     ],

@@ -17,7 +17,7 @@ from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.resolve import resolve
 from jaxrl.runs.stored_config import encode_config, has_objects
 
-_WHOLE_OF_ANY_ENV = ("env.max_episode_steps", "env.action_repeat", "env.workers")
+_WHOLE_OF_ANY_ENV = ("env.max_episode_steps", "env.action_repeat", "env.history", "env.workers")
 
 
 class Trial(NamedTuple):
