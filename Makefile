@@ -23,7 +23,7 @@ ON_NEWEST := \
 	tests/runs/test_resume.py::test_an_extended_run_equals_one_that_was_long_from_the_start \
 	tests/cli/test_command.py
 
-.PHONY: demo test test-slow test-newest test-lowest test-all matrix lint notebooks api benchmark
+.PHONY: demo test test-slow test-newest test-lowest test-warp test-all matrix lint notebooks api benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/jaxrl train ppo --env brax:ant --out $(DEMO)
@@ -33,7 +33,7 @@ test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m "not slow"
 
 test-slow: $(INSTALLED)
-	$(BIN)/python $(PYTEST) -m "slow and not exhaustive"
+	$(BIN)/python $(PYTEST) -m "slow and not exhaustive and not warp"
 
 # JAX is upgraded apart from the rest, since gymnax would hold it back.
 test-newest: $(INSTALLED)
@@ -51,8 +51,15 @@ test-lowest: $(INSTALLED)
 	.venv-lowest/bin/python .ci/check_lowest.py
 	.venv-lowest/bin/python $(PYTEST) -m "not exhaustive" -k "not playground and not gymnax" $(ON_LOWEST)
 
-test-all: $(INSTALLED)
-	$(BIN)/python $(PYTEST) -m ""
+# Its version of Warp would slow down every start in .venv.
+test-warp: $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-warp
+	grep -v '^warp-lang==' constraints.txt | $(BIN)/uv pip install --quiet --python .venv-warp \
+		--constraint - --editable '.[warp]' hypothesis pytest tensorboard
+	.venv-warp/bin/python -m pytest -q tests/envs/test_warp.py
+
+test-all: $(INSTALLED) test-warp
+	$(BIN)/python $(PYTEST) -m "not warp"
 
 matrix: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m "" tests/matrix

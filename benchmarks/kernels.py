@@ -97,7 +97,7 @@ def seconds_to_first_row(env_id, kernel, cache):
     command = train_command("ppo", env_id, steps=2 * ITERATION, log_every=1, **kernel)
     with timed_rows(command, cache=cache) as rows:
         # To the end, so that the cache is written.
-        return next(iter(list(rows)))["clock"]
+        return next(row for row in list(rows) if row["steps"])["clock"]
 
 
 def speed_and_megabytes(env_id, kernel, cache):

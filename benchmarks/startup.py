@@ -26,7 +26,7 @@ def seconds_to_first_row(task, cache):
     command = train_command(*task.split(), steps=2 * TASKS[task], log_every=1)
     with timed_rows(command, cache=cache) as rows:
         # To the end, so that the cache is written.
-        return next(iter(list(rows)))["clock"]
+        return next(row for row in list(rows) if row["steps"])["clock"]
 
 
 def measure(repeats=3):

@@ -130,3 +130,9 @@ def test_a_missing_family_names_its_extra(env_id, module, extra, monkeypatch):
 def test_bad_input(env_id, settings, message):
     with pytest.raises(jaxrl.InputError, match=message):
         jaxrl.make_env(env_id, **settings)
+
+
+def test_warp_needs_the_version_that_mjx_pins(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "1.0.0")
+    with pytest.raises(jaxrl.InputError, match=r"in place of 1\.0\.0, needs the extra warp"):
+        jaxrl.make_env("playground:CartpoleBalance", impl="warp")

@@ -10,7 +10,7 @@ from tests.envs.test_model_fields import PUCK, push
 from tests.probes import small
 from tests.runs.tools import assert_same_run, resume, train
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.warp]
 
 
 def test_resets_and_drawn_masses_give_the_episodes_of_the_jax_implementation():
