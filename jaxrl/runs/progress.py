@@ -26,7 +26,7 @@ class Progress:
         logged_steps: Those of the last logged row.
         evaluated_steps: Those of the last evaluation.
         scores: Its `eval_return`, and so on.
-        best_eval_return: The highest of any evaluation.
+        best_eval_return: The highest of any evaluation after step 0.
         best_steps: When that was.
         divergences: For each seed that has stopped: the `seed`, its `steps` and the `quantity`.
         dropped_transitions: Up to the last logged row, over all seeds.
@@ -101,9 +101,14 @@ class Progress:
         return len(self.best_steps) * self.steps / self.train_seconds if self.steps else math.nan
 
     def add_scores(self, scores: dict[str, list[float]], seeds: range, steps: int) -> np.ndarray:
-        """Takes in the evaluation of some step, and returns a `[seed]` mask of where it is best."""
+        """Takes in the evaluation of some step, and returns a `[seed]` mask of where it is best.
+
+        That of step 0 never is, so that a run's best policy is one that it has trained.
+        """
         self.scores = scores
         self.evaluated_steps = steps
+        if steps == 0:
+            return np.zeros(len(seeds), bool)
         returns = np.array(scores["eval_return"])
         best = np.array(self.best_eval_return)
         is_best: np.ndarray = (returns >= best) | np.isnan(best)

@@ -42,10 +42,10 @@ def assert_same_training(path, whole):
 
 @pytest.mark.slow
 def test_a_run_ends_at_the_first_evaluation_that_reaches_the_return(whole, tmp_path):
-    returns = whole.metrics["eval_return"][0]
+    returns = whole.metrics["eval_return"][0, 1:]
     target = np.nanmax(returns[:-1])
     run = train(whole.agent, out=tmp_path, stop_at_return=target, **CADENCE)
-    assert_whole(run, "stop_at_return", whole.metrics["steps"][0, np.argmax(returns >= target)])
+    assert_whole(run, "stop_at_return", whole.metrics["steps"][0, 1:][returns >= target][0])
     with pytest.raises(jaxrl.InputError, match=r"has reached stop_at_return=.* raise that"):
         resume(tmp_path, steps=800)
     assert resume(tmp_path, stop_at_return=None).summary["stopped_by"] is None
@@ -64,11 +64,20 @@ def test_a_run_ends_when_its_time_is_up_with_a_last_row(whole, tmp_path):
 
 @pytest.mark.slow
 def test_a_callback_ends_a_run_by_returning_false_and_by_nothing_else(whole, tmp_path):
-    answers = iter([None, 0, False])
+    answers = iter([True, None, 0, False])
     run = train(whole.agent, out=tmp_path, callback=lambda row: next(answers), **CADENCE)
     assert_whole(run, "callback", 150)
     resume(tmp_path, steps=400)
     assert_same_training(tmp_path, whole)
+
+
+@pytest.mark.slow
+def test_a_run_that_a_callback_ends_at_step_0_goes_on_like_any_other(whole, tmp_path):
+    run = train(whole.agent, out=tmp_path, callback=lambda row: False, **CADENCE)
+    assert_whole(run, "callback", 0)
+    resume(tmp_path, steps=400)
+    assert_same_training(tmp_path, whole)
+    assert logged_rows(tmp_path) == logged_rows(whole.path)
 
 
 @pytest.mark.slow
@@ -85,7 +94,7 @@ def test_the_command_says_why_a_python_environments_run_has_ended(tmp_path, caps
 @pytest.mark.slow
 def test_a_run_of_endless_steps_is_evaluated_in_time():
     run = train(small("ppo"), counter(), steps=10**12, num_envs=125, stop_at_return=3)
-    assert run.metrics["steps"].tolist() == [[6000, 10_000]]
+    assert run.metrics["steps"].tolist() == [[0, 6000, 10_000]]
 
 
 def test_every_seed_must_have_reached_the_return_or_diverged():

@@ -33,7 +33,7 @@ def batches(monkeypatch):
 @pytest.mark.slow
 def test_a_batch_changes_nothing_that_is_learned_logged_or_kept(batches, monkeypatch):
     together = train(AGENT, eval_batch=3, **RUN)
-    assert batches == [3, 3, 1]
+    assert batches == [3, 3, 2]
     single = train(AGENT, **RUN)
     chex.assert_trees_all_equal(together.agent_state, single.agent_state)
     chex.assert_trees_all_equal(together.best().agent_state, single.best().agent_state)
@@ -45,7 +45,7 @@ def test_a_batch_changes_nothing_that_is_learned_logged_or_kept(batches, monkeyp
     batches.clear()
     monkeypatch.setattr(waiting, "_LONGEST_WAIT", -1)
     train(AGENT, eval_batch=3, **RUN)
-    assert batches == [1] * 7
+    assert batches == [1] * 8
 
 
 @pytest.mark.slow
@@ -59,7 +59,7 @@ def test_what_may_end_a_run_does_not_wait(stop):
 @pytest.mark.slow
 def test_checkpoints_and_signals_lose_no_waiting_row(tmp_path, monkeypatch, batches):
     whole = train(AGENT, out=tmp_path / "whole", eval_batch=3, checkpoint_every=160, **RUN).path
-    assert batches == [3, 2, 2]
+    assert batches == [3, 3, 2]
     add = waiting.Waiting.add
 
     def interrupting(self, point):
@@ -70,7 +70,7 @@ def test_checkpoints_and_signals_lose_no_waiting_row(tmp_path, monkeypatch, batc
     monkeypatch.setattr(waiting.Waiting, "add", interrupting)
     with pytest.raises(KeyboardInterrupt):
         train(AGENT, out=tmp_path / "cut", eval_batch=3, checkpoint_every=160, **RUN)
-    assert logged_rows(tmp_path / "cut") == logged_rows(whole)[:10]
+    assert logged_rows(tmp_path / "cut") == logged_rows(whole)[:12]
     resume(tmp_path / "cut")
     assert_same_run(tmp_path / "cut", whole)
 
@@ -79,5 +79,5 @@ def test_under_an_accelerators_preset_one_call_plays_all_evaluations_in_a_tenth_
     presets = [x for tasks in all_presets().values() for y, x in tasks.items() if ACCELERATOR in y]
     assert len(presets) > 10
     for preset in presets:
-        assert preset["steps"] <= preset["eval_batch"] * preset["eval_every"]
+        assert preset["steps"] <= (preset["eval_batch"] - 1) * preset["eval_every"]
         assert preset["steps"] / preset["num_envs"] > 10 * 1000

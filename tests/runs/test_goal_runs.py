@@ -56,7 +56,7 @@ def test_the_logs_and_pictures_follow_the_goals(whole):
     drawn = whole.plot().axes[1].lines[1].get_ydata()
     assert drawn[-1] == pytest.approx(np.mean(whole.summary["eval_success_rate"]))
     pictures = {x.name: x.read_bytes() for x in (whole.path / "goals").iterdir()}
-    assert sorted(pictures) == ["128.png", "256.png"]
+    assert sorted(pictures) == ["0.png", "128.png", "256.png"]
     assert pictures["128.png"] != pictures["256.png"]
 
 

@@ -48,3 +48,16 @@ def test_in_training_and_in_evaluation(env, repeat, tmp_path):
         assert run.summary[f"eval_sum/{name}"] == run.score()[f"eval_sum/{name}"] == [wanted]
     assert has_ended.sum() >= 3
     assert "episode_sum/height" not in run.metrics
+
+
+def test_an_episode_that_a_checkpoint_has_no_sums_for_does_not_count(tmp_path):
+    class Silent(Compiled):
+        def step(self, *arguments):
+            state, outcome = super().step(*arguments)
+            return state, outcome._replace(info={})
+
+    agent = small("ppo", update_every=4, batch_size=8)
+    train(agent, Silent, steps=8, num_envs=2, log_every=8, eval_every=0, out=tmp_path)
+    metrics = resume(tmp_path, env=Compiled, steps=24).metrics
+    assert metrics["episodes"].tolist() == [[0, 2, 2]]
+    np.testing.assert_array_equal(metrics["episode_sum/reward/time"], [[np.nan, np.nan, 15]])

@@ -89,7 +89,7 @@ def test_evaluating_and_logging_do_not_change_training(algorithm):
     runs = [
         train(agent, steps=640, eval_every=every, log_every=every or 7) for every in (0, 320, 32)
     ]
-    assert [np.isfinite(run.metrics["eval_return"]).sum() for run in runs] == [1, 2, 20]
+    assert [np.isfinite(run.metrics["eval_return"]).sum() for run in runs] == [1, 3, 21]
     for run in runs:
         np.testing.assert_array_equal(flat(run.agent_state), flat(runs[0].agent_state))
         assert run.summary["steps"] == int(run.policy().state.normalizer.obs.count) == 640

@@ -152,7 +152,7 @@ def test_render_shows_the_first_evaluation_episode(run, capsys):
     assert f"Return {run.evaluate()[1, 0]:.1f} in 20 steps" in printed
     gif = Image.open(run.path / "episode.gif")
     assert (gif.n_frames, gif.info["duration"]) == (21, 50)
-    assert "must end in" in command(capsys, "render", run.path, "--out", "a.mp4", status=2)
+    assert "as .gif or .mp4" in command(capsys, "render", run.path, "--out", "a.html", status=2)
 
 
 @pytest.mark.parametrize(
