@@ -1,6 +1,7 @@
 """The steps at which a run logs a row, evaluates and saves."""
 
 from jaxrl.core.values import or_default
+from jaxrl.envs.host.base import HostEnv
 from jaxrl.runs.config import RunSettings
 from jaxrl.training import plan
 from jaxrl.training.loop import Loop
@@ -31,9 +32,15 @@ class Cadence:
         return self._next_mark(logged, self.eval_every(logged))
 
     @property
-    def evaluates_early(self) -> bool:
-        """Whether there are evaluations before the end. One of them is then at step 0."""
-        return self.next_evaluation(logged=0) < self._settings.steps
+    def evaluates_at_start(self) -> bool:
+        """Whether there is an evaluation at step 0.
+
+        A Python environment needs further copies for it, and so has one only if it has others
+        before the end.
+        """
+        if isinstance(self._loop.env, HostEnv):
+            return self.next_evaluation(logged=0) < self._settings.steps
+        return self.eval_every(logged=0) > 0
 
     def next_row(self, logged: int) -> int:
         """The step of the next row. Every evaluation has one."""

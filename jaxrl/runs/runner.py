@@ -201,7 +201,7 @@ class Runner:
     def __iter__(self) -> Iterator[dict[int, Row]]:
         """After each chunk, at least once: a row by index for each running member, or no rows."""
         progress = self.progress
-        is_first = self._cadence.evaluates_early
+        is_first = self._cadence.evaluates_at_start
         try:
             while not self.is_over:
                 # So that curves start with the policy that training starts from.

@@ -101,10 +101,10 @@ def test_every_seed_must_have_reached_the_return_or_diverged():
     settings = RunSettings(num_seeds=3, stop_at_return=5)
     progress = Progress.at_start(3)
     assert not progress.has_reached_return(settings)
-    progress.add_scores({"eval_return": [5, 1, np.nan]}, settings.seeds, 0)
+    progress.add_scores({"eval_return": [5, 1, np.nan]}, settings.seeds, 1)
     progress.add_divergence(2, 0, "critic_loss")
     assert not progress.has_reached_return(settings)
-    progress.add_scores({"eval_return": [4, 6, np.nan]}, settings.seeds, 0)
+    progress.add_scores({"eval_return": [4, 6, np.nan]}, settings.seeds, 1)
     assert progress.has_reached_return(settings)
 
 

@@ -127,10 +127,11 @@ def test_eval_scores_the_last_and_the_best_policy(run, capsys):
         json.loads(command(capsys, "eval", run.path, "--json", *x)) for x in ([], ["--best"])
     )
     assert last["mean_return"] == pytest.approx(np.mean(run.summary["eval_return"]))
-    assert best["eval_return"] == pytest.approx(np.nanmax(run.metrics["eval_return"], axis=1))
+    trained = run.metrics["eval_return"][:, 1:]
+    assert best["eval_return"] == pytest.approx(np.nanmax(trained, axis=1))
     assert best["mean_return"] > last["mean_return"]
     assert "success_rate" not in last
-    best_rows = np.nanargmax(run.metrics["eval_return"], axis=1)
+    best_rows = 1 + np.nanargmax(trained, axis=1)
     assert run.summary["best_steps"] == run.metrics["steps"][0, best_rows].tolist()
 
 

@@ -45,7 +45,7 @@ def test_the_statistics_hold_in_evaluation_and_in_a_policy_and_returns_are_raw(w
     run = train(AGENT, make, out=tmp_path, **RUN | settings)
     assert run.summary["eval_return"] == [20]
     assert run.metrics["episode_return_max"][0, 1:] == pytest.approx(20)
-    assert run.metrics["episode_return_min"][0, 0] == pytest.approx(0, abs=1e-6)
+    assert run.metrics["episode_return_min"][0, 1] == pytest.approx(0, abs=1e-6)
     with pytest.warns(UserWarning, match="without that wrapper"):
         policy = jaxrl.load(tmp_path).policy()
     assert policy(RAW).tolist() == [0, 1]
