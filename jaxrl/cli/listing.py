@@ -97,6 +97,7 @@ def _environment(env_id: str) -> None:
     from jaxrl.core.settings import Settings
     from jaxrl.envs.brax_family import physics_of
     from jaxrl.envs.families import family_of
+    from jaxrl.envs.model_fields import USUAL_FIELDS
     from jaxrl.envs.own_code import is_own
     from jaxrl.envs.randomization import param_paths
     from jaxrl.envs.registry import env_settings, make_env
@@ -118,7 +119,13 @@ def _environment(env_id: str) -> None:
     if isinstance(params, Settings):
         described = dict(zip(params.names(), _describe(params, "env."), strict=True))
     names = dict.fromkeys([*param_paths(params), *env_settings(env_id)])
-    _section("Settings", [described.get(name, (f"env.{name}", "")) for name in names])
+    rows = [described.get(name, (f"env.{name}", "")) for name in names]
+    if physics:
+        rows.append(("env.FIELD", f"A factor on the model's {', '.join(USUAL_FIELDS)} and so on."))
+        rows.append(("env.randomization_fn", "A function as for Brax's trainers."))
+    if physics or param_paths(params):
+        rows.append(("env.randomize.NAME", "LOW,HIGH: draws a parameter or a factor each episode."))
+    _section("Settings", rows)
     _presets(env_id=f"{family_of(env)}:*" if is_own(env_id) else env_id, spec=env.spec)
 
 

@@ -113,6 +113,10 @@ def traced_settings(env_id: str | None, env: AnyEnv) -> dict[str, float]:
 
 def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
     family, name = find_family(env_id)
+    # An environment's own argument of that name is not ours.
+    has_own_history = HISTORY in settings and HISTORY in family.settings(name)
+    if not family.is_compiled and has_own_history:
+        return family.make(name, settings)
     if not family.is_compiled:
         return _on_host(lambda given: family.make(name, given), settings)
     known = env_settings(env_id)
@@ -123,7 +127,8 @@ def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
         if not (is_randomization(key) or (KERNEL in known and may_be_field(key))):
             fields = (RANDOMIZATION_FN, *USUAL_FIELDS) if KERNEL in known else ()
             raise unknown_name(f"{env_id} setting", key, [*known, RANDOMIZE, *fields])
-    env = _wrapped(cast(Environment, family.make(name, own)), settings)
+    ours = {key: x for key, x in settings.items() if not (key == HISTORY and has_own_history)}
+    env = _wrapped(cast(Environment, family.make(name, own)), ours)
     return cast(AnyEnv, vary(env, varied, f"{env_id} setting", known))
 
 

@@ -2,6 +2,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 import jaxrl
 from jaxrl.envs.host.episodes import HostEpisodes
@@ -89,3 +90,14 @@ def test_each_of_several_agents_has_its_own_stack(env_id):
 def test_goals_and_videos_pass_through_it_and_through_randomisation():
     env = jaxrl.make_env("PointReach-v0", history=2, randomize={"tolerance": (0.05, 0.1)})
     jaxrl.testing.check_env(env)
+
+
+def test_an_environments_own_argument_of_that_name_stays_its_own(monkeypatch):
+    def make(history=1):
+        env = Counter()
+        env.history = history
+        return env
+
+    monkeypatch.setitem(gymnasium.registry, "Own-v0", EnvSpec("Own-v0", make))
+    env = jaxrl.make_env("gym:Own-v0", history=3)
+    assert (env.arguments, env.spec.observation_space.shape) == ({"history": 3}, (1,))
