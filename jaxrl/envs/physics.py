@@ -1,11 +1,11 @@
 """What Brax's and Playground's environments share: a state that holds a step's whole outcome."""
 
-import contextlib
 import copy
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any, Self
 
 import jax
@@ -29,6 +29,8 @@ _STEPS = "steps"
 _TRUNCATION = "truncation"
 # Ours: the episode's fields of the model.
 _FIELDS = "model_fields"
+_NO_JIT = "if it keeps a jitted step in an attribute, call the plain one"
+_INITIAL = ("init_q", "key_", "qpos0")
 # Far from the indices that the environment's own `split` uses.
 _MODEL_STREAM = 2**31 - 4
 
@@ -137,33 +139,26 @@ class PhysicsEnv(Environment):
         types = self._field_types
         _, by_reset = used_inputs(reset, self._own_key(jax.random.key(0)), types)
         *_, by_step = used_inputs(step, self._stepped, zeros(self.spec.action_space), types)
-        read = {path for path in types if by_reset[path] or by_step[path]}
-        cause = f"this environment's {self.model()[2]} physics never reads"
+        backend = self.model()[2]
+        # Brax's own backends keep masses in the state. MJX keeps only the initial position there.
+        kept = _INITIAL if backend == "mjx" else ""
+        read = {x for x in types if by_step[x] or (by_reset[x] and x.startswith(kept))}
+        cause = f"this environment's {backend} physics never reads"
         for name, path in fields.paths.items():
             if path not in read:
-                raise InputError(f"{name} would have no effect, since {cause} it")
+                raise InputError(f"{name} would have no effect, since {cause} it; {_NO_JIT}")
         if not read:
-            raise InputError(f"randomization_fn changes {list(types)}, which {cause}")
+            raise InputError(f"randomization_fn changes {list(types)}, which {cause}; {_NO_JIT}")
 
     def _draw(self, key: Key, params: PyTree) -> dict[str, jax.Array]:
         if self._fields is None:
             return {}
         return self._fields.draw(jax.random.fold_in(key, _MODEL_STREAM), params)
 
-    @contextlib.contextmanager
-    def _model_swapped(self, fields: dict[str, jax.Array]) -> Iterator[None]:
-        """An environment reads its model from an attribute, so Brax's trainers do the same."""
+    def _env_with(self, fields: dict[str, jax.Array]) -> Any:
         if self._fields is None:
-            yield
-            return
-        attributes = vars(self._env.unwrapped)
-        model = self.model()[0]
-        names = [name for name, value in attributes.items() if value is model]
-        attributes.update(dict.fromkeys(names, self._fields.model_with(fields)))
-        try:
-            yield
-        finally:
-            attributes.update(dict.fromkeys(names, model))
+            return self._env
+        return with_model(self._env, self.model()[0], self._fields.model_with(fields))
 
     def _info(self, state: Any) -> dict[str, Any]:
         return dict(state.metrics)
@@ -191,17 +186,28 @@ class PhysicsEnv(Environment):
         return jax.eval_shape(first_step, self._first, self._field_types)
 
     def _plain_reset(self, key: Key, fields: dict[str, jax.Array]) -> Any:
-        with self._model_swapped(fields):
-            return self._env.reset(key)
+        return self._env_with(fields).reset(key)
 
     def _counted_step(self, state: Any, action: jax.Array, fields: dict[str, jax.Array]) -> Any:
         steps = state.info[_STEPS]
-        with self._model_swapped(fields):
-            # In 64-bit mode, MJX's controls are float64.
-            after = self._env.step(state, action.astype(float))
+        # In 64-bit mode, MJX's controls are float64.
+        after = self._env_with(fields).step(state, action.astype(float))
         if self._has_own_count and after.info.get(_STEPS, steps) is not steps:
             return after
         return after.replace(info={**after.info, _STEPS: steps + 1})
+
+
+def with_model(env: Any, old: Any, new: Any) -> Any:
+    """A shallow copy of an environment and its wrappers, whose attributes hold another model."""
+    changed = copy.copy(env)
+    for name, value in vars(env).items():
+        if value is old:
+            vars(changed)[name] = new
+        elif isinstance(value, MethodType) and value.__self__ is env:
+            vars(changed)[name] = MethodType(value.__func__, changed)
+    if env is not env.unwrapped:
+        changed.env = with_model(env.env, old, new)
+    return changed
 
 
 def _with_fields(state: Any, fields: dict[str, jax.Array]) -> Any:

@@ -6,7 +6,6 @@ rows like any other. Each call gets the workspace anew, sized for the worlds tha
 """
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import importlib.metadata
@@ -20,6 +19,7 @@ import jax.numpy as jnp
 from jaxrl.core.errors import missing_extra
 from jaxrl.core.observations import MISFIT
 from jaxrl.core.types import PyTree
+from jaxrl.envs.physics import with_model
 from jaxrl.envs.playground import NACONMAX, PlaygroundEnv
 from jaxrl.ops.trees import merge_leading_axes, take
 
@@ -56,7 +56,8 @@ class WarpEnv(PlaygroundEnv):
         prepare_warp()
         self._naconmax = naconmax
         self._per_world = mjx.make_data(env.mj_model, impl="warp")._impl.naconmax  # noqa: SLF001
-        super().__init__(_without_warnings(env), kernel=False)
+        quiet = env.mjx_model.tree_replace({"opt._impl.warn_overflow": False})
+        super().__init__(with_model(env, env.mjx_model, quiet), kernel=False)
 
     def runs_on(self) -> str:
         return "Warp"
@@ -119,18 +120,6 @@ class WarpEnv(PlaygroundEnv):
             yield mjx.make_data(self._env.mj_model, impl="warp", naconmax=naconmax, njmax=njmax)
         finally:
             config[NACONMAX] = before
-
-
-def _without_warnings(env: Any) -> Any:
-    """A copy whose model prints nothing on an overflow. The user's own object stays as it is."""
-    env = copy.copy(env)
-    if env is not env.unwrapped:
-        env.env = _without_warnings(env.env)
-        return env
-    model = env.mjx_model
-    quiet = model.tree_replace({"opt._impl.warn_overflow": False})
-    vars(env).update({name: quiet for name, value in vars(env).items() if value is model})
-    return env
 
 
 def _stored(states: Any, earlier: jax.Array) -> Any:

@@ -4,11 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxrl.agents.base import Agent
-from jaxrl.agents.registry import (
-    algorithm_name,
-    is_known,
-    make_agent,
-)
+from jaxrl.agents.registry import algorithm_name, is_known, make_agent
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Settings, static
 from jaxrl.core.values import (

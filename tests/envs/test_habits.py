@@ -98,7 +98,7 @@ def test_playgrounds_reachers_are_built(name, radius):
 
 def test_playgrounds_manipulation_tasks_measure_an_angle():
     """They download their models, so only the method that crashed is called."""
-    jaxrl.envs.registry.env_ids("playground")
+    jaxrl.envs.families.env_ids("playground")
     tasks = mujoco_playground.manipulation._envs  # noqa: SLF001
     upright = jnp.array([1.0, 0, 0, 0])
     turned = jnp.array([np.cos(0.25), np.sin(0.25), 0, 0])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
+from brax.envs import Wrapper
 
 import jaxrl
 from jaxrl.envs.brax_family import physics_of
@@ -131,3 +132,20 @@ def test_a_goal_task_passes_factors_to_its_body():
 def test_what_would_not_randomise_is_refused_by_name(settings, message):
     with pytest.raises(jaxrl.InputError, match=message):
         jaxrl.make_env(CART, backend="spring", **settings)
+
+
+def test_a_step_whose_own_jit_has_frozen_the_model_is_refused():
+    robot = robots.Cart(backend="mjx")
+    robot.step = jax.jit(robot.step)
+    with pytest.raises(jaxrl.InputError, match=r"body_mass would have no effect.* jitted step"):
+        jaxrl.make_env(robot, randomize={"body_mass": (1, 2)})
+
+
+@pytest.mark.slow
+def test_a_wrapped_class_whose_methods_are_jitted_is_randomised():
+    class Jitted(robots.Cart):
+        step = jax.jit(robots.Cart.step, static_argnums=0)
+
+    env = jaxrl.make_env(Wrapper(Jitted(backend="spring")), randomize={"actuator_gear": (1, 2)})
+    before, played = push(env, 4, 1)
+    np.testing.assert_allclose(played.reward, 0.04 * before.state.values["actuator_gear"], 1e-4)
