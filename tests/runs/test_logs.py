@@ -67,7 +67,7 @@ def test_sampling_differs_from_the_noise_free_policy(logged):
 
 @pytest.mark.slow
 def test_a_repeated_action_reports_its_last_step():
-    run = train(small("ppo"), Reporter(), steps=16, **{"env.action_repeat": 2})
+    run = train(small("ppo"), Reporter(), steps=16, eval_every=0, **{"env.action_repeat": 2})
     assert (run.metrics["info/time"], run.metrics["final_info/time"]) == (3, 4)
 
 

@@ -44,8 +44,9 @@ def test_the_statistics_hold_in_evaluation_and_in_a_policy_and_returns_are_raw(w
     make, settings = WAYS[way]
     run = train(AGENT, make, out=tmp_path, **RUN | settings)
     assert run.summary["eval_return"] == [20]
-    assert run.metrics["episode_return_max"][0, 1:] == pytest.approx(20)
-    assert run.metrics["episode_return_min"][0, 1] == pytest.approx(0, abs=1e-6)
+    trained = run.metrics["steps"] > 0
+    assert run.metrics["episode_return_max"][trained] == pytest.approx(20)
+    assert run.metrics["episode_return_min"][trained][0] == pytest.approx(0, abs=1e-6)
     with pytest.warns(UserWarning, match="without that wrapper"):
         policy = jaxrl.load(tmp_path).policy()
     assert policy(RAW).tolist() == [0, 1]
