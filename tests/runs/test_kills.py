@@ -79,16 +79,23 @@ def test_a_signal_saves_a_run_whose_next_row_is_days_away(whole, tmp_path, launc
 @pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("whole", ["ppo"], indirect=True)
-def test_ctrl_c_does_not_wait_for_an_evaluation_and_loses_no_row(whole, tmp_path, monkeypatch):
-    def endless(*_):
+@pytest.mark.parametrize("steps", [0, 640])
+def test_ctrl_c_does_not_wait_for_an_evaluation_and_loses_no_row(
+    whole, steps, tmp_path, monkeypatch
+):
+    earlier = [Trainer.evaluate] if steps else []
+
+    def endless(*arguments):
+        if earlier:
+            return earlier.pop()(*arguments)
         signal.raise_signal(signal.SIGINT)
-        threading.Event().wait()
+        return threading.Event().wait()
 
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "evaluate", endless)
         with pytest.raises(KeyboardInterrupt):
             jaxrl.train(config=whole, out=tmp_path, progress=False)
-    assert saved_steps(tmp_path) == [640]
+    assert saved_steps(tmp_path) == [steps]
     resume(tmp_path)
     assert_same_run(tmp_path, whole)
 

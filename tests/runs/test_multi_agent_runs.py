@@ -111,7 +111,7 @@ def test_a_pettingzoo_environment_trains_resumes_and_is_played(tmp_path):
     run = resume(tmp_path, steps=192)
     for name, expected in RETURNS.items():
         assert run.summary[f"eval_return/{name}"] == [expected] * 2
-        assert (run.metrics[f"episode_return/{name}"] == expected).all()
+        assert (run.metrics[f"episode_return/{name}"][:, 1:] == expected).all()
     assert np.isfinite(run.metrics["critic_loss/judge"][:, -1]).all()
 
     env, policy = ParallelRelay(masks=True), run.policy()

@@ -113,13 +113,13 @@ def test_each_process_steps_its_own_host_environments_and_a_signal_saves_all(pai
     out = tmp_path / "run"
     children = pair("train", "--config", tmp_path, "--out", out, under_slurm=True)
     metrics = out / "metrics.jsonl"
-    wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 2, children)
+    wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 3, children)
     children[1].send_signal(signal.SIGTERM)
     assert "and saved" in ended(children, status=128 + signal.SIGTERM)[0]
     run = jaxrl.load(out)
     for name in ("episode_return", "critic_loss"):
-        np.testing.assert_allclose(run.metrics[name][:, :2], alone.metrics[name], rtol=2e-3)
-    np.testing.assert_allclose(run.metrics["eval_return"][:, 1], alone.summary["eval_return"], 2e-3)
+        np.testing.assert_allclose(run.metrics[name][:, 1:3], alone.metrics[name], rtol=2e-3)
+    np.testing.assert_allclose(run.metrics["eval_return"][:, 2], alone.summary["eval_return"], 2e-3)
     assert run.summary["steps"] == saved_steps(out)[-1] >= 64
 
 
