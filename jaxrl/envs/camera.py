@@ -76,7 +76,7 @@ class Camera:
         tile = np.floor(points[:, :2] / 2 ** round(math.log2(self._radius))).astype(int)
         tiles = _TILES[(tile[:, 0] + tile[:, 1]) % 2]
         colour = np.where(self._is_floor[geom, None], tiles, self._colours[geom])
-        sunlight = np.maximum(normal @ _SUN, 0) * self._is_lit(data, points, centre, radius)
+        sunlight = np.maximum(_towards_sun(normal), 0) * self._is_lit(data, points, centre, radius)
         colour *= (0.55 + 0.15 * normal[:, 2] + 0.4 * sunlight)[:, None]
         haze = np.clip(distance / (25 * self._radius) - 0.2, 0, 1).astype(np.float32)[:, None]
 
@@ -107,7 +107,9 @@ class Camera:
     ) -> np.ndarray:
         """Only shadows around the robot are looked for."""
         offset = points - centre
-        near = np.einsum("ij,ij->i", offset, offset) - (offset @ _SUN) ** 2 < (1.2 * radius) ** 2
+        near = (
+            np.einsum("ij,ij->i", offset, offset) - _towards_sun(offset) ** 2 < (1.2 * radius) ** 2
+        )
         sun = centre + 20 * radius * _SUN
         # As a share of the way from the sun to the point.
         _, share, _ = self._cast(data, sun, points[near] - sun)
@@ -126,3 +128,8 @@ class Camera:
             self._model, data, start, rays, _GROUPS, True, -1, geom, distance, normal, count, 1e9
         )
         return geom, distance, normal.reshape(count, 3)
+
+
+def _towards_sun(vectors: np.ndarray) -> np.ndarray:
+    # Not `@`, whose BLAS threads would spin on the cores that draw other frames.
+    return np.asarray(np.einsum("ij,j->i", vectors, _SUN))
