@@ -3,6 +3,7 @@
 import json
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 _PIECE = 2**16
@@ -37,3 +38,10 @@ def read_text(path: Path, most_megabytes: int) -> str:
         raise ValueError("it is not UTF-8 text; save it as that") from None
     # Text pasted from a web page has no-break spaces, which nobody can see.
     return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def aligned(rows: Iterable[Iterable[str]]) -> list[str]:
+    """A printable line for each row, in right-aligned columns."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in cells]

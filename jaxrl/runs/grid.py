@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.text import as_typed, printable
+from jaxrl.core.text import aligned, as_typed
 from jaxrl.core.types import PyTree
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.registry import make_env, traced_settings
@@ -18,7 +18,7 @@ from jaxrl.runs.config import read_env_settings
 from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.sweeps.search import read_choices
 from jaxrl.runs.views.drawing import AS_TYPED, check_picture, save, shortened
-from jaxrl.runs.views.experiments import with_interval
+from jaxrl.runs.views.experiments import score_of_seeds
 from jaxrl.runs.views.html import as_block, as_picture, as_table, escaped
 from jaxrl.training.scores import EvalResult, mean_scores
 
@@ -44,9 +44,7 @@ class GridScores:
     rows: list[dict[str, Any]]
 
     def __repr__(self) -> str:
-        cells = [[printable(cell) for cell in row] for row in self._cells()]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join([self.title, *("  ".join(map(str.rjust, row, widths)) for row in cells)])
+        return "\n".join([self.title, *aligned(self._cells())])
 
     def _repr_html_(self) -> str:
         header, *rows = self._cells()
@@ -126,8 +124,7 @@ def score_grid(
     rows = []
     for point, result in zip(points, results, strict=True):
         scores = mean_scores(result)
-        returns = np.array(scores["eval_return"])
-        score, *interval = with_interval(returns) if np.isfinite(returns).all() else [np.nan] * 3
+        score, *interval = score_of_seeds(np.array(scores["eval_return"]))
         settings = {ENV_PREFIX + name: value for name, value in point.items()}
         rows.append({"settings": settings, "score": score, "interval": interval} | scores)
     return rows

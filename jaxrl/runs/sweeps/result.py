@@ -17,7 +17,7 @@ from jaxrl.runs.storage.files import replacing, write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.sweeps.record import BEST, PICTURE, RANKING, Record
 from jaxrl.runs.views import ranking as views
-from jaxrl.runs.views.experiments import with_interval
+from jaxrl.runs.views.experiments import score_of_seeds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -142,8 +142,7 @@ def _entry_of(record: Record, trial: int, runs: list[dict[str, Any]]) -> dict[st
         return [value for run in runs for value in run[name]]
 
     config, returns = record.config(trial), np.array(joined("eval_return"), float)
-    # The mean would trim a NaN away as if it were the best return.
-    score, *interval = with_interval(returns) if np.isfinite(returns).all() else [math.nan] * 3
+    score, *interval = score_of_seeds(returns)
     return {
         "trial": trial,
         "settings": {name: config.get(name) for name in record.swept},

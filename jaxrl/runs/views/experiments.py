@@ -131,3 +131,8 @@ def with_interval(values: np.ndarray) -> tuple[float, float, float]:
     resamples = np.random.default_rng(0).choice(values, (_RESAMPLES, len(values)))
     low, high = np.percentile(interquartile_mean(resamples), [2.5, 97.5])
     return float(interquartile_mean(values)), float(low), float(high)
+
+
+def score_of_seeds(returns: np.ndarray) -> tuple[float, float, float]:
+    """`with_interval`, or NaN if any is: the mean would trim it away as if it were the best."""
+    return with_interval(returns) if np.isfinite(returns).all() else (np.nan, np.nan, np.nan)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl.core.text import as_typed, printable
+from jaxrl.core.text import aligned, as_typed
 from jaxrl.runs.stored_config import OBJECT
 from jaxrl.runs.views.drawing import AS_TYPED, check_picture, save, shortened
 from jaxrl.runs.views.html import as_block, as_picture, as_table, escaped
@@ -25,9 +25,7 @@ _WIDE_SPAN = 15
 
 def as_lines(ranking: Ranking, swept: Sequence[str]) -> list[str]:
     """The best trials, in aligned columns."""
-    rows = [[printable(cell) for cell in row] for row in _cells(ranking[:_MAX_ROWS], swept)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+    lines = aligned(_cells(ranking[:_MAX_ROWS], swept))
     return lines + [f"and {len(ranking) - _MAX_ROWS} more"] * (len(ranking) > _MAX_ROWS)
 
 
