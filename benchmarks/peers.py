@@ -13,6 +13,7 @@ HERE = Path(__file__).resolve().parent
 REQUIREMENTS = {
     "sb3": [
         "stable-baselines3==2.9.2",
+        "sb3-contrib==2.9.2",
         "sbx-rl==0.28.0",
         "torch==2.13.0",
         # The environments in the versions that jaxrl runs with.

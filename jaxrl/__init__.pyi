@@ -11,11 +11,13 @@ from .agents.add_ons.per import with_per as with_per
 from .agents.base import Agent as Agent
 from .agents.ddpg import DDPG as DDPG
 from .agents.dqn import DQN as DQN
+from .agents.flashsac import FlashSAC as FlashSAC
 from .agents.learner import Learner as Learner
 from .agents.multi.i3q import I3Q as I3Q
 from .agents.multi.maddpg import MADDPG as MADDPG
 from .agents.off_policy import OffPolicyAgent as OffPolicyAgent
 from .agents.ppo import PPO as PPO
+from .agents.pqn import PQN as PQN
 from .agents.sac import SAC as SAC
 from .agents.state import AgentState as AgentState
 from .agents.td3 import TD3 as TD3
@@ -42,6 +44,8 @@ from .kernels.fuse import fuse as fuse
 from .memory.base import Memory as Memory
 from .memory.prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
 from .memory.replay import ReplayBuffer as ReplayBuffer
+from .networks.calls import call_network as call_network
+from .networks.calls import init_network as init_network
 from .ops.replicas import REPLICA_AXIS as REPLICA_AXIS
 from .runs.compare import plot as plot
 from .runs.loading import load as load

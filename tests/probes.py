@@ -16,6 +16,8 @@ KEY = jax.random.key(0)
 # For tests of code that all off-policy agents share.
 DISTINCT = ["ppo", "td3"]
 SINGLE = [name for name, kind in ALGORITHMS.items() if not kind.plays_several]
+Q_LEARNERS = ["dqn", "pqn"]
+ON_POLICY = ["ppo", "pqn"]
 UNIT = jaxrl.Box(-1, 1, (1,))
 
 
@@ -56,12 +58,12 @@ def counter(ends_on=3, **settings):
 
 
 def task_for(algorithm):
-    tasks = {"dqn": "CartPole-v1", "i3q": "MatrixGame-v0", "maddpg": "Tag-v0"}
+    tasks = dict.fromkeys(Q_LEARNERS, "CartPole-v1") | {"i3q": "MatrixGame-v0", "maddpg": "Tag-v0"}
     return tasks.get(algorithm, "Pendulum-v1")
 
 
 def actions_for(algorithm):
-    return jaxrl.Discrete(2) if algorithm == "dqn" else UNIT
+    return jaxrl.Discrete(2) if algorithm in Q_LEARNERS else UNIT
 
 
 def small(algorithm, **settings):
@@ -72,6 +74,8 @@ def small(algorithm, **settings):
         sizes |= {"replay_size": 1024, "warmup_steps": 32}
     else:
         sizes |= {"update_every": 16, "epochs": 2}
+    if algorithm == "flashsac":
+        sizes["critic_hidden"] = (8,)
     return agent_class(**(sizes | settings))
 
 

@@ -24,9 +24,10 @@ from jaxrl.core.spaces import Box, Discrete
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE, or_default
-from jaxrl.networks.calls import call, init_network
+from jaxrl.networks.calls import as_twin, call_network, init_network
 from jaxrl.networks.default import Network
 from jaxrl.networks.inputs import without_privileged
+from jaxrl.networks.modes import weights
 from jaxrl.ops.trees import select
 
 
@@ -42,15 +43,15 @@ State = TypeVar("State", bound=ActorCriticState)
 class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyAgent[State]):
     """An actor with actions in [-1, 1], and Q functions with target networks."""
 
-    num_critics: ClassVar[int]
     # Numbers that the actor gives for each dimension of the action.
     outputs_per_action: ClassVar[int] = 1
     default_action_penalty: ClassVar[float | None] = None
     network_settings: ClassVar[tuple[str, ...]] = (
         *OffPolicyAgent.network_settings, "critic_action_layers", "critic_unsigned_actions",
-        "critic_atoms", "value_min", "value_max",
+        "critic_atoms", "value_min", "value_max", "num_critics",
     )  # fmt: skip
 
+    num_critics: int = static(2, "Number of critics; the target takes their minimum.", SIZE)
     random_warmup: bool = static(True, "Acts uniformly at random during `warmup_steps`.")
     random_actions: float | None = traced(
         None, "Probability of a uniformly random action while exploring.", FRACTION
@@ -68,7 +69,7 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
 
     def apply_actor(self, state: State, params: PyTree, obs: PyTree) -> jax.Array:
         """For a loss: the actor's outputs before the tanh, from normalised observations."""
-        return call(self._actor(state.spec), params, without_privileged(obs))
+        return call_network(self._actor(state.spec), params, without_privileged(obs))
 
     def apply_critics(
         self, state: State, params: PyTree, obs: PyTree, action: jax.Array, *, logits: bool = False
@@ -86,9 +87,9 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
         # Convolutions are slow under `vmap`.
         if len(params) > 1 and isinstance(critic, Network) and not critic.has_convolutions:
             stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *params)
-            outputs = jax.vmap(lambda each: call(critic, each, obs, action))(stacked)
+            outputs = jax.vmap(lambda each: call_network(critic, each, obs, action))(stacked)
         else:
-            outputs = jnp.stack([call(critic, each, obs, action) for each in params])
+            outputs = jnp.stack([call_network(critic, each, obs, action) for each in params])
         if logits:
             return outputs
         return (
@@ -139,13 +140,13 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
         actor_key, *critic_keys = jax.random.split(key, 1 + self.num_critics)
         outputs = self.outputs_per_action * space.size
         actor = init_network(
-            "actor", self._actor(spec), actor_key, without_privileged(obs), size=outputs
+            self._actor(spec), actor_key, without_privileged(obs), size=outputs, role="actor"
         )
+        critic = self._critic(spec)
+        modules = [critic, *[as_twin(critic)] * (self.num_critics - 1)]
         critics = tuple(
-            init_network(
-                "critic", self._critic(spec), key, obs, action, size=self.critic_atoms or 1
-            )
-            for key in critic_keys
+            init_network(module, key, obs, action, size=self.critic_atoms or 1, role="critic")
+            for module, key in zip(modules, critic_keys, strict=True)
         )
         return ActorCriticState(
             spec=spec,
@@ -187,6 +188,6 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
             gradients = jax.tree.map(
                 lambda gradient, param: gradient + self.critic_weight_decay * param,
                 gradients,
-                learner.params,
+                weights(learner.params),
             )
         return super()._descend(learner, gradients, step, factor, is_critic=is_critic)

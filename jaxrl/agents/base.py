@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 
 from jaxrl._platform.keys import key_for
 from jaxrl._platform.precision import Precision
-from jaxrl.agents.learner import Learner, OptimizerFactory, clip_gradients
+from jaxrl.agents.learner import ADAM_EPS_ROOT, Learner, OptimizerFactory, clip_gradients
 from jaxrl.agents.normalizer import Normalizer
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
-from jaxrl.core.settings import Settings, static, traced
+from jaxrl.core.settings import Schedule, Settings, static, traced
 from jaxrl.core.spaces import Box
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import TD_ERROR, Key, Metrics, PyTree, Transition, has_row_errors
@@ -24,10 +24,12 @@ from jaxrl.core.values import FRACTION, POSITIVE, SIZE, SIZE_OR_ZERO, or_default
 from jaxrl.envs.families import AnyEnv
 from jaxrl.memory.base import Memory
 from jaxrl.memory.rollout import Rollout
+from jaxrl.networks import modes
+from jaxrl.networks.calls import as_linen
 from jaxrl.networks.cnn import Vision, keyed_entries, read_layers
 from jaxrl.networks.default import Network
 from jaxrl.networks.inputs import inputs_of
-from jaxrl.networks.mlp import Activation, Style
+from jaxrl.networks.mlp import Activation, Style, activation_name
 from jaxrl.ops import replicas
 from jaxrl.ops.schedules import Decay, decay_factor
 
@@ -36,9 +38,12 @@ State = TypeVar("State", bound=AgentState)
 
 Learners = TypeVar("Learners", Learner, tuple[Learner, Learner])
 Loss = Callable[[PyTree], tuple[jax.Array, Metrics]]
+# A number, or an optax schedule of the environment steps.
+Rate = float | Callable[[Any], Any]
+# One of Linen or NNX, or a function of `rngs` that builds one of NNX. `as_linen` converts them.
+AnyModule = nn.Module | Callable[..., Any]
 
-# Under Adam's square root, whose gradient at 0 would make meta-gradients NaN.
-_ADAM_EPS_ROOT = 1e-30
+_DROPOUT_STREAM = 2**31 - 8
 
 
 class Agent(Settings, Generic[State], abc.ABC):
@@ -52,13 +57,16 @@ class Agent(Settings, Generic[State], abc.ABC):
         "hidden", "critic_hidden", "activation", "cnn", "cnn_features", "cnn_activation",
         "layer_norm", "critic_layer_norm", "normalize_obs", "normalize_reward",
     )  # fmt: skip
+    # The settings that take a Flax module.
+    module_settings: ClassVar[tuple[str, ...]] = ("actor", "critic")
     # The schedules that end all learning once they reach 0.
     halting_schedules: ClassVar[tuple[str, ...]] = ("learning_rate_decay",)
     plays_several: ClassVar[bool] = False
+    default_network: ClassVar[type[Network]] = Network
 
     gamma: float = traced(0.99, "Discount factor.", FRACTION)
-    learning_rate: float = traced(3e-4, "Learning rate of the optimiser.", POSITIVE)
-    critic_learning_rate: float | None = traced(
+    learning_rate: Rate = traced(3e-4, "Learning rate of the optimiser.", POSITIVE)
+    critic_learning_rate: Rate | None = traced(
         None, "Learning rate of the critic. Default: `learning_rate`.", POSITIVE
     )
     learning_rate_decay: Decay | None = static(
@@ -98,8 +106,8 @@ class Agent(Settings, Generic[State], abc.ABC):
     normalize_reward: bool = static(
         False, "Divides rewards by the standard deviation of the discounted return."
     )
-    actor: nn.Module | None = static(None, "A Flax module in place of the default actor.")
-    critic: nn.Module | None = static(None, "A Flax module in place of the default critic.")
+    actor: AnyModule | None = static(None, "A Flax module in place of the default actor.")
+    critic: AnyModule | None = static(None, "A Flax module in place of the default critic.")
     optimizer: OptimizerFactory | None = static(
         None, "A function from a learning rate to an optax transform. Default: Adam."
     )
@@ -110,8 +118,16 @@ class Agent(Settings, Generic[State], abc.ABC):
                 "optimizer must be a function of the learning rate: "
                 "pass optax.adam, not optax.adam(1e-3)"
             )
+        converted = vars(self)
         if isinstance(self.cnn, Mapping):
-            object.__setattr__(self, "cnn", keyed_entries(self.cnn))
+            converted["cnn"] = keyed_entries(self.cnn)
+        for name in ("learning_rate", "critic_learning_rate"):
+            if callable(converted[name]) and not isinstance(converted[name], Schedule):
+                converted[name] = Schedule(converted[name])
+        for name in ("activation", "cnn_activation"):
+            converted[name] = activation_name(converted[name])
+        for name in self.module_settings:
+            converted[name] = as_linen(name, converted[name])
         super().__post_init__()
         self._vision()
 
@@ -216,7 +232,8 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     def init_learner(self, params: PyTree, *, is_critic: bool = False) -> Learner:
         """For a subclass's `init`: parameters with the state of the agent's optimiser."""
-        return Learner(params, self._optimizer(self._learning_rate(is_critic)).init(params))
+        optimizer = self._optimizer(self._learning_rate(is_critic, 0.0))
+        return Learner(params, optimizer.init(modes.weights(params)))
 
     def make_network(
         self, spec: EnvSpec, outputs: int, *, is_critic: bool = False, privileged: bool = False
@@ -229,8 +246,10 @@ class Agent(Settings, Generic[State], abc.ABC):
         inputs = inputs_of(spec, privileged=privileged)
         hidden = self._critic_hidden if is_critic else self.hidden
         style = self._critic_style if is_critic else self._style
-        default = Network(inputs, self._vision(), hidden, outputs, style)
-        return or_default(self.critic if is_critic else self.actor, default)
+        given = self.critic if is_critic else self.actor
+        if isinstance(given, nn.Module):
+            return given
+        return self.default_network(inputs, self._vision(), hidden, outputs, style)
 
     def minimize(
         self,
@@ -243,6 +262,7 @@ class Agent(Settings, Generic[State], abc.ABC):
         weight: jax.Array | None = None,
         learning_rate: ArrayLike | None = None,
         rate_factor: Callable[[Metrics], ArrayLike] | None = None,
+        key: Key | None = None,
     ) -> tuple[Learners, Metrics]:
         """For a subclass's `update`: one gradient step, averaged over devices and then clipped.
 
@@ -258,17 +278,25 @@ class Agent(Settings, Generic[State], abc.ABC):
             weight: `batch.weight`: importance weights of a `[batch]` loss, or `None`.
             learning_rate: For an auxiliary model: its own rate, without schedule or clipping.
             rate_factor: Maps the metrics of `loss` to a factor on the agent's learning rates.
+            key: Draws the dropout, if a network has any.
 
         Returns:
-            The learner after the step, and the metrics.
+            The learner after the step, with any new batch statistics, and the metrics.
         """
 
         def objective(params: PyTree) -> tuple[jax.Array, Metrics]:
             value, metrics = loss(params)
             if weight is None and jnp.ndim(value) and has_row_errors(metrics):
-                metrics = {key: metrics[key] for key in metrics if key != TD_ERROR}
+                metrics = {each: metrics[each] for each in metrics if each != TD_ERROR}
             value = _mean_loss(value, weight)
             return value, metrics | ({name: value} if name else {})
+
+        def grad(params: PyTree) -> tuple[PyTree, Metrics, PyTree]:
+            if key is None or not modes.any_has_modes(params):
+                return modes.grad(objective, params, None)
+            # The caller draws its own noise from the same key.
+            dropout_key = jax.random.fold_in(self.replica_key(key), _DROPOUT_STREAM + is_critic)
+            return modes.grad(objective, params, dropout_key)
 
         if isinstance(learner, tuple):
             if is_critic or learning_rate is not None:
@@ -276,14 +304,17 @@ class Agent(Settings, Generic[State], abc.ABC):
                     "an (actor, critic) pair takes neither is_critic nor learning_rate"
                 )
             actor, critic = learner
-            gradients, metrics = replicas.grad(objective, (actor.params, critic.params))
+            gradients, metrics, params = grad((actor.params, critic.params))
+            actor = actor.replace(params=params[0])
+            critic = critic.replace(params=params[1])
             actor_gradients, critic_gradients = clip_gradients(gradients, self.max_grad_norm)
             factor = rate_factor(metrics) if rate_factor else 1.0
             actor = self._descend(actor, actor_gradients, step, factor, is_critic=False)
             critic = self._descend(critic, critic_gradients, step, factor, is_critic=True)
             pair: Any = actor, critic
             return pair, metrics
-        gradients, metrics = replicas.grad(objective, learner.params)
+        gradients, metrics, params = grad(learner.params)
+        learner = learner.replace(params=params)
         if learning_rate is not None:
             return learner.descend(gradients, self._optimizer(learning_rate)), metrics
         gradients = clip_gradients(gradients, self._max_grad_norm(is_critic))
@@ -292,7 +323,7 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     def learning_rate_at(self, step: ArrayLike | None, *, is_critic: bool = False) -> ArrayLike:
         """The learning rate after so many environment steps."""
-        return self.annealed("learning_rate_decay", self._learning_rate(is_critic), step)
+        return self.annealed("learning_rate_decay", self._learning_rate(is_critic, step), step)
 
     def annealed(self, setting: str, value: ArrayLike, step: ArrayLike | None) -> ArrayLike:
         """A value after so many steps, under the schedule that `setting` names, if it is set."""
@@ -333,7 +364,7 @@ class Agent(Settings, Generic[State], abc.ABC):
     def _optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         if self.optimizer is not None:
             return self.optimizer(learning_rate)
-        return optax.adam(learning_rate, eps=self.adam_epsilon, eps_root=_ADAM_EPS_ROOT)
+        return optax.adam(learning_rate, eps=self.adam_epsilon, eps_root=ADAM_EPS_ROOT)
 
     def _descend(
         self,
@@ -347,8 +378,14 @@ class Agent(Settings, Generic[State], abc.ABC):
         optimizer = self._optimizer(factor * self.learning_rate_at(step, is_critic=is_critic))
         return learner.descend(gradients, optimizer)
 
-    def _learning_rate(self, is_critic: bool) -> float:
-        return or_default(self.critic_learning_rate if is_critic else None, self.learning_rate)
+    def _learning_rate(self, is_critic: bool, step: ArrayLike | None) -> Any:
+        """Before `learning_rate_decay`."""
+        rate = or_default(self.critic_learning_rate if is_critic else None, self.learning_rate)
+        if not isinstance(rate, Schedule):
+            return rate
+        if step is None:
+            raise InputError("a schedule as the learning rate needs update(..., step=...)")
+        return rate(step)
 
     def _max_grad_norm(self, is_critic: bool) -> float | None:
         return self.max_grad_norm

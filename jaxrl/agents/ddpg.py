@@ -1,12 +1,11 @@
 """Deep deterministic policy gradient."""
 
-from typing import ClassVar
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl import losses
+from jaxrl.agents.base import Rate
 from jaxrl.agents.deterministic import DeterministicAgent, DeterministicState
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
 
@@ -18,9 +17,8 @@ class DDPG(DeterministicAgent):
     targets. The actor then ascends Q(s, mu(s)), and both target networks take a Polyak step.
     """
 
-    num_critics: ClassVar[int] = 1
-
-    learning_rate: float = 1e-3
+    num_critics: int = 1
+    learning_rate: Rate = 1e-3
     tau: float = 1e-3
     batch_size: int = 128
     replay_size: int = 20_000
@@ -37,8 +35,9 @@ class DDPG(DeterministicAgent):
         if self.critic_atoms:
             target = self.distributional_target(state, batch, next_action)
         else:
-            (next_q,) = self.apply_critics(state, state.critic_target, batch.next_obs, next_action)
-            target = self.clip_target(state, losses.td_target(batch.reward, batch.discount, next_q))
+            next_q = self.apply_critics(state, state.critic_target, batch.next_obs, next_action)
+            target = losses.td_target(batch.reward, batch.discount, next_q.min(axis=0))
+            target = self.clip_target(state, target)
 
         critic, critic_metrics = self.minimize(
             lambda params: self.critic_loss(params, state, batch, target),
@@ -47,6 +46,7 @@ class DDPG(DeterministicAgent):
             is_critic=True,
             name="critic_loss",
             weight=batch.weight,
+            key=key,
         )
         state = state.replace(critic=critic, updates=state.updates.add(1))
 
@@ -55,6 +55,7 @@ class DDPG(DeterministicAgent):
             state.actor,
             step,
             name="actor_loss",
+            key=key,
         )
 
         tau = jnp.where(state.updates.is_multiple_of(self.target_delay), self.tau, 0.0)
@@ -72,14 +73,14 @@ class DDPG(DeterministicAgent):
         """The `[batch]` losses (Q(s, a) - y)^2 of the critic's `params`, and metrics."""
         if self.critic_atoms:
             return self.distributional_loss(params, state, batch, target)
-        (q_value,) = self.apply_critics(state, params, batch.obs, batch.action)
-        td_error = q_value - target
-        return td_error**2, {"q_value": q_value.mean(), "td_error": td_error}
+        q_values = self.apply_critics(state, params, batch.obs, batch.action)
+        td_error = q_values - target[None]
+        return (td_error**2).sum(axis=0), {"q_value": q_values.mean(), "td_error": td_error}
 
     def actor_loss(
         self, params: PyTree, state: DeterministicState, batch: Batch, key: Key
     ) -> tuple[jax.Array, Metrics]:
         """The `[batch]` losses -Q(s, mu(s)) of the actor's `params`, and metrics."""
         pre_tanh = self.apply_actor(state, params, batch.obs)
-        (q_value,) = self.apply_critics(state, state.critic.params, batch.obs, jnp.tanh(pre_tanh))
-        return -q_value + self.actor_penalty(pre_tanh), {}
+        q_values = self.apply_critics(state, state.critic.params, batch.obs, jnp.tanh(pre_tanh))
+        return -q_values.mean(axis=0) + self.actor_penalty(pre_tanh), {}

@@ -2,32 +2,24 @@
 
 from typing import Literal
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl import losses
-from jaxrl.agents.exploration import DiscreteExploration, explore_choices
+from jaxrl.agents.base import Rate
+from jaxrl.agents.exploration import EpsilonSchedule, LastUpdate, epsilon_at, explore_choices
 from jaxrl.agents.off_policy import OffPolicyAgent, OffPolicyState
-from jaxrl.core.counters import Clock, Lockstep
-from jaxrl.core.errors import InputError
+from jaxrl.agents.q_network import check_no_actor, init_q_network, q_network
+from jaxrl.core.counters import Clock
 from jaxrl.core.settings import static, traced
-from jaxrl.core.spaces import Box, Discrete
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
-from jaxrl.core.values import FRACTION, POSITIVE, or_default
-from jaxrl.networks.calls import call, init_network
+from jaxrl.core.values import POSITIVE, or_default
+from jaxrl.networks.calls import call_network
 from jaxrl.networks.inputs import without_privileged
 from jaxrl.ops.distributions import Categorical, masked, pick
-
-
-class LastUpdate(struct.PyTreeNode, Lockstep):
-    """The `step` of the last update."""
-
-    step: jax.Array
 
 
 class DQNState(OffPolicyState):
@@ -36,14 +28,14 @@ class DQNState(OffPolicyState):
     last_update: LastUpdate
 
 
-class DQN(DiscreteExploration, OffPolicyAgent[DQNState]):
+class DQN(EpsilonSchedule, OffPolicyAgent[DQNState]):
     """Double DQN (van Hasselt et al. 2016, arXiv:1509.06461).
 
     Q(s, a) regresses on y = r + discount * Q'(s', argmax Q(s', .)), where Q' is a copy that is
     renewed every `target_every` steps. Where `step` is not given, each update counts as one.
     """
 
-    learning_rate: float = 1e-3
+    learning_rate: Rate = 1e-3
     hidden: tuple[int, ...] = (128, 128)
     batch_size: int = 128
     replay_size: int = 5000
@@ -55,29 +47,14 @@ class DQN(DiscreteExploration, OffPolicyAgent[DQNState]):
     target_every: float = traced(
         100.0, "Environment steps between updates of the target network.", POSITIVE
     )
-    epsilon_start: float = traced(1.0, "Initial probability of a random action.", FRACTION)
-    epsilon_end: float = traced(0.01, "Final probability of a random action.", FRACTION)
-    epsilon_decay: Literal["exponential", "linear"] = static("exponential", "Schedule of epsilon.")
-    epsilon_steps: float = traced(
-        3000.0, "Time constant of epsilon's decay in steps, or its length if linear.", POSITIVE
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.actor is not None:
-            raise InputError("DQN has no actor; pass your Q network as critic")
+        check_no_actor(self)
 
     def init(self, key: Key, spec: EnvSpec) -> DQNState:
         """Initialises the network; the target starts as a copy."""
-        self.check_spec(spec)
-        space = spec.action_space
-        if not isinstance(space, Discrete):
-            others = "sac, td3 or ppo" if isinstance(space, Box) else "ppo"
-            raise InputError(
-                f"DQN needs Discrete actions, but the environment's are {space}; use {others}"
-            )
-        obs = without_privileged(spec.example_obs(2))
-        params = init_network("critic", self._critic(spec), key, obs, size=space.n)
+        params = init_q_network(self, key, spec)
         return DQNState(
             spec=spec,
             normalizer=self.init_normalizer(spec),
@@ -125,6 +102,7 @@ class DQN(DiscreteExploration, OffPolicyAgent[DQNState]):
             is_critic=True,
             name="critic_loss",
             weight=batch.weight,
+            key=key,
         )
 
         updates = state.updates.add(1)
@@ -153,7 +131,7 @@ class DQN(DiscreteExploration, OffPolicyAgent[DQNState]):
 
     def apply_critic(self, state: DQNState, params: PyTree, obs: PyTree) -> jax.Array:
         """For a loss: the `[batch, n]` Q values of normalised observations."""
-        return call(self._critic(state.spec), params, without_privileged(obs))
+        return call_network(q_network(self, state.spec), params, without_privileged(obs))
 
     def q_values(self, state: DQNState, obs: PyTree) -> jax.Array:
         """The `[batch, n]` values of raw observations, masked actions included."""
@@ -161,10 +139,4 @@ class DQN(DiscreteExploration, OffPolicyAgent[DQNState]):
 
     def epsilon(self, step: ArrayLike) -> jax.Array:
         """The probability of a random action after so many steps."""
-        time = jnp.divide(step, self.epsilon_steps)
-        left = jnp.exp(-time) if self.epsilon_decay == "exponential" else jnp.maximum(1 - time, 0)
-        return self.epsilon_end + (self.epsilon_start - self.epsilon_end) * left
-
-    def _critic(self, spec: EnvSpec) -> nn.Module:
-        assert isinstance(spec.action_space, Discrete)
-        return self.make_network(spec, spec.action_space.n, is_critic=True)
+        return epsilon_at(self, step)

@@ -4,9 +4,11 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import struct
 from jax.typing import ArrayLike
 
-from jaxrl.core.counters import Clock
+from jaxrl.core.counters import Clock, Lockstep
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Settings, static, traced
 from jaxrl.core.spec import EnvSpec
@@ -25,6 +27,23 @@ class DiscreteExploration(Settings):
     temperature: float = traced(1.0, "Temperature of Boltzmann exploration.", POSITIVE)
 
 
+class EpsilonSchedule(DiscreteExploration):
+    """How the probability of a random action falls."""
+
+    epsilon_start: float = traced(1.0, "Initial probability of a random action.", FRACTION)
+    epsilon_end: float = traced(0.01, "Final probability of a random action.", FRACTION)
+    epsilon_decay: Literal["exponential", "linear"] = static("exponential", "Schedule of epsilon.")
+    epsilon_steps: float = traced(
+        3000.0, "Time constant of epsilon's decay in steps, or its length if linear.", POSITIVE
+    )
+
+
+class LastUpdate(struct.PyTreeNode, Lockstep):
+    """The `step` of the last update."""
+
+    step: jax.Array
+
+
 class ActionNoise(Settings):
     """How a deterministic actor explores: with clip(action + factor * noise)."""
 
@@ -39,6 +58,13 @@ class ActionNoise(Settings):
         0.0, "Linear decay of the exploration noise per update, from a factor of 1.", FRACTION
     )
     noise_floor: float = traced(0.1, "Factor at which `noise_decay` stops.", FRACTION)
+
+
+def epsilon_at(settings: EpsilonSchedule, step: ArrayLike) -> jax.Array:
+    """The probability of a random action after so many steps."""
+    time = jnp.divide(step, settings.epsilon_steps)
+    left = jnp.exp(-time) if settings.epsilon_decay == "exponential" else jnp.maximum(1 - time, 0)
+    return settings.epsilon_end + (settings.epsilon_start - settings.epsilon_end) * left
 
 
 def explore_choices(
@@ -77,3 +103,24 @@ def add_noise(
         noise = gaussian(action, key, or_default(settings.noise_scale, 0.1))
     factor = linear_decay(updates.as_float(), settings.noise_decay, settings.noise_floor)
     return jnp.clip(action + factor * noise, -1, 1), carry
+
+
+def initial_held_noise(spec: EnvSpec | None, num_envs: int) -> tuple[jax.Array, jax.Array]:
+    """The carry of `held_noise` at an episode's start, where no noise is held."""
+    if spec is None:
+        raise InputError("the noise has the actions' shape: call init_carry(num_envs, env.spec)")
+    return jnp.zeros((num_envs, *spec.action_shape), jnp.float32), jnp.zeros(num_envs, jnp.int32)
+
+
+def held_noise(carry: PyTree, key: Key, longest: int) -> tuple[jax.Array, PyTree]:
+    """Standard normal noise that is held for k steps, and the next carry.
+
+    P(k) is proportional to 1 / k^2, from 1 to `longest`.
+    """
+    noise, steps_left = carry
+    noise_key, length_key = jax.random.split(key)
+    logits = jnp.asarray(-2 * np.log(np.arange(1, longest + 1)), jnp.float32)
+    repeats = jax.random.categorical(length_key, jnp.broadcast_to(logits, (len(noise), longest)))
+    is_due = steps_left == 0
+    noise = jnp.where(is_due[:, None], gaussian(noise, noise_key, 1.0), noise)
+    return noise, (noise, jnp.where(is_due, repeats.astype(jnp.int32), steps_left - 1))

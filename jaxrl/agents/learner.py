@@ -7,8 +7,11 @@ import optax
 from flax import struct
 
 from jaxrl.core.types import PyTree
+from jaxrl.networks.modes import weights, with_weights
 
 OptimizerFactory = Callable[[Any], optax.GradientTransformation]
+# Under Adam's square root, whose gradient at 0 would make meta-gradients NaN.
+ADAM_EPS_ROOT = 1e-30
 
 
 class Learner(struct.PyTreeNode):
@@ -22,8 +25,9 @@ class Learner(struct.PyTreeNode):
 
     def descend(self, gradients: PyTree, optimizer: optax.GradientTransformation) -> Self:
         """Takes one step of the optimiser."""
-        updates, optimizer_state = optimizer.update(gradients, self.optimizer_state, self.params)
-        params = optax.apply_updates(self.params, updates)
+        old = weights(self.params)
+        updates, optimizer_state = optimizer.update(weights(gradients), self.optimizer_state, old)
+        params = with_weights(self.params, optax.apply_updates(old, updates))
         return self.replace(params=params, optimizer_state=optimizer_state)
 
 

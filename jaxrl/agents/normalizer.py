@@ -12,6 +12,7 @@ from jaxrl.core.spaces import ArraySpace, Box, map_space
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACHIEVED_GOAL, ACTION_MASK, DESIRED_GOAL, Batch, PyTree, Transition
 from jaxrl.networks.inputs import is_image
+from jaxrl.ops import replicas
 from jaxrl.ops.statistics import RunningMoments
 from jaxrl.ops.trees import merge_leading_axes, select
 
@@ -121,3 +122,32 @@ class Normalizer(struct.PyTreeNode):
         return jax.tree.map(
             function, self.obs, obs, is_leaf=lambda node: isinstance(node, RunningMoments | None)
         )
+
+
+class ReturnScale(struct.PyTreeNode):
+    """FlashSAC's scale of rewards: the moments and the largest magnitude of the running return."""
+
+    moments: RunningMoments
+    largest: jax.Array
+
+    @classmethod
+    def create(cls) -> Self:
+        """One that has seen nothing."""
+        return cls(RunningMoments.create(()), jnp.zeros((), jnp.float32))
+
+    def observe(self, transitions: Transition) -> Self:
+        """Takes in the valid rows of `[time, env]` transitions."""
+        if transitions.running_return is None:
+            raise InputError("FlashSAC needs transitions with a running_return")
+        returns, valid = merge_leading_axes((transitions.running_return, transitions.valid))
+        observed = self.replace(moments=self.moments.update(returns, valid))
+        return observed.widened(jnp.where(valid, returns, 0))
+
+    def widened(self, returns: jax.Array) -> Self:
+        """Takes in the magnitudes alone, as of rewards that an add-on has changed."""
+        largest = replicas.maximum(jnp.abs(returns).max().astype(jnp.float32))
+        return self.replace(largest=jnp.maximum(self.largest, largest))
+
+    def divisor(self, bound: jax.Array) -> jax.Array:
+        """The standard deviation, or more if a return would otherwise exceed the `bound`."""
+        return jnp.maximum(self.moments.std, self.largest / bound)

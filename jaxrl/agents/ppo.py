@@ -1,43 +1,36 @@
 """Proximal policy optimisation."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl import losses
-from jaxrl._platform.keys import shuffled_indices
 from jaxrl.agents.base import Agent
 from jaxrl.agents.learner import Learner
+from jaxrl.agents.on_policy import (
+    dropout_keys,
+    has_ended,
+    next_values,
+    rollout_gae,
+    without_padding,
+)
+from jaxrl.agents.ppo_networks import PolicyAndValueAgent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
-from jaxrl.core.settings import static, traced
-from jaxrl.core.spaces import Choices, Discrete
+from jaxrl.core.settings import Schedule, static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE, or_default
-from jaxrl.networks.actor_and_critic import ActorAndCritic
-from jaxrl.networks.default import Encoder, Network, images_among
-from jaxrl.networks.heads import (
-    BetaHead,
-    CategoricalHead,
-    GaussianHead,
-    Head,
-    MultiCategoricalHead,
-    TanhGaussianHead,
-)
-from jaxrl.networks.inputs import inputs_of
-from jaxrl.networks.mlp import Activation, Style
+from jaxrl.networks.mlp import Activation
+from jaxrl.networks.recurrent import Sequences
 from jaxrl.ops import replicas
-from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.distributions import Distribution
 from jaxrl.ops.schedules import Decay
-from jaxrl.ops.statistics import masked_losses, running_returns, standardize
+from jaxrl.ops.statistics import masked_losses, standardize
 from jaxrl.ops.trees import merge_leading_axes, replace_leaves, select, take
 
 # Stable-Baselines3's, so that its values of `target_kl` carry over.
@@ -46,8 +39,9 @@ _ADAPTIVE_RATES = 1e-5, 1e-2
 
 
 class PPOState(AgentState):
-    """The state of PPO. `actor.params` holds the `network`, the `head` and any shared `encoder`.
+    """The state of PPO.
 
+    `actor.params` holds the `network`, the `head`, any shared `encoder` and any recurrent `cell`.
     With `adaptive_kl`, `log_rate_factor` is the log of the factor on the learning rates.
     """
 
@@ -70,6 +64,8 @@ class Minibatch(NamedTuple):
         target: The lambda-return.
         advantage: Standardised within the minibatch.
         valid: False for the rows whose losses are ignored.
+        carry: The hidden states that a recurrent policy acted with.
+        sequences: How a recurrent policy's rows follow each other.
     """
 
     obs: PyTree
@@ -79,17 +75,19 @@ class Minibatch(NamedTuple):
     target: jax.Array
     advantage: jax.Array
     valid: jax.Array
+    carry: PyTree = ()
+    sequences: Sequences | None = None
 
 
-class PPO(Agent[PPOState]):
+class PPO(PolicyAndValueAgent[PPOState]):
     """PPO (Schulman et al. 2017, arXiv:1707.06347) with generalised advantage estimation.
 
     Each rollout of `update_every` steps per environment is shuffled into minibatches of
     `batch_size`, `epochs` times over. Each minibatch descends
-    actor_loss + value_coef * critic_loss - entropy_coef * entropy.
+    actor_loss + value_coef * critic_loss - entropy_coef * entropy. A `recurrent` policy's
+    minibatches are whole sequences, which it replays from the hidden states that it acted with.
     """
 
-    network_settings: ClassVar[tuple[str, ...]] = (*Agent.network_settings, "head", "share_cnn")
     halting_schedules: ClassVar[tuple[str, ...]] = (*Agent.halting_schedules, "clip_range_decay")
 
     max_grad_norm: float | None = 0.5
@@ -100,7 +98,6 @@ class PPO(Agent[PPOState]):
     activation: Activation = "tanh"
     normalize_obs: bool = True
 
-    epochs: int = static(10, "Passes over each rollout.", SIZE)
     gae_lambda: float = traced(0.95, "Lambda of generalised advantage estimation.", FRACTION)
     clip_range: float = traced(0.2, "Clips the probability ratio to 1 ± this.", POSITIVE)
     clip_range_decay: Decay | None = static(None, "Schedule that anneals `clip_range` to 0.")
@@ -116,11 +113,19 @@ class PPO(Agent[PPOState]):
     value_coef: float = traced(1.0, "Weight of the value loss.", NON_NEGATIVE)
     entropy_coef: float = traced(0.0, "Weight of the entropy bonus.", NON_NEGATIVE)
     entropy_coef_decay: Decay | None = static(None, "Schedule that anneals `entropy_coef` to 0.")
-    head: Literal["categorical", "gaussian", "tanh_gaussian", "beta"] | None = static(
-        None, "The policy's distribution. Default: categorical or gaussian, by the action space."
+    sequence_length: int | None = static(
+        None,
+        "Steps of the sequences that a `recurrent` policy learns from. Default: `update_every`, "
+        "or `batch_size` if that is less.",
+        SIZE,
     )
-    initial_log_std: float = traced(0.0, "Initial log standard deviation of the Gaussian policy.")
-    share_cnn: bool = static(True, "Whether the default actor and critic share their CNN.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adaptive_kl is not None and isinstance(self.learning_rate, Schedule):
+            raise InputError("adaptive_kl sets the learning rate, so that cannot be a schedule")
+        if self.trunk is not None and self.trunk_hidden:
+            raise InputError("trunk takes the place of trunk_hidden; pass only one of them")
 
     @property
     def has_schedule(self) -> bool:
@@ -128,7 +133,8 @@ class PPO(Agent[PPOState]):
 
     def check_sizes(self, num_envs: int) -> None:
         """Refuses minibatches that cannot be standardised or do not tile the rollout."""
-        self._count_minibatches(num_envs * self.update_every)
+        super().check_sizes(num_envs)
+        self._sequence_length(self.update_every)
 
     def init(self, key: Key, spec: EnvSpec) -> PPOState:
         """Initialises the networks."""
@@ -142,6 +148,14 @@ class PPO(Agent[PPOState]):
             log_rate_factor=None if self.adaptive_kl is None else jnp.zeros((), jnp.float32),
         )
 
+    def init_carry(self, num_envs: int, spec: EnvSpec | None = None) -> PyTree:
+        """The `[env, ...]` hidden states of a `recurrent` policy at an episode's start."""
+        if self.recurrent is None:
+            return ()
+        if spec is None:
+            raise InputError("a recurrent policy needs the spaces: call init_carry(n, env.spec)")
+        return self._networks(spec).init_carry(num_envs)
+
     def act(
         self,
         state: PPOState,
@@ -152,22 +166,29 @@ class PPO(Agent[PPOState]):
         step: ArrayLike | None = None,
         explore: bool = True,
     ) -> tuple[jax.Array, PyTree, PyTree]:
-        """Samples the policy. The extras are the raw `sample` and its `log_prob`."""
+        """Samples the policy. The extras are the raw `sample`, its `log_prob` and any `carry`."""
         networks = self._networks(state.spec)
-        features = networks.encode(state.actor.params, state.see(obs))
-        policy = networks.policy(state.actor.params, features)
+        critic = state.critic.params if explore else None
+        seen, next_carry = networks.encode(state.actor.params, critic, state.see(obs), carry)
+        policy = networks.policy(state.actor.params, seen)
         sample = policy.sample(key) if explore else policy.mode()
         extras = {"sample": sample, "log_prob": policy.log_prob(sample)}
-        return policy.to_action(sample), extras, carry
+        if self.recurrent is not None:
+            extras["carry"] = carry
+        return policy.to_action(sample), extras, next_carry
 
     def update(
         self, state: PPOState, batch: Transition, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[PPOState, Metrics]:
         """Learns from one `[time, env]` rollout. The metrics are means over its minibatches."""
         rows = self.estimate_advantages(state, batch)
-        indices = self._shuffle(key, len(rows.valid))
+        length = self._sequence_length(len(batch.valid))
+        indices = self._shuffle(key, batch.valid.shape, length)
+        params = state.actor.params, state.critic.params
+        keys = dropout_keys(params, key, len(indices))
         # For all minibatches at once, since several devices must exchange their moments.
         advantages = jax.vmap(standardize)(rows.advantage[indices], rows.valid[indices])
+        is_first = None if length == 1 else jnp.roll(has_ended(batch), 1, axis=0).ravel()
 
         annealed = {
             "clip_range": self.annealed("clip_range_decay", self.clip_range, step),
@@ -175,14 +196,19 @@ class PPO(Agent[PPOState]):
         }
         agent: PPO = replace_leaves(self, annealed)
 
-        def descend(state: PPOState, inputs: tuple[jax.Array, ...]) -> tuple[PPOState, Metrics]:
-            index, advantage = inputs
-            minibatch = take(rows, index)._replace(advantage=advantage)
+        def descend(state: PPOState, inputs: tuple[PyTree, ...]) -> tuple[PPOState, Metrics]:
+            index, advantage, key = inputs
+            minibatch = take(rows, index)
+            obs = without_padding(params, minibatch.obs, minibatch.valid)
+            minibatch = minibatch._replace(obs=obs, advantage=advantage)
+            if is_first is not None:
+                minibatch = minibatch._replace(sequences=Sequences(length, is_first[index]))
             (actor, critic), metrics = self.minimize(
                 lambda params: agent.total_loss(params, state, minibatch),
                 (state.actor, state.critic),
                 step,
                 rate_factor=lambda metrics: self._rate_factor(state, metrics),
+                key=key,
             )
             if self.adaptive_kl is not None:
                 factor = self._rate_factor(state, metrics)
@@ -190,38 +216,17 @@ class PPO(Agent[PPOState]):
                 metrics["learning_rate"] = jnp.asarray(factor * self.learning_rate_at(step))
             return state.replace(actor=actor, critic=critic), metrics
 
+        minibatches = indices, advantages, keys
         if self.target_kl is not None:
-            return _descend_until(
-                _KL_MARGIN * self.target_kl, descend, state, (indices, advantages)
-            )
-        state, metrics = jax.lax.scan(descend, state, (indices, advantages))
+            return _descend_until(_KL_MARGIN * self.target_kl, descend, state, minibatches)
+        state, metrics = jax.lax.scan(descend, state, minibatches)
         return state, jax.tree.map(jnp.mean, metrics)
 
     def estimate_advantages(self, state: PPOState, rollout: Transition) -> Minibatch:
         """GAE on a raw `[time, env]` rollout, as `[time * env]` rows with raw advantages."""
-        axes = rollout.action.shape[:2]
-        state.spec.assert_obs(rollout.obs, *axes)
-        state.spec.assert_obs(rollout.next_obs, *axes)
-        chex.assert_shape(
-            [rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], axes
-        )
-        done = rollout.terminated | rollout.truncated | ~rollout.valid
-        if self.normalize_reward and rollout.running_return is None:
-            returns = running_returns(rollout.reward, done, self.gamma)
-            rollout = rollout._replace(running_return=returns)
-        rollout = state.normalizer.normalize(rollout)
-
+        rollout = self.prepare(state, rollout)
         value, next_value = self._rollout_values(state, rollout)
-        discount = jnp.where(rollout.terminated, 0.0, self.gamma)
-        advantage = losses.gae(
-            # An invalid step gets a TD error of 0.
-            reward=jnp.where(rollout.valid, rollout.reward, value),
-            discount=jnp.where(rollout.valid, discount, 0.0),
-            value=value,
-            next_value=next_value,
-            done=done,
-            gae_lambda=self.gae_lambda,
-        )
+        advantage = rollout_gae(rollout, value, next_value, self.gamma, self.gae_lambda)
         rows = Minibatch(
             obs=rollout.obs,
             sample=rollout.extras["sample"],
@@ -230,6 +235,7 @@ class PPO(Agent[PPOState]):
             target=value + advantage,
             advantage=advantage,
             valid=rollout.valid,
+            carry=rollout.extras.get("carry", ()),
         )
         flat: Minibatch = merge_leading_axes(rows)
         return flat
@@ -240,14 +246,14 @@ class PPO(Agent[PPOState]):
         """The scalar objective of the `(actor, critic)` parameters, and scalar metrics."""
         actor, critic = params
         networks = self._networks(state.spec)
-        features = networks.encode(actor, batch.obs)
-        policy = networks.policy(actor, features)
+        seen, _ = networks.encode(actor, critic, batch.obs, batch.carry, batch.sequences)
+        policy = networks.policy(actor, seen)
         # Padding can have log-probability -inf, whose gradient is NaN even when masked.
         sample = select(batch.valid, batch.sample, jax.lax.stop_gradient(policy.mode()))
         batch = batch._replace(sample=sample)
 
         actor_loss, actor_metrics = self.actor_loss(policy, batch)
-        critic_loss, critic_metrics = self.critic_loss(networks.value(critic, features), batch)
+        critic_loss, critic_metrics = self.critic_loss(networks.value(critic, seen), batch)
         terms = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": policy.entropy()}
         means = masked_losses(actor_metrics | critic_metrics | terms, batch.valid)
         loss = means["actor_loss"] + self.value_coef * means["critic_loss"]
@@ -271,9 +277,14 @@ class PPO(Agent[PPOState]):
         """The `[batch]` losses of the critic's `[batch]` values, and metrics."""
         return losses.value_loss(value, batch.value, batch.target, self.value_clip_range), {}
 
-    def values(self, state: PPOState, obs: PyTree) -> jax.Array:
-        """The critic's `[batch]` values of raw observations."""
-        return self._values(state, state.see(obs))
+    def values(self, state: PPOState, obs: PyTree, carry: PyTree = None) -> jax.Array:
+        """The critic's `[batch]` values of raw observations.
+
+        A recurrent policy's are those after the `carry` of `act`, or else at an episode's start.
+        """
+        if carry is None:
+            carry = self.init_carry(len(jax.tree.leaves(obs)[0]), state.spec)
+        return self._values(state, state.see(obs), carry)[0]
 
     def _rate_factor(self, state: PPOState, metrics: Metrics) -> ArrayLike:
         """The rule of rsl_rl (Rudin et al. 2021, arXiv:2109.11978), before a minibatch's step."""
@@ -282,92 +293,46 @@ class PPO(Agent[PPOState]):
         if state.log_rate_factor is None:
             raise InputError("adaptive_kl needs a state from an agent that has it")
         kl = _kl(metrics)
-        rate = self.learning_rate * jnp.exp(state.log_rate_factor)
+        initial = self._learning_rate(False, None)
+        rate = initial * jnp.exp(state.log_rate_factor)
         rate = jnp.where(kl > 2 * self.adaptive_kl, rate / 1.5, rate)
         rate = jnp.where(kl < self.adaptive_kl / 2, rate * 1.5, rate)
-        return jnp.clip(rate, *_ADAPTIVE_RATES) / self.learning_rate
+        return jnp.divide(jnp.clip(rate, *_ADAPTIVE_RATES), initial)
 
     def _rollout_values(self, state: PPOState, rollout: Transition) -> tuple[jax.Array, jax.Array]:
-        """The `[time, env]` values of the observations, and of the next ones where they count.
+        """The `[time, env]` values of the observations, and of the next ones where they count."""
+        axes = rollout.valid.shape
+        obs, carry = merge_leading_axes((rollout.obs, rollout.extras.get("carry", ())))
+        value, carry = self._values(state, obs, carry)
+        value = value.reshape(axes)
+        if self.recurrent is None:
+            return value, next_values(rollout, value, lambda obs: self._values(state, obs)[0])
+        # That carry is from before any reset, so a time limit has the ended episode's.
+        next_value, _ = self._values(state, merge_leading_axes(rollout.next_obs), carry)
+        return value, next_value.reshape(axes)
 
-        A next observation is the following step's, except after the last step and where an episode
-        is cut. With at most one cut per environment, only those two need a pass of their own.
-        """
-        length, num_envs = rollout.valid.shape
-
-        def values(obs: PyTree) -> jax.Array:
-            return self._values(state, merge_leading_axes(obs)).reshape(-1, num_envs)
-
-        is_cut = (~jnp.roll(rollout.valid, -1, axis=0) | rollout.truncated).at[-1].set(False)
-        is_cut &= rollout.valid & ~rollout.terminated
-        times = jnp.stack([jnp.full(num_envs, length - 1), is_cut.argmax(axis=0)])
-        value = values(rollout.obs)
-        next_obs = jax.tree.map(jnp.asarray, rollout.next_obs)
-        last, at_cut = values(take(next_obs, (times, np.arange(num_envs)[None])))
-        return value, jax.lax.cond(
-            any_in_any_seed(is_cut.sum(axis=0) > 1),
-            lambda: values(next_obs),
-            lambda: jnp.where(is_cut, at_cut[None], jnp.concatenate([value[1:], last[None]])),
-        )
-
-    def _values(self, state: PPOState, obs: PyTree) -> jax.Array:
+    def _values(self, state: PPOState, obs: PyTree, carry: PyTree = ()) -> tuple[jax.Array, PyTree]:
         networks = self._networks(state.spec)
-        return networks.value(state.critic.params, networks.encode(state.actor.params, obs))
+        seen, carry = networks.encode(state.actor.params, state.critic.params, obs, carry)
+        return networks.value(state.critic.params, seen), carry
 
-    def _shuffle(self, key: Key, rows: int) -> jax.Array:
-        """The `[minibatch, batch]` indices of all epochs, into this device's rows."""
-        keys = jax.random.split(self.replica_key(key), self.epochs)
-        minibatches = self.epochs * self._count_minibatches(rows * replicas.count())
-        size = replicas.share("batch_size", self.batch_size)
-        return jax.vmap(shuffled_indices, (0, None))(keys, rows).reshape(minibatches, size)
+    def _sequence_length(self, time: int) -> int:
+        """Refuses sequences that do not tile the rollout and a device's share of a minibatch."""
+        if self.recurrent is None:
+            return 1
+        length = or_default(self.sequence_length, min(time, self.batch_size))
+        if time % length or replicas.share("batch_size", self.batch_size) % length:
+            each = " on each device" if replicas.count() > 1 else ""
+            raise InputError(
+                f"sequences of {length} steps must divide update_every={time} and batch_size="
+                f"{self.batch_size // replicas.count()}{each}; set a sequence_length that does"
+            )
+        return length
 
     def _count_minibatches(self, rows: int) -> int:
         if self.batch_size < 2:
             raise InputError("PPO's batch_size must be 2 or more, to standardise advantages")
-        if rows % self.batch_size:
-            raise InputError(
-                f"batch_size {self.batch_size} does not divide the rollout's {rows} steps "
-                "(num_envs x update_every); change one of the three"
-            )
-        return rows // self.batch_size
-
-    def _networks(self, spec: EnvSpec) -> ActorAndCritic:
-        head = self._head(spec)
-        vision = self._vision(orthogonal=True)
-        shares = self.share_cnn and self.actor is None and self.critic is None
-        shared = images_among(inputs_of(spec, privileged=False), vision) if shares else ()
-
-        def default(
-            hidden: tuple[int, ...], style: Style, size: int, gain: float, *, privileged: bool
-        ) -> Network:
-            parts = (part for part in inputs_of(spec, privileged=privileged) if part not in shared)
-            return Network(tuple(parts), vision, hidden, size, style, gain)
-
-        actor = default(self.hidden, self._style, head.inputs, 0.01, privileged=False)
-        critic = default(self._critic_hidden, self._critic_style, 1, 1.0, privileged=True)
-        return ActorAndCritic(
-            spec,
-            encoder=Encoder(shared, vision) if shared else None,
-            actor=or_default(self.actor, actor),
-            head=head,
-            critic=or_default(self.critic, critic),
-        )
-
-    def _head(self, spec: EnvSpec) -> Head:
-        space = spec.action_space
-        if self.head is not None and (self.head == "categorical") != isinstance(space, Choices):
-            raise InputError(
-                f"the {self.head} head cannot give actions in {space}; leave head unset"
-            )
-        if isinstance(space, Discrete):
-            return CategoricalHead(space.n)
-        if isinstance(space, Choices):
-            return MultiCategoricalHead(space.counts)
-        if self.head == "beta":
-            return BetaHead(2 * space.size)
-        if self.head == "tanh_gaussian":
-            return TanhGaussianHead(2 * space.size, self.initial_log_std)
-        return GaussianHead(space.size, self.initial_log_std)
+        return super()._count_minibatches(rows)
 
 
 def _descend_until(

@@ -12,9 +12,11 @@ from jaxrl.agents.add_ons.per import PER
 from jaxrl.agents.base import Agent
 from jaxrl.agents.ddpg import DDPG
 from jaxrl.agents.dqn import DQN
+from jaxrl.agents.flashsac import FlashSAC
 from jaxrl.agents.multi.i3q import I3Q
 from jaxrl.agents.multi.maddpg import MADDPG
 from jaxrl.agents.ppo import PPO
+from jaxrl.agents.pqn import PQN
 from jaxrl.agents.sac import SAC
 from jaxrl.agents.td3 import TD3
 from jaxrl.core.errors import InputError, refuse_unknown
@@ -23,9 +25,11 @@ from jaxrl.envs import own_code
 ALGORITHMS: dict[str, type[Agent[Any]]] = {
     "ddpg": DDPG,
     "dqn": DQN,
+    "flashsac": FlashSAC,
     "i3q": I3Q,
     "maddpg": MADDPG,
     "ppo": PPO,
+    "pqn": PQN,
     "sac": SAC,
     "td3": TD3,
 }

@@ -34,7 +34,6 @@ class SAC(ActorCriticAgent[SACState]):
     steers the entropy to `target_entropy`, and the target critics take a Polyak step.
     """
 
-    num_critics: ClassVar[int] = 2
     outputs_per_action: ClassVar[int] = 2
 
     temperature: float = traced(
@@ -93,6 +92,7 @@ class SAC(ActorCriticAgent[SACState]):
             is_critic=True,
             name="critic_loss",
             weight=batch.weight,
+            key=key,
         )
         state = state.replace(critic=critic, updates=state.updates.add(1))
 
@@ -101,6 +101,7 @@ class SAC(ActorCriticAgent[SACState]):
             state.actor,
             step,
             name="actor_loss",
+            key=key,
         )
         metrics = critic_metrics | actor_metrics | {"temperature": temperature}
 

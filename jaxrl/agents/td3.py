@@ -1,7 +1,5 @@
 """Twin delayed DDPG."""
 
-from typing import ClassVar
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -20,8 +18,6 @@ class TD3(DeterministicAgent):
     action with clipped noise. On every `policy_delay`-th update the actor ascends Q_1(s, mu(s)),
     and all target networks take a Polyak step.
     """
-
-    num_critics: ClassVar[int] = 2
 
     target_noise: float = traced(0.2, "Sigma of the target policy smoothing noise.", NON_NEGATIVE)
     target_noise_clip: float = traced(
@@ -56,6 +52,7 @@ class TD3(DeterministicAgent):
             is_critic=True,
             name="critic_loss",
             weight=batch.weight,
+            key=key,
         )
         state = state.replace(critic=critic, updates=state.updates.add(1))
 
@@ -65,6 +62,7 @@ class TD3(DeterministicAgent):
                 state.actor,
                 step,
                 name="actor_loss",
+                key=key,
             )
             targets_are_due = state.updates.is_multiple_of(self.policy_delay * self.target_delay)
             tau = jnp.where(targets_are_due, self.tau, 0.0)

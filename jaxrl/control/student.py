@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrl.agents.base import Agent
+from jaxrl.agents.base import Agent, Rate
 from jaxrl.agents.learner import Learner
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
@@ -17,7 +17,8 @@ from jaxrl.core.spaces import Choices, Discrete, array_spaces
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, Metrics, PyTree
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE, read_amplitudes
-from jaxrl.networks.calls import call, init_network
+from jaxrl.networks import modes
+from jaxrl.networks.calls import call_network, init_network
 from jaxrl.networks.heads import CategoricalHead, MultiCategoricalHead
 from jaxrl.networks.inputs import inputs_of, without_privileged
 from jaxrl.ops.distributions import Categorical
@@ -43,7 +44,7 @@ class Student(Agent[StudentState]):
     discrete ones. In a fraction of the batches, s first becomes s + perturbation * sign(dloss/ds).
     """
 
-    learning_rate: float = 1e-3
+    learning_rate: Rate = 1e-3
     batch_size: int = 100
     hidden: tuple[int, ...] = (25,)
 
@@ -58,7 +59,7 @@ class Student(Agent[StudentState]):
     def init(self, key: Key, spec: EnvSpec) -> StudentState:
         """Initialises the network."""
         obs = without_privileged(spec.example_obs(2))
-        params = init_network("actor", self._actor(spec), key, obs, size=_outputs(spec))
+        params = init_network(self._actor(spec), key, obs, size=_outputs(spec), role="actor")
         actor = self.init_learner(params)
         return StudentState(spec=spec, normalizer=self.init_normalizer(spec), actor=actor)
 
@@ -80,16 +81,23 @@ class Student(Agent[StudentState]):
         self, state: StudentState, batch: Lesson, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[StudentState, Metrics]:
         """One gradient step on a batch, which is perturbed with probability `perturbed_share`."""
-        params, obs = state.actor.params, batch.obs
+        obs = batch.obs
         if self.perturbation:
             is_perturbed = jax.random.uniform(key) < self.perturbed_share
             obs = jax.lax.cond(is_perturbed, lambda: self.perturb(state, batch), lambda: obs)
-        loss, gradients = jax.value_and_grad(self.loss, 1)(state, params, obs, batch.action)
+
+        def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
+            value = self.loss(state, params, obs, batch.action)
+            return value, {"loss": value}
+
+        dropout_key = jax.random.fold_in(key, 1)
+        gradients, metrics, params = modes.grad(loss, state.actor.params, dropout_key)
         gradients = jax.tree.map(
-            lambda gradient, x: gradient + self.weight_decay * x, gradients, params
+            lambda gradient, x: gradient + self.weight_decay * x, gradients, modes.weights(params)
         )
-        actor = state.actor.descend(gradients, self._optimizer(self.learning_rate_at(step)))
-        return state.replace(actor=actor), {"loss": loss}
+        optimizer = self._optimizer(self.learning_rate_at(step))
+        actor = state.actor.replace(params=params).descend(gradients, optimizer)
+        return state.replace(actor=actor), metrics
 
     def loss(
         self, state: StudentState, params: PyTree, obs: PyTree, action: jax.Array
@@ -128,7 +136,7 @@ class Student(Agent[StudentState]):
 
     def _answer(self, state: StudentState, params: PyTree, obs: PyTree) -> jax.Array | Categorical:
         space, obs = state.spec.action_space, state.see(obs)
-        outputs = call(self._actor(state.spec), params, without_privileged(obs))
+        outputs = call_network(self._actor(state.spec), params, without_privileged(obs))
         if not isinstance(space, Choices):
             return jnp.tanh(outputs)
         is_single = isinstance(space, Discrete)

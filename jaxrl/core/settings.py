@@ -2,12 +2,25 @@
 
 import dataclasses
 import typing
+from collections.abc import Callable
 from typing import Any, Self, dataclass_transform
 
 import jax
 
 from jaxrl.core.peer_names import refuse_unknown_settings
 from jaxrl.core.values import ANY_NUMBER, Range, read_value
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A function of the environment steps, in place of a traced setting's number."""
+
+    function: Callable[[Any], Any]
+
+    def __call__(self, step: Any) -> Any:
+        """Its value after so many steps."""
+        return self.function(step)
 
 
 def traced(default: Any, description: str, within: Range | tuple[float, float] = ANY_NUMBER) -> Any:
@@ -65,7 +78,7 @@ class Settings:
             is_swept = isinstance(value, jax.core.Tracer) or (
                 isinstance(value, jax.Array) and value.ndim > 0
             )
-            if not (is_swept and field.metadata.get("traced")):
+            if not ((is_swept or isinstance(value, Schedule)) and field.metadata.get("traced")):
                 within = field.metadata.get("within", ANY_NUMBER)
                 value = read_value(field.name, value, kinds[field.name], within)
                 object.__setattr__(self, field.name, value)

@@ -56,8 +56,11 @@ def read_value(name: str, value: Any, kind: Any, within: Range = ANY_NUMBER) -> 
     """
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
+        is_word = isinstance(value, str) and value.strip().lower() in ("none", "null")
+        if (value is None or is_word) and type(None) in arguments:
             return None
+        if callable(value) and any(isinstance(x, type) and isinstance(value, x) for x in arguments):
+            return value
         return read_value(name, value, arguments[0], within)
     if origin is Literal:
         choice = value.strip().lower() if isinstance(value, str) else None

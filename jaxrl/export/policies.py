@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import ACTING, GONE, MultiAgentSpec
@@ -17,23 +18,26 @@ from jaxrl.runs.run import Run
 
 
 def single_policy(source: Any) -> Policy:
-    """`memoryless_policy`, of a single agent."""
-    policy = memoryless_policy(source)
+    """`exported_policy`, of a single agent, and a function of one observation."""
+    policy = exported_policy(source)
     if agents := policy.state.spec.agents:
         raise InputError(
             f"this takes a single agent's policy, not that of {', '.join(agents)}, which only "
             "onnx can hold"
         )
+    if remembers(policy):
+        raise InputError(
+            "the policy is recurrent, so it is not a function of one observation; only onnx can "
+            "hold it"
+        )
     return policy
 
 
-def memoryless_policy(source: Any) -> Policy:
-    """A policy that is a function of an observation, or that of a run's first seed."""
+def exported_policy(source: Any) -> Policy:
+    """A policy, or that of a run's first seed."""
     policy = source.policy() if isinstance(source, Run) else source
     if not isinstance(policy, Policy):
         raise InputError(f"pass a run or its policy(), not a {type(source).__name__}")
-    if _remembers(policy):
-        raise InputError("the policy is recurrent, so it is not a function of one observation")
     if policy.agent.matmul_precision is None:
         return policy
     # The formats have float32 only, as the parameters do.
@@ -50,7 +54,7 @@ def seen_space(spec: EnvSpec) -> Space:
 
 def agent_action(policy: Policy, obs: PyTree) -> jax.Array:
     """The deterministic action, in [-1, 1] or 0..n-1, for one observation from `seen_space`."""
-    return jnp.squeeze(_act(policy, obs), 0)
+    return jnp.squeeze(_act(policy, obs)[0], 0)
 
 
 def env_action(policy: Policy, obs: PyTree, acting: jax.Array | None = None) -> PyTree:
@@ -61,16 +65,19 @@ def env_action(policy: Policy, obs: PyTree, acting: jax.Array | None = None) -> 
     spec = policy.state.spec
     if not spec.agents:
         return spec.to_env_action(agent_action(policy, obs))
-    action = spec.to_env_action(_act(policy, obs, acting=acting))
+    action = spec.to_env_action(_act(policy, obs, acting=acting)[0])
     return jax.tree.map(lambda own: jnp.squeeze(own, 0), action)
 
 
 def _act(
     policy: Policy, obs: PyTree, carry: PyTree = None, acting: jax.Array | None = None
-) -> PyTree:
+) -> tuple[PyTree, PyTree]:
     batch = _as_batch(policy.state.spec, obs, acting)
     carry = policy.agent.init_carry(1, policy.state.spec) if carry is None else carry
-    return policy.agent.act(policy.state, batch, carry, jax.random.key(0), explore=False)[0]
+    action, _, carry = policy.agent.act(
+        policy.state, batch, carry, jax.random.key(0), explore=False
+    )
+    return action, carry
 
 
 def _as_batch(spec: EnvSpec, obs: PyTree, acting: jax.Array | None = None) -> PyTree:
@@ -82,11 +89,51 @@ def _as_batch(spec: EnvSpec, obs: PyTree, acting: jax.Array | None = None) -> Py
     return spec.example_obs(1) | batch if spec.has_part(PRIVILEGED) else batch
 
 
-def _remembers(policy: Policy) -> bool:
-    """A carry may serve exploration only, as OU noise does."""
+def remembers(policy: Policy) -> bool:
+    """Says whether the deterministic action depends on the carry, as it does not on OU noise."""
     spec = policy.state.spec
     if not (leaves := jax.tree.leaves(carry := policy.agent.init_carry(1, spec))):
         return False
     examples = carry, zeros(seen_space(spec))
-    graph = Graph(lambda carry, obs: _act(policy, obs, carry), examples)
+    graph = Graph(lambda carry, obs: _act(policy, obs, carry)[0], examples)
     return any(map(graph.needs, graph.inputs[: len(leaves)]))
+
+
+class RecurrentStep:
+    """A policy that remembers, as a function of one observation and one vector of floats.
+
+    The vector holds the parts of the carry that deterministic acting changes, which leaves out a
+    critic's. It has their difference from an episode's start, so that zeros start any policy.
+
+    Attributes:
+        size: That of the vector.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        spec = policy.state.spec
+        self._start, self._structure = jax.tree.flatten(policy.agent.init_carry(1, spec))
+        self._changed: list[int] = []
+
+        def find_changed(leaves: list[jax.Array], obs: PyTree) -> None:
+            after = self._act(obs, leaves)[1]
+            self._changed = [i for i, leaf in enumerate(leaves) if after[i] is not leaf]
+
+        jax.eval_shape(find_changed, self._start, zeros(seen_space(spec)))
+        self.size = sum(self._start[index].size for index in self._changed)
+
+    def __call__(self, obs: PyTree, hidden: jax.Array) -> tuple[PyTree, jax.Array]:
+        """The action in the environment's own space, and the next vector."""
+        leaves = list(self._start)
+        ends = np.cumsum([leaves[index].size for index in self._changed])
+        for index, part in zip(self._changed, jnp.split(hidden, ends[:-1]), strict=True):
+            start = self._start[index]
+            leaves[index] = start + part.reshape(start.shape).astype(start.dtype)
+        action, after = self._act(obs, leaves)
+        parts = [(after[i] - self._start[i]).ravel().astype(jnp.float32) for i in self._changed]
+        action = self._policy.state.spec.to_env_action(action)
+        return jax.tree.map(lambda rows: jnp.squeeze(rows, 0), action), jnp.concatenate(parts)
+
+    def _act(self, obs: PyTree, leaves: list[jax.Array]) -> tuple[PyTree, list[jax.Array]]:
+        action, carry = _act(self._policy, obs, jax.tree.unflatten(self._structure, leaves))
+        return action, jax.tree.leaves(carry)

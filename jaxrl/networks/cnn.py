@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -48,6 +48,7 @@ class Vision:
         activation: The activation of all these layers.
         by_key: Layers for the parts of an observation with these dotted paths.
         precision: The precision of the matmuls and convolutions.
+        layer_norm: Whether each layer's channels are normalised before its activation.
     """
 
     layers: Layers | None = None
@@ -56,6 +57,7 @@ class Vision:
     activation: Activation = "relu"
     by_key: tuple[tuple[str, Layers], ...] = ()
     precision: Precision = None
+    layer_norm: bool = False
 
     def of_part(self, path: PartPath) -> "Vision":
         """This configuration, with the layers for one part of the observation."""
@@ -131,8 +133,13 @@ class CNN(nn.Module):
         x, scale = as_image(self.space, images), scale_of(self.space, images)
         # Bytes go in as they are, which is a quarter of the memory to move.
         x = x if x.dtype == jnp.uint8 else x.astype(jnp.float32)
-        activate: Callable[[jax.Array], jax.Array] = getattr(jax.nn, self.vision.activation)
         precision = self.vision.precision
+
+        def activate(x: jax.Array) -> jax.Array:
+            x = nn.LayerNorm()(x) if self.vision.layer_norm else x
+            activated: jax.Array = getattr(jax.nn, self.vision.activation)(x)
+            return activated
+
         for layer in layers:
             x, scale = activate(Conv(layer, gain, precision)(x, scale)), 1.0
         flat = x.reshape(len(x), -1)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl.core.types import PyTree
 from jaxrl.networks.cnn import CNN, Vision
 from jaxrl.networks.inputs import Inputs, as_vector, is_image, part_at
-from jaxrl.networks.mlp import Style, dense_layers
+from jaxrl.networks.mlp import HIDDEN_GAIN, Style, dense_layers
 
 
 def images_among(inputs: Inputs, vision: Vision) -> Inputs:
@@ -70,3 +70,20 @@ class Network(nn.Module):
         is_unsigned = np.isin(np.arange(joined.shape[1]), self.unsigned)
         last = jnp.where(is_unsigned[None], jnp.abs(joined), joined)
         return dense_layers(encoded, *layout, beside=[*[joined] * len(self.hidden), last])
+
+
+class Trunk(nn.Module):
+    """An `Encoder` and hidden layers, the last activated too: the features that others share."""
+
+    inputs: Inputs
+    vision: Vision
+    hidden: tuple[int, ...]
+    style: Style
+
+    @nn.compact
+    def __call__(self, obs: PyTree) -> jax.Array:
+        encoded = Encoder(self.inputs, self.vision)(obs)
+        x = dense_layers([encoded], self.hidden[:-1], self.hidden[-1], self.style, HIDDEN_GAIN)
+        x = nn.LayerNorm()(x) if self.style.layer_norm else x
+        features: jax.Array = getattr(jax.nn, self.style.activation)(x)
+        return features

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import flax.linen as nn
 import jax
@@ -12,7 +12,12 @@ import jax.numpy as jnp
 from jaxrl._platform.precision import Precision
 from jaxrl.kernels.dense import Layer, apply_layers
 
-Activation = Literal["relu", "tanh", "leaky_relu", "swish", "elu"]
+# All of `jax.nn` that work on each number by itself.
+Activation = Literal[
+    "relu", "tanh", "celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh",
+    "identity", "leaky_relu", "log_sigmoid", "mish", "relu6", "selu", "sigmoid", "silu",
+    "soft_sign", "softplus", "sparse_plus", "sparse_sigmoid", "squareplus", "swish",
+]  # fmt: skip
 HIDDEN_GAIN = math.sqrt(2)
 
 
@@ -28,6 +33,12 @@ class Style(NamedTuple):
     activation: Activation = "relu"
     layer_norm: bool = False
     precision: Precision = None
+
+
+def activation_name(given: Any) -> Any:
+    """The name of a function such as `jax.nn.gelu`. Anything else stays as it is."""
+    names = (name for name in get_args(Activation) if getattr(jax.nn, name) is given)
+    return next(names, given)
 
 
 def dense_layers(
@@ -91,7 +102,7 @@ def kernel_and_bias(
     if gain is None:
         kernel_init = bias_init = _symmetric_uniform(1 / math.sqrt(math.prod(shape[:-1])))
     else:
-        kernel_init, bias_init = _orthogonal(gain), nn.initializers.zeros
+        kernel_init, bias_init = orthogonal(gain), nn.initializers.zeros
     kernel = layer.param("kernel", kernel_init, shape, jnp.float32)
     return kernel, layer.param("bias", bias_init, shape[-1:], jnp.float32)
 
@@ -107,7 +118,7 @@ class Dense(nn.Module):
         return kernel_and_bias(self, (fan_in, self.width), self.gain)
 
 
-def _orthogonal(gain: float) -> Callable[..., jax.Array]:
+def orthogonal(gain: float) -> Callable[..., jax.Array]:
     """Seed by seed: on a CPU, batched QR decompositions can wait for each other's threads."""
 
     def draw(key: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:

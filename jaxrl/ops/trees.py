@@ -28,9 +28,10 @@ def zero_unless(mask: jax.Array, tree: PyTree) -> PyTree:
 
 def finite_rows(tree: PyTree) -> jax.Array:
     """Says, along the first axis, whether all of a row's floats in all leaves are finite."""
-    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    leaves = jax.tree.leaves(tree)
+    floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
     finite = [jnp.isfinite(leaf).all(axis=range(1, leaf.ndim)) for leaf in floats]
-    return functools.reduce(jnp.logical_and, finite)
+    return functools.reduce(jnp.logical_and, finite or [jnp.ones(len(leaves[0]), bool)])
 
 
 def take(tree: PyTree, index: PyTree) -> PyTree:

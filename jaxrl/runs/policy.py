@@ -23,12 +23,14 @@ from jaxrl.envs.host.masks import flat_mask, mask_size, with_mask
 from jaxrl.envs.host.normalizers import OBSERVATIONS, Statistics
 from jaxrl.envs.traits import traits
 from jaxrl.networks.inputs import without_privileged
+from jaxrl.ops.trees import select
 
 
 class Policy:
     """Maps observations, as the environment gives them, to actions, as it takes them.
 
-    It works under `jit`, `vmap`, `scan` and `grad`, unless the agent remembers the episode.
+    It works under `jit`, `vmap`, `scan` and `grad`, unless the agent remembers the episode. Then it
+    keeps that memory from call to call, until `reset` or a batch of another size.
     """
 
     def __init__(self, agent: Agent[Any], state: AgentState) -> None:
@@ -48,6 +50,9 @@ class Policy:
             return state.spec.to_env_action(action), after
 
         self._act = jax.jit(act)
+        self._init_carry = jax.jit(
+            lambda rows: agent.init_carry(rows, state.spec), static_argnums=0
+        )
 
     def __call__(self, obs: Any, key: Key | None = None, *, action_mask: Any = None) -> Any:
         """Takes one observation or a batch, and returns one action or a batch.
@@ -66,21 +71,32 @@ class Policy:
         batch, leading = _as_batch(spec, _with_own_mask(spec, obs, action_mask))
         return _as_given(spec, self._step(batch, leading, key), leading)
 
-    def reset(self) -> None:
-        """Forgets the episode so far. It matters only for agents that remember it."""
-        self._rows = None
+    def reset(self, done: Any = None) -> None:
+        """Forgets the episode so far. It matters only for agents that remember it.
+
+        Args:
+            done: For a batch of environments: `[env]` flags of those to forget. Default: all.
+        """
+        if done is None or self._rows is None:
+            self._rows = None
+            return
+        flags = np.atleast_1d(np.asarray(done, bool))
+        if flags.shape != (self._rows,):
+            raise InputError(f"reset takes {self._rows} flags, one for each row of the last call")
+        if flags.any():
+            self._carry = select(jnp.asarray(flags), self._init_carry(self._rows), self._carry)
 
     def _step(self, batch: PyTree, leading: tuple[int, ...], key: Key | None) -> PyTree:
         rows = math.prod(leading)
-        carry = self._carry if rows == self._rows else self.agent.init_carry(rows, self.state.spec)
+        carry = self._carry if rows == self._rows else self._init_carry(rows)
         action, carry = self._act(self.state, batch, carry, key)
         if not _is_traced((action, carry)):
             self._rows = rows
             self._carry = carry
         elif self._remembers[key is not None]:
             raise InputError(
-                "the agent carries a state from step to step, such as OU noise, which a policy "
-                "cannot keep under a JAX transform; call agent.act, and pass its carry on"
+                "the agent carries a state from step to step, such as a memory or OU noise, which "
+                "a policy cannot keep under a JAX transform; call agent.act, and pass its carry on"
             )
         return action
 

@@ -24,6 +24,7 @@ from jaxrl.core.spaces import (
 )
 from jaxrl.core.spec import EnvSpec
 from jaxrl.envs.own_code import is_own, make_importable
+from jaxrl.networks.calls import name_of
 from jaxrl.runs.config import Config, RunSettings, split_settings
 from jaxrl.runs.presets import ENV_PREFIX
 
@@ -67,7 +68,7 @@ def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
     base = make_agent(algorithm) if agent is None else agent
     if not algorithm_id and algorithm_name(base) != algorithm:
         raise InputError(f"the run used {algorithm}, but the agent given is {algorithm_name(base)}")
-    if missing := [name for name in objects if getattr(base, name, None) is None]:
+    if missing := [name for name in objects if not _has_object(base, name)]:
         raise InputError(
             f"the run used your own {' and '.join(missing)}; "
             "open it in Python, with an agent that has them as agent="
@@ -84,7 +85,7 @@ def without_objects(
 ) -> dict[str, Any]:
     """Drops the stand-ins for objects from a saved config, if the objects are `given` again."""
     objects = [name for name, value in stored.items() if isinstance(value, dict)]
-    lost = [name for name in objects if name not in given and getattr(agent, name, None) is None]
+    lost = [name for name in objects if name not in given and not _has_object(agent, name)]
     # The code that such a name imports brings the agent's objects with it.
     lost = [name for name in lost if name.startswith(ENV_PREFIX) or not is_own(agent)]
     if lost:
@@ -101,6 +102,11 @@ def has_objects(stored_value: Any) -> bool:
     return any(map(has_objects, stored_value)) if is_list else isinstance(stored_value, dict)
 
 
+def _has_object(agent: str | Agent[Any], name: str) -> bool:
+    """A number, such as the default learning rate, cannot take the place of a schedule."""
+    return has_objects(encode_value(getattr(agent, name, None)))
+
+
 def encode_value(value: Any) -> Any:
     """One setting, as a stored config has it."""
     if isinstance(value, tuple | list):
@@ -113,7 +119,7 @@ def encode_value(value: Any) -> Any:
         return value
     if isinstance(value, dict) and OBJECT in value:
         return value
-    return {OBJECT: getattr(value, "__name__", type(value).__name__)}
+    return {OBJECT: name_of(value)}
 
 
 def encode_spec(spec: EnvSpec) -> dict[str, Any]:

@@ -153,7 +153,8 @@ class _Trial:
         for name, leaf in (named_floats(updated.learned()) | self._metrics).items():
             require(np.isfinite(leaf), f"training makes {name} infinite or NaN")
         require(not are_equal(state.learned(), updated.learned()), "update learns nothing")
-        faster = agent.replace(learning_rate=10 * agent.learning_rate, critic_learning_rate=None)
+        rate = agent.learning_rate(0.0) if callable(agent.learning_rate) else agent.learning_rate
+        faster = agent.replace(learning_rate=10 * rate, critic_learning_rate=None)
         # Two updates, since an actor may learn in every second one only.
         twice = [
             self._update(each, self._update(each, state, self._batch)[0], self._batch)[0]

@@ -1,16 +1,22 @@
-"""Layer normalisation, precision and distributional critics, as settings of the agents."""
+"""The agents' settings for their networks and learning rates."""
 
 import re
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.networks.mlp import Activation
 from jaxrl.ops.trees import named_leaves
+from tests.agents.test_sac import Constant
+from tests.export.policies import random_policy, run_model
 from tests.probes import KEY, UNIT, small, task_for
+from tests.runs.tools import resume, train
 
 ATOMS = {"critic_atoms": 21, "value_min": -1.0, "value_max": 4.0}
 
@@ -20,14 +26,14 @@ def shapes_of(agent, algorithm):
     return jax.eval_shape(lambda: agent.init(KEY, spec))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", sorted(ALGORITHMS.keys() - {"flashsac"}))
 def test_layer_norm_reaches_the_networks_that_it_is_set_for(algorithm):
     def normalised(**settings):
         names = named_leaves(shapes_of(small(algorithm, **settings), algorithm).learned())
         return {"actor" if "actor" in name else "critic" for name in names if "LayerNorm" in name}
 
-    assert normalised(critic_layer_norm=True) == {"critic"}
-    actors = set() if algorithm in ("dqn", "i3q") else {"actor"}
+    assert normalised(layer_norm=False, critic_layer_norm=True) == {"critic"}
+    actors = set() if algorithm in ("dqn", "i3q", "pqn") else {"actor"}
     assert normalised(layer_norm=True, critic_layer_norm=False) == actors
     assert normalised(layer_norm=True) == actors | {"critic"}
 
@@ -77,8 +83,75 @@ def test_a_distributional_critic_learns_the_discounted_sum(algorithm, settings):
         (ATOMS | {"critic_atoms": 1}, "2 or more"),
         (ATOMS | {"value_max": -1}, "must be below"),
         ({"matmul_precision": "bfloat"}, "did you mean bfloat16"),
+        ({"activation": jax.nn.softmax}, "activation"),
+        ({"learning_rate": "none"}, "learning_rate must be a finite number"),
     ],
 )
 def test_bad_options_are_refused(settings, message):
     with pytest.raises(jaxrl.InputError, match=message):
         jaxrl.TD3(**settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", get_args(Activation))
+def test_every_activation_applies_and_is_exported(name, tmp_path):
+    function = getattr(jax.nn, name)
+    agent = jaxrl.DDPG(hidden=(8,), activation=function)
+    policy = random_policy(agent, jaxrl.Box(-9, 9, (1,)), UNIT)
+    first, last = policy.state.actor.params.values()
+    obs = np.linspace(-9, 9, 31, dtype=np.float32)[:, None]
+    hidden = jax.jit(function)(obs @ first["kernel"] + first["bias"])
+    expected = np.tanh(np.asarray(hidden) @ last["kernel"] + last["bias"])
+    np.testing.assert_allclose(policy(obs), expected, atol=1e-5)
+    jaxrl.export.write_controller(policy, tmp_path / "policy.onnx")
+    np.testing.assert_allclose(run_model(tmp_path / "policy.onnx", obs), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["ddpg", "td3", "sac"])
+def test_all_critics_regress_on_the_lowest_target(algorithm):
+    settings = {"temperature": 1e-9} if algorithm == "sac" else {}
+    agent = small(algorithm, num_critics=3, critic=Constant((0.0,)), **settings)
+    targets = tuple({"value": jnp.float32([x])} for x in (7, 5, 2))
+    obs, ones = jnp.zeros((4, 1)), jnp.ones(4)
+
+    def loss():
+        state = agent.init(KEY, jaxrl.EnvSpec(UNIT, UNIT)).replace(critic_target=targets)
+        return agent.update(state, jaxrl.Batch(obs, obs, ones, ones, obs), KEY)[1]["critic_loss"]
+
+    assert jax.jit(loss)() == pytest.approx(3 * (1 + 2) ** 2)
+
+
+def test_a_trunk_is_shared_and_leaves_the_privileged_state_to_the_critic():
+    space = jaxrl.Dict({"state": jaxrl.Box(-1, 1, (3,)), "privileged_state": UNIT})
+    agent = small("ppo", trunk_hidden=(8, 6), hidden=())
+    state = jax.eval_shape(lambda: agent.init(KEY, jaxrl.EnvSpec(space, jaxrl.Discrete(2))))
+    kernels = {x: y.shape for x, y in named_leaves(state.learned()).items() if "kernel" in x}
+    assert kernels == {
+        "actor.params.encoder.Dense_0.kernel": (3, 8),
+        "actor.params.encoder.Dense_1.kernel": (8, 6),
+        "actor.params.network.Dense_0.kernel": (6, 2),
+        "critic.params.Dense_0.kernel": (6 + 1, 1),
+    }
+
+
+def test_a_schedule_counts_environment_steps():
+    agent = jaxrl.TD3(learning_rate=optax.linear_schedule(1.0, 0.2, 100), optimizer=optax.sgd)
+    learner = agent.init_learner(jnp.zeros(()))
+
+    @jax.jit
+    def moved(agent, step):
+        return agent.minimize(lambda x: (-x, {}), learner, step, is_critic=True)[0].params
+
+    np.testing.assert_allclose([moved(agent, x) for x in (0.0, 50.0, 999.0)], [1, 0.6, 0.2])
+    with pytest.raises(jaxrl.InputError, match="step="):
+        moved(agent, None)
+
+
+@pytest.mark.slow
+def test_a_run_on_a_schedule_never_goes_on_without_it(tmp_path):
+    agent = small("ddpg", learning_rate=optax.piecewise_constant_schedule(1e-3, {48: 0.0}))
+    before = train(agent, steps=64, out=tmp_path).agent_state.actor.params
+    with pytest.raises(jaxrl.InputError, match="your own learning_rate"):
+        resume(tmp_path, steps=96)
+    after = resume(tmp_path, agent=agent, steps=96).agent_state.actor.params
+    np.testing.assert_equal(*jax.device_get((after, before)))

@@ -6,15 +6,21 @@ import numpy as np
 import pytest
 
 import jaxrl
-from tests.probes import KEY, SINGLE, Probe, actions_for, fit, flat, small
+from tests.probes import KEY, ON_POLICY, SINGLE, Probe, actions_for, fit, flat, small
 
 pytestmark = pytest.mark.usefixtures("full_compiler")
 # For values that are those of the rewards alone, without an entropy bonus, and soon reached.
-FOR_VALUES = {"sac": {"temperature": 1e-3, "tune_temperature": False}, "dqn": {"target_every": 1}}
+COLD = {"temperature": 1e-3, "tune_temperature": False}
+FOR_VALUES = {
+    "dqn": {"target_every": 1},
+    # Returns of 4.1 are seen, and values of 10 must fit.
+    "flashsac": COLD | {"final_rate": 0, "value_min": -1, "value_max": 15},
+    "sac": COLD,
+}
 
 
 def learn(algorithm, env, steps=12_000, **settings):
-    if algorithm == "ppo":
+    if algorithm in ON_POLICY:
         steps, settings = 3 * steps, {"normalize_obs": False, "update_every": 8} | settings
     else:
         settings = {"tau": 0.1} | settings
@@ -25,14 +31,14 @@ def learn(algorithm, env, steps=12_000, **settings):
 
 
 def noise_free(agent, state, obs):
-    return agent.act(state, obs, agent.init_carry(len(obs)), KEY, explore=False)[0]
+    return agent.act(state, obs, agent.init_carry(len(obs), state.spec), KEY, explore=False)[0]
 
 
 def values(agent, state, *observations):
     obs = jnp.array(np.reshape(observations, (len(observations), -1)), jnp.float32)
     if isinstance(agent, jaxrl.PPO):
         return agent.values(state, obs)
-    if isinstance(agent, jaxrl.DQN):
+    if isinstance(agent, jaxrl.DQN | jaxrl.PQN):
         return agent.q_values(state, obs).max(axis=1)
     return agent.q_values(state, obs, noise_free(agent, state, obs))[0]
 

@@ -7,10 +7,12 @@ import numpy as np
 import onnx
 import pytest
 
+import jaxrl
 from jaxrl import DDPG, DQN, I3Q, MADDPG, PPO, SAC, TD3, make_env
 from jaxrl.core.errors import InputError
 from jaxrl.core.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from jaxrl.export import DenseController, as_dense, write_controller
+from tests.agents.test_recurrent import Sum
 from tests.export.policies import draw_observations, random_policy, run_model
 
 VECTOR, TORQUES = Box(-np.inf, np.inf, (3,)), Box([-2, 0], [2, 5])
@@ -249,3 +251,22 @@ def test_an_operation_without_a_translation_is_named_and_the_old_file_stays(acto
     with pytest.raises(InputError, match=f"operation {cause}"):
         write_controller(random_policy(DDPG(actor=actor), VECTOR, TORQUES), path)
     assert path.read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("cell", "size"), [("gru", 4), ("lstm", 8), (Sum(), 3)], ids=["gru", "lstm", "own"]
+)
+def test_a_recurrent_policy_takes_and_returns_its_actors_state(cell, size, tmp_path):
+    space = jaxrl.Dict({"state": jaxrl.Box(-9, 9, (3,)), "privileged_state": jaxrl.Box(0, 1, (2,))})
+    agent = jaxrl.PPO(recurrent=cell, recurrent_size=4, hidden=(), head="tanh_gaussian")
+    policy = random_policy(agent, space, jaxrl.Box(-2, 2, (2,)))
+    path = tmp_path / "policy.onnx"
+    jaxrl.export.write_controller(policy, path)
+    obs, hidden = draw_observations(policy, 5), np.zeros((5, size), np.float32)
+    for _ in range(3):
+        action = run_model(path, obs, hidden_state=hidden)
+        np.testing.assert_allclose(action, policy(obs), atol=1e-5)
+        before, hidden = hidden, run_model(path, obs, "next_hidden_state", hidden_state=hidden)
+        assert (hidden != before).all()
+    with pytest.raises(jaxrl.InputError, match="recurrent"):
+        jaxrl.export.write_controller(policy, tmp_path / "policy.txt", format="polar")

@@ -4,6 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from jaxrl.agents.registry import ADD_ONS, ALGORITHMS
+from tests.probes import ON_POLICY, Q_LEARNERS
 
 HOST = "gym:tests.matrix.envs:"
 # Compiled, and on the host.
@@ -32,7 +33,7 @@ class Cell(NamedTuple):
 
     @property
     def env(self):
-        task = "choices" if self.algorithm == "dqn" else "torques"
+        task = "choices" if self.algorithm in Q_LEARNERS else "torques"
         task += " and goals" * (self.add_on not in ("", "icm", "per"))
         task = {"maddpg": "particles", "i3q": "game"}.get(self.algorithm, task)
         return TASKS[task][self.kind == "host"]
@@ -42,17 +43,15 @@ class Cell(NamedTuple):
         """What `train` must say, if the cell cannot work. All others must."""
         if self.add_on not in ("", "per") and ALGORITHMS[self.algorithm].plays_several:
             return f"+{self.add_on} is for a single agent: it works on one observation, action"
-        if self.name == "ppo+her":
-            return "+her relabels a replay buffer, and PPO has none"
-        if self.name == "ppo+per":
-            return "+per prioritises a replay buffer, and PPO has none"
+        if self.add_on in ("her", "per") and self.algorithm in ON_POLICY:
+            return f"a replay buffer, and {self.algorithm.upper()} has none"
         if self.add_on in ("goals", "goalgan") and self.kind == "host":
             return "needs a pure-JAX environment; Gymnasium has no way to set a goal"
         return None
 
     def pairs(self):
         """An add-on meets a family of algorithms here, since each pair of theirs is traced."""
-        is_on_policy = self.algorithm == "ppo"
+        is_on_policy = self.algorithm in ON_POLICY
         pairs = set(itertools.combinations(enumerate(self), 2))
         return pairs - {((0, self.algorithm), (1, self.add_on))} | {(is_on_policy, self.add_on)}
 

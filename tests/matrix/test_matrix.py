@@ -26,9 +26,10 @@ TRACED = {
 }
 # Each agent takes those that it has.
 SIZES = {
-    "hidden": 8, "batch_size": 8, "update_every": 4, "updates_per_step": 1, "epochs": 1,
-    "replay_size": 128, "warmup_steps": 16, "icm_hidden": 8, "goals_every": 32, "new_goals": 4,
-    "old_goals": 2, "gan_steps": 2, "gan_generator_hidden": 8, "gan_discriminator_hidden": 8,
+    "hidden": 8, "critic_hidden": 8, "batch_size": 8, "update_every": 4, "updates_per_step": 1,
+    "epochs": 1, "replay_size": 128, "warmup_steps": 16, "icm_hidden": 8, "goals_every": 32,
+    "new_goals": 4, "old_goals": 2, "gan_steps": 2, "gan_generator_hidden": 8,
+    "gan_discriminator_hidden": 8,
 }  # fmt: skip
 RUN = "--set preset=false --set env.max_episode_steps=8 --set eval_episodes=2 --set eval_every=0"
 

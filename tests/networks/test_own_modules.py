@@ -10,17 +10,12 @@ from tests.probes import DISTINCT, KEY, fit, is_finite, small, task_for
 
 
 class Network(nn.Module):
-    layer: str = "none"
     outputs: int = 1
 
     @nn.compact
     def __call__(self, *inputs):
         rows = [x.reshape(len(x), -1) for x in jax.tree.leaves(inputs)]
         x = nn.Dense(8, name="own")(jnp.concatenate(rows, -1))
-        if self.layer == "batch_norm":
-            x = nn.BatchNorm(use_running_average=False)(x)
-        if self.layer == "dropout":
-            x = nn.Dropout(0.5, deterministic=False)(x)
         return nn.Dense(self.outputs, dtype=jnp.bfloat16)(nn.LayerNorm()(x))
 
 
@@ -53,14 +48,6 @@ def test_own_modules_and_optimizer_train(algorithm):
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", DISTINCT)
 @pytest.mark.parametrize("role", ["actor", "critic"])
-@pytest.mark.parametrize(
-    ("module", "message"),
-    [
-        (Network("batch_norm"), "batch_stats"),
-        (Network("dropout"), "dropout"),
-        (Network(outputs=3), r"\[batch, 1\]"),
-    ],
-)
-def test_modules_that_would_learn_wrongly_are_refused_by_name(algorithm, role, module, message):
-    with pytest.raises(jaxrl.InputError, match=f"the {role} Network .*{message}"):
-        small(algorithm, **{role: module}).init(KEY, jaxrl.make_env("Pendulum-v1").spec)
+def test_an_output_of_the_wrong_shape_is_refused_by_name(algorithm, role):
+    with pytest.raises(jaxrl.InputError, match=rf"the {role} Network .*\[batch, 1\]"):
+        small(algorithm, **{role: Network(outputs=3)}).init(KEY, jaxrl.make_env("Pendulum-v1").spec)

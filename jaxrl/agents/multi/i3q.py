@@ -11,7 +11,7 @@ import optax
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxrl.agents.base import Agent
+from jaxrl.agents.base import Agent, Rate
 from jaxrl.agents.exploration import DiscreteExploration, explore_choices
 from jaxrl.agents.learner import Learner
 from jaxrl.agents.multi.base import MultiAgent, MultiAgentState, mean_where
@@ -80,7 +80,7 @@ class I3Q(DiscreteExploration, MultiAgent[I3QState]):
     )  # fmt: skip
 
     gamma: float = 0.0
-    learning_rate: float = 1e-2
+    learning_rate: Rate = 1e-2
     batch_size: int = 200
     hidden: tuple[int, ...] = (8,)
     tau: float = 0.01

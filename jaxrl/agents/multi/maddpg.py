@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxrl.agents.base import Agent, Loss
+from jaxrl.agents.base import Agent, Loss, Rate
 from jaxrl.agents.exploration import ActionNoise, add_noise, initial_noise
 from jaxrl.agents.learner import Learner
 from jaxrl.agents.multi.actions import Actions
@@ -63,7 +63,7 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
     )  # fmt: skip
 
     gamma: float = 0.95
-    learning_rate: float = 1e-2
+    learning_rate: Rate = 1e-2
     max_grad_norm: float | None = 0.5
     batch_size: int = 1024
     update_every: int = 100
@@ -178,8 +178,9 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
                 is_critic=True,
                 name="critic_loss",
                 weight=batch.weight,
+                key=key,
             )
-            actor, of_actor = self.minimize(_over(seats, ascend), own.actor, step)
+            actor, of_actor = self.minimize(_over(seats, ascend), own.actor, step, key=key)
             moved = polyak(
                 (own.actor_target, own.critic_target), (actor.params, critic.params), self.tau
             )
@@ -248,9 +249,9 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
             actor = JointNetwork(seen, vision, self.hidden, outputs, self._style)
         seen = inputs(all_agents=team.is_central or joint, privileged=True)
         critic: Any = JointNetwork(seen, vision, self._critic_hidden, 1, self._critic_style)
-        return TeamNetworks(
-            team, or_default(self.actor, actor), or_default(self.critic, critic), joint
-        )
+        actor = or_default(self.actor, actor)
+        critic = or_default(self.critic, critic)
+        return TeamNetworks(team, actor, critic, joint)
 
 
 def _over(seats: jax.Array, loss: Callable[[PyTree, jax.Array], Any]) -> Loss:

@@ -10,7 +10,7 @@ from jaxrl.agents.multi.actions import Actions
 from jaxrl.agents.multi.teams import Team
 from jaxrl.core.multi_agent import GROUPS, MultiAgentSpec
 from jaxrl.core.types import Key, PyTree
-from jaxrl.networks.calls import call, init_network
+from jaxrl.networks.calls import call_network, init_network
 from jaxrl.networks.inputs import without_privileged
 from jaxrl.ops.trees import zero_unless
 
@@ -37,13 +37,15 @@ class TeamNetworks:
         encoded = encode(spec, action, jnp.ones((2, len(spec.agents)), bool))
         inputs = self._for_critic(obs, encoded, member)
         return (
-            init_network("actor", self.actor, keys[0], self._for_actor(obs, member), size=size),
-            init_network("critic", self.critic, keys[1], *inputs, size=1),
+            init_network(
+                self.actor, keys[0], self._for_actor(obs, member), size=size, role="actor"
+            ),
+            init_network(self.critic, keys[1], *inputs, size=1, role="critic"),
         )
 
     def outputs(self, params: PyTree, obs: PyTree, member: jax.Array) -> jax.Array:
         """The actor's, `[batch, n]`."""
-        return call(self.actor, params, self._for_actor(obs, member))
+        return call_network(self.actor, params, self._for_actor(obs, member))
 
     def mask(self, obs: PyTree, member: jax.Array) -> jax.Array | None:
         """The member's allowed actions."""
@@ -61,7 +63,7 @@ class TeamNetworks:
         obs, action = self._for_critic(obs, encoded, member)
         if own is not None:
             action = jnp.concatenate([own, action[:, own.shape[1] :]], axis=1)
-        return call(self.critic, params, obs, action)[:, 0]
+        return call_network(self.critic, params, obs, action)[:, 0]
 
     def _for_actor(self, obs: PyTree, member: jax.Array) -> PyTree:
         if not self.joint_observations:

@@ -15,13 +15,14 @@ from jaxrl.export.dense import DenseController
 from jaxrl.export.graph import Graph
 from jaxrl.export.onnx.builder import Builder, Tensor, element_type, widened
 from jaxrl.export.onnx.rules import translate
-from jaxrl.export.policies import env_action, memoryless_policy, seen_space
+from jaxrl.export.policies import RecurrentStep, env_action, exported_policy, remembers, seen_space
 from jaxrl.ops.trees import named_leaves
 
 # The oldest that have all the operators in use, so that runtimes since 2023 load the file.
 _OPSET, _IR_VERSION = 18, 8
 _OUTPUT = "action"
 _ACTING = "acting"
+_HIDDEN, _NEXT_HIDDEN = "hidden_state", "next_hidden_state"
 _ACTIVATIONS = {"ReLU": jax.nn.relu, "tanh": jnp.tanh, "sigmoid": jax.nn.sigmoid}
 
 
@@ -30,13 +31,17 @@ def as_model(source: Any) -> onnx.ModelProto:
 
     Its input is `obs`, or each part of a dict under its name. Its output is `action`, or for
     several agents `action.NAME`. All have a dynamic first axis, `batch`. Agents who see each
-    other's observations also have the optional input `acting`.
+    other's observations also have the optional input `acting`. A recurrent policy also takes
+    `hidden_state`, which is zeros at an episode's start, and returns `next_hidden_state`.
     """
-    graph, example = _trace(source)
-    builder, wanted = Builder(), named_leaves({_OUTPUT: graph.shapes})
+    graph, example, is_recurrent = _trace(source)
+    builder = Builder()
+    wanted = named_leaves(graph.shapes)
     names = [name or "obs" for name in _paths(example)]
-    if len({*names, *wanted}) < len(names) + len(wanted):
+    further = [_HIDDEN] if is_recurrent else []
+    if len({*names, *further, *wanted}) < len(names) + len(further) + len(wanted):
         names = [f"obs.{index}.{name}" for index, name in enumerate(names)]
+    names += further
     inputs = [
         Tensor(name, np.dtype(value.dtype), value.shape, value.shape)
         for name, value in zip(names, graph.inputs[: len(names)], strict=True)
@@ -69,21 +74,30 @@ def as_model(source: Any) -> onnx.ModelProto:
     return model
 
 
-def _trace(source: Any) -> tuple[Graph, PyTree]:
-    """The graph, and an example of what it takes."""
+def _trace(source: Any) -> tuple[Graph, PyTree, bool]:
+    """The graph, whose outputs have their names; an example observation; and if it is recurrent."""
     if isinstance(source, DenseController):
         example = np.zeros(source.shape[0], np.float32)
-        return Graph(functools.partial(_dense_action, source), [example]), example
-    policy = memoryless_policy(source)
+        return Graph(lambda obs: {_OUTPUT: _dense_action(source, obs)}, [example]), example, False
+    policy = exported_policy(source)
     examples = [zeros(seen_space(policy.state.spec))]
-    if getattr(policy.agent, "joint_observations", False):
+    step = RecurrentStep(policy) if remembers(policy) else None
+    if step is not None:
+        examples.append(np.zeros(step.size, np.float32))
+    elif getattr(policy.agent, "joint_observations", False):
         examples.append(np.ones(len(policy.state.spec.agents), bool))
-    graph = Graph(functools.partial(env_action, policy), examples)
-    if any(step.name == "scan" for step in graph.steps):
-        # JAX then unrolls loops, such as an LSTM's.
+
+    def outputs(*inputs: PyTree) -> dict[str, PyTree]:
+        if step is None:
+            return {_OUTPUT: env_action(policy, *inputs)}
+        return dict(zip((_OUTPUT, _NEXT_HIDDEN), step(*inputs), strict=True))
+
+    graph = Graph(outputs, examples)
+    if any(each.name == "scan" for each in graph.steps):
+        # JAX then unrolls loops, such as an LSTM's. It would reuse the trace of the same function.
         with jax.disable_jit():
-            graph = Graph(functools.partial(env_action, policy), examples)
-    return graph, examples[0]
+            graph = Graph(functools.partial(outputs), examples)
+    return graph, examples[0], step is not None
 
 
 def _held_as(dtype: np.dtype) -> np.dtype:

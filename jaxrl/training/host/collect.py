@@ -88,10 +88,14 @@ class HostCollector:
     ) -> tuple[Draft, PyTree]:
         """Fills the draft's next row, and returns actions in the environment's own space."""
         time = draft.row.value
-        carry = select(is_fresh, agent.init_carry(self.num_envs, self._spec), draft.carry)
+        fresh = agent.init_carry(self.num_envs, self._spec)
+        carry = select(is_fresh, fresh, draft.carry)
         step = state.steps.add(time * self._all_envs).as_float()
         act_key = key_for(agent, step_keys(key, time)[0])
         action, extras, carry = agent.act(agent_state, obs, carry, act_key, step=step, explore=True)
+        if jax.tree.leaves(carry):
+            # Such a step is dropped, but its episode goes on if what follows is finite.
+            carry = select(finite_rows((obs, action)), carry, fresh)
         written = jax.tree.map(
             lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, time, 0),
             draft.written,

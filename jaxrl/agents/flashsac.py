@@ -1,0 +1,216 @@
+"""FlashSAC: soft actor-critic with normalised networks and distributional critics."""
+
+import functools
+import math
+from typing import ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxrl import losses
+from jaxrl.agents.distributional import atoms, categorical_loss, categorical_target
+from jaxrl.agents.exploration import held_noise, initial_held_noise
+from jaxrl.agents.learner import Learner
+from jaxrl.agents.normalizer import ReturnScale
+from jaxrl.agents.sac import SAC, SACState
+from jaxrl.core.errors import InputError
+from jaxrl.core.settings import static, traced
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Batch, Key, Metrics, PyTree, Transition
+from jaxrl.core.values import FRACTION, SIZE, or_default
+from jaxrl.networks.default import Network
+from jaxrl.networks.modes import in_training_mode
+from jaxrl.networks.residual import ResidualNetwork, project
+from jaxrl.ops.distributions import SquashedGaussian
+
+_LEAST_LOG_STD, _MOST_LOG_STD = -10.0, 2.0
+# That of a Gaussian with a standard deviation of 0.15.
+_ENTROPY_PER_DIMENSION = 0.5 * math.log(2 * math.pi * math.e * 0.15**2)
+
+
+class FlashSACState(SACState):
+    """The state of FlashSAC. `actor_metrics` are those of the actor's last step."""
+
+    return_scale: ReturnScale
+    actor_metrics: Metrics
+
+
+class FlashSAC(SAC):
+    """FlashSAC, after its authors' code (github.com/Holiday-Robot/FlashSAC).
+
+    It is SAC on residual networks with batch norm, whose weights are projected after every step.
+    The critics are categorical, on rewards that are scaled to fit their atoms. They see (s, a) and
+    (s', a') in one batch, so that both share their batch statistics.
+    """
+
+    default_network: ClassVar[type[Network]] = ResidualNetwork
+    halting_schedules: ClassVar[tuple[str, ...]] = ()
+
+    hidden: tuple[int, ...] = (128, 128)
+    critic_hidden: tuple[int, ...] | None = (256, 256)
+    batch_size: int = 512
+    tau: float = 0.01
+    temperature: float = 0.01
+    critic_atoms: int | None = 101
+    value_min: float | None = -5.0
+    value_max: float | None = 5.0
+
+    policy_delay: int = static(2, "Critic updates per update of the actor and temperature.", SIZE)
+    noise_steps: int = static(16, "Most steps for which exploration holds its noise.", SIZE)
+    final_rate: float = traced(
+        0.5, "Fraction of the learning rates at which `learning_rate_decay` ends.", FRACTION
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.normalize_reward or self.layer_norm or self.critic_layer_norm:
+            raise InputError("FlashSAC normalises itself; drop normalize_reward and layer_norm")
+        if not self.critic_atoms or self.critic_action_layers != "first":
+            raise InputError("FlashSAC needs critic_atoms, and critic_action_layers=first")
+
+    def init(self, key: Key, spec: EnvSpec) -> FlashSACState:
+        """Initialises and projects the networks; the critics' targets start as copies."""
+        state = super().init(key, spec)
+        critic = self._project(state.critic, is_critic=True)
+        state = state.replace(
+            actor=self._project(state.actor, is_critic=False),
+            critic=critic,
+            critic_target=jax.tree.map(jnp.copy, critic.params),
+        )
+        metrics = {name: jnp.zeros((), jnp.float32) for name in ("actor_loss", "entropy")}
+        return FlashSACState(
+            **vars(state), return_scale=ReturnScale.create(), actor_metrics=metrics
+        )
+
+    def init_carry(self, num_envs: int, spec: EnvSpec | None = None) -> PyTree:
+        """The `[env, action_size]` noise, and the `[env]` steps for which it is still held."""
+        return initial_held_noise(spec, num_envs)
+
+    def act(
+        self,
+        state: SACState,
+        obs: PyTree,
+        carry: PyTree,
+        key: Key,
+        *,
+        step: ArrayLike | None = None,
+        explore: bool = True,
+    ) -> tuple[jax.Array, PyTree, PyTree]:
+        """Samples the policy with noise that it holds, or acts uniformly during the warm-up."""
+        policy = self.policy(state, state.actor.params, state.see(obs))
+        if not explore:
+            return policy.mode(), (), carry
+        noise_key, warmup_key = jax.random.split(key)
+        noise, carry = held_noise(carry, noise_key, self.noise_steps)
+        action = jnp.tanh(policy.mean + jnp.exp(policy.log_std) * noise)
+        return self.mix_in_random(action, warmup_key, step), (), carry
+
+    def observe(self, state: FlashSACState, transitions: Transition) -> FlashSACState:  # type: ignore[override]
+        state = state.replace(return_scale=state.return_scale.observe(transitions))
+        return state.replace(normalizer=state.normalizer.observe(transitions))
+
+    def update(  # type: ignore[override]
+        self, state: FlashSACState, batch: Batch, key: Key, *, step: ArrayLike | None = None
+    ) -> tuple[FlashSACState, Metrics]:
+        """A step of the actor and the temperature when it is due, then one of the critics."""
+        batch = self.prepare(state, batch)
+        state = state.replace(return_scale=state.return_scale.widened(batch.reward))
+        reward_scale = state.return_scale.divisor(bound=jnp.abs(atoms(self)).max())
+        actor_key, next_key, target_key = jax.random.split(self.replica_key(key), 3)
+
+        state = jax.lax.cond(
+            state.updates.is_multiple_of(self.policy_delay),
+            lambda: self._update_actor(state, batch, actor_key, key, step),
+            lambda: state,
+        )
+        temperature = self.current_temperature(state)
+
+        next_policy = self.policy(state, state.actor.params, batch.next_obs)
+        next_action, next_log_prob = next_policy.sample_and_log_prob(next_key)
+        obs, action = _stacked((batch.obs, batch.action), (batch.next_obs, next_action))
+        rows = len(next_action)
+
+        def backup(next_value: jax.Array) -> jax.Array:
+            soft_value = next_value - temperature * next_log_prob
+            return losses.td_target(batch.reward / reward_scale, batch.discount, soft_value)
+
+        logits = functools.partial(self.apply_critics, state, obs=obs, action=action, logits=True)
+        next_logits = logits(in_training_mode(state.critic_target, target_key))[:, rows:]
+        target = categorical_target(next_logits, atoms(self), backup)
+        critic, metrics = self.minimize(
+            lambda params: categorical_loss(logits(params)[:, :rows], target, atoms(self)),
+            state.critic,
+            step,
+            is_critic=True,
+            name="critic_loss",
+            weight=batch.weight,
+            key=key,
+        )
+        critic = self._project(critic, is_critic=True)
+
+        updates = state.updates.add(1)
+        tau = jnp.where(updates.is_multiple_of(self.target_delay), self.tau, 0.0)
+        critic_target = losses.polyak(state.critic_target, critic.params, tau)
+        state = state.replace(critic=critic, critic_target=critic_target, updates=updates)
+        scales = {"temperature": temperature, "reward_scale": reward_scale}
+        return state, metrics | state.actor_metrics | scales
+
+    def actor_loss(
+        self, params: PyTree, state: SACState, batch: Batch, key: Key
+    ) -> tuple[jax.Array, Metrics]:
+        """SAC's, with the actor on the batch statistics of s and s' together."""
+        both = self.policy(state, params, _stacked(batch.obs, batch.next_obs))
+        rows = len(batch.reward)
+        policy = SquashedGaussian(both.mean[:rows], both.log_std[:rows])
+        action, log_prob = policy.sample_and_log_prob(key)
+        q_values = self.apply_critics(state, state.critic.params, batch.obs, action)
+        loss = self.current_temperature(state) * log_prob - losses.clipped_double_q(q_values)
+        return loss + self.action_cost(action), {"entropy": -log_prob.mean()}
+
+    def policy(self, state: SACState, params: PyTree, obs: PyTree) -> SquashedGaussian:
+        """The squashed Gaussian, whose log standard deviation is a tanh mapped onto [-10, 2]."""
+        mean, spread = jnp.split(self.apply_actor(state, params, obs), 2, axis=-1)
+        fraction = (1 + jnp.tanh(spread)) / 2
+        return SquashedGaussian(mean, _LEAST_LOG_STD + (_MOST_LOG_STD - _LEAST_LOG_STD) * fraction)
+
+    def learning_rate_at(self, step: ArrayLike | None, *, is_critic: bool = False) -> ArrayLike:
+        decayed = super().learning_rate_at(step, is_critic=is_critic)
+        initial: ArrayLike = self._learning_rate(is_critic, step)
+        return decayed + self.final_rate * jnp.subtract(initial, decayed)
+
+    def _update_actor(
+        self, state: FlashSACState, batch: Batch, noise_key: Key, key: Key, step: ArrayLike | None
+    ) -> FlashSACState:
+        actor, metrics = self.minimize(
+            lambda params: self.actor_loss(params, state, batch, noise_key),
+            state.actor,
+            step,
+            name="actor_loss",
+            key=key,
+        )
+        metrics = {name: metrics[name] for name in state.actor_metrics}
+        state = state.replace(actor=self._project(actor, is_critic=False), actor_metrics=metrics)
+        if not self.tune_temperature:
+            return state
+        size = state.spec.action_space.size
+        excess = metrics["entropy"] - or_default(self.target_entropy, _ENTROPY_PER_DIMENSION * size)
+        log_temperature, _ = self.minimize(
+            lambda log_alpha: (jnp.exp(log_alpha) * excess, {}),
+            state.log_temperature,
+            step,
+            learning_rate=self.learning_rate_at(step),
+        )
+        return state.replace(log_temperature=log_temperature)
+
+    def _project(self, learner: Learner, *, is_critic: bool) -> Learner:
+        """The user's modules stay as they are."""
+        if isinstance(self.critic if is_critic else self.actor, nn.Module):
+            return learner
+        params = learner.params
+        return learner.replace(params=tuple(map(project, params)) if is_critic else project(params))
+
+
+def _stacked(first: PyTree, second: PyTree) -> PyTree:
+    return jax.tree.map(lambda *halves: jnp.concatenate(halves), first, second)

@@ -1,0 +1,140 @@
+"""What the agents that learn from each fresh rollout in minibatches have in common."""
+
+from collections.abc import Callable
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrl import losses
+from jaxrl._platform.keys import shuffled_indices
+from jaxrl.agents.base import Agent, State
+from jaxrl.core.errors import InputError
+from jaxrl.core.settings import static
+from jaxrl.core.types import Key, PyTree, Transition
+from jaxrl.core.values import SIZE
+from jaxrl.networks.modes import any_has_modes
+from jaxrl.ops import replicas
+from jaxrl.ops.branching import any_in_any_seed
+from jaxrl.ops.statistics import running_returns
+from jaxrl.ops.trees import merge_leading_axes, take
+
+
+class OnPolicyAgent(Agent[State]):
+    """Shuffles each `[time, env]` rollout into minibatches of `batch_size`, `epochs` times over."""
+
+    epochs: int = static(10, "Passes over each rollout.", SIZE)
+
+    def check_sizes(self, num_envs: int) -> None:
+        """Refuses minibatches that do not tile the rollout."""
+        self._count_minibatches(num_envs * self.update_every)
+
+    def prepare(self, state: State, rollout: Transition) -> Transition:
+        """For a subclass's `update`: the rollout, normalised.
+
+        It checks the shapes too, since a stray axis would broadcast silently.
+        """
+        axes = rollout.action.shape[:2]
+        state.spec.assert_obs(rollout.obs, *axes)
+        state.spec.assert_obs(rollout.next_obs, *axes)
+        chex.assert_shape(
+            [rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], axes
+        )
+        if self.normalize_reward and rollout.running_return is None:
+            returns = running_returns(rollout.reward, has_ended(rollout), self.gamma)
+            rollout = rollout._replace(running_return=returns)
+        return state.normalizer.normalize(rollout)
+
+    def _shuffle(self, key: Key, axes: tuple[int, ...], length: int = 1) -> jax.Array:
+        """The `[minibatch, batch]` indices of all epochs, into this device's `[time * env]` rows.
+
+        A minibatch is `[length, sequence]`, flattened: each sequence has consecutive steps.
+        """
+        time, num_envs = axes
+        keys = jax.random.split(self.replica_key(key), self.epochs)
+        minibatches = self.epochs * self._count_minibatches(time * num_envs * replicas.count())
+        size = replicas.share("batch_size", self.batch_size)
+        order = jax.vmap(shuffled_indices, (0, None))(keys, time * num_envs // length)
+        if length == 1:
+            return order.reshape(minibatches, size)
+        part, env = jnp.divmod(order.reshape(minibatches, 1, size // length), num_envs)
+        steps = part * length + jnp.arange(length)[None, :, None]
+        return (steps * num_envs + env).reshape(minibatches, size)
+
+    def _count_minibatches(self, rows: int) -> int:
+        if rows % self.batch_size:
+            raise InputError(
+                f"batch_size {self.batch_size} does not divide the rollout's {rows} steps "
+                "(num_envs x update_every); change one of the three"
+            )
+        return rows // self.batch_size
+
+
+def has_ended(rollout: Transition) -> jax.Array:
+    """`[time, env]` flags of the steps after which a new episode starts."""
+    return rollout.terminated | rollout.truncated | ~rollout.valid
+
+
+def rollout_gae(
+    rollout: Transition, value: jax.Array, next_value: jax.Array, gamma: ArrayLike, decay: ArrayLike
+) -> jax.Array:
+    """`losses.gae` with lambda = `decay`. An invalid step gets 0."""
+    discount = jnp.where(rollout.terminated, 0.0, gamma)
+    return losses.gae(
+        reward=jnp.where(rollout.valid, rollout.reward, value),
+        discount=jnp.where(rollout.valid, discount, 0.0),
+        value=value,
+        next_value=next_value,
+        done=has_ended(rollout),
+        gae_lambda=decay,
+    )
+
+
+def next_values(
+    rollout: Transition, value: jax.Array, value_of: Callable[[PyTree], jax.Array]
+) -> jax.Array:
+    """The `[time, env]` values of the next observations, where they count.
+
+    A next observation is the following step's, except after the last step and where an episode is
+    cut. With at most one cut per environment, only those two need a pass of their own.
+
+    Args:
+        rollout: `[time, env]`.
+        value: That of its observations.
+        value_of: Maps `[batch, ...]` observations to `[batch]` values.
+    """
+    length, num_envs = rollout.valid.shape
+
+    def values(obs: PyTree) -> jax.Array:
+        return value_of(merge_leading_axes(obs)).reshape(-1, num_envs)
+
+    is_cut = (~jnp.roll(rollout.valid, -1, axis=0) | rollout.truncated).at[-1].set(False)
+    is_cut &= rollout.valid & ~rollout.terminated
+    times = jnp.stack([jnp.full(num_envs, length - 1), is_cut.argmax(axis=0)])
+    next_obs = jax.tree.map(jnp.asarray, rollout.next_obs)
+    last, at_cut = values(take(next_obs, (times, np.arange(num_envs)[None])))
+    next_value: jax.Array = jax.lax.cond(
+        any_in_any_seed(is_cut.sum(axis=0) > 1),
+        lambda: values(next_obs),
+        lambda: jnp.where(is_cut, at_cut[None], jnp.concatenate([value[1:], last[None]])),
+    )
+    return next_value
+
+
+def dropout_keys(params: PyTree, key: Key, count: int) -> Key | None:
+    """One for each minibatch, if the networks may draw any."""
+    return (
+        jax.random.split(jax.random.fold_in(key, 2**31 - 1), count)
+        if any_has_modes(params)
+        else None
+    )
+
+
+def without_padding(params: PyTree, obs: PyTree, valid: jax.Array) -> PyTree:
+    """Keeps invalid rows out of batch statistics: each repeats the valid row before it."""
+    if not any_has_modes(params):
+        return obs
+    rows = jnp.where(valid, jnp.arange(len(valid)), valid.argmax())
+    return take(obs, jax.lax.cummax(rows))

@@ -1,0 +1,175 @@
+"""Parallelised Q-learning."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jaxrl.agents.base import Rate
+from jaxrl.agents.exploration import EpsilonSchedule, LastUpdate, epsilon_at, explore_choices
+from jaxrl.agents.learner import ADAM_EPS_ROOT, Learner
+from jaxrl.agents.on_policy import (
+    OnPolicyAgent,
+    dropout_keys,
+    next_values,
+    rollout_gae,
+    without_padding,
+)
+from jaxrl.agents.q_network import check_no_actor, init_q_network, q_network
+from jaxrl.agents.state import AgentState
+from jaxrl.core.settings import traced
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Key, Metrics, PyTree, Transition
+from jaxrl.core.values import FRACTION, or_default
+from jaxrl.networks.calls import call_network
+from jaxrl.networks.cnn import Vision
+from jaxrl.networks.inputs import without_privileged
+from jaxrl.ops.distributions import Categorical, masked, pick
+from jaxrl.ops.statistics import masked_losses
+from jaxrl.ops.trees import merge_leading_axes, take
+
+
+class PQNState(AgentState):
+    """The state of PQN, whose one network is its `critic`."""
+
+    critic: Learner
+    last_update: LastUpdate
+
+
+class QMinibatch(NamedTuple):
+    """What PQN's loss gets: `[batch, ...]` rows of a rollout.
+
+    Attributes:
+        obs: Normalised.
+        action: The one that was taken.
+        target: The lambda-return.
+        valid: False for the rows whose losses are ignored.
+    """
+
+    obs: PyTree
+    action: jax.Array
+    target: jax.Array
+    valid: jax.Array
+
+
+class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
+    """PQN (Gallici et al. 2024, arXiv:2407.04811), without replay buffer or target network.
+
+    Q(s, a) regresses on G = r + discount * ((1 - lambda) * max Q(s', .) + lambda * G'), from the
+    values that the rollout was collected with. LayerNorm keeps that stable. The optimiser is RAdam.
+    """
+
+    learning_rate: Rate = 5e-4
+    max_grad_norm: float | None = 10.0
+    batch_size: int = 128
+    update_every: int = 128
+    epochs: int = 4
+    hidden: tuple[int, ...] = (128, 128)
+    layer_norm: bool = True
+    epsilon_end: float = 0.05
+    epsilon_decay: Literal["exponential", "linear"] = "linear"
+    epsilon_steps: float = 50_000.0
+
+    q_lambda: float = traced(0.65, "Lambda of the Q(lambda) returns.", FRACTION)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_no_actor(self)
+
+    def init(self, key: Key, spec: EnvSpec) -> PQNState:
+        """Initialises the network."""
+        return PQNState(
+            spec=spec,
+            critic=self.init_learner(init_q_network(self, key, spec), is_critic=True),
+            normalizer=self.init_normalizer(spec),
+            last_update=LastUpdate(jnp.zeros((), jnp.float32)),
+        )
+
+    def act(
+        self,
+        state: PQNState,
+        obs: PyTree,
+        carry: PyTree,
+        key: Key,
+        *,
+        step: ArrayLike | None = None,
+        explore: bool = True,
+    ) -> tuple[jax.Array, PyTree, PyTree]:
+        """Acts greedily or explores, among the allowed actions. The extras' `value` is max Q."""
+        q_values = self.q_values(state, obs)
+        mask = state.spec.action_mask(obs)
+        allowed = masked(q_values, mask)
+        extras = {"value": allowed.max(axis=1)}
+        if not explore:
+            return Categorical(allowed).mode(), extras, carry
+        epsilon = epsilon_at(self, or_default(step, state.last_update.step))
+        return explore_choices(self, q_values, key, epsilon, mask), extras, carry
+
+    def update(
+        self, state: PQNState, batch: Transition, key: Key, *, step: ArrayLike | None = None
+    ) -> tuple[PQNState, Metrics]:
+        """Learns from one `[time, env]` rollout. Without `step`, it counts the rollouts' steps."""
+        rollout = self.prepare(state, batch)
+        target = self.lambda_returns(state, rollout)
+        rows = merge_leading_axes(QMinibatch(rollout.obs, rollout.action, target, rollout.valid))
+        indices = self._shuffle(key, rollout.valid.shape)
+
+        def descend(critic: Learner, inputs: tuple[PyTree, ...]) -> tuple[Learner, Metrics]:
+            index, key = inputs
+            minibatch = take(rows, index)
+            obs = without_padding(critic.params, minibatch.obs, minibatch.valid)
+
+            def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
+                per_row, metrics = self.critic_loss(params, state, minibatch._replace(obs=obs))
+                means = masked_losses(metrics | {"critic_loss": per_row}, minibatch.valid)
+                return means["critic_loss"], means
+
+            return self.minimize(loss, critic, step, is_critic=True, key=key)
+
+        keys = dropout_keys(state.critic.params, key, len(indices))
+        critic, metrics = jax.lax.scan(descend, state.critic, (indices, keys))
+
+        counted = state.last_update.step + len(indices) // self.epochs * self.batch_size
+        now = jnp.asarray(or_default(step, counted), jnp.float32)
+        metrics = jax.tree.map(jnp.mean, metrics)
+        if self.exploration == "epsilon_greedy":
+            metrics["epsilon"] = epsilon_at(self, now)
+        return state.replace(critic=critic, last_update=LastUpdate(now)), metrics
+
+    def lambda_returns(self, state: PQNState, rollout: Transition) -> jax.Array:
+        """The `[time, env]` targets of a normalised rollout: GAE's, with V(s) = max Q(s, .)."""
+
+        def greedy_value(obs: PyTree) -> jax.Array:
+            q_values = self.apply_critic(state, state.critic.params, obs)
+            return masked(q_values, state.spec.action_mask(obs)).max(axis=1)
+
+        value: jax.Array = rollout.extras["value"]
+        next_value = next_values(rollout, value, greedy_value)
+        return value + rollout_gae(rollout, value, next_value, self.gamma, self.q_lambda)
+
+    def critic_loss(
+        self, params: PyTree, state: PQNState, batch: QMinibatch
+    ) -> tuple[jax.Array, Metrics]:
+        """The `[batch]` losses (Q(s, a) - G)^2 / 2 under `params`, and `[batch]` metrics."""
+        q_value = pick(self.apply_critic(state, params, batch.obs), batch.action)
+        return optax.l2_loss(q_value, batch.target), {"q_value": q_value}
+
+    def apply_critic(self, state: PQNState, params: PyTree, obs: PyTree) -> jax.Array:
+        """For a loss: the `[batch, n]` Q values of normalised observations."""
+        return call_network(q_network(self, state.spec), params, without_privileged(obs))
+
+    def q_values(self, state: PQNState, obs: PyTree) -> jax.Array:
+        """The `[batch, n]` values of raw observations, masked actions included."""
+        return self.apply_critic(state, state.critic.params, state.see(obs))
+
+    def _vision(self, *, orthogonal: bool = False) -> Vision:
+        vision = super()._vision(orthogonal=orthogonal)
+        return dataclasses.replace(vision, layer_norm=self._critic_style.layer_norm)
+
+    def _optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
+        if self.optimizer is not None:
+            return self.optimizer(learning_rate)
+        return optax.radam(learning_rate, eps=self.adam_epsilon, eps_root=ADAM_EPS_ROOT)
