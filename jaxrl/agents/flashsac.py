@@ -1,6 +1,5 @@
 """FlashSAC: soft actor-critic with normalised networks and distributional critics."""
 
-import functools
 import math
 from typing import ClassVar
 
@@ -130,17 +129,17 @@ class FlashSAC(SAC):
         next_policy = self.policy(state, state.actor.params, batch.next_obs)
         next_action, next_log_prob = next_policy.sample_and_log_prob(next_key)
         obs, action = _stacked((batch.obs, batch.action), (batch.next_obs, next_action))
-        rows = len(next_action)
 
         def backup(next_value: jax.Array) -> jax.Array:
             soft_value = next_value - temperature * next_log_prob
             return losses.td_target(batch.reward / reward_scale, batch.discount, soft_value)
 
-        logits = functools.partial(self.apply_critics, state, obs=obs, action=action, logits=True)
-        next_logits = logits(in_training_mode(state.critic_target, target_key))[:, rows:]
-        target = categorical_target(next_logits, atoms(self), backup)
+        targets = in_training_mode(state.critic_target, target_key)
+        logits = self.apply_critics(state, targets, obs, action, logits=True)
+        target = categorical_target(logits[:, len(next_action) :], atoms(self), backup)
+        both = batch._replace(obs=obs, action=action)
         critic, metrics = self.minimize(
-            lambda params: categorical_loss(logits(params)[:, :rows], target, atoms(self)),
+            lambda params: self.critic_loss(params, state, both, target),
             state.critic,
             step,
             is_critic=True,
@@ -156,6 +155,16 @@ class FlashSAC(SAC):
         state = state.replace(critic=critic, critic_target=critic_target, updates=updates)
         scales = {"temperature": temperature, "reward_scale": reward_scale}
         return state, metrics | state.actor_metrics | scales
+
+    def critic_loss(
+        self, params: PyTree, state: SACState, batch: Batch, target: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """The `[batch]` cross-entropies to a `[batch, atom]` target, and metrics.
+
+        The batch's `obs` and `action` have twice the rows: (s, a), and then (s', a').
+        """
+        logits = self.apply_critics(state, params, batch.obs, batch.action, logits=True)
+        return categorical_loss(logits[:, : len(target)], target, atoms(self))
 
     def actor_loss(
         self, params: PyTree, state: SACState, batch: Batch, key: Key
@@ -190,6 +199,8 @@ class FlashSAC(SAC):
             name="actor_loss",
             key=key,
         )
+        if "entropy" not in metrics:
+            raise InputError("FlashSAC's actor_loss must report the `entropy`")
         metrics = {name: metrics[name] for name in state.actor_metrics}
         state = state.replace(actor=self._project(actor, is_critic=False), actor_metrics=metrics)
         if not self.tune_temperature:

@@ -1,10 +1,14 @@
 """A network's parameters with their optimiser state, and the one place where gradients apply."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
 import optax
 from flax import struct
+from jax.typing import ArrayLike
 
 from jaxrl.core.types import PyTree
 from jaxrl.networks.modes import weights, with_weights
@@ -36,3 +40,28 @@ def clip_gradients(gradients: PyTree, max_norm: float | None) -> PyTree:
     if max_norm is None:
         return gradients
     return optax.clip_by_global_norm(max_norm).update(gradients, optax.EmptyState())[0]
+
+
+def radam(learning_rate: ArrayLike, epsilon: ArrayLike) -> optax.GradientTransformation:
+    """Rectified Adam (Liu et al. 2020, arXiv:1908.03265), with the steps of `optax.radam`.
+
+    That one takes the root of a negative number at first, which makes meta-gradients NaN.
+    """
+    first_decay, second_decay = 0.9, 0.999
+    longest = 2 / (1 - second_decay) - 1
+    adam = optax.scale_by_adam(first_decay, second_decay, epsilon, ADAM_EPS_ROOT)
+
+    def update(gradients: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
+        adapted, state = adam.update(gradients, state)
+        count = state.count.astype(jnp.float32)
+        length = longest - 2 * count / jnp.expm1(-count * math.log(second_decay))
+        ratio = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
+        rectifier = jnp.sqrt(jnp.abs(ratio))
+        momentum = optax.tree.bias_correction(state.mu, first_decay, state.count)
+        steps = jax.tree.map(
+            lambda x, y: jnp.where(length >= 5, rectifier * x, y), adapted, momentum
+        )
+        return steps, state
+
+    rectified = optax.GradientTransformation(adam.init, update)
+    return optax.chain(rectified, optax.scale_by_learning_rate(learning_rate))

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Rate
 from jaxrl.agents.exploration import EpsilonSchedule, LastUpdate, epsilon_at, explore_choices
-from jaxrl.agents.learner import ADAM_EPS_ROOT, Learner
+from jaxrl.agents.learner import Learner, radam
 from jaxrl.agents.on_policy import (
     OnPolicyAgent,
     dropout_keys,
@@ -172,4 +172,4 @@ class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
     def _optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         if self.optimizer is not None:
             return self.optimizer(learning_rate)
-        return optax.radam(learning_rate, eps=self.adam_epsilon, eps_root=ADAM_EPS_ROOT)
+        return radam(learning_rate, self.adam_epsilon)

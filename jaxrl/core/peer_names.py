@@ -32,6 +32,8 @@ _RENAMED = {
         "exploration_initial_eps": "epsilon_start",
         "exploration_final_eps": "epsilon_end",
         "exploration_fraction": "epsilon_steps",
+        "n_critics": "num_critics",
+        "lstm_hidden_size": "recurrent_size",
         "n_sampled_goal": "her_ratio",
         "goal_selection_strategy": "her_strategy",
     },

@@ -1,5 +1,6 @@
-"""Branches that stay branches under `vmap`."""
+"""Keeps `vmap` over seeds from slowing down branches and sums."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,3 +18,24 @@ def any_in_any_seed(flags: jax.Array) -> jax.Array:
 @any_in_any_seed.def_vmap
 def _(axis_size: int, in_batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
     return any_in_any_seed(flags), False
+
+
+def without_seed_axis(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For use under a `vmap` over one seed: `function` runs on arrays without that axis.
+
+    On a CPU, XLA sums a product some twenty times slower if its first axis has length 1. That is
+    the gradient of every normalisation layer's scale. The result has no reverse-mode gradient.
+    """
+    wrapped = jax.custom_batching.custom_vmap(function)
+
+    @wrapped.def_vmap
+    def _(axis_size: int, in_batched: Any, *arguments: Any) -> Any:
+        alone = jax.tree.map(
+            lambda is_batched, x: jax.lax.squeeze(x, [0]) if is_batched else x,
+            tuple(in_batched),
+            arguments,
+        )
+        results = jax.tree.map(lambda x: jax.lax.expand_dims(x, [0]), function(*alone))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return wrapped

@@ -1,7 +1,8 @@
 """The one training loop: collect, store, update, observe."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jaxrl.envs.goal_rules import check_takes_goals
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.memory.base import Memory
 from jaxrl.ops import replicas
+from jaxrl.ops.branching import without_seed_axis
 from jaxrl.ops.statistics import running_returns
 from jaxrl.training.collect import Collected, Collector
 from jaxrl.training.host.collect import HostCollector
@@ -65,6 +67,12 @@ class Loop:
         self.warmup_steps, self.updates_per_iteration = agent.update_schedule()
         # It is also asked for its output shapes; `jit` keeps that from tracing it twice.
         self._update_agent = jax.jit(self._call_update)
+
+    def for_one_seed(self) -> Self:
+        """This loop, for a `vmap` over a single seed that its updates are quicker without."""
+        loop = copy.copy(self)
+        vars(loop)["_update_agent"] = without_seed_axis(self._update_agent)
+        return loop
 
     def init(self, agent: Agent[Any], key: Key, env_params: PyTree = None) -> RunState:
         """The state before the first step, by default with the environment's own parameters."""

@@ -84,7 +84,8 @@ class Trainer:
     ) -> None:
         self.eval_env = eval_env or loop.env
         self.eval_batch = eval_batch
-        self.loop = loop
+        has_seed_alone = layout.slots <= len(layout.devices)
+        self.loop = loop.for_one_seed() if has_seed_alone and loop.has_replay else loop
         self.layout = layout
         self._eval_episodes = eval_episodes
         self.set_population(population)

@@ -72,7 +72,7 @@ def test_every_algorithm_and_add_on_has_a_case_in_ci():
 @pytest.mark.parametrize("variant", EVERY)
 def test_the_public_checks_pass(variant):
     algorithm, env_id, settings = EVERY[variant]
-    agent = make_agent(algorithm).replace(hidden=(16,), **settings)
+    agent = make_agent(algorithm).replace(hidden=(16,), critic_hidden=(16,), **settings)
     assert jaxrl.testing.check_agent(agent, env_id) is None
 
 

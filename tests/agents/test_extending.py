@@ -11,9 +11,10 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS, algorithm_name
+from jaxrl.networks.mlp import MLP
 from jaxrl.training.loop import Loop
 from tests.agents.add_ons import test_her
-from tests.probes import KEY, SINGLE, counter, flat, gather, small, task_for
+from tests.probes import KEY, ON_POLICY, Q_LEARNERS, SINGLE, counter, flat, gather, small, task_for
 from tests.runs.tools import saved_arrays
 
 
@@ -37,11 +38,16 @@ def example(agent, algorithm):
         (name, part)
         for name in SINGLE
         for part in ("actor", "critic")
-        if (name, part) != ("dqn", "actor")
+        if part == "critic" or name not in Q_LEARNERS
     ],
 )
 def test_a_subclass_with_one_method_changes_one_loss(algorithm, part):
-    once = {"td3": {"policy_delay": 1}, "ppo": {"epochs": 1}}.get(algorithm, {})
+    once = {"td3": {"policy_delay": 1}, "ppo": {"epochs": 1}, "pqn": {"epochs": 1}}.get(
+        algorithm, {}
+    )
+    if algorithm == "flashsac":
+        # Its own networks are projected after the step.
+        once = {"actor": MLP((8,), 2), "critic": MLP((8,), 101)}
     agent = small(algorithm, optimizer=optax.sgd, learning_rate=0.1, max_grad_norm=None, **once)
     method = getattr(type(agent), f"{part}_loss")
 
@@ -203,7 +209,7 @@ def test_the_devices_of_a_users_agent_draw_noise_of_their_own():
     assert len(np.unique(jax.vmap(draw, axis_name=jaxrl.REPLICA_AXIS)(jnp.arange(4)))) == 8
 
 
-@pytest.mark.slow(in_ci="dqn|ppo|sac|td3")
+@pytest.mark.slow(in_ci="dqn|ppo|pqn|^sac|td3")
 @pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name != "ddpg"])
 def test_meta_gradients_agree_with_finite_differences(algorithm):
     """Through three updates, so that the target networks depend on the rewards too.
@@ -211,7 +217,10 @@ def test_meta_gradients_agree_with_finite_differences(algorithm):
     ReLU networks have weights without gradient, where Adam's square root is not differentiable.
     """
     settings = {"adam_epsilon": 0.1, "activation": "relu" if algorithm == "dqn" else "tanh"}
-    if algorithm != "ppo":
+    if algorithm == "flashsac":
+        # With a kink at each of 101 atoms, finite differences are too rough.
+        settings["critic_atoms"] = 2
+    if algorithm not in ON_POLICY:
         settings["tau"] = 0.5
     agent = small(algorithm, **settings | ({"target_every": 1} if algorithm == "dqn" else {}))
     state, batch = example(agent, algorithm)
@@ -220,7 +229,7 @@ def test_meta_gradients_agree_with_finite_differences(algorithm):
         reward_scale, gamma, log_rate = point
         changed = agent.replace(gamma=gamma, learning_rate=jnp.exp(log_rate))
         data = batch._replace(reward=reward_scale * (batch.reward - 2))
-        if algorithm != "ppo":
+        if algorithm not in ON_POLICY:
             data = data._replace(discount=gamma * batch.discount)
 
         def update(state, key):

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import jaxrl
+from jaxrl.agents.learner import radam
 from jaxrl.ops.trees import named_leaves
 from tests.agents.test_ppo import column
 from tests.probes import KEY, UNIT, small
@@ -91,3 +92,14 @@ def test_layer_norm_precedes_every_activation():
     params = jax.eval_shape(lambda: small("pqn").init(KEY, spec)).critic.params
     widths = [x.shape for name, x in named_leaves(params).items() if name.endswith("scale")]
     assert widths == [(16,), (128,), (16,)]
+
+
+def test_the_optimiser_takes_the_steps_of_optaxs_radam():
+    gradients = jax.random.normal(KEY, (300, 2))
+
+    def steps(optimizer):
+        step = lambda state, gradient: optimizer.update(gradient, state)[::-1]  # noqa: E731
+        return jax.lax.scan(step, optimizer.init(gradients[0]), gradients)[1]
+
+    # In its first steps, optax's rectifier has lost digits to cancellation.
+    np.testing.assert_allclose(steps(radam(0.1, 1e-8)), steps(optax.radam(0.1)), rtol=0.02)

@@ -40,7 +40,8 @@ def values(agent, state, *observations):
         return agent.values(state, obs)
     if isinstance(agent, jaxrl.DQN | jaxrl.PQN):
         return agent.q_values(state, obs).max(axis=1)
-    return agent.q_values(state, obs, noise_free(agent, state, obs))[0]
+    scale = state.return_scale.divisor(agent.value_max) if isinstance(agent, jaxrl.FlashSAC) else 1
+    return scale * agent.q_values(state, obs, noise_free(agent, state, obs))[0]
 
 
 class Tasks(jaxrl.Environment):

@@ -64,13 +64,15 @@ class Glitch(jaxrl.Environment):
         return time, jaxrl.TimeStep(time[None] / 100, time * action.sum())
 
 
-@pytest.mark.slow(in_ci="td3|settings1")
+@pytest.mark.slow(in_ci="td3|^dqn|pqn")
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [*((name, {}) for name in SINGLE if name != "ddpg"), ("ppo", {"head": "beta"})],
 )
 def test_one_nan_is_dropped_counted_and_reset(algorithm, settings):
-    agent = small(algorithm, normalize_obs=True, normalize_reward=True, **settings)
+    agent = small(
+        algorithm, normalize_obs=True, normalize_reward=algorithm != "flashsac", **settings
+    )
     loop = Loop(agent, Glitch(actions_for(algorithm)), 8)
     state = jax.jit(loop.init)(agent, KEY)
     state = state.replace(collector=state.collector.replace(params=jnp.arange(8) == 3))

@@ -18,7 +18,7 @@ from jaxrl.ops import replicas
 from jaxrl.ops.statistics import RunningMoments, masked_losses, standardize
 from jaxrl.training.loop import Loop
 from jaxrl.training.trainer import Trainer
-from tests.probes import KEY, flat, gather, placed, small, task_for
+from tests.probes import KEY, ON_POLICY, flat, gather, placed, small, task_for
 
 ROWS, REPLICATED = PartitionSpec(jaxrl.REPLICA_AXIS), PartitionSpec()
 
@@ -110,7 +110,7 @@ def critics(state):
 def test_four_devices_take_the_steps_of_one_with_the_joined_batch(algorithm):
     """With SGD, since Adam would hide a factor, and with clipping, which must come afterwards."""
     settings = {"optimizer": optax.sgd, "learning_rate": 0.1, "max_grad_norm": 0.5}
-    settings |= {"normalize_obs": algorithm != "i3q", "normalize_reward": True}
+    settings |= {"normalize_obs": algorithm != "i3q", "normalize_reward": algorithm != "flashsac"}
     agent = small(algorithm, batch_size=32, **settings)
     env = jaxrl.make_env(task_for(algorithm))
     state = jax.jit(lambda: agent.init(KEY, env.spec))()
@@ -123,7 +123,7 @@ def test_four_devices_take_the_steps_of_one_with_the_joined_batch(algorithm):
         batch = jaxrl.Batch(rows.obs, rows.action, rows.reward, 0.9 * rows.valid, rows.next_obs)
 
         def update(state, key):
-            return agent.update(state, rollout if algorithm == "ppo" else batch, key)
+            return agent.update(state, rollout if algorithm in ON_POLICY else batch, key)
 
         return jax.lax.scan(update, state, jax.random.split(KEY))
 
@@ -148,7 +148,7 @@ def test_until_they_sample_replicas_collect_log_and_score_as_one_device_does(alg
     """PPO's one minibatch is its whole rollout, so it even learns alike."""
     agent = small(algorithm, update_every=8, batch_size=32, normalize_obs=True)
     env = jaxrl.make_env("Pendulum-v1", max_episode_steps=3)
-    iterations = 2 if algorithm == "ppo" else 1
+    iterations = 2 if algorithm in ON_POLICY else 1
     found, expected = (advance(agent, env, devices, iterations) for devices in (4, 1))
     without_keys = [(x.replace(key=None), *rest) for x, *rest in (found, expected)]
     chex.assert_trees_all_close(*jax.device_get(without_keys), rtol=1e-3, atol=1e-4)

@@ -102,7 +102,7 @@ class HER(AddOn, OffPolicyAgent[Any]):
 
 
 def with_her(agent: AnyAgent, **settings: Any) -> AnyAgent:
-    """Adds hindsight experience replay to DDPG, TD3, SAC or DQN, and turns on `normalize_obs`.
+    """Adds hindsight replay to an agent with a replay buffer, and turns on `normalize_obs`.
 
     `train` and `make_train` then relabel the goals of what they sample. `settings` are the
     add-on's, such as `her_strategy`, or the agent's.

@@ -27,7 +27,7 @@ def test_the_weights_scale_each_rows_step_with_beta_annealed_to_one(step, beta):
     np.testing.assert_allclose(state.critic.params["values"], [2, 3 + 4 * 0.25**beta, 2], rtol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(in_ci="^(?!flashsac)")
 @pytest.mark.parametrize("algorithm", WITH_REPLAY)
 def test_a_row_without_weight_teaches_no_critic_and_every_row_reports_its_error(algorithm):
     agent = jaxrl.with_per(small(algorithm, optimizer=optax.sgd, max_grad_norm=None, batch_size=4))
@@ -40,7 +40,11 @@ def test_a_row_without_weight_teaches_no_critic_and_every_row_reports_its_error(
         batch = memory.sample(memory.add(memory.init(steps), steps), KEY, 0.9)
         reward = (batch.reward.T + reward_shift).T
         batch = batch._replace(reward=reward, weight=jnp.array([1.0, 1, 1, 0]))
-        state, metrics = agent.update(agent.init(KEY, env.spec), batch, KEY)
+        state = agent.init(KEY, env.spec)
+        if algorithm == "flashsac":
+            # Its scale would otherwise follow the shifted reward.
+            state = state.replace(return_scale=state.return_scale.widened(jnp.float32(200)))
+        state, metrics = agent.update(state, batch, KEY)
         return critics(state), metrics["td_error"].reshape(-1, 4)
 
     (usual, errors), first, last = (update(100 * jnp.eye(5, 4)[row]) for row in (4, 0, 3))
