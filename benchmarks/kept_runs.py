@@ -1,5 +1,6 @@
 """Long runs of the `jaxrl` command, kept in folders so that a benchmark can be split up."""
 
+import statistics
 import subprocess
 import sys
 
@@ -17,3 +18,12 @@ def train_or_resume(folder, *arguments):
         command = [sys.executable, "-m", "jaxrl", *action, folder]
         subprocess.run(command, check=True, stdout=sys.stderr)
     return jaxrl.load(folder)
+
+
+def as_flags(settings):
+    return [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]
+
+
+def describe_scores(scores, form):
+    """Their mean, and then each seed's."""
+    return f"{statistics.fmean(scores):{form}} ({', '.join(f'{x:{form}}' for x in scores)})"

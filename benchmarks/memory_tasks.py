@@ -1,6 +1,5 @@
 """Tasks that need memory, for `--env py:benchmarks.memory_tasks:NAME`."""
 
-import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,13 +25,6 @@ class BlindCartPole(jaxrl.Environment):
     def step(self, state, action, key, params):
         state, outcome = self.env.step(state, action, key, params)
         return state, outcome._replace(obs=outcome.obs[POSITIONS])
-
-
-def gym_blind_cartpole():
-    """The same of Gymnasium's own."""
-    space = gymnasium.spaces.Box(-np.inf, np.inf, (2,))
-    env = gymnasium.make("CartPole-v1")
-    return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[POSITIONS], space)
 
 
 class Cue(jaxrl.Environment):

@@ -28,6 +28,8 @@ TASKS = [
     "ppo/Pendulum-v1",
     "dqn/CartPole-v1",
     "ppo/CartPole-v1",
+    "pqn/CartPole-v1",
+    "flashsac/Pendulum-v1",
     "ddpg/MountainCarContinuous-v0",
     "ppo/brax:inverted_pendulum",
     "td3/brax:inverted_pendulum",
@@ -36,6 +38,8 @@ TASKS = [
     "ppo/brax:hopper",
     "ppo/brax:ant",
     "ppo/gymnax:Breakout-MinAtar",
+    "pqn/gymnax:Acrobot-v1",
+    "pqn/gymnax:Breakout-MinAtar",
     "ppo/playground:CartpoleBalance",
     "ppo/playground:CheetahRun",
 ]

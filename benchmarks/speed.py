@@ -1,7 +1,8 @@
 """Runs the same benchmarks in jaxrl and other libraries, interleaved, and compares throughput.
 
 The IDs are A: TD3 on Pendulum; B: wide TD3 on Pendulum; C: PPO on CartPole; D: PPO on Brax's
-inverted pendulum; E: TD3 on HalfCheetah; F: PPO on HalfCheetah; G: PPO on Pong.
+inverted pendulum; E: TD3 on HalfCheetah; F: PPO on HalfCheetah; G: PPO on Pong;
+H: recurrent PPO on CartPole.
 """
 
 import argparse

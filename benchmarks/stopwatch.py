@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.kept_runs import as_flags
 from benchmarks.peers import with_cache_in
 
 LOG = Path("run", "metrics.jsonl")
@@ -16,9 +17,8 @@ POLL_SECONDS = 0.01
 
 def train_command(algorithm, env, **settings):
     """The `jaxrl` command, as a user types it."""
-    changes = [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]
     start = [sys.executable, "-m", "jaxrl", "train", algorithm, "--env", env]
-    return [*start, *changes, "--out", str(LOG.parent)]
+    return [*start, *as_flags(settings), "--out", str(LOG.parent)]
 
 
 @contextlib.contextmanager

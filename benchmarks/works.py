@@ -22,9 +22,20 @@ SEEDS = {"num_seeds": 8}
 ON_HOST = {"env": "gym:HalfCheetah-v5", "num_envs": 1}
 # Both libraries get the paper's network and the standard preprocessing.
 ATARI = {"env": "atari:pong", "num_envs": 8, "batch_size": 256, "hidden": []}
+# RL Baselines3 Zoo's for its recurrent PPO on CartPole. Actor and critic have an LSTM each.
+RECURRENT = {
+    "recurrent": "lstm",
+    "recurrent_size": 64,
+    "hidden": [64],
+    "num_envs": 8,
+    "update_every": 32,
+    "batch_size": 256,
+    "epochs": 20,
+}
 
+ON_GYMNASIUM = "jaxrl, on Gymnasium's"
 ON_TWO_DEVICES = "jaxrl, --devices 2"
-VARIANTS = {ON_TWO_DEVICES: {"devices": 2}}
+VARIANTS = {ON_TWO_DEVICES: {"devices": 2}, ON_GYMNASIUM: {"env": "gym:CartPole-v1"}}
 
 # name: (settings, each library's timed steps per seed). Steps differ so that each is timed for some
 # seconds. Rejax cannot set TD3's widths; Brax's trainers have neither TD3 nor discrete actions.
@@ -54,6 +65,7 @@ WORKS = {
         {"jaxrl": 40_960, "sb3": 8192, "sbx": 12_288},
     ),
     "G": (PPO | ATARI, {"jaxrl": 6144, "sb3": 3072}),
+    "H": (PPO | RECURRENT, {"jaxrl": 76_800, ON_GYMNASIUM: 51_200, "sb3": 3072}),
 }
 
 

@@ -45,7 +45,12 @@ if job["algorithm"] == "td3":
     model = library.TD3(policy, env, train_freq=1, gradient_steps=1, **settings, **shared)
 else:
     first_steps = 2 * job["num_envs"] * job["update_every"]
-    model = library.PPO(policy, env, n_steps=job["update_every"], n_epochs=job["epochs"], **shared)
+    kind = library.PPO
+    if "recurrent" in job:
+        kind = importlib.import_module("sb3_contrib").RecurrentPPO
+        policy = "MlpLstmPolicy"
+        shared["policy_kwargs"]["lstm_hidden_size"] = job["recurrent_size"]
+    model = kind(policy, env, n_steps=job["update_every"], n_epochs=job["epochs"], **shared)
 
 # The first call holds the warm-up and, for SBX, every compilation.
 first_seconds = seconds_for(lambda: model.learn(first_steps))
