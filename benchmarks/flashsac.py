@@ -11,15 +11,17 @@ from benchmarks.kept_runs import FIRST_SEED, as_flags, describe_scores, train_or
 from benchmarks.peers import hardware
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + 3)
+# FlashSAC's preset has these. SAC's has four times the steps for as many updates.
+PLAYGROUND = {"steps": 256_000, "num_envs": 32, "warmup_steps": 6400, "eval_every": 0}
 # task: (environment, settings)
 TASKS = {
     "HalfCheetah": (
         "gym:HalfCheetah-v5",
         {"steps": 100_000, "eval_every": 25_000, "eval_episodes": 10},
     ),
-    "CheetahRun": ("playground:CheetahRun", {"eval_every": 0}),
-    "WalkerRun": ("playground:WalkerRun", {"eval_every": 0}),
-    "HopperHop": ("playground:HopperHop", {"eval_every": 0}),
+    "CheetahRun": ("playground:CheetahRun", PLAYGROUND),
+    "WalkerRun": ("playground:WalkerRun", PLAYGROUND),
+    "HopperHop": ("playground:HopperHop", PLAYGROUND),
 }
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jaxrl
 from jaxrl.agents.ppo import Minibatch
+from jaxrl.agents.pqn import QMinibatch
 from jaxrl.control.assessment import Assessment
 from jaxrl.control.result import PipelineResult
 from jaxrl.control.simulation import Trajectories
@@ -25,6 +26,7 @@ RESULTS = (
     RunState,
     Episodes,
     Minibatch,
+    QMinibatch,
     Recording,
     GridScores,
     Assessment,

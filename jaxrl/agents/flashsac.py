@@ -56,6 +56,9 @@ class FlashSAC(SAC):
     value_min: float | None = -5.0
     value_max: float | None = 5.0
 
+    target_entropy: float | None = traced(
+        None, "Entropy that the temperature is tuned for. Default: -0.478 times the action's size."
+    )
     policy_delay: int = static(2, "Critic updates per update of the actor and temperature.", SIZE)
     noise_steps: int = static(16, "Most steps for which exploration holds its noise.", SIZE)
     final_rate: float = traced(
