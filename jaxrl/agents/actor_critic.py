@@ -129,7 +129,7 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
         self.check_spec(spec)
         space = spec.action_space
         if not isinstance(space, Box):
-            others = "ppo or dqn" if isinstance(space, Discrete) else "ppo"
+            others = "ppo, pqn or dqn" if isinstance(space, Discrete) else "ppo"
             raise InputError(
                 f"{type(self).__name__} needs continuous actions, but the environment's are "
                 f"{space}; use {others}"

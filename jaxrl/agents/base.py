@@ -31,7 +31,7 @@ from jaxrl.networks.default import Network
 from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation, Style, activation_name
 from jaxrl.ops import replicas
-from jaxrl.ops.schedules import Decay, decay_factor
+from jaxrl.ops.schedules import Decay, as_schedule, decay_factor
 
 State = TypeVar("State", bound=AgentState)
 
@@ -123,7 +123,7 @@ class Agent(Settings, Generic[State], abc.ABC):
             converted["cnn"] = keyed_entries(self.cnn)
         for name in ("learning_rate", "critic_learning_rate"):
             if callable(converted[name]) and not isinstance(converted[name], Schedule):
-                converted[name] = Schedule(converted[name])
+                converted[name] = as_schedule(name, converted[name])
         for name in ("activation", "cnn_activation"):
             converted[name] = activation_name(converted[name])
         for name in self.module_settings:
@@ -232,7 +232,8 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     def init_learner(self, params: PyTree, *, is_critic: bool = False) -> Learner:
         """For a subclass's `init`: parameters with the state of the agent's optimiser."""
-        optimizer = self._optimizer(self._learning_rate(is_critic, 0.0))
+        rate = or_default(self.critic_learning_rate if is_critic else None, self.learning_rate)
+        optimizer = self._optimizer(0.0 if callable(rate) else rate)
         return Learner(params, optimizer.init(modes.weights(params)))
 
     def make_network(

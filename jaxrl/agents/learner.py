@@ -30,9 +30,26 @@ class Learner(struct.PyTreeNode):
     def descend(self, gradients: PyTree, optimizer: optax.GradientTransformation) -> Self:
         """Takes one step of the optimiser."""
         old = weights(self.params)
-        updates, optimizer_state = optimizer.update(weights(gradients), self.optimizer_state, old)
+        optimizer_state = _with_current_rate(self.optimizer_state, optimizer, old)
+        updates, optimizer_state = optimizer.update(weights(gradients), optimizer_state, old)
         params = with_weights(self.params, optax.apply_updates(old, updates))
         return self.replace(params=params, optimizer_state=optimizer_state)
+
+
+def _with_current_rate(
+    state: optax.OptState, optimizer: optax.GradientTransformation, params: PyTree
+) -> optax.OptState:
+    """Under `optax.inject_hyperparams`, the state has a rate that would outlast the optimiser's."""
+
+    def is_injected(node: Any) -> bool:
+        return hasattr(node, "hyperparams")
+
+    def renew(old: Any, new: Any) -> Any:
+        return old._replace(hyperparams=new.hyperparams) if is_injected(old) else old
+
+    if not any(map(is_injected, jax.tree.leaves(state, is_injected))):
+        return state
+    return jax.tree.map(renew, state, optimizer.init(params), is_leaf=is_injected)
 
 
 def clip_gradients(gradients: PyTree, max_norm: float | None) -> PyTree:

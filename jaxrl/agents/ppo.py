@@ -1,5 +1,6 @@
 """Proximal policy optimisation."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -36,6 +37,8 @@ from jaxrl.ops.trees import merge_leading_axes, replace_leaves, select, take
 # Stable-Baselines3's, so that its values of `target_kl` carry over.
 _KL_MARGIN = 1.5
 _ADAPTIVE_RATES = 1e-5, 1e-2
+# Sizes that happen to fit only shorter sequences would silently cut the memory.
+_SHORT_SEQUENCE = 16
 
 
 class PPOState(AgentState):
@@ -115,8 +118,7 @@ class PPO(PolicyAndValueAgent[PPOState]):
     entropy_coef_decay: Decay | None = static(None, "Schedule that anneals `entropy_coef` to 0.")
     sequence_length: int | None = static(
         None,
-        "Steps of the sequences that a `recurrent` policy learns from. Default: `update_every`, "
-        "or `batch_size` if that is less.",
+        "Steps of the sequences that a `recurrent` policy learns from. Default: the most that fit.",
         SIZE,
     )
 
@@ -320,12 +322,15 @@ class PPO(PolicyAndValueAgent[PPOState]):
         """Refuses sequences that do not tile the rollout and a device's share of a minibatch."""
         if self.recurrent is None:
             return 1
-        length = or_default(self.sequence_length, min(time, self.batch_size))
-        if time % length or replicas.share("batch_size", self.batch_size) % length:
+        rows = replicas.share("batch_size", self.batch_size)
+        length = or_default(self.sequence_length, math.gcd(time, rows))
+        if self.sequence_length is None and length < min(time, rows, _SHORT_SEQUENCE):
+            length = min(time, rows)
+        if time % length or rows % length:
             each = " on each device" if replicas.count() > 1 else ""
             raise InputError(
                 f"sequences of {length} steps must divide update_every={time} and batch_size="
-                f"{self.batch_size // replicas.count()}{each}; set a sequence_length that does"
+                f"{rows}{each}; change one of them, or set a sequence_length that does"
             )
         return length
 

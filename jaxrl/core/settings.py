@@ -7,6 +7,7 @@ from typing import Any, Self, dataclass_transform
 
 import jax
 
+from jaxrl.core.errors import InputError
 from jaxrl.core.peer_names import refuse_unknown_settings
 from jaxrl.core.values import ANY_NUMBER, Range, read_value
 
@@ -14,12 +15,22 @@ from jaxrl.core.values import ANY_NUMBER, Range, read_value
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A function of the environment steps, in place of a traced setting's number."""
+    """A function of the environment steps, in place of a traced setting's number.
 
-    function: Callable[[Any], Any]
+    Attributes:
+        function: `None` in a run that was opened without it, which can act but not learn.
+        given_name: What a run's config has in its place.
+    """
+
+    function: Callable[[Any], Any] | None
+    given_name: str
 
     def __call__(self, step: Any) -> Any:
         """Its value after so many steps."""
+        if self.function is None:
+            raise InputError(
+                "the run used your own schedule; resume in Python, and pass it within agent="
+            )
         return self.function(step)
 
 

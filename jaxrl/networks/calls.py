@@ -85,6 +85,8 @@ def call_network(module: nn.Module, params: PyTree, *inputs: PyTree) -> jax.Arra
     inference mode on any others, such as a target network's.
     """
     output: jax.Array = apply_network(module, params, *inputs)
+    if not hasattr(output, "shape"):
+        raise InputError(f"{name_of(module)} must return an array, not a {type(output).__name__}")
     return output.reshape(len(output), math.prod(output.shape[1:])).astype("float32")
 
 

@@ -22,14 +22,13 @@ from jaxrl.ops import replicas
 
 COLLECTIONS = "flax_collections"
 # The names under which modules take their mode, with the value that means training.
-_FLAGS = {
+FLAGS = {
     "train": True,
     "training": True,
     "is_training": True,
     "deterministic": False,
     "use_running_average": False,
 }
-_LAYER_FLAGS = {nn.BatchNorm: "use_running_average", nn.Dropout: "deterministic"}
 
 
 class Training(struct.PyTreeNode):
@@ -122,78 +121,72 @@ def grad(
 
 
 def init(module: nn.Module, key: Key, *inputs: PyTree) -> tuple[PyTree, bool]:
-    """A module's variables, and whether it has a flag for its mode or a layer that needs one."""
-    module, flags = _in_mode(module, training=False)
-    layers = _LayerModes(training=False)
-    with nn.intercept_methods(layers):
-        variables = module.init(key, *inputs, **flags)
-    return variables, bool(flags or _fields(module) or layers.were_met)
+    """A module's variables, and whether it or any part of it has a flag for its mode."""
+    mode = _Mode(training=False)
+    with nn.intercept_methods(mode):
+        variables = mode.given_to(module).init(key, *inputs)
+    return variables, mode.is_used
 
 
 def infer(module: nn.Module, variables: PyTree, *inputs: PyTree) -> Any:
     """The output in inference mode."""
-    module, flags = _in_mode(module, training=False)
-    with nn.intercept_methods(_LayerModes(training=False)):
-        return module.apply(variables, *inputs, **flags)
+    mode = _Mode(training=False)
+    with nn.intercept_methods(mode):
+        return mode.given_to(module).apply(variables, *inputs)
 
 
 def train(module: nn.Module, variables: PyTree, key: Key | None, *inputs: PyTree) -> Any:
     """The output in training mode, and the collections after it."""
-    module, flags = _in_mode(module, training=True)
+    mode = _Mode(training=True)
     # Flax falls back on this stream, whichever a layer asks for.
     rngs = None if key is None else {"params": key_for(module, key)}
     mutable = [name for name in variables if name != "params"]
-    with nn.intercept_methods(_LayerModes(training=True)):
-        return module.apply(variables, *inputs, rngs=rngs, mutable=mutable, **flags)
+    with nn.intercept_methods(mode):
+        return mode.given_to(module).apply(variables, *inputs, rngs=rngs, mutable=mutable)
 
 
-def mode_arguments(function: Callable[..., Any], *, training: bool) -> dict[str, Any]:
-    """The keyword arguments by which a `__call__` takes its mode."""
-    names = inspect.signature(function).parameters
-    return {name: value == training for name, value in _FLAGS.items() if name in names}
+class _Mode:
+    """Sets the flags of every module that is called, since an `nn.Sequential` passes none on.
 
-
-def _fields(module: nn.Module) -> list[str]:
-    return [name for name in _FLAGS if name in module.__dataclass_fields__]
-
-
-def _in_mode(module: nn.Module, *, training: bool) -> tuple[nn.Module, dict[str, Any]]:
-    """A module takes its mode as an argument, or else as an attribute."""
-    flags = mode_arguments(module.__call__, training=training)
-    fields: dict[str, Any] = {
-        name: _FLAGS[name] == training for name in _fields(module) if name not in flags
-    }
-    return module.clone(**fields) if fields else module, flags
-
-
-class _LayerModes:
-    """Sets the mode of Flax's BatchNorm and Dropout, as in an `nn.Sequential`, which has no flag.
-
-    A layer that is written to be in inference mode stays so. BatchNorm pools over the replicas.
+    A part that its caller has put in inference mode stays so. BatchNorm pools over the replicas.
     """
 
     def __init__(self, *, training: bool) -> None:
-        self._training = training
-        self.were_met = False
+        self._flags = {name: value == training for name, value in FLAGS.items()}
+        self.is_used = False
+
+    def given_to(self, module: nn.Module) -> nn.Module:
+        """The outermost module has no caller, so its attributes always follow the mode."""
+        fields: dict[str, Any] = {
+            name: value
+            for name, value in self._flags.items()
+            if name in module.__dataclass_fields__
+        }
+        return module.clone(**fields) if fields else module
 
     def __call__(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        layer = context.module
-        flag = _LAYER_FLAGS.get(type(layer))
-        if flag is None or context.method_name != "__call__":
+        module = context.module
+        if module.scope is None or context.method_name not in ("setup", "__call__"):
             return method(*args, **kwargs)
-        self.were_met = True
-        arguments = inspect.signature(type(layer).__call__).bind(layer, *args, **kwargs).arguments
-        del arguments["self"]
-        is_frozen = bool(arguments.pop(flag, None) or getattr(layer, flag))
-        changes: dict[str, Any] = {flag: is_frozen or not self._training}
-        if isinstance(layer, nn.BatchNorm) and replicas.count() > 1:
-            changes["axis_name"] = replicas.REPLICA_AXIS
-        before = {name: getattr(layer, name) for name in changes}
-        vars(layer).update(changes)
-        try:
-            return method(**arguments)
-        finally:
-            vars(layer).update(before)
+        # A bound module is a copy that lasts for this call.
+        attributes = vars(module)
+        if isinstance(module, nn.BatchNorm) and replicas.count() > 1:
+            attributes["axis_name"] = replicas.REPLICA_AXIS
+        signature = inspect.signature(type(module).__call__ if callable(module) else lambda: None)
+        is_call = context.method_name == "__call__"
+        call = signature.bind_partial(module, *args, **kwargs) if is_call else None
+        for name, wanted in self._flags.items():
+            field = module.__dataclass_fields__.get(name)
+            is_argument = name in signature.parameters
+            self.is_used |= is_argument or field is not None
+            if field is not None and not (is_argument and attributes[name] is None):
+                if attributes[name] == field.default or attributes[name] == FLAGS[name]:
+                    attributes[name] = wanted
+            elif (
+                is_argument and call is not None and call.arguments.get(name) in (None, FLAGS[name])
+            ):
+                call.arguments[name] = wanted
+        return method(*args, **kwargs) if call is None else method(*call.args[1:], **call.kwargs)
 
 
 def _map_networks(function: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:

@@ -50,7 +50,12 @@ def initial_carry(cell: nn.Module, rows: int, features: int) -> PyTree:
             f"the recurrent cell {name_of(cell)} needs initialize_carry(key, input_shape), "
             "as Flax's cells have"
         )
-    one = cell.initialize_carry(jax.random.key(0), (1, features))
+    # Bound, so that a stack of cells can ask those that its `setup` makes.
+    one = cell.apply({}, jax.random.key(0), (1, features), method="initialize_carry")
+    if any(leaf.shape[:1] != (1,) for leaf in jax.tree.leaves(one)):
+        raise InputError(
+            f"each array of the carry of {name_of(cell)} must start with the batch axis"
+        )
     return jax.tree.map(lambda leaf: jnp.repeat(leaf, rows, axis=0), one)
 
 

@@ -11,6 +11,7 @@ from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import algorithm_name, is_known, make_agent
 from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
+from jaxrl.core.settings import Schedule
 from jaxrl.core.spaces import (
     ArraySpace,
     Box,
@@ -68,6 +69,13 @@ def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
     base = make_agent(algorithm) if agent is None else agent
     if not algorithm_id and algorithm_name(base) != algorithm:
         raise InputError(f"the run used {algorithm}, but the agent given is {algorithm_name(base)}")
+    # Acting needs no learning rate.
+    unknown = {
+        name: Schedule(None, for_agent[name][OBJECT])
+        for name in objects
+        if name.endswith("learning_rate") and not _has_object(base, name)
+    }
+    base = base.replace(**unknown)
     if missing := [name for name in objects if not _has_object(base, name)]:
         raise InputError(
             f"the run used your own {' and '.join(missing)}; "

@@ -20,7 +20,7 @@ from jaxrl.runs.storage.checkpoint import AGENT, Checkpoint, read_newest
 from jaxrl.runs.storage.files import read_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.storage.replay_file import read_replay_file
-from jaxrl.runs.stored_config import encode_config, encode_value
+from jaxrl.runs.stored_config import encode_config, encode_value, has_objects
 from jaxrl.training.loop import RunState
 from jaxrl.training.trainer import Trainer
 
@@ -33,7 +33,7 @@ def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, An
     agent = make_agent(algorithm)
     stored = _stored_config(RunFolder(source), stored_name(algorithm))
     names = *agent.network_settings, "env.history"
-    inherited = {name: stored[name] for name in names if name in stored}
+    inherited = {name: stored[name] for name in names if not has_objects(stored.get(name, {}))}
     return inherited | ({"random_warmup": False} if "random_warmup" in stored else {})
 
 

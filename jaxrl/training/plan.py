@@ -4,7 +4,9 @@ import warnings
 from typing import Any
 
 from jaxrl.agents.base import Agent, AnyAgent
+from jaxrl.core.settings import Schedule
 from jaxrl.envs.traits import traits
+from jaxrl.ops.schedules import check_rates
 from jaxrl.training.loop import Loop
 
 _TRAINING_WORK_PER_EVALUATION = 50
@@ -72,6 +74,9 @@ def _episode_steps(loop: Loop) -> int:
 
 def with_schedule(agent: AnyAgent, steps: int) -> AnyAgent:
     """Lets the agent's schedules run over the whole run, unless it says otherwise."""
+    for name, value in agent.as_dict().items():
+        if isinstance(value, Schedule):
+            check_rates(name, value, steps)
     return agent.replace(schedule_steps=steps) if agent.schedule_steps is None else agent
 
 

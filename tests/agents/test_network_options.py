@@ -134,8 +134,9 @@ def test_a_trunk_is_shared_and_leaves_the_privileged_state_to_the_critic():
     }
 
 
-def test_a_schedule_counts_environment_steps():
-    agent = jaxrl.TD3(learning_rate=optax.linear_schedule(1.0, 0.2, 100), optimizer=optax.sgd)
+@pytest.mark.parametrize("optimizer", [optax.sgd, optax.inject_hyperparams(optax.sgd)])
+def test_a_schedule_counts_environment_steps(optimizer):
+    agent = jaxrl.TD3(learning_rate=optax.linear_schedule(1.0, 0.2, 100), optimizer=optimizer)
     learner = agent.init_learner(jnp.zeros(()))
 
     @jax.jit
@@ -151,7 +152,26 @@ def test_a_schedule_counts_environment_steps():
 def test_a_run_on_a_schedule_never_goes_on_without_it(tmp_path):
     agent = small("ddpg", learning_rate=optax.piecewise_constant_schedule(1e-3, {48: 0.0}))
     before = train(agent, steps=64, out=tmp_path).agent_state.actor.params
-    with pytest.raises(jaxrl.InputError, match="your own learning_rate"):
+    assert np.isfinite(jaxrl.load(tmp_path).evaluate()).all()
+    with pytest.raises(jaxrl.InputError, match="your own schedule"):
         resume(tmp_path, steps=96)
+    assert jaxrl.load(tmp_path).config["steps"] == 64
+    with pytest.warns(UserWarning, match="learning_rate was"):
+        jaxrl.load(tmp_path, agent=agent.replace(learning_rate=optax.constant_schedule(1e-3)))
     after = resume(tmp_path, agent=agent, steps=96).agent_state.actor.params
     np.testing.assert_equal(*jax.device_get((after, before)))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        (lambda progress_remaining: 3e-4 * progress_remaining, "would be 1.88 at step 6,250"),
+        (lambda step: 3e-4 * (1 - step / 1000), "would be -"),
+        (lambda step: 3e-4 if step < 9 else 0, "a schedule such as"),
+        (optax.linear_schedule, "a schedule such as"),
+        (optax.adam, "a schedule such as"),
+    ],
+)
+def test_what_is_no_schedule_of_the_steps_is_refused(schedule, message):
+    with pytest.raises(jaxrl.InputError, match=message):
+        jaxrl.make_train(jaxrl.TD3(learning_rate=schedule), "Pendulum-v1", steps=100_000)

@@ -107,6 +107,7 @@ def test_the_value_at_a_time_limit_uses_the_ended_episodes_state():
     np.testing.assert_array_equal(rows.target, [103 / 2, 106 / 2] * 2)
 
 
+@pytest.mark.slow
 def test_the_gradient_reaches_back_to_the_start_of_a_sequence_or_episode_and_no_further():
     def gradient(**settings):
         sizes = {"update_every": 4, "batch_size": 8, "epochs": 1, "max_grad_norm": None}
@@ -205,6 +206,32 @@ def test_a_resume_in_the_middle_of_episodes_is_exact(layout, tmp_path):
     assert saved_arrays(tmp_path / "cut")["state.collector.carry.actor.0"].all()
     resume(tmp_path / "cut")
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+class Stack(nn.Module):
+    def setup(self):
+        self.cells = [nn.GRUCell(3), nn.GRUCell(2)]
+
+    def __call__(self, carry, x):
+        first, x = self.cells[0](carry[0], x)
+        second, x = self.cells[1](carry[1], x)
+        return (first, second), x
+
+    def initialize_carry(self, key, input_shape):
+        return tuple(cell.initialize_carry(key, input_shape) for cell in self.cells)
+
+
+@pytest.mark.slow
+def test_a_stack_of_cells_traces_with_the_default_sizes_on_two_devices():
+    agent, spec = jaxrl.PPO(recurrent=Stack()), Ragged.spec
+    assert [x.shape for x in agent.init_carry(5, spec)["actor"]] == [(5, 3), (5, 2)]
+
+    def update(key):
+        state, (_, rollout, _) = agent.init(key, spec), gather(agent, Ragged(), 2, 2048)
+        return agent.update(state, rollout, key)[1]["kl"]
+
+    on_two = jax.vmap(update, axis_name=jaxrl.REPLICA_AXIS)
+    assert jax.eval_shape(on_two, jax.random.split(KEY)).shape == (2,)
 
 
 @pytest.mark.parametrize(

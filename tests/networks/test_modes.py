@@ -42,7 +42,30 @@ class Nested(nnx.Module):
         return self.layers[0](x)
 
 
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, train=False):
+        return Subclass(use_running_average=not train, **HALF)(x)
+
+
+class Subclass(nn.BatchNorm):
+    pass
+
+
+class SetUp(nn.Module):
+    training: bool = False
+
+    def setup(self):
+        self.norm = nn.BatchNorm(not self.training, **HALF)
+
+    def __call__(self, x):
+        return self.norm(x)
+
+
 NORMS = {
+    "in a block": nn.Sequential([Block()]),
+    "in a block's setup": nn.Sequential([SetUp()]),
+    "remat": nn.remat(Block)(),
     "argument": ByArgument(),
     "attribute": ByAttribute(),
     "unset": nn.Sequential([nn.BatchNorm(**HALF)]),
@@ -91,7 +114,7 @@ def test_calls_under_a_transform_are_averaged(transform):
     np.testing.assert_allclose(flat(params[COLLECTIONS]), [(4 + 12) / 4, 0.5 + (9 + 81) / 4])
 
 
-@pytest.mark.parametrize("name", ["argument", "nnx"])
+@pytest.mark.parametrize("name", ["in a block", "nnx"])
 def test_batch_statistics_are_those_of_all_devices_together(name):
     def step(rows):
         return one_step(NORMS[name], lambda call: spread(call, rows))[1:]
@@ -102,6 +125,17 @@ def test_batch_statistics_are_those_of_all_devices_together(name):
         np.testing.assert_allclose(flat(take(params[COLLECTIONS], device)), [2, 5])
 
 
+class ByHand(nnx.Module):
+    def __init__(self, rngs, always=False):
+        self.unused = nnx.Param(jnp.ones(1))
+        self.training = False
+        self.always = always
+
+    def __call__(self, x, rngs):
+        is_noisy = self.training or self.always
+        return 2.0 * jax.random.bernoulli(rngs(), shape=x.shape) if is_noisy else jnp.ones_like(x)
+
+
 @pytest.mark.parametrize(
     "module",
     [
@@ -109,8 +143,9 @@ def test_batch_statistics_are_those_of_all_devices_together(name):
         lambda rngs: nnx.Sequential(
             nnx.Linear(1, 1, rngs=rngs), jnp.ones_like, nnx.Dropout(0.5, rngs=rngs)
         ),
+        ByHand,
     ],
-    ids=["linen", "nnx"],
+    ids=["linen", "nnx", "by hand"],
 )
 def test_dropout_draws_anew_in_training_and_not_at_all_in_acting(module):
     def kept(call):
@@ -150,6 +185,7 @@ NOISY = {
 }
 
 
+@pytest.mark.slow(in_ci="^(?!maddpg|td3)")
 @pytest.mark.parametrize("algorithm", NOISY)
 def test_every_agent_hands_its_networks_a_key_and_keeps_statistics_from_its_optimiser(algorithm):
     run = jaxrl.make_train(small(algorithm, **NOISY[algorithm]), task_for(algorithm), steps=64)
@@ -227,6 +263,29 @@ def test_an_nnx_module_keeps_its_weights_and_a_function_draws_new_ones_and_twins
     assert len({kernel[0, 0].item() for seed in (0, 1) for kernel in kernels(Critic, seed)}) == 4
 
 
+class Fourier(nnx.Module):
+    def __init__(self, rngs):
+        self.frequency = jnp.asarray(np.random.default_rng().normal(size=(1, 1)))
+        self.scale = nnx.Param(jnp.ones((1, 1)))
+
+    def __call__(self, x):
+        return self.scale[...] * jnp.sin(x @ self.frequency)
+
+
+def test_an_nnx_modules_plain_arrays_are_part_of_the_state():
+    _, params, _ = one_step(Fourier, spread)
+    expected = np.sin(ROWS * named_leaves(params)["flax_collections.constants.frequency"])
+    reopened = jaxrl.TD3(actor=Fourier).actor
+    np.testing.assert_allclose(jaxrl.call_network(reopened, params, ROWS), expected, atol=1e-6)
+
+
+def test_agents_on_one_nnx_module_share_their_programs_until_its_weights_change():
+    module = Critic(nnx.Rngs(0))
+    first, second = (jaxrl.TD3(critic=module) for _ in range(2))
+    module.layer.bias[...] += 1
+    assert first == second != jaxrl.TD3(critic=module)
+
+
 class Odd(nn.Module):
     habit: str
 
@@ -246,6 +305,7 @@ class Odd(nn.Module):
     ("module", "message"),
     [
         (Odd("draws"), "draws random numbers while acting"),
+        (ByHand(None, always=True), "draws random numbers while acting"),
         (Odd("sums"), "changes its variables while acting"),
         (Odd("counts"), "totals.calls, which must hold floats"),
         (Odd("sows"), "sow"),

@@ -62,7 +62,7 @@ class HER(AddOn, OffPolicyAgent[Any]):
         if not isinstance(agent, OffPolicyAgent):
             raise InputError(
                 f"+her relabels a replay buffer, and {type(agent).__name__} has none; "
-                "use ddpg, td3, sac or dqn"
+                "use ddpg, td3, sac, flashsac or dqn"
             )
 
     def __post_init__(self) -> None:

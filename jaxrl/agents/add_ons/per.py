@@ -38,7 +38,7 @@ class PER(AddOn, OffPolicyAgent[Any]):
         if not isinstance(agent, OffPolicyAgent):
             raise InputError(
                 f"+per prioritises a replay buffer, and {type(agent).__name__} has none; "
-                "use ddpg, td3, sac or dqn"
+                "use ddpg, td3, sac, flashsac or dqn"
             )
 
     @property
