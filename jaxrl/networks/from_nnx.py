@@ -64,7 +64,7 @@ class FromNNX(nn.Module):
         if self.is_initializing():
             for place, array in self._initial_arrays().items():
                 self.put_variable(*place, array)
-        arrays = {place: self.get_variable(*place) for place in _arrays(self.source.module)}
+        arrays: Arrays = {place: self.get_variable(*place) for place in _arrays(self.source.module)}
 
         def run(draw: Callable[[], Key]) -> tuple[Any, Arrays]:
             module = _with_arrays(self.source.module, arrays)

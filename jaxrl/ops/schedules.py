@@ -36,7 +36,7 @@ def as_schedule(name: str, function: Callable[[Any], Any]) -> Schedule:
         raise InputError(f"{expected}: {str(error).splitlines()[0]}") from None
     if getattr(rate, "shape", None) != ():
         raise InputError(f"{expected}, which maps the step to a scalar")
-    rates = _rates(function, np.float32(_NAMED_STEPS))
+    rates = _rates(function, np.array(_NAMED_STEPS, np.float32))
     return Schedule(function, f"schedule({', '.join(f'{rate:.3g}' for rate in rates)})")
 
 
