@@ -69,7 +69,7 @@ class Loop:
         self._update_agent = jax.jit(self._call_update)
 
     def for_one_seed(self) -> Self:
-        """This loop, for a `vmap` over a single seed that its updates are quicker without."""
+        """This loop, for a `vmap` over one seed, which normalisation layers are quicker without."""
         loop = copy.copy(self)
         vars(loop)["_update_agent"] = without_seed_axis(self._update_agent)
         return loop
