@@ -15,8 +15,10 @@ ON_LOWEST := \
 	tests/envs/test_adapters.py::test_ends_actions_and_evaluation \
 	tests/cli/test_command.py::test_bad_input_gets_one_line_before_anything_compiles \
 	tests/cli/test_command.py::test_a_run_reports_exports_and_is_never_overwritten
-# All that computes in JAX, and saving, resuming and the command.
+# All that computes in JAX, and saving, resuming and the command. Flax's NNX cannot be imported on
+# JAX 0.12, so the file that uses it is left out.
 ON_NEWEST := \
+	--ignore tests/networks/test_modes.py \
 	$(addprefix tests/,agents control core envs export kernels memory networks ops platform testing training) \
 	tests/test_losses.py \
 	tests/runs/test_stored_formats.py \

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jaxrl
 from benchmarks.memory_tasks import Cue
@@ -121,13 +120,20 @@ def test_the_gradient_reaches_back_to_the_start_of_a_sequence_or_episode_and_no_
     assert gradient(sequence_length=2) == pytest.approx(2 * np.mean([1, 2, 1, 1]), rel=1e-3)
 
 
+def nnx_cell(rngs):
+    """The quick tests also run on the newest JAX, which NNX may not support yet."""
+    from flax import nnx
+
+    return nnx.GRUCell(6, 8, rngs=rngs)
+
+
 @pytest.mark.slow(in_ci="lstm|nnx")
 @pytest.mark.parametrize(
     "settings",
     [
         {"recurrent": "lstm"},
         {"recurrent": "gru", "sequence_length": 4},
-        {"recurrent": nnx.GRUCell(6, 8, rngs=nnx.Rngs(0)), "trunk_hidden": 6},
+        {"recurrent": nnx_cell, "trunk_hidden": 6},
     ],
     ids=["lstm", "gru", "nnx"],
 )
