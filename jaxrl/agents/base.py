@@ -232,7 +232,7 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     def init_learner(self, params: PyTree, *, is_critic: bool = False) -> Learner:
         """For a subclass's `init`: parameters with the state of the agent's optimiser."""
-        rate = or_default(self.critic_learning_rate if is_critic else None, self.learning_rate)
+        rate = self._rate_setting(is_critic)
         optimizer = self._optimizer(0.0 if callable(rate) else rate)
         return Learner(params, optimizer.init(modes.weights(params)))
 
@@ -365,6 +365,9 @@ class Agent(Settings, Generic[State], abc.ABC):
     def _optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         if self.optimizer is not None:
             return self.optimizer(learning_rate)
+        return self._default_optimizer(learning_rate)
+
+    def _default_optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         return optax.adam(learning_rate, eps=self.adam_epsilon, eps_root=ADAM_EPS_ROOT)
 
     def _descend(
@@ -379,9 +382,12 @@ class Agent(Settings, Generic[State], abc.ABC):
         optimizer = self._optimizer(factor * self.learning_rate_at(step, is_critic=is_critic))
         return learner.descend(gradients, optimizer)
 
+    def _rate_setting(self, is_critic: bool) -> Rate:
+        return or_default(self.critic_learning_rate if is_critic else None, self.learning_rate)
+
     def _learning_rate(self, is_critic: bool, step: ArrayLike | None) -> Any:
         """Before `learning_rate_decay`."""
-        rate = or_default(self.critic_learning_rate if is_critic else None, self.learning_rate)
+        rate = self._rate_setting(is_critic)
         if not isinstance(rate, Schedule):
             return rate
         if step is None:

@@ -1,7 +1,7 @@
 """FlashSAC: soft actor-critic with normalised networks and distributional critics."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import flax.linen as nn
 import jax
@@ -110,8 +110,10 @@ class FlashSAC(SAC):
         return self.mix_in_random(action, warmup_key, step), (), carry
 
     def observe(self, state: FlashSACState, transitions: Transition) -> FlashSACState:  # type: ignore[override]
-        state = state.replace(return_scale=state.return_scale.observe(transitions))
-        return state.replace(normalizer=state.normalizer.observe(transitions))
+        return_scale = state.return_scale.observe(transitions)
+        return cast(FlashSACState, super().observe(state, transitions)).replace(
+            return_scale=return_scale
+        )
 
     def update(  # type: ignore[override]
         self, state: FlashSACState, batch: Batch, key: Key, *, step: ArrayLike | None = None
@@ -176,10 +178,7 @@ class FlashSAC(SAC):
         both = self.policy(state, params, _stacked(batch.obs, batch.next_obs))
         rows = len(batch.reward)
         policy = SquashedGaussian(both.mean[:rows], both.log_std[:rows])
-        action, log_prob = policy.sample_and_log_prob(key)
-        q_values = self.apply_critics(state, state.critic.params, batch.obs, action)
-        loss = self.current_temperature(state) * log_prob - losses.clipped_double_q(q_values)
-        return loss + self.action_cost(action), {"entropy": -log_prob.mean()}
+        return self._policy_loss(policy, state, batch, key)
 
     def policy(self, state: SACState, params: PyTree, obs: PyTree) -> SquashedGaussian:
         """The squashed Gaussian, whose log standard deviation is a tanh mapped onto [-10, 2]."""

@@ -169,7 +169,5 @@ class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
         vision = super()._vision(orthogonal=orthogonal)
         return dataclasses.replace(vision, layer_norm=self._critic_style.layer_norm)
 
-    def _optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
-        if self.optimizer is not None:
-            return self.optimizer(learning_rate)
+    def _default_optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         return radam(learning_rate, self.adam_epsilon)

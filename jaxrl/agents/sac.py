@@ -139,7 +139,12 @@ class SAC(ActorCriticAgent[SACState]):
         self, params: PyTree, state: SACState, batch: Batch, key: Key
     ) -> tuple[jax.Array, Metrics]:
         """The `[batch]` losses alpha * log pi(a|s) - min_i Q_i(s, a), and the mean `entropy`."""
-        action, log_prob = self.policy(state, params, batch.obs).sample_and_log_prob(key)
+        return self._policy_loss(self.policy(state, params, batch.obs), state, batch, key)
+
+    def _policy_loss(
+        self, policy: SquashedGaussian, state: SACState, batch: Batch, key: Key
+    ) -> tuple[jax.Array, Metrics]:
+        action, log_prob = policy.sample_and_log_prob(key)
         q_values = self.apply_critics(state, state.critic.params, batch.obs, action)
         loss = self.current_temperature(state) * log_prob - losses.clipped_double_q(q_values)
         return loss + self.action_cost(action), {"entropy": -log_prob.mean()}

@@ -52,7 +52,7 @@ def check_rates(name: str, schedule: Schedule, steps: int) -> None:
 
 
 def _rates(function: Callable[[Any], Any], steps: np.ndarray) -> list[float]:
-    """None, if they depend on a tracer, as in a sweep under `vmap`."""
+    """An empty list, if they depend on a tracer, as in a sweep under `vmap`."""
     with jax.ensure_compile_time_eval():
         rates = jax.vmap(function)(jnp.asarray(steps))
     return [] if isinstance(rates, jax.core.Tracer) else rates.tolist()
