@@ -44,7 +44,7 @@ def recorded_calls():
 
 def time_row(task):
     with recorded_calls() as calls:
-        run = jaxrl.train("ppo", task, seed=FIRST_SEED, progress=False)
+        run = jaxrl.train("ppo", task, preset=f"{task},quick", seed=FIRST_SEED, progress=False)
     seconds, evaluations, _ = map(sum, zip(*calls, strict=True))
     training = run.summary["train_seconds"]
     return f"| {task} | {evaluations} | {seconds:.2f} | {training:.1f} | {seconds / training:.1%} |"

@@ -11,7 +11,7 @@ from benchmarks.kept_runs import FIRST_SEED, as_flags, describe_scores, train_or
 from benchmarks.peers import hardware
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + 3)
-# FlashSAC's preset has these. SAC's has four times the steps for as many updates.
+# FlashSAC's preset has these. SAC's quick one has four times the steps for as many updates.
 PLAYGROUND = {"steps": 256_000, "num_envs": 32, "warmup_steps": 6400, "eval_every": 0}
 # task: (environment, settings)
 TASKS = {
@@ -27,6 +27,8 @@ TASKS = {
 
 def train(algorithm, task, seed, out):
     env, settings = TASKS[task]
+    if algorithm == "sac" and settings is PLAYGROUND:
+        settings = settings | {"preset": "playground:*,quick"}
     flags = as_flags(settings | {"seed": seed})
     return train_or_resume(out / f"{algorithm}-{task}-{seed}", algorithm, "--env", env, *flags)
 

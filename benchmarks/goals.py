@@ -21,7 +21,7 @@ TASKS = {
     "point": ("ddpg+her", None, "PointReach-v0", 5),
     "reacher": ("ddpg+her", None, "brax:goal_reacher", 5),
     "curiosity": ("ddpg+icm", "ddpg", "MountainCarContinuous-v0", 10),
-    "curriculum": ("td3+goalgan", "td3+goals", "PointUMaze-v0", 5),
+    "curriculum": ("ppo+goalgan", "ppo+goals", "PointWindingMaze-v0", 5),
     "push": ("ddpg+her", None, "gym:FetchPush-v4", 1),
 }
 

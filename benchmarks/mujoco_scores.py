@@ -16,9 +16,11 @@ from benchmarks.peers import hardware, run_worker
 EPISODES = 10
 # CleanRL reports the returns of training's last episodes; the other sources evaluate.
 LAST_TRAINING_STEPS = 50_000
+# The settings behind the learning curves that TD3's authors published, where they are not ours.
+TD3_PAPER = "--set hidden=400,300 --set batch_size=100 --set learning_rate=1e-3"
 # task: (flags, the published mean and standard deviation, or "sb3" for a run beside SB3's)
 TASKS = {
-    "td3/HalfCheetah": ("--steps 250k --num-seeds 3 --set eval_every=100k", None),
+    "td3/HalfCheetah": (f"--steps 300k --num-seeds 3 {TD3_PAPER}", (7697, 727)),
     "ppo/HalfCheetah": ("--num-seeds 3 --set eval_every=0", (1443, 46)),
     "ppo/Hopper": ("--num-seeds 3 --set eval_every=0", (2383, 272)),
     "sac/HalfCheetah": ("--steps 100k --set eval_every=0", "sb3"),

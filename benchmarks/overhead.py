@@ -11,7 +11,7 @@ from benchmarks.peers import hardware, run_worker
 TASKS = {
     "td3/Pendulum-v1": {"steps": 240_000, "replay_size": 1_000_000},
     "ppo/CartPole-v1": {"steps": 10_000_000},
-    "ppo/brax:hopper": {"steps": 3_000_000},
+    "ppo/brax:hopper": {"steps": 3_000_000, "preset": "brax:hopper,quick"},
     "td3/brax:inverted_pendulum": {"steps": 900_000},
 }
 

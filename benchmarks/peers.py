@@ -34,12 +34,15 @@ REQUIREMENTS = {
         "playground==0.2.0",
         "six",
     ],
+    # It passes arguments that later versions of these two no longer take.
+    "rliable": ["rliable==1.2.0", "arch<8", "pandas<3"],
 }
 ENVIRONMENT_OF = {
     "sb3": "sb3",
     "sbx": "sb3",
     "rejax": "jax-peers",
     "brax": "jax-peers",
+    "rliable": "rliable",
 }
 PACKAGES = {
     "jaxrl": ["jaxrl", "jax", "flax", "optax", "brax", "gymnax"],

@@ -31,7 +31,8 @@ GOALS = 20
 
 def timers(task, settings):
     """Functions that give the steps/s of PPO's preset, and of its collection alone."""
-    config, env = configure("ppo", task, None, settings)
+    preset = True if task == GO1_ID else f"{task},quick"
+    config, env = configure("ppo", task, None, settings | {"preset": preset})
     agent = config.agent
     loop = Loop(agent, env, config.run.num_envs)
     iterations = STEPS_PER_ROUND // loop.steps_per_iteration

@@ -31,17 +31,11 @@ TASKS = [
     "pqn/CartPole-v1",
     "flashsac/Pendulum-v1",
     "ddpg/MountainCarContinuous-v0",
-    "ppo/brax:inverted_pendulum",
     "td3/brax:inverted_pendulum",
     "ddpg/brax:inverted_pendulum",
-    "ppo/brax:reacher",
-    "ppo/brax:hopper",
-    "ppo/brax:ant",
     "ppo/gymnax:Breakout-MinAtar",
     "pqn/gymnax:Acrobot-v1",
     "pqn/gymnax:Breakout-MinAtar",
-    "ppo/playground:CartpoleBalance",
-    "ppo/playground:CheetahRun",
 ]
 
 

@@ -10,6 +10,7 @@ from benchmarks.kept_runs import FIRST_SEED
 from benchmarks.peers import HERE, print_machine, python_for
 from benchmarks.races import RACES
 from benchmarks.stopwatch import timed_rows, train_command
+from jaxrl.runs.presets import all_presets
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + 3)
 # A peer is stopped at so many times our median.
@@ -19,7 +20,10 @@ PATIENCE = 10
 def run(race, name, seed, limit=math.inf):
     """The `seconds` to the score, infinite if it is not reached, and the `curve` so far."""
     if name == "jaxrl":
-        command = train_command(race.algorithm, race.env, seed=seed, eval_every=race.eval_every)
+        quick = f"{race.env},quick"
+        preset = quick if quick in all_presets()[race.algorithm] else True
+        settings = {"seed": seed, "eval_every": race.eval_every, "preset": preset}
+        command = train_command(race.algorithm, race.env, **settings)
     else:
         library, settings = race.peers[name]
         script = HERE / "workers" / f"{'sb3' if library == 'sbx' else library}_race.py"

@@ -34,7 +34,15 @@ RESULTS = (
     PipelineResult,
 )
 # Users get these from functions, and do not build them.
-NOT_BUILT = jaxrl.Learner, jaxrl.Run, jaxrl.Sweep, jaxrl.Environment, jaxrl.Memory, *RESULTS
+NOT_BUILT = (
+    jaxrl.Learner,
+    jaxrl.Run,
+    jaxrl.Sweep,
+    jaxrl.Comparison,
+    jaxrl.Environment,
+    jaxrl.Memory,
+    *RESULTS,
+)
 # The library's layers call these across modules.
 INTERNAL = {
     "advance", "assert_action", "assert_obs", "check_spec", "clip", "create", "descend", "draw",

@@ -47,8 +47,11 @@ from .memory.replay import ReplayBuffer as ReplayBuffer
 from .networks.calls import call_network as call_network
 from .networks.calls import init_network as init_network
 from .ops.replicas import REPLICA_AXIS as REPLICA_AXIS
-from .runs.compare import plot as plot
+from .runs.benchmarks.start import benchmark as benchmark
+from .runs.comparison.result import Comparison as Comparison
+from .runs.comparison.result import compare as compare
 from .runs.loading import load as load
+from .runs.plot import plot as plot
 from .runs.policy import Policy as Policy
 from .runs.resume import resume as resume
 from .runs.run import Run as Run

@@ -2,6 +2,7 @@
 
 import click
 
+from jaxrl.cli.benchmark import benchmark, compare
 from jaxrl.cli.control import control, export
 from jaxrl.cli.listing import listing
 from jaxrl.cli.stored import evaluate, plot, render, replay
@@ -17,5 +18,8 @@ def command(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-for subcommand in (train, sweep, resume, evaluate, plot, render, replay, control, export, listing):
+for subcommand in (
+    train, sweep, benchmark, resume, evaluate, compare, plot, render, replay, control, export,
+    listing,
+):  # fmt: skip
     command.add_command(subcommand)

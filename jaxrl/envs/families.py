@@ -18,7 +18,7 @@ from jaxrl.envs.matrix_games import Coordination, MatchingPennies, MatrixGame, P
 from jaxrl.envs.particles.tasks import SpeakerListener, Spread, Tag
 from jaxrl.envs.plants.built_in import PLANTS, make_plant
 from jaxrl.envs.plants.plant import Reward
-from jaxrl.envs.points import PointReach, PointUMaze
+from jaxrl.envs.points import PointReach, PointUMaze, PointWindingMaze
 from jaxrl.envs.wrappers import unwrapped
 
 AnyEnv = Environment | HostEnv
@@ -31,6 +31,7 @@ BUILT_INS: dict[str, type[BuiltIn]] = {
     "Pendulum-v1": Pendulum,
     "PointReach-v0": PointReach,
     "PointUMaze-v0": PointUMaze,
+    "PointWindingMaze-v0": PointWindingMaze,
     "SpeakerListener-v0": SpeakerListener,
     "Spread-v0": Spread,
     "Tag-v0": Tag,

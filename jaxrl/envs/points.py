@@ -1,4 +1,4 @@
-"""A point that must reach a goal in a square: p <- p + 0.1 a."""
+"""A point that must reach a goal in a square: p <- p + stride * a."""
 
 from typing import Any, ClassVar
 
@@ -16,9 +16,14 @@ from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.canvas import BODY, GOAL, INK, Canvas
 from jaxrl.envs.goal_task import GoalState, GoalTask, goal_observations
 
-_STEP = 0.1
-# The middle line of a U around the origin, open at the top.
-_WALL = np.array([(-2, 3), (-2, -2), (2, -2), (2, 3)], np.float32)
+# Walls are the middle lines of `[wall, end, xy]` bars. This U lies around the origin.
+_U = np.array([[(-2, 3), (-2, -2)], [(-2, -2), (2, -2)], [(2, -2), (2, 3)]], np.float32)
+# Eight lanes from the bottom to the top, joined on the right and on the left in turn.
+_LANES = np.array(
+    [[(-10 * (-1) ** i, 2.5 * i - 7.5), (7.5 * (-1) ** i, 2.5 * i - 7.5)] for i in range(7)],
+    np.float32,
+)
+_NO_WALLS = np.zeros((0, 2, 2), np.float32)
 # More than a step, so that none passes through; within the tolerance, so that no goal is lost.
 _WALL_HALF_WIDTH = 0.25
 
@@ -30,11 +35,20 @@ def _spec(half_side: float, max_episode_steps: int) -> EnvSpec:
 
 class _Point(BuiltIn, GoalTask):
     half_side: ClassVar[float]
+    stride: ClassVar[float] = 0.1
     dt = 0.05
 
     def advance(self, world: jax.Array, action: jax.Array, params: Any) -> tuple[jax.Array, bool]:
-        moved = world + _STEP * jnp.clip(action, -1, 1)
-        return jnp.clip(moved, -self.half_side, self.half_side), False
+        wanted = world + self.stride * jnp.clip(action, -1, 1)
+        wanted = jnp.clip(wanted, -self.half_side, self.half_side)
+        walls = self._walls(params)
+        if not len(walls):
+            return wanted, False
+        # An axis at a time, so that the point slides along a wall.
+        for axis in range(2):
+            moved = world.at[axis].set(wanted[axis])
+            world = jnp.where(_is_in_wall(moved, walls), world, moved)
+        return world, False
 
     def look(self, world: jax.Array) -> tuple[jax.Array, jax.Array]:
         return world, world
@@ -43,10 +57,13 @@ class _Point(BuiltIn, GoalTask):
         edge = 1.05 * self.half_side
         canvas = Canvas(left=-edge, right=edge, bottom=-edge, top=edge, width=320)
         canvas.disc(tuple(state.goal), params.tolerance, GOAL)
-        if getattr(params, "wall", False):
-            canvas.line(list(map(tuple, _WALL)), 2 * _WALL_HALF_WIDTH, INK)
+        for wall in self._walls(params):
+            canvas.line(list(map(tuple, wall)), 2 * _WALL_HALF_WIDTH, INK)
         canvas.disc(tuple(state.world), 0.03 * self.half_side, BODY)
         return canvas.pixels()
+
+    def _walls(self, params: Any) -> np.ndarray:
+        return _NO_WALLS
 
     def _anywhere(self, key: Key, *count: int) -> jax.Array:
         side = self.half_side
@@ -91,20 +108,28 @@ class PointUMaze(_Point):
     def start(self, key: Key, params: PointUMazeParams) -> GoalState:
         return GoalState(jnp.zeros(2, jnp.float32), self._anywhere(key))
 
-    def advance(
-        self, world: jax.Array, action: jax.Array, params: PointUMazeParams
-    ) -> tuple[jax.Array, bool]:
-        wanted, _ = super().advance(world, action, params)
-        if not params.wall:
-            return wanted, False
-        # An axis at a time, so that the point slides along the wall.
-        for axis in range(2):
-            moved = world.at[axis].set(wanted[axis])
-            world = jnp.where(_is_in_wall(moved), world, moved)
-        return world, False
+    def _walls(self, params: PointUMazeParams) -> np.ndarray:
+        return _U if params.wall else _NO_WALLS
 
 
-def _is_in_wall(point: jax.Array) -> jax.Array:
-    low = np.minimum(_WALL[:-1], _WALL[1:]) - _WALL_HALF_WIDTH
-    high = np.maximum(_WALL[:-1], _WALL[1:]) + _WALL_HALF_WIDTH
-    return ((point[None] > low) & (point[None] < high)).all(axis=1).any()
+class PointWindingMaze(_Point):
+    """Get from a corner to anywhere, along a corridor that is seven times the square's side."""
+
+    half_side: ClassVar[float] = 10.0
+    stride: ClassVar[float] = 0.4
+    reward_elsewhere: ClassVar[float] = 0.0
+    ends_at_goal: ClassVar[bool] = True
+    spec = _spec(half_side, 500)
+    params = PointReachParams(tolerance=0.5)
+
+    def start(self, key: Key, params: PointReachParams) -> GoalState:
+        return GoalState(jnp.full(2, -9, jnp.float32), self._anywhere(key))
+
+    def _walls(self, params: PointReachParams) -> np.ndarray:
+        return _LANES
+
+
+def _is_in_wall(point: jax.Array, walls: np.ndarray) -> jax.Array:
+    low = walls.min(axis=1) - _WALL_HALF_WIDTH
+    high = walls.max(axis=1) + _WALL_HALF_WIDTH
+    return jnp.any(((point[None] > low) & (point[None] < high)).all(axis=1))

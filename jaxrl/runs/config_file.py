@@ -14,6 +14,7 @@ from jaxrl.core.text import read_text
 from jaxrl.core.values import read_literal, read_path
 from jaxrl.runs.stored_config import OBJECT
 
+SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 _MAX_DEPTH, _MAX_VALUES = 16, 10_000
 _TOO_DEEP = f"it is nested over {_MAX_DEPTH} levels deep"
 _TOO_MANY = f"it has over {_MAX_VALUES:,} values"
@@ -28,12 +29,7 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
     """
     path = read_path(path)
     path = path / "config.json" if path.is_dir() else path
-    parsers = {
-        ".toml": _parse_toml,
-        ".yaml": _parse_yaml,
-        ".yml": _parse_yaml,
-        ".json": _parse_json,
-    }
+    parsers = dict(zip(SUFFIXES, (_parse_toml, _parse_yaml, _parse_yaml, _parse_json), strict=True))
     try:
         text = read_text(path, most_megabytes=1)
         if path.suffix.lower() not in parsers:

@@ -15,12 +15,27 @@ from jaxrl.envs.families import full_id
 
 ENV_PREFIX = "env."
 ACCELERATOR = "accelerator"
+_INHERITS, _SHARED = "inherits", "shared"
 
 
 def all_presets() -> dict[str, dict[str, dict[str, Any]]]:
-    """The tuned settings by algorithm and task."""
+    """The tuned settings by algorithm and task, with all that they inherit."""
     text = resources.files(__package__).joinpath("presets.toml").read_text(encoding="utf-8")
-    return tomllib.loads(text)
+    tables = tomllib.loads(text)
+    return {
+        algorithm: {task: _with_inherited(tables, algorithm, task) for task in tasks}
+        for algorithm, tasks in tables.items()
+        if algorithm != _SHARED
+    }
+
+
+def _with_inherited(tables: dict[str, Any], algorithm: str, task: str) -> dict[str, Any]:
+    own = dict(tables[algorithm][task])
+    settings: dict[str, Any] = {}
+    for parent in own.pop(_INHERITS, []):
+        other, _, name = parent.rpartition("/")
+        settings |= _with_inherited(tables, other or algorithm, name)
+    return settings | own
 
 
 def preset(algorithm: str, env_id: str | None, settings: Mapping[str, Any] = {}) -> dict[str, Any]:

@@ -35,7 +35,7 @@ _FIXED = (
     "eval_randomized", "stacked_frames",
 )  # fmt: skip
 # They say how the environment is computed, and not what it is.
-_CHANGE_NO_TASK = (f"{ENV_PREFIX}workers", f"{ENV_PREFIX}kernel", f"{ENV_PREFIX}naconmax")
+CHANGE_NO_TASK = (f"{ENV_PREFIX}workers", f"{ENV_PREFIX}kernel", f"{ENV_PREFIX}naconmax")
 _START_ANEW = "start a new run with --init-from"
 
 
@@ -141,7 +141,7 @@ def _change(stored: Config, settings: dict[str, Any]) -> tuple[Config, dict[str,
     old, new = encode_config(stored), encode_config(config)
     changes = {name: value for name, value in new.items() if value != old.get(name)}
     for name in changes:
-        is_of_env = name.startswith(ENV_PREFIX) and name not in _CHANGE_NO_TASK
+        is_of_env = name.startswith(ENV_PREFIX) and name not in CHANGE_NO_TASK
         if is_of_env or name in (*_FIXED, *agent.network_settings):
             raise InputError(f"{name} cannot change within a run; {_START_ANEW}")
     is_new_plan = {"steps", *agent.halting_schedules} & changes.keys()

@@ -57,6 +57,25 @@ def test_the_way_out_of_the_maze_is_at_the_top(wall, legs, arrives):
     assert arrives or np.abs(steps.obs["achieved_goal"]).max() < 1.76
 
 
+@pytest.mark.parametrize(("lanes", "arrives"), [(8, True), (7, False)])
+def test_the_winding_maze_can_be_crossed_in_time_lane_by_lane(lanes, arrives):
+    env = jaxrl.make_env("PointWindingMaze-v0")
+    legs = [[((-1) ** i, 0)] * 48 + [(0, 2.5 / 0.4 / 7)] * 7 for i in range(lanes)]
+    actions = np.concatenate([*legs, [(0, 1)] * 7 * (8 - lanes) + [(1, 0)]], dtype=np.float32)
+    steps = walk(env, np.full(2, -9, np.float32), [-9.5, 8.5], actions)
+    assert steps.terminated.any() == arrives
+    assert len(actions) < env.spec.max_episode_steps
+    upwards = walk(env, np.full(2, -9, np.float32), [9.0, 9.0], np.tile(np.float32([0, 1]), (9, 1)))
+    assert upwards.obs["achieved_goal"][:, 1].max() < -7.5
+
+
+def test_a_random_walk_reaches_under_a_twentieth_of_the_winding_mazes_goals():
+    env = jaxrl.make_env("PointWindingMaze-v0")
+    steps = gather(small("ppo"), env, 1000, 500)[1]
+    is_reached = np.asarray(steps.terminated).any(axis=0)
+    assert 0 < is_reached.mean() < 0.05
+
+
 @pytest.mark.parametrize("env_id", ["BitFlip-v0", "PointReach-v0", "PointUMaze-v0"])
 def test_the_picture_shows_the_goal(env_id):
     env = jaxrl.make_env(env_id)

@@ -36,12 +36,14 @@ TINY = {
 REPLAY = {"replay_size": 32, "warmup_steps": 32}
 ROLLOUT = {"num_envs": 2, "update_every": 8, "epochs": 2, "normalize_reward": True}
 ATOMS = {"critic_atoms": 5, "value_min": -100, "value_max": 0}
+GAN = dict.fromkeys(["gan_generator_hidden", "gan_discriminator_hidden"], (4,))
 RUNS = {
     "sac-two-seeds": ("sac", "Pendulum-v1", REPLAY | {"num_seeds": 2}),
     "td3-distributional": ("td3", "Pendulum-v1", REPLAY | ATOMS),
     "dqn-gymnasium": ("dqn", "gym:CartPole-v1", REPLAY),
     "dqn-int64": ("dqn", BYTES, REPLAY),
     "ddpg-her-icm": ("ddpg+her+icm", "PointReach-v0", REPLAY | {"icm_hidden": (4,)}),
+    "td3-goalgan": ("td3+goalgan", "PointUMaze-v0", REPLAY | GAN),
     "maddpg": ("maddpg", "SpeakerListener-v0", REPLAY | {"update_every": 1}),
     "ppo-brax": ("ppo", "brax:inverted_pendulum", ROLLOUT),
     "ppo-playground": ("ppo", "playground:CartpoleBalance", ROLLOUT),

@@ -1,6 +1,4 @@
 import json
-import tomllib
-from importlib import resources
 
 import jax
 import numpy as np
@@ -12,13 +10,13 @@ import jaxrl
 from jaxrl.envs.families import env_ids
 from jaxrl.envs.host.gym import is_registered
 from jaxrl.envs.registry import env_settings
-from jaxrl.runs.presets import chosen_preset, preset
+from jaxrl.runs.presets import all_presets, chosen_preset, preset
 from jaxrl.runs.resolve import resolve
 from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
 from jaxrl.training.loop import Loop
 from tests.probes import SINGLE, task_for
 
-PRESETS = tomllib.loads(resources.files("jaxrl.runs").joinpath("presets.toml").read_text())
+PRESETS = all_presets()
 
 
 @pytest.mark.parametrize(
@@ -29,8 +27,11 @@ def test_every_preset_makes_a_loop(algorithm, env_id, monkeypatch):
         assert preset(algorithm, env_id.partition(",")[0]) != PRESETS[algorithm][env_id]
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     # The task lends its name only; a real one would take seconds to build.
-    settings, env_id = PRESETS[algorithm][env_id], env_id.partition(",")[0]
-    assert preset(algorithm, env_id.replace("*", "any"), settings) == settings
+    settings, key, env_id = PRESETS[algorithm][env_id], env_id, env_id.partition(",")[0]
+    if key.endswith(",quick"):
+        assert chosen_preset(key, algorithm, None, {}) == settings != preset(algorithm, env_id)
+    else:
+        assert preset(algorithm, env_id.replace("*", "any"), settings) == settings
     prefix, _, name = env_id.rpartition(":")
     assert name == "*" or env_id in env_ids(prefix) or (prefix == "gym" and is_registered(name))
     own = {name: value for name, value in settings.items() if not name.startswith("env.")}
@@ -42,6 +43,13 @@ def test_every_preset_makes_a_loop(algorithm, env_id, monkeypatch):
     assert Loop(config.agent, env, config.run.num_envs).warmup_steps < config.run.steps
     stored = encode_config(config)
     assert stored | own == stored
+
+
+def test_a_preset_inherits_from_its_own_algorithm_another_and_shared_parts():
+    hopper = PRESETS["ddpg"]["brax:hopper"]
+    assert (hopper["n_step"], hopper["learning_rate"], hopper["noise_scale"]) == (12, 1e-3, 0.2)
+    assert hopper.keys() == PRESETS["td3"]["brax:*"].keys() | {"critic_layer_norm"}
+    assert "shared" not in PRESETS
 
 
 def test_settings_beat_the_preset_which_beats_the_defaults():

@@ -25,6 +25,7 @@ GAIN = linear(np.arange(40) / 7)
 WRITERS = {
     "plot": (".png", lambda sweep, path: jaxrl.plot(sweep.run().path, path)),
     "Run.plot": (".svg", lambda sweep, path: sweep.run().plot(path)),
+    "Comparison.save": (".json", lambda sweep, path: jaxrl.compare(sweep.path).save(path)),
     "Sweep.plot": (".png", lambda sweep, path: sweep.plot(path)),
     "Recording.save": (
         ".gif",

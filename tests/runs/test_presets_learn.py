@@ -41,7 +41,8 @@ def test_the_preset_solves_its_task(algorithm, env_id, bar):
 
 
 def test_ppo_balances_braxs_pendulum():
-    run = jaxrl.train("ppo", "brax:inverted_pendulum", num_seeds=3, progress=False)
+    task = "brax:inverted_pendulum"
+    run = jaxrl.train("ppo", task, preset=f"{task},quick", num_seeds=3, progress=False)
     # A rare seed falls short; a motionless cart scores near 150.
     assert max(run.summary["eval_return"]) >= 950
     assert np.median(run.summary["eval_return"]) >= 700

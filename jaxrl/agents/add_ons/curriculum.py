@@ -21,13 +21,17 @@ class Archive(struct.PyTreeNode):
     goals: jax.Array
     count: jax.Array
 
+    def has_near(self, goal: jax.Array, spacing: ArrayLike) -> jax.Array:
+        """Says whether it holds a goal within `spacing` of this one."""
+        is_near = jnp.linalg.norm(self.goals - goal[None], axis=1) <= spacing
+        return jnp.any(is_near & (jnp.arange(len(self.goals)) < self.count))
+
     def extended(self, goals: jax.Array, is_wanted: jax.Array, spacing: ArrayLike) -> Self:
         """Adds, in turn, each wanted goal that is farther than `spacing` from all that it holds."""
 
         def add(archive: Self, row: tuple[jax.Array, jax.Array]) -> tuple[Self, None]:
             (goal, wanted), places = row, jnp.arange(len(self.goals))
-            is_near = jnp.linalg.norm(archive.goals - goal[None], axis=1) <= spacing
-            enters = wanted & ~(is_near & (places < archive.count)).any()
+            enters = wanted & ~archive.has_near(goal, spacing)
             is_its_place = enters & (places == archive.count % len(places))
             goals = select(is_its_place, goal[None], archive.goals)
             return archive.replace(goals=goals, count=archive.count + enters), None
@@ -35,9 +39,13 @@ class Archive(struct.PyTreeNode):
         return jax.lax.scan(add, self, (goals, is_wanted))[0]
 
     def draw(self, key: Key, otherwise: jax.Array) -> jax.Array:
-        """As many goals as `otherwise` has, which stands in while there are none."""
+        """As many goals as `otherwise` has, which stands in while there are none.
+
+        Half come from the newest quarter, which lies nearest to the frontier.
+        """
         held = jnp.minimum(self.count, len(self.goals))
-        rows = jax.random.randint(key, (len(otherwise),), 0, jnp.maximum(held, 1))
+        ages = jax.random.uniform(key, (len(otherwise),), jnp.float32) ** 2 * held
+        rows = (self.count - 1 - ages.astype(jnp.int32)) % len(self.goals)
         return jnp.where(held > 0, self.goals[rows], otherwise)
 
 

@@ -1,11 +1,11 @@
 """A curriculum of goals that the agent reaches sometimes, but not yet always."""
 
-import functools
 from typing import Any, ClassVar
 
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from jaxrl._platform.keys import fused
@@ -38,18 +38,33 @@ _ARCHIVE_SIZE = 1024
 _STREAM = 2**31 - 2
 # One episode gives a rate of 0 or 1, whatever the goal.
 _FEWEST_TRIES = 2
+# A generator that learns as fast as the discriminator runs from one mode to the next.
+_DISCRIMINATOR_RATE_FACTOR = 5
+_BAD_WEIGHT = 0.5
 
 
-def discriminator_loss(real: jax.Array, fake: jax.Array, is_good: jax.Array) -> jax.Array:
+def discriminator_loss(
+    good: jax.Array, bad: jax.Array, fake: jax.Array, bad_weight: ArrayLike
+) -> jax.Array:
     """Least squares, from `[batch]` scores: good goals go to 1, others and generated ones to -1."""
-    chex.assert_equal_shape([real, fake, is_good])
-    return jnp.mean((real - jnp.where(is_good, 1, -1)) ** 2) + jnp.mean((fake + 1) ** 2)
+    chex.assert_equal_shape([good, bad, fake])
+    return jnp.mean((good - 1) ** 2 + bad_weight * (bad + 1) ** 2 + (fake + 1) ** 2)
 
 
 def generator_loss(fake: jax.Array) -> jax.Array:
     """Takes the `[batch]` scores of generated goals to 0."""
     chex.assert_rank(fake, 1)
     return jnp.mean(fake**2)
+
+
+def inverse_density(goals: jax.Array, is_good: jax.Array, radius: ArrayLike) -> jax.Array:
+    """`[goal]` weights under which good `[goal, size]` goals count alike, crowded or not.
+
+    The goals come from the generator, so without them it would learn its own bias each round.
+    """
+    is_near = jnp.linalg.norm(goals[:, None] - goals[None], axis=2) <= radius
+    neighbours = (is_near & is_good[None]).sum(axis=1, dtype=jnp.float32)
+    return jnp.where(is_good, 1 / jnp.maximum(neighbours, 1), 0)
 
 
 class GoalGAN(GoalSource):
@@ -76,10 +91,12 @@ class GoalGAN(GoalSource):
         0.7, "Success rate below which a goal is of intermediate difficulty.", FRACTION
     )
     goal_spacing: float = traced(0.5, "Minimum distance between archived goals.", NON_NEGATIVE)
-    goal_noise: float = traced(0.0, "Sigma of the noise on generated goals.", NON_NEGATIVE)
+    goal_noise: float = traced(0.5, "Sigma of the noise on a round's goals.", NON_NEGATIVE)
     gan_steps: int = static(200, "Gradient steps of the GAN per round.", SIZE)
-    gan_batch_size: int = static(64, "Real goals per step of the GAN, and as many generated.", SIZE)
-    gan_learning_rate: float = traced(5e-4, "Learning rate of the GAN.", POSITIVE)
+    gan_batch_size: int = static(
+        64, "Good goals per step of the GAN, and as many of each other kind.", SIZE
+    )
+    gan_learning_rate: float = traced(5e-4, "Learning rate of the GAN's generator.", POSITIVE)
     gan_noise_size: int = static(4, "Size of the generator's noise input.", SIZE)
     gan_generator_hidden: tuple[int, ...] = static(
         (128, 128), "Hidden layer sizes of the generator.", SIZE
@@ -101,8 +118,8 @@ class GoalGAN(GoalSource):
         generator = self._generator(space).init(keys[0], jnp.zeros((1, self.gan_noise_size)))
         discriminator = self._discriminator.init(keys[1], jnp.zeros((1, space.size)))
         curriculum = Curriculum(
-            generator=self.init_learner(generator),
-            discriminator=self.init_learner(discriminator),
+            generator=Learner(generator, ()),
+            discriminator=Learner(discriminator, ()),
             archive=Archive(
                 jnp.zeros((_ARCHIVE_SIZE, space.size), jnp.float32), jnp.zeros((), jnp.int32)
             ),
@@ -171,26 +188,33 @@ class GoalGAN(GoalSource):
         return state.with_add_on(GoalGAN.name, curriculum)
 
     def _next_round(self, curriculum: Curriculum, space: Box, key: Key) -> Curriculum:
-        fit_key, new_key, old_key = jax.random.split(jax.random.fold_in(key, _STREAM), 3)
+        fit_key, new_key, old_key, noise_key = jax.random.split(jax.random.fold_in(key, _STREAM), 4)
         rate = curriculum.successes / jnp.maximum(curriculum.tries, 1)
         is_first = curriculum.round.number == 0
         is_judged = is_first | (curriculum.tries >= _FEWEST_TRIES)
         is_reached = is_judged & (rate > self.goal_min_success)
-        is_good = is_first | (is_reached & (rate < self.goal_max_success))
+        has_near = jax.vmap(curriculum.archive.has_near, (0, None))
+        # A quick learner takes a goal from never to always within a round, which leaves no rate in
+        # between. Such a goal is at the frontier all the same.
+        is_new = ~has_near(curriculum.goals, self.goal_spacing)
+        is_good = is_first | (is_reached & ((rate < self.goal_max_success) | is_new))
         networks = curriculum.generator, curriculum.discriminator
         fitted = self._fit(
-            networks, to_unit(space, curriculum.goals), is_good, is_judged, space, fit_key
+            networks, curriculum.goals, is_good, is_judged & ~is_good, space, fit_key
         )
         # With no good goal, the generator would only be driven away from all that it knows.
         generator, discriminator = select(is_good.any(), fitted, networks)
         archive = curriculum.archive.extended(curriculum.goals, is_reached, self.goal_spacing)
         new = self._propose(space, generator.params, new_key, len(curriculum.goals))
         old = archive.draw(old_key, otherwise=new[self.new_goals :])
+        goals = jnp.concatenate([new[: self.new_goals], old])
+        # Noise on the archive's goals too finds the frontier again, if the generator has lost it.
+        noise = jax.random.normal(noise_key, goals.shape, jnp.float32)
         return curriculum.replace(
             generator=generator,
             discriminator=discriminator,
             archive=archive,
-            goals=jnp.concatenate([new[: self.new_goals], old]),
+            goals=jnp.clip(goals + self.goal_noise * noise, *bounds(space)),
             tries=jnp.zeros_like(curriculum.tries),
             successes=jnp.zeros_like(curriculum.successes),
             good_share=is_good.sum(dtype=jnp.float32) / jnp.maximum(is_judged.sum(), 1),
@@ -202,39 +226,56 @@ class GoalGAN(GoalSource):
         networks: tuple[Learner, Learner],
         goals: jax.Array,
         is_good: jax.Array,
-        is_judged: jax.Array,
+        is_bad: jax.Array,
         space: Box,
         key: Key,
     ) -> tuple[Learner, Learner]:
         """All replicas have the same goals, labels and key."""
         size = self.gan_batch_size
-        minimize = functools.partial(self.minimize, step=None, learning_rate=self.gan_learning_rate)
-
-        def score(discriminator: PyTree, goals: jax.Array) -> jax.Array:
-            return jnp.asarray(self._discriminator.apply(discriminator, goals))[:, 0]
+        good_weights = inverse_density(goals, is_good, self.goal_spacing)
+        bad_weight = _BAD_WEIGHT * is_bad.any().astype(jnp.float32)
+        goals = to_unit(space, goals)
+        blur = to_unit(space, bounds(space)[0] + self.goal_spacing) + 1
+        # With momentum, the generator overshoots and collapses.
+        for_generator = optax.rmsprop(self.gan_learning_rate, 0.999, bias_correction=True)
+        for_discriminator = optax.chain(for_generator, optax.scale(_DISCRIMINATOR_RATE_FACTOR))
 
         def step(networks: tuple[Learner, Learner], key: Key) -> tuple[Any, None]:
             generator, discriminator = networks
-            row_key, noise_key = jax.random.split(key)
-            rows = jax.random.choice(row_key, len(goals), (size,), p=is_judged.astype(jnp.float32))
+            good_key, bad_key, noise_key, blur_key = jax.random.split(key, 4)
+            good = jax.random.choice(good_key, goals, (size,), p=good_weights)
+            bad = jax.random.choice(bad_key, goals, (size,), p=is_bad.astype(jnp.float32))
             fake = self._generate(space, generator.params, noise_key, size)
+            # Instance noise (Sønderby et al. 2017) gives a slope where the two sets do not overlap.
+            noise = blur[None] * jax.random.normal(blur_key, (3, *fake.shape), jnp.float32)
 
-            def discriminate(params: PyTree) -> tuple[jax.Array, Metrics]:
-                real_score = score(params, goals[rows])
-                return discriminator_loss(real_score, score(params, fake), is_good[rows]), {}
+            def discriminate(params: PyTree) -> jax.Array:
+                scores = self._score(params, jnp.stack([good, bad, fake]) + noise)
+                return discriminator_loss(scores[0], scores[1], scores[2], bad_weight)
 
-            discriminator, _ = minimize(discriminate, discriminator)
+            gradients = jax.grad(discriminate)(discriminator.params)
+            discriminator = discriminator.descend(gradients, for_discriminator)
 
-            def deceive(params: PyTree) -> tuple[jax.Array, Metrics]:
+            def deceive(params: PyTree) -> jax.Array:
                 generated = self._generate(space, params, noise_key, size)
-                return generator_loss(score(discriminator.params, generated)), {}
+                return generator_loss(self._score(discriminator.params, generated + noise[2]))
 
-            generator, _ = minimize(deceive, generator)
+            generator = generator.descend(jax.grad(deceive)(generator.params), for_generator)
             return (generator, discriminator), None
 
-        fitted: tuple[Learner, Learner]
-        fitted, _ = jax.lax.scan(step, networks, jax.random.split(key, self.gan_steps))
-        return fitted
+        # The labels change with each round, so the optimisers start anew.
+        generator, discriminator = (each.params for each in networks)
+        start = (
+            Learner(generator, for_generator.init(generator)),
+            Learner(discriminator, for_discriminator.init(discriminator)),
+        )
+        fitted, _ = jax.lax.scan(step, start, jax.random.split(key, self.gan_steps))
+        return Learner(fitted[0].params, ()), Learner(fitted[1].params, ())
+
+    def _score(self, discriminator: PyTree, goals: jax.Array) -> jax.Array:
+        """Maps `[..., size]` goals in the networks' units to `[...]`."""
+        scores = self._discriminator.apply(discriminator, goals.reshape(-1, goals.shape[-1]))
+        return jnp.asarray(scores).reshape(goals.shape[:-1])
 
     def _generator(self, space: Box) -> MLP:
         return MLP(self.gan_generator_hidden, space.size)
@@ -249,13 +290,9 @@ class GoalGAN(GoalSource):
         return jnp.asarray(self._generator(space).apply(generator, noise))
 
     def _propose(self, space: Box, generator: PyTree, key: Key, count: int) -> jax.Array:
-        generator_key, noise_key = jax.random.split(key)
         low, high = bounds(space)
-        goals = (
-            low + (self._generate(space, generator, generator_key, count) + 1) * (high - low) / 2
-        )
-        noise = jax.random.normal(noise_key, goals.shape, jnp.float32)
-        return jnp.clip(goals + self.goal_noise * noise, low, high)
+        goals = low + (self._generate(space, generator, key, count) + 1) * (high - low) / 2
+        return jnp.clip(goals, low, high)
 
 
 def with_goalgan(agent: AnyAgent, **settings: Any) -> AnyAgent:

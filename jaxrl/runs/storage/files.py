@@ -152,14 +152,14 @@ def _check_place(path: str | Path) -> Path:
     for spelling in (Path(os.path.normpath(place.absolute())), _resolved(place)):
         for part in (spelling, *spelling.parents):
             # Some file systems ignore case.
-            if part.name.lower() in _RESERVED and (kind := _kind_of(part.parent)):
+            if part.name.lower() in _RESERVED and (kind := kind_of(part.parent)):
                 raise InputError(
                     f"{part.name} belongs to the {kind} in {part.parent}; choose another name"
                 )
     return place
 
 
-def _kind_of(folder: Path) -> str | None:
+def kind_of(folder: Path) -> str | None:
     """Whether a folder holds a "run" or a "sweep". Other programs write a manifest.json too."""
     for name, kind in _MARKERS.items():
         with contextlib.suppress(InputError):

@@ -15,14 +15,16 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_AXES = {"steps": "environment steps", "seconds": "wall-clock seconds, without compilation"}
+X_AXES = {"steps": "environment steps", "seconds": "wall-clock seconds, without compilation"}
 _QUANTITIES = {"eval_return": "evaluation return", "episode_return": "training return"}
 _SUCCESS_BESIDE = {"eval_return": "eval_success_rate", "episode_return": "success_rate"}
 _MAX_POINTS, _MAX_MARKERS, _MAX_INNER_LEGEND = 500, 30, 4
 _MAX_AGENT_PANELS, _DASHES = 6, ("-", "--", ":")
 
 
-class _Curve(NamedTuple):
+class Curve(NamedTuple):
+    """One metric of an experiment, and how it is drawn."""
+
     experiment: Experiment
     metric: str
     label: str
@@ -68,37 +70,47 @@ def draw(
     if len(curves) > 1:
         _add_legend(figure, lines, [curve.label for curve in curves])
     panels[0].set_title(shortened(title), **AS_TYPED)
-    panels[-1].set(xlabel=_AXES[x], xlim=(0, None))
+    panels[-1].set(xlabel=X_AXES[x], xlim=(0, None))
     if path is not None:
         save(figure, path)
     return figure
 
 
-def _draw_panel(axes: "Axes", quantity: str, curves: list[_Curve], x: str) -> list[Any]:
-    from matplotlib.ticker import EngFormatter
-
+def _draw_panel(axes: "Axes", quantity: str, curves: list[Curve], x: str) -> list[Any]:
     has_seeds = any(len(curve.experiment.seeds) > 1 for curve in curves)
     axes.set_ylabel(
         shortened(quantity) + "\n(interquartile mean, 95% interval)" * has_seeds, **AS_TYPED
     )
+    tidy(axes, x)
+    return [draw_curve(axes, curve, x) for curve in curves]
+
+
+def tidy(axes: "Axes", x: str) -> None:
+    """Gives a panel its grid and frame, and steps their short form."""
+    from matplotlib.ticker import EngFormatter
+
     if x == "steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)
-    return [_draw_curve(axes, curve, x) for curve in curves]
 
 
-def _describe(experiments: list[Experiment], metric: str | None) -> tuple[str, str, list[_Curve]]:
+def line_style(index: int) -> tuple[str, str]:
+    """The colour and the dashes of an experiment."""
+    return f"C{index % 10}", _DASHES[index // 10 % 3]
+
+
+def _describe(experiments: list[Experiment], metric: str | None) -> tuple[str, str, list[Curve]]:
     (only,) = experiments
     title = f"{only.title}, {only.count_seeds()}"
     if metric:
-        return title, metric, [_Curve(only, metric, metric, "C0")]
-    training = _Curve(only, "episode_return", "training, with exploration", "tab:gray")
-    evaluation = _Curve(only, "eval_return", "evaluation, deterministic", "C0")
+        return title, metric, [Curve(only, metric, metric, "C0")]
+    training = Curve(only, "episode_return", "training, with exploration", "tab:gray")
+    evaluation = Curve(only, "eval_return", "evaluation, deterministic", "C0")
     return title, "episode return", [training, evaluation]
 
 
-def _compare(experiments: list[Experiment], metric: str | None) -> tuple[str, str, list[_Curve]]:
+def _compare(experiments: list[Experiment], metric: str | None) -> tuple[str, str, list[Curve]]:
     title = ", ".join(dict.fromkeys(each.env_id or "custom" for each in experiments))
     if metric is None:
         # One evaluation makes no curve.
@@ -109,13 +121,12 @@ def _compare(experiments: list[Experiment], metric: str | None) -> tuple[str, st
         metric = "eval_return" if min(longest) > 1 else "episode_return"
     curves = []
     for index, (name, each) in enumerate(zip(names(experiments), experiments, strict=True)):
-        colour, dashes = f"C{index % 10}", _DASHES[index // 10 % 3]
         label = f"{shortened(name)}, {each.count_seeds()}"
-        curves.append(_Curve(each, metric, label, colour, dashes))
+        curves.append(Curve(each, metric, label, *line_style(index)))
     return title, _QUANTITIES.get(metric, metric), curves
 
 
-def _of_agents(runs: Sequence[History], curves: list[_Curve]) -> list[tuple[str, list[_Curve]]]:
+def _of_agents(runs: Sequence[History], curves: list[Curve]) -> list[tuple[str, list[Curve]]]:
     """Labelled panels: one with all agents of a single experiment, or else one for each agent."""
     last = curves[-1]
     shared = [
@@ -131,13 +142,13 @@ def _of_agents(runs: Sequence[History], curves: list[_Curve]) -> list[tuple[str,
         ]
     # Agents with a shared reward have one curve, so the dashes differ too.
     own = [
-        _Curve(last.experiment, name, agents[name], f"C{index % 10}", _DASHES[index % 3])
+        Curve(last.experiment, name, agents[name], f"C{index % 10}", _DASHES[index % 3])
         for index, name in enumerate(shared)
     ]
     return [("evaluation return by agent", own)] if own else []
 
 
-def _draw_curve(axes: "Axes", curve: _Curve, x: str) -> Any:
+def draw_curve(axes: "Axes", curve: Curve, x: str) -> Any:
     """Seeds may have their points at different places, so each is read off between its own."""
     series = curve.experiment.series(curve.metric, x)
     grid = np.unique(np.concatenate([[], *(places for places, _ in series)]))

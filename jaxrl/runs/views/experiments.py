@@ -12,7 +12,7 @@ from jaxrl.core.text import as_typed
 from jaxrl.runs.config import describe
 
 # Runs that differ in these alone are more seeds of one experiment.
-_INCIDENTAL = (
+INCIDENTAL = (
     "seed", "num_seeds", "checkpoint_every", "keep_checkpoints", "checkpoint_replay",
     "wandb_project", "devices", "import_path",
 )  # fmt: skip
@@ -112,7 +112,7 @@ def _differences(experiment: Experiment, experiments: Sequence[Experiment]) -> s
 
 
 def _essence(config: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in config.items() if name not in _INCIDENTAL}
+    return {name: value for name, value in config.items() if name not in INCIDENTAL}
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrl.core.text import aligned, as_typed
 from jaxrl.runs.stored_config import OBJECT
+from jaxrl.runs.views.curves import tidy
 from jaxrl.runs.views.drawing import AS_TYPED, check_picture, save, shortened
 from jaxrl.runs.views.html import as_block, as_picture, as_table, escaped
 
@@ -55,8 +56,7 @@ def draw(title: str, ranking: Ranking, swept: Sequence[str], path: str | Path | 
     panels[0].set_ylabel("score")
     above.suptitle(shortened(f"{title}, {len(ranking[0]['seeds'])} seed(s)"), **AS_TYPED)
     for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.3)
+        tidy(axes, "")
     if path is not None:
         save(figure, path)
     return figure

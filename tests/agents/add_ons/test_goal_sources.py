@@ -6,7 +6,7 @@ from scipy import stats
 
 import jaxrl
 from jaxrl.agents.add_ons.curriculum import Archive, Round
-from jaxrl.agents.add_ons.goal_gan import discriminator_loss, generator_loss
+from jaxrl.agents.add_ons.goal_gan import discriminator_loss, generator_loss, inverse_density
 from tests.probes import KEY, flat, gather, small
 
 MAZE = jaxrl.make_env("PointUMaze-v0", max_episode_steps=1)
@@ -33,9 +33,14 @@ def test_without_a_list_and_in_a_curriculums_first_round_goals_are_uniform(with_
 
 
 def test_the_gans_losses():
-    real, fake = jnp.array([0.5, 0.5]), jnp.array([0.0, 1.0])
-    assert discriminator_loss(real, fake, jnp.array([True, False])) == (0.25 + 2.25) / 2 + 2.5
+    good, bad, fake = jnp.array([[0.5, 0.5], [0.5, -1.0], [0.0, 1.0]])
+    assert discriminator_loss(good, bad, fake, 0.5) == 0.25 + 0.5 * 2.25 / 2 + 2.5
     assert generator_loss(fake) == 0.5
+
+
+def test_a_crowd_of_good_goals_weighs_as_much_as_a_lone_one():
+    goals, is_good = jnp.array([[0.0], [0.1], [0.2], [5]]), jnp.array([1, 1, 0, 1], bool)
+    assert inverse_density(goals, is_good, 0.5).tolist() == [0.5, 0.5, 0, 1]
 
 
 def test_the_archive_keeps_its_goals_apart_and_drops_the_oldest():
@@ -46,6 +51,8 @@ def test_the_archive_keeps_its_goals_apart_and_drops_the_oldest():
     assert set(archive.draw(KEY, jnp.zeros((50, 1))).ravel().tolist()) == {0.25, 1}
     archive = archive.extended(jnp.array([[2.0], [3.0]]), jnp.ones(2, bool), 0.5)
     assert archive.goals.tolist() == [[3], [1], [2]]
+    newest = archive.draw(KEY, jnp.zeros((4000, 1))) == 3
+    assert newest.mean() == pytest.approx((1 / 3) ** 0.5, abs=0.03)
 
 
 def last_steps(goals, success, achieved=None):
@@ -64,11 +71,12 @@ def curriculum():
     return agent, agent.init(KEY, MAZE.spec), jax.jit(agent.observe)
 
 
-def after_a_round(curriculum, successes_at):
+def after_a_round(curriculum, successes_at, is_archived=lambda x, y: x < 0):
     """In the second round, on a grid of goals."""
     agent, state, observe = curriculum
     goals = np.stack(np.meshgrid(*[np.arange(-3.5, 4, dtype=np.float32)] * 2), -1).reshape(-1, 2)
     own = state.add_ons["goalgan"].replace(goals=goals, round=Round(jnp.int32(1), jnp.int32(0)))
+    own = own.replace(archive=own.archive.extended(goals, is_archived(*goals.T), 0.5))
     success = np.arange(10)[:, None] < successes_at(*goals.T)
     state = observe(state.with_add_on("goalgan", own), last_steps(goals, success))
     return state.add_ons["goalgan"], np.asarray(agent.current_goals(state))
@@ -92,6 +100,33 @@ def test_the_next_goals_lie_where_success_was_middling(curriculum):
     assert own.archive.count == 48
     assert not ((goals[60:, 0] > 0) & (goals[60:, 1] < 0)).any()
     assert (own.round.number, own.round.steps, own.tries.sum()) == (2, 0, 0)
+
+
+@pytest.mark.slow
+def test_a_goal_that_is_reached_for_the_first_time_is_good_too(curriculum):
+    own, goals = after_a_round(curriculum, lambda x, y: 10 * (x < 2))
+    assert own.good_share == 0.25
+    assert (abs(goals[:60, 0] - 1) < 1.5).mean() > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("full_compiler")
+def test_the_generator_follows_a_growing_ring_all_around():
+    sizes = dict.fromkeys(SIZES, (64, 64))
+    agent = jaxrl.with_goalgan(small("td3"), goals_every=3000, **sizes)
+    state, observe = agent.init(KEY, MAZE.spec), jax.jit(agent.observe)
+    visited = np.random.default_rng(0).normal(0, 0.5, (10, 300, 2)).astype(np.float32)
+    state = observe(state, last_steps(np.zeros(2, np.float32), np.zeros((10, 300), bool), visited))
+    for radius in np.arange(0.7, 4.1, 0.2):
+        goals = np.asarray(agent.current_goals(state))
+        beyond = np.linalg.norm(goals, axis=1) - radius
+        successes = np.select([beyond < -0.5, beyond < 0.5], [10, 5])
+        state = observe(state, last_steps(goals, np.arange(10)[:, None] < successes))
+    on_ring = goals[:200][abs(beyond[:200]) < 0.5]
+    sectors, _ = np.histogram(np.arctan2(*on_ring.T), 8, (-np.pi, np.pi))
+    # A quarter of uniform goals would lie on it.
+    assert len(on_ring) > 90
+    assert sectors.min() > 0
 
 
 @pytest.mark.slow

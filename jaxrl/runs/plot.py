@@ -35,10 +35,10 @@ def plot(
         x: Environment steps, or wall-clock seconds without compilation.
     """
     runs = [runs] if isinstance(runs, Run | str | Path) else runs
-    return draw([_history(run) for run in runs], path, metric=metric, x=x)
+    return draw([read_history(run) for run in runs], path, metric=metric, x=x)
 
 
-def _history(run: Run | str | Path) -> History:
+def read_history(run: Run | str | Path) -> History:
     """A folder needs neither a checkpoint nor the user's modules."""
     if isinstance(run, Run):
         return History(run.path, run.config, run.metrics, run.summary["diverged_seeds"])

@@ -1,0 +1,1 @@
+"""Benchmarks: several algorithms on several tasks, as a tree of run folders."""

@@ -1,0 +1,1 @@
+"""Comparisons of finished runs: tables, aggregates over tasks, and their pictures."""

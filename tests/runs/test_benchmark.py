@@ -1,0 +1,188 @@
+import json
+import re
+import subprocess
+import sys
+import time
+import warnings
+
+import filelock
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxrl
+from jaxrl.cli.main import main
+from jaxrl.envs.families import env_ids
+from jaxrl.envs.suites import SUITES
+from jaxrl.runs.benchmarks import start
+from jaxrl.runs.benchmarks.cell import Cell, folder_name
+from jaxrl.runs.benchmarks.plan import read_request
+from tests.probes import small
+from tests.runs.tools import StopHereError, assert_same_run, contents, stop_at, train
+
+TINY = {"hidden": 16, "batch_size": 16, "update_every": 16, "epochs": 2, "preset": False}
+BRIEF = {"steps": 64, "eval_episodes": 3, "devices": 1, "progress": False}
+
+
+@pytest.fixture(autouse=True)
+def _keep_programs_and_draw_nothing(monkeypatch):
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    monkeypatch.setattr(jaxrl.Comparison, "save", lambda *_: None)
+
+
+def test_the_suites_are_their_libraries_tasks():
+    from mujoco_playground import dm_control_suite
+
+    others = {"brax:fast", "brax:goal_ant", "brax:goal_reacher"}
+    assert set(SUITES["brax"]) == set(env_ids("brax")) - others
+    assert set(SUITES["minatar"]) == {x for x in env_ids("gymnax") if "MinAtar" in x}
+    control = dm_control_suite.ALL_ENVS
+    assert set(SUITES["dm_control"]) == {f"playground:{name}" for name in control}
+    request = read_request(" ppo, td3,", ["minatar,Hopper-v5", "gym:Hopper-v5"], None, {})
+    assert [*request.algorithms, *request.envs] == [
+        "ppo",
+        "td3",
+        *SUITES["minatar"],
+        "gym:Hopper-v5",
+    ]
+
+
+def test_any_name_gets_a_folder_of_its_own():
+    names = ["a b", "a-b", "a/b", "..", "../..", "", "x" * 300, "x" * 301, "\udcff"]
+    folders = list(map(folder_name, names))
+    assert len(set(folders)) == len(names)
+    assert all(0 < len(x) < 60 and "/" not in x and x[0] not in ".-" for x in folders)
+    assert folder_name("brax:ant") == "brax-ant"
+
+
+def test_only_the_missing_seeds_are_planned(tmp_path):
+    cell = Cell(tmp_path, "task", "name", "ppo", "Pendulum-v1", {})
+    for seed, count, files in (
+        (2, 2, ["config", "summary"]),
+        (5, 1, ["config"]),
+        (20, 1, ["config"]),
+    ):
+        (tmp_path / f"seed-{seed}").mkdir()
+        for file in files:
+            content = json.dumps({"seed": seed, "num_seeds": count})
+            (tmp_path / f"seed-{seed}" / f"{file}.json").write_text(content)
+    assert list(map(list, cell.unfinished(range(10), 3))) == [[5], [0, 1], [4], [6, 7, 8], [9]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("ppo,td4 --env Pendulum-v1", "did you mean td3"),
+        ("ppo --env Pendulum-v1,dm-control", "the suites are brax, dm_control"),
+        ("ppo --env py:no_such_module:Env", "no_such_module"),
+        ("ppo,td3 --env Pendulum-v1 --set tau=0.1", "PPO.*'tau'"),
+        ("ppo --env Pendulum-v1,CartPole-v1 --set env.max_torque=1", "max_torque"),
+        ("ppo --env Pendulum-v1 --set preset=nothing", "ppo preset"),
+        ("ppo --env Pendulum-v1 --seconds 0", "seconds must be above 0"),
+        ("ppo --env Pendulum-v1 --num-seeds many", "num_seeds"),
+        ("ppo,none.toml --env Pendulum-v1", "cannot read the config"),
+        ("ppo,PPO --env Pendulum-v1", "two algorithms are called"),
+        ("ppo", "name an environment"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(arguments, cause, tmp_path, capsys):
+    assert main(["benchmark", *arguments.split(), "--out", str(tmp_path / "out")]) == 2
+    assert re.search(cause, capsys.readouterr().err)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_it_survives_a_failure_goes_on_and_skips_what_is_done(tmp_path, monkeypatch):
+    out, mine = tmp_path / "out", small("ppo", optimizer=optax.sgd)
+    algorithms = {"dqn": "dqn", "my $PPO$": mine}
+    envs = {"mine": jaxrl.make_env("Pendulum-v1", max_episode_steps=9)}
+
+    def run(**changes):
+        with pytest.warns(UserWarning, match="dqn on mine, seed.* failed: DQN needs Discrete"):
+            return jaxrl.benchmark(algorithms, envs, out=out, **BRIEF | changes)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(start, "train", lambda *x, **y: jaxrl.train(*x, callback=stop_at(32), **y))
+        with pytest.warns(UserWarning, match="failed: StopHereError"):
+            assert run().rows == []
+    folder = out / "mine" / folder_name("my $PPO$") / "seed-0"
+    assert StopHereError.__name__ in (folder / "failure.txt").read_text()
+
+    found = run()
+    assert_same_run(folder, train(mine, envs["mine"], out=tmp_path / "whole", **BRIEF).path)
+    assert [each["reason"][:11] for each in found.missing] == ["failed: DQN"]
+
+    before = contents(folder)
+    found = run(num_seeds=2, steps="64")
+    assert contents(folder) == before
+    assert [(x["task"], x["algorithm"], x["seeds"]) for x in found.rows] == [
+        ("mine", "my $PPO$", 2)
+    ]
+
+    with pytest.raises(jaxrl.InputError, match=r"begun with steps=64, .* with steps=128"):
+        jaxrl.benchmark(algorithms, envs, out=out, **BRIEF | {"steps": 128})
+    algorithms["my $PPO$"] = mine.replace(gamma=0.5)
+    with pytest.raises(jaxrl.InputError, match=r"begun with gamma=0\.99"):
+        jaxrl.benchmark(algorithms, envs, out=out, **BRIEF)
+
+
+def test_a_run_is_tried_once_by_all_processes_and_last_after_a_crash(tmp_path, monkeypatch):
+    tried = []
+
+    def run(fault):
+        def fail(*_, seed, **__):
+            tried.append(seed)
+            fault(seed)
+
+        monkeypatch.setattr(start, "train", fail)
+        with warnings.catch_warnings(action="ignore"):
+            jaxrl.benchmark("ppo", "Pendulum-v1", out=tmp_path, num_seeds=3, seeds_per_run=1)
+
+    with pytest.raises(SystemExit):
+        run(sys.exit)
+    with filelock.FileLock(tmp_path / "Pendulum-v1/ppo/seed-0/.claim"):
+        # Another process starts while this one is at its first run.
+        run(lambda _: run(lambda _: 1 / 0))
+    assert tried == [0, 1, 2]
+    for seed in (1, 2):
+        (tmp_path / f"Pendulum-v1/ppo/seed-{seed}/.attempt").unlink()
+    run(lambda _: 1 / 0)
+    assert tried[3:] == [1, 2, 0]
+
+
+def test_steps_are_extrapolated_at_the_pace_after_the_warm_up():
+    steps, seconds = np.array([10_000, 10_400, 10_900]), np.array([1.0, 5, 10])
+    assert start.extrapolate(steps, seconds, 100) == 19_900
+
+
+@pytest.mark.slow
+def test_a_budget_in_seconds_sets_the_steps_and_schedules_of_all_seeds(tmp_path):
+    settings = TINY | {"seconds": 1, "num_seeds": 2, "eval_episodes": 3, "progress": False}
+    found = jaxrl.benchmark("ppo", "Pendulum-v1", out=tmp_path, **settings)
+    first, second = (jaxrl.load(path).config for path in sorted(tmp_path.glob("*/ppo/seed-*")))
+    fitted = json.loads((tmp_path / "Pendulum-v1/ppo/cell.json").read_text())["steps"]
+    assert (first["steps"], first["schedule_steps"], first["max_seconds"]) == (fitted, fitted, 1)
+    assert second == first | {"seed": 1}
+    assert [row["seeds"] for row in found.rows] == [2]
+
+
+@pytest.mark.slow
+def test_two_processes_share_a_folder_and_one_is_killed(tmp_path):
+    (tmp_path / "tiny.json").write_text(json.dumps(TINY | {"algorithm": "ppo", "eval_episodes": 3}))
+    arguments = ["benchmark", str(tmp_path / "tiny.json"), "--env", "Pendulum-v1", "--steps", "64"]
+    arguments += ["--num-seeds", "3", "--seeds-per-run", "1", "--out", str(tmp_path)]
+    command, cell = [sys.executable, "-m", "jaxrl", *arguments], tmp_path / "Pendulum-v1" / "tiny"
+    victim, survivor = (subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in "ab")
+    while not all((cell / f"seed-{seed}/config.json").exists() for seed in (0, 1)):
+        assert victim.poll() is survivor.poll() is None
+        time.sleep(0.01)
+    victim.kill()
+    claims = "".join(child.communicate()[1] for child in (victim, survivor))
+    assert [claims.count(f"Pendulum-v1, seed {seed}") for seed in range(3)] == [1, 1, 1]
+    assert survivor.returncode == 0
+    assert "unfinished" in (tmp_path / "results/results.md").read_text()
+
+    assert main(arguments) == 0
+    found = jaxrl.compare(tmp_path)
+    assert (found.algorithms, found.rows[0]["seeds"], found.missing) == (["tiny"], 3, [])
