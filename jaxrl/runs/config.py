@@ -44,6 +44,9 @@ class RunSettings(Settings):
     seed: int = static(0, "The first random seed.", SEED)
     num_seeds: int = static(1, "Independent runs, with consecutive seeds.", SIZE)
     num_envs: int = static(1, "Parallel environments per seed.", SIZE)
+    train_episode_steps: int | None = static(
+        None, "Truncates training episodes after this many actions, but not evaluations.", SIZE
+    )
     devices: int | None = static(
         None, "Devices to shard the seeds over, or with one seed, for data parallelism.", SIZE
     )

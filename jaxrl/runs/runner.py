@@ -432,7 +432,7 @@ def _make_trainer(
     is_watched: bool,
 ) -> Trainer:
     settings = config.run
-    loop = Loop(config.agent, env, settings.num_envs)
+    loop = Loop(config.agent, env, settings.num_envs, settings.train_episode_steps)
     is_host = isinstance(env, HostEnv)
     # What may end the run, or is drawn at each evaluation, cannot wait.
     is_prompt = is_watched or settings.stop_at_return is not None or config.agent.chooses_goals

@@ -12,10 +12,13 @@ from jax.typing import ArrayLike
 from jaxrl._platform import lapack
 from jaxrl._platform.keys import fused, key_for, standard
 from jaxrl.agents.base import Agent
+from jaxrl.core.errors import InputError
 from jaxrl.core.types import TD_ERROR, Key, Metrics, PyTree, Transition, has_row_errors
+from jaxrl.envs.checked import time_limit
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.goal_rules import check_takes_goals
 from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.wrappers import TimeLimit
 from jaxrl.memory.base import Memory
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import without_seed_axis
@@ -46,10 +49,13 @@ class Loop:
 
     The constructor reads the agent's static settings only. The methods take the agent again,
     as a pytree, so that one compilation serves all values of its traced settings. Under the axis
-    of `ops.replicas`, they are those of one replica of a data-parallel run.
+    of `ops.replicas`, they are those of one replica of a data-parallel run. With
+    `episode_steps`, it truncates its episodes sooner than `env` does.
     """
 
-    def __init__(self, agent: Agent[Any], env: AnyEnv, num_envs: int) -> None:
+    def __init__(
+        self, agent: Agent[Any], env: AnyEnv, num_envs: int, episode_steps: int | None = None
+    ) -> None:
         agent.check_spec(env.spec)
         agent.check_sizes(num_envs)
         if agent.chooses_goals:
@@ -57,11 +63,7 @@ class Loop:
         lapack.prevent_hangs()
         self.env = env
         self.num_envs = num_envs
-        self.collector: Any = (
-            HostCollector(env.spec, num_envs)
-            if isinstance(env, HostEnv)
-            else Collector(env, num_envs)
-        )
+        self.collector: Any = _make_collector(env, num_envs, episode_steps)
         self.steps_per_iteration = num_envs * agent.update_every
         self.has_replay = agent.make_memory(env).replays
         self.warmup_steps, self.updates_per_iteration = agent.update_schedule()
@@ -224,6 +226,18 @@ def run_key(key: Key) -> Key:
 def update_keys(learn_key: Key, index: ArrayLike) -> Key:
     """The two keys of an iteration's `index`-th update: for sampling, and for the agent."""
     return jax.random.split(jax.random.fold_in(learn_key, index))
+
+
+def _make_collector(
+    env: AnyEnv, num_envs: int, episode_steps: int | None
+) -> Collector | HostCollector:
+    if isinstance(env, HostEnv):
+        if episode_steps:
+            raise InputError("train_episode_steps needs a pure-JAX environment; set it to none")
+        return HostCollector(env.spec, num_envs)
+    if episode_steps and episode_steps < time_limit(env):
+        return Collector(TimeLimit(env, episode_steps), num_envs)
+    return Collector(env, num_envs)
 
 
 def _sums_of(metrics: Metrics, memory: Memory, memory_state: PyTree) -> MetricSums:

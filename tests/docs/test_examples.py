@@ -76,6 +76,7 @@ def shortened(name, *arguments):
     """Later flags win, so the page's own are still read."""
     flags = {
         "train": ONE_ITERATION,
+        "benchmark": ONE_ITERATION,
         "sweep": ONE_ITERATION + " --samples 2" * ("--samples" in arguments),
         "control": " ".join(f"--set {x}={value}" for x, value in SMALL_PIPELINE.items()),
     }

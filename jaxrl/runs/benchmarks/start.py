@@ -145,7 +145,7 @@ class _Job:
 
     def _start(self, *, progress: bool) -> None:
         cell = self.cell
-        settings = dict(cell.settings, seed=self.seeds.start, num_seeds=len(self.seeds))
+        settings = cell.settings | {"seed": self.seeds.start, "num_seeds": len(self.seeds)}
         with cell.editing_record() as record:
             seconds = record["asked"].get("max_seconds")
             if seconds and "steps" not in settings:
@@ -168,8 +168,8 @@ class _Job:
 
 def _steps_within(seconds: float, cell: Cell, settings: dict[str, Any]) -> int:
     """From a pilot run, so that schedules end as the time does."""
-    brief = dict(settings, steps=_ENDLESS, max_seconds=_PILOT_SHARE * seconds, stop_at_return=None)
-    brief.update(eval_every=0, eval_episodes=1, wandb_project=None)
+    brief = settings | {"steps": _ENDLESS, "max_seconds": _PILOT_SHARE * seconds}
+    brief.update(stop_at_return=None, eval_every=0, eval_episodes=1, wandb_project=None)
     pilot = train(cell.algorithm, cell.env, progress=False, **brief)
     speeds = pilot.metrics["steps_per_second"][0] / len(pilot.seeds)
     is_timed = np.isfinite(speeds)
