@@ -111,4 +111,8 @@ def _by_task(algorithm: str) -> dict[str, dict[str, Any]]:
     for count in range(len(add_ons), -1, -1):
         for chosen in itertools.combinations(add_ons, count):
             found = presets.get("+".join((base, *chosen)), {}) | found
+    if "icm" in add_ons:
+        # It predicts single steps.
+        for settings in found.values():
+            settings.pop("n_step", None)
     return found

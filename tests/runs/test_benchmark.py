@@ -122,6 +122,9 @@ def test_it_survives_a_failure_goes_on_and_skips_what_is_done(tmp_path, monkeypa
 
     with pytest.raises(jaxrl.InputError, match=r"begun with steps=64, .* with steps=128"):
         jaxrl.benchmark(algorithms, envs, out=out, **BRIEF | {"steps": 128})
+    heavier = {"mine": jaxrl.make_env("Pendulum-v1", max_episode_steps=9, mass=2)}
+    with pytest.raises(jaxrl.InputError, match=r"begun with env\.mass=1"):
+        jaxrl.benchmark(algorithms, heavier, out=out, **BRIEF)
     algorithms["my $PPO$"] = mine.replace(gamma=0.5)
     with pytest.raises(jaxrl.InputError, match=r"begun with gamma=0\.99"):
         jaxrl.benchmark(algorithms, envs, out=out, **BRIEF)
@@ -149,6 +152,26 @@ def test_a_run_is_tried_once_by_all_processes_and_last_after_a_crash(tmp_path, m
         (tmp_path / f"Pendulum-v1/ppo/seed-{seed}/.attempt").unlink()
     run(lambda _: 1 / 0)
     assert tried[3:] == [1, 2, 0]
+
+
+def test_seeds_are_not_lost_to_a_process_that_asks_for_fewer(tmp_path, monkeypatch):
+    trained = []
+
+    def pretend(algorithm, _, *, out, seed, num_seeds, **__):
+        trained.append((algorithm, seed, num_seeds))
+        (out / "config.json").write_text(json.dumps({"seed": seed, "num_seeds": num_seeds}))
+        (out / "summary.json").touch()
+        if len(trained) == 1:
+            jaxrl.benchmark("ddpg", "Pendulum-v1", out=tmp_path, num_seeds=1)
+
+    monkeypatch.setattr(start, "train", pretend)
+    jaxrl.benchmark("td3,ddpg", "Pendulum-v1", out=tmp_path, num_seeds=3)
+    assert trained == [("td3", 0, 3), ("ddpg", 0, 1), ("ddpg", 1, 2)]
+
+
+def test_an_algorithm_has_no_seeds_of_its_own(tmp_path):
+    with pytest.raises(jaxrl.InputError, match="the same seeds"):
+        jaxrl.benchmark({"late": {"algorithm": "td3", "seed": 7}}, "Pendulum-v1", out=tmp_path)
 
 
 def test_steps_are_extrapolated_at_the_pace_after_the_warm_up():

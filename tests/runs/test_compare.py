@@ -127,6 +127,20 @@ def test_other_physics_and_time_limits_get_another_row(change, shown, tmp_path):
     assert (found.tasks[1], found.algorithms) == (f"Pendulum-v1 ({shown})", ["ppo"])
 
 
+@pytest.mark.parametrize("change", [{"env.history": 2}, {"env.randomize.mass": "1,2"}])
+def test_a_history_or_randomised_training_gets_another_column(change, tmp_path):
+    fake(tmp_path / "a", [1])
+    fake(tmp_path / "b", [2], seed=1, summary={"eval_model": "nominal"}, **change)
+    found = jaxrl.compare(tmp_path)
+    assert (found.shared_tasks, len(found.algorithms)) == (["Pendulum-v1"], 2)
+
+
+def test_runs_on_environment_objects_are_not_pooled(tmp_path):
+    fake(tmp_path / "a", [1], env=None)
+    fake(tmp_path / "b", [100], env=None, seed=1)
+    assert [row["mean"] for row in jaxrl.compare(tmp_path).rows] == [1, 100]
+
+
 def test_variants_go_by_their_settings_or_else_by_their_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for task, usual in {"Pendulum-v1": 0.9, "CartPole-v1": 0.8}.items():
@@ -142,13 +156,16 @@ def test_variants_go_by_their_settings_or_else_by_their_folders(tmp_path, monkey
 
 def test_nothing_is_left_out_silently(tmp_path):
     fake(tmp_path / "a", [5, None, 10], summary={"diverged_seeds": [1]})
-    fake(tmp_path / "b", [1], "td3")
+    fake(tmp_path / "b", [1], "td3", summary={"stopped_by": "max_seconds"})
+    (fake(tmp_path / "e", [99], "td3", seed=2) / "summary.json").write_text("")
     fake(tmp_path / "c", [1], env="CartPole-v1")
     (fake(tmp_path / "d", [99], "td3", seed=1) / "summary.json").unlink()
     found = jaxrl.compare(tmp_path)
     assert found.aggregates["ppo"]["mean"][0] == 0.5
     for note in ("1 seed(s) of ppo", "has no return", "lacks them: CartPole-v1", "d: unfinished"):
         assert note in repr(found)
+    assert "1 seed(s) of td3 on Pendulum-v1 ran out of time" in repr(found)
+    assert "e: unreadable" in repr(found)
     with pytest.raises(jaxrl.InputError, match=r"no finished run.*d is unfinished"):
         jaxrl.compare(tmp_path / "d")
 

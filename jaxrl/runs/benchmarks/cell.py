@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import algorithm_name, make_agent, stored_name
 from jaxrl.core.errors import InputError
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.text import as_typed
 from jaxrl.envs.families import full_id
 from jaxrl.envs.registry import EnvLike
+from jaxrl.ops.trees import named_leaves
 from jaxrl.runs.config import RunSettings
 from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.resolve import resolve_changes
@@ -51,6 +54,17 @@ def read_record(path: Path) -> dict[str, Any] | None:
     return record
 
 
+def _settings_of_object(env: EnvLike) -> dict[str, Any]:
+    """The time limit and the scalar `params` of a pure-JAX environment."""
+    spec = getattr(env, "spec", None)
+    if not isinstance(spec, EnvSpec):
+        return {}
+    params = named_leaves(getattr(env, "params", None))
+    scalars = {name: float(x) for name, x in params.items() if np.ndim(x) == 0}
+    found = scalars | {"max_episode_steps": spec.max_episode_steps}
+    return {ENV_PREFIX + name: value for name, value in found.items()}
+
+
 @dataclasses.dataclass
 class Cell:
     """What `train` gets for each of its runs, but for the seeds.
@@ -80,6 +94,7 @@ class Cell:
         asked = {name: values.get(name) for name in self.settings if name not in INCIDENTAL}
         asked["algorithm"] = stored_name(str(self.algorithm)) if is_named else algorithm_name(base)
         asked["env"] = full_id(self.env) if isinstance(self.env, str) else None
+        asked = _settings_of_object(self.env) | asked
         of_object = {} if is_named else self.agent.as_dict()
         self._record: dict[str, Any] = {
             "format_version": FORMAT_VERSION,

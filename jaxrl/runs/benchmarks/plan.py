@@ -85,6 +85,8 @@ def _gather(given: Any, env: Any, shared: dict[str, Any]) -> tuple[Any, Any, dic
             "an algorithm is a name such as 'td3', an agent such as TD3(), a config file, or a "
             f"dict of settings with one of the first two as 'algorithm', not {given!r:.80}"
         )
+    if "seed" in own or "num_seeds" in own:
+        raise InputError("all algorithms have the same seeds; give seed and num_seeds to benchmark")
     return gather_settings(algorithm, env, None, shared | own)
 
 

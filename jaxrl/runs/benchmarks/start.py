@@ -52,7 +52,8 @@ def benchmark(
     Args:
         algorithms: Names, agents or config files: as a list, as text with commas, or as a dict by
             their names in the table. A dict's value may also be settings, with an `algorithm`.
-        envs: IDs, environments, or the suites "brax", "dm_control" and "minatar", in those forms.
+        envs: IDs or environments, in those forms. Text or a list may also name the suites "brax",
+            "dm_control" and "minatar".
         out: The folder. Its subfolder `results` gets the tables and pictures.
         config: A file of settings for all runs, which may also name the `algorithm`s and `env`s.
         progress: As for `train`.
@@ -68,24 +69,13 @@ def run_benchmark(request: Request, out: RunFolder, *, progress: bool) -> tuple[
     """Returns the folder's comparison, and how many of this process's runs have failed."""
     if distributed.are_several():
         raise InputError("a benchmark's processes work apart; leave out jax.distributed.initialize")
-    jobs = [
-        _Job(cell, seeds)
-        for cell in plan_cells(request, out)
-        for seeds in cell.unfinished(request.seeds, request.seeds_per_run)
-    ]
-    # A run that takes its process down with it, as by filling the memory, must not block the rest.
-    jobs.sort(key=lambda job: job.last_attempt)
+    cells = plan_cells(request, out)
+    planned: set[Path] = set()
     failures = 0
-    for number, job in enumerate(jobs, 1):
-        with job.claimed() as is_mine:
-            if not is_mine:
-                continue
-            if progress:
-                print(printable(f"[{number}/{len(jobs)}] {job}"), file=sys.stderr)
-            failures += not job.attempt(progress=progress)
-        if number < len(jobs) and jobs[number].cell is not job.cell:
-            # The programs of a whole suite would fill the memory.
-            jax.clear_caches()
+    # A process with fewer seeds may take the first of a run's, which leaves a new run to do.
+    while jobs := [job for job in _jobs(cells, request) if job.path not in planned]:
+        planned |= {job.path for job in jobs}
+        failures += _work_through(jobs, progress=progress)
     # The last process to end sees all runs, and writes last.
     with filelock.FileLock(out.path / ".lock"):
         comparison = Comparison(collect(out.given))
@@ -103,7 +93,8 @@ class _Job:
 
     def __post_init__(self) -> None:
         self._folder = self.cell.folder(self.seeds.start)
-        self._mark = self._folder.path / ".attempt"
+        self.path = self._folder.path
+        self._mark = self.path / ".attempt"
         self.last_attempt = self._read_mark()
 
     def __str__(self) -> str:
@@ -115,8 +106,8 @@ class _Job:
         """Says whether no other process has it, or has tried it since this one started."""
         with contextlib.ExitStack() as stack:
             try:
-                self._folder.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(self._folder.path / ".claim", timeout=0))
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(self.path / ".claim", timeout=0))
                 is_mine = (
                     self._read_mark() == self.last_attempt and not self._folder.summary.exists()
                 )
@@ -138,21 +129,24 @@ class _Job:
             kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
             cause = kind + " ".join(str(error).split())
             report = f"{cause}\n\n{traceback.format_exc()}"
-            (self._folder.path / FAILURE_FILE).write_text(report, "utf-8", "backslashreplace")
+            (self.path / FAILURE_FILE).write_text(report, "utf-8", "backslashreplace")
             warnings.warn(f"{self} failed: {cause}", stacklevel=2)
             return False
         return True
 
     def _start(self, *, progress: bool) -> None:
         cell = self.cell
-        settings = cell.settings | {"seed": self.seeds.start, "num_seeds": len(self.seeds)}
+        settings: dict[str, Any] = cell.settings | {
+            "seed": self.seeds.start,
+            "num_seeds": len(self.seeds),
+        }
         with cell.editing_record() as record:
             seconds = record["asked"].get("max_seconds")
             if seconds and "steps" not in settings:
                 # All seeds get the same steps, so that they stay one experiment.
                 record["steps"] = record.get("steps") or _steps_within(seconds, cell, settings)
                 settings["steps"] = record["steps"]
-        train(cell.algorithm, cell.env, out=self._folder.path, progress=progress, **settings)
+        train(cell.algorithm, cell.env, out=self.path, progress=progress, **settings)
 
     def _resume(self, *, progress: bool) -> None:
         cell, env = self.cell, self.cell.env
@@ -160,15 +154,41 @@ class _Job:
             is_lost = has_objects(encode_value(list(cell.env_settings.values())))
             env = make_env(env, **cell.env_settings) if is_lost else None
         devices = {name: value for name, value in cell.settings.items() if name == "devices"}
-        resume(self._folder.path, agent=cell.agent, env=env, progress=progress, **devices)
+        resume(self.path, agent=cell.agent, env=env, progress=progress, **devices)
 
     def _read_mark(self) -> int:
         return self._mark.stat().st_mtime_ns if self._mark.exists() else 0
 
 
+def _jobs(cells: list[Cell], request: Request) -> list[_Job]:
+    jobs = [
+        _Job(cell, seeds)
+        for cell in cells
+        for seeds in cell.unfinished(request.seeds, request.seeds_per_run)
+    ]
+    # A run that takes its process down with it, as by filling the memory, must not block the rest.
+    return sorted(jobs, key=lambda job: job.last_attempt)
+
+
+def _work_through(jobs: list[_Job], *, progress: bool) -> int:
+    """Returns how many have failed."""
+    failures = 0
+    for number, job in enumerate(jobs, 1):
+        with job.claimed() as is_mine:
+            if not is_mine:
+                continue
+            if progress:
+                print(printable(f"[{number}/{len(jobs)}] {job}"), file=sys.stderr)
+            failures += not job.attempt(progress=progress)
+        if number < len(jobs) and jobs[number].cell is not job.cell:
+            # The programs of a whole suite would fill the memory.
+            jax.clear_caches()
+    return failures
+
+
 def _steps_within(seconds: float, cell: Cell, settings: dict[str, Any]) -> int:
     """From a pilot run, so that schedules end as the time does."""
-    brief = settings | {"steps": _ENDLESS, "max_seconds": _PILOT_SHARE * seconds}
+    brief: dict[str, Any] = settings | {"steps": _ENDLESS, "max_seconds": _PILOT_SHARE * seconds}
     brief.update(stop_at_return=None, eval_every=0, eval_episodes=1, wandb_project=None)
     pilot = train(cell.algorithm, cell.env, progress=False, **brief)
     speeds = pilot.metrics["steps_per_second"][0] / len(pilot.seeds)

@@ -15,6 +15,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.text import as_typed
 from jaxrl.core.values import read_path
 from jaxrl.envs.families import full_id
+from jaxrl.envs.randomization import is_randomization
 from jaxrl.runs.benchmarks.cell import FAILURE_FILE, read_record
 from jaxrl.runs.config import RunSettings
 from jaxrl.runs.plot import read_history
@@ -81,10 +82,13 @@ def collect(runs: Any) -> Collection:
                 found[name, source.path or id(source)] = _from_memory(source, name, number)
                 continue
             for path in _run_folders(source):
-                if (path / "summary.json").exists():
-                    found[name, path.resolve()] = _from_folder(path, name, source)
-                else:
+                if not (path / "summary.json").exists():
                     missing[path.resolve()] = {"run": str(path), "reason": _why_unfinished(path)}
+                    continue
+                try:
+                    found[name, path.resolve()] = _from_folder(path, name, source)
+                except InputError as error:
+                    missing[path.resolve()] = {"run": str(path), "reason": f"unreadable: {error}"}
     return Collection(_sort(list(found.values())), list(missing.values()))
 
 
@@ -156,14 +160,17 @@ def _describe(
     physics = {
         key.removeprefix(ENV_PREFIX): _shown(value)
         for key, value in config.items()
-        if key.startswith(ENV_PREFIX) and key not in CHANGE_NO_TASK
+        if key.startswith(ENV_PREFIX) and not (key in CHANGE_NO_TASK or _is_of_method(key, summary))
     }
     # A config leaves out what the environment chose by default.
     physics["max_episode_steps"] = _shown(spec["max_episode_steps"])
-    physics |= {key: summary[key] for key in ("backend", "eval_model") if key in summary}
+    if "backend" in summary:
+        physics["backend"] = summary["backend"]
+    if _is_evaluated_randomized(summary):
+        physics["eval_model"] = summary["eval_model"]
     if config.get("eval_agents"):
         physics["eval_agents"] = _shown(config["eval_agents"])
-    if config["env"] is None:
+    if config["env"] is None and not record:
         spaces = (spec.get(key, {}) for key in ("observation_space", "action_space"))
         physics["shapes"] = "/".join(_shown(x.get("shape", x.get("n", ""))) for x in spaces)
     task = record.get("task") or (full_id(config["env"]) if config["env"] else _CUSTOM)
@@ -171,6 +178,16 @@ def _describe(
         physics["id"] = full_id(config["env"])
     name = str(name if name is not None else record.get("name") or config["algorithm"])
     return _Found(history, summary, task, physics, name, source, cell if record else None)
+
+
+def _is_of_method(key: str, summary: dict[str, Any]) -> bool:
+    """Says whether an `env.` setting changes how the agent learns, but not what it is scored on."""
+    name = key.removeprefix(ENV_PREFIX)
+    return name == "history" or (is_randomization(name) and not _is_evaluated_randomized(summary))
+
+
+def _is_evaluated_randomized(summary: dict[str, Any]) -> bool:
+    return summary.get("eval_model") == "randomized"
 
 
 def _sort(runs: Sequence[_Found]) -> dict[tuple[str, str], Result]:
@@ -206,10 +223,15 @@ def _training(run: _Found) -> dict[str, Any]:
     kept = {
         key: _shown(value) if run.cell and has_objects(value) else value
         for key, value in config.items()
-        if key not in _OF_REPORTS and not key.startswith(ENV_PREFIX)
+        if key not in _OF_REPORTS
+        and (not key.startswith(ENV_PREFIX) or _is_of_method(key, run.summary))
     }
-    has_own_code = any(map(has_objects, config.values()))
-    return kept | {"env": run.task, "cell": str(run.cell) if has_own_code else None}
+    has_own_code = config["env"] is None or any(map(has_objects, config.values()))
+    is_named = config["env"] or run.cell
+    return kept | {
+        "env": run.task if is_named else None,
+        "cell": str(run.cell) if has_own_code else None,
+    }
 
 
 @functools.cache

@@ -57,12 +57,13 @@ class Comparison:
         tasks: The names of the rows.
         algorithms: The names of the columns.
         rows: A dict for each task and algorithm: the `iqm` of its seeds' returns with its `low` and
-            `high`, their `mean`, `std` and `median`, how many `seeds` there are and have
-            `diverged`, and the mean `steps`, `seconds` and `compile_seconds` of their runs.
-        seeds: A dict for each seed, with its `eval_return` and `normalized` score.
+            `high`, their `mean`, `std` and `median`, how many `seeds` there are, have `diverged`
+            and ran `out_of_time`, and the mean `steps`, `seconds` and `compile_seconds` of their
+            runs.
+        seeds: A dict for each seed, with its `steps`, `eval_return` and `normalized` score.
         scales: By task, the `low` and `high` returns that are normalised to 0 and 1.
         shared_tasks: Those that all algorithms have, over which they are aggregated.
-        missing: The `run` and the `reason`, for each that has failed or is unfinished.
+        missing: The `run` and the `reason`, for each that is failed, unfinished or unreadable.
     """
 
     def __init__(self, collection: Collection, reference: Reference = None) -> None:
@@ -231,6 +232,9 @@ class Comparison:
             "median": float(np.median(returns)),
             "seeds": len(returns),
             "diverged": sum(len(summary["diverged_seeds"]) for summary in result.summaries),
+            "out_of_time": sum(
+                len(x["seeds"]) for x in result.summaries if x.get("stopped_by") == "max_seconds"
+            ),
             "steps": round(result.by_seed("steps").mean()),
             "seconds": float(result.by_seed("wall_seconds").mean()),
             "compile_seconds": float(result.by_seed("compile_seconds").mean()),
@@ -238,9 +242,9 @@ class Comparison:
 
     def _seeds(self, task: str, name: str) -> list[dict[str, Any]]:
         result = self._results[task, name]
-        columns = result.by_seed("seeds"), result.by_seed("eval_return"), self._scores[task, name]
+        columns = map(result.by_seed, ("seeds", "steps", "eval_return"))
         return [
-            {"task": task, "algorithm": name, "seed": int(seed)}
+            {"task": task, "algorithm": name, "seed": int(seed), "steps": int(steps)}
             | {"eval_return": float(value), "normalized": float(score)}
-            for seed, value, score in zip(*columns, strict=True)
+            for seed, steps, value, score in zip(*columns, self._scores[task, name], strict=True)
         ]

@@ -39,6 +39,8 @@ def notes(comparison: "Comparison") -> list[str]:
         where = f"{row['algorithm']} on {row['task']}"
         if row["diverged"]:
             found.append(f"{row['diverged']} seed(s) of {where} diverged, and count as they were.")
+        if row["out_of_time"]:
+            found.append(f"{row['out_of_time']} seed(s) of {where} ran out of time.")
         if math.isnan(row["iqm"]):
             found.append(f"A seed of {where} has no return, and counts as the worst in aggregates.")
     return found + [f"Left out {each['run']}: {each['reason']}" for each in comparison.missing]

@@ -6,7 +6,8 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.registry import algorithm_name, make_agent
-from jaxrl.runs.presets import all_presets, preset
+from jaxrl.runs.config import split_settings
+from jaxrl.runs.presets import all_presets, chosen_preset, preset
 from jaxrl.runs.train import configure
 
 
@@ -41,7 +42,7 @@ def test_a_users_own_class_takes_add_ons():
 
 def test_the_nearest_preset_applies():
     presets = all_presets()
-    assert preset("td3+icm", "Pendulum-v1") == presets["td3"]["Pendulum-v1"]
+    assert preset("td3+per", "Pendulum-v1") == presets["td3"]["Pendulum-v1"]
     assert preset("ddpg+her+icm", "PointReach-v0") == presets["ddpg+her"]["PointReach-v0"]
     assert preset("ddpg+her", None) == presets["ddpg+her"]["*"]
     assert preset("ddpg", None) == {}
@@ -77,5 +78,15 @@ def test_what_makes_no_sense_is_refused_by_name(algorithm, env, settings, messag
 def test_every_preset_is_valid():
     for algorithm in (name for name in all_presets() if "+" in name):
         for env_id in all_presets()[algorithm]:
-            config, _ = configure(algorithm, env_id.replace("*", "PointReach-v0"), None, {})
+            task = "PointReach-v0" if "*" in env_id else env_id
+            config, _ = configure(algorithm, task, None, {"preset": env_id})
             assert algorithm_name(config.agent) == algorithm
+
+
+@pytest.mark.parametrize("add_on", ["per", "her", "icm", "goals", "goalgan"])
+def test_an_add_on_takes_every_preset_that_it_falls_back_on(add_on):
+    for base in ("ddpg", "td3", "sac", "flashsac", "dqn"):
+        algorithm = f"{base}+{add_on}"
+        for task in all_presets()[base]:
+            for_agent, _, _ = split_settings(chosen_preset(task, algorithm, None, {}))
+            assert algorithm_name(make_agent(algorithm).replace(**for_agent)) == algorithm
