@@ -9,11 +9,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+from jaxrl.envs.suites import SUITES
+
 PAGE = Path(__file__).parents[1] / "docs/results.md"
 PUBLISHED = Path(__file__).with_name("published.toml")
 LEGGED = "brax:ant,brax:halfcheetah,brax:hopper,brax:humanoid,brax:walker2d"
 WITH_SAC = "playground:ReacherHard,playground:WalkerRun,playground:WalkerWalk"
-BENCHMARKS = [("ppo", "brax,dm_control"), ("td3,ddpg,sac", LEGGED), ("sac", WITH_SAC)]
+# The humanoids need an accelerator.
+CONTROL = ",".join(task for task in SUITES["dm_control"] if "Humanoid" not in task)
+BENCHMARKS = [("ppo", f"brax,{CONTROL}"), ("td3,ddpg,sac", LEGGED), ("sac", WITH_SAC)]
 # One seed a run, so that the seconds are a seed's.
 FLAGS = (
     "--seed 200 --num-seeds 3 --seeds-per-run 1 --set checkpoint_replay=false "
