@@ -24,7 +24,7 @@ RANDOMIZED = {
 }
 STEPS_PER_ROUND = 200_000
 ROUNDS = 7
-ARM = {"env.history": 4, "steps": "1M", "num_seeds": 5, "progress": False}
+ARM = {"env.history": 4, "steps": "2M", "num_seeds": 5, "progress": False}
 PAYLOADS = [0.1, 1, 2, 4, 5]
 GOALS = 20
 
