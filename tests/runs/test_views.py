@@ -93,7 +93,11 @@ def test_runs_without_folders_are_labelled_by_what_differs():
 def test_seeds_with_their_own_clocks_are_compared_at_equal_times():
     runs = [curves(0, [(0, 4)], seconds=(1, 5)), curves(1, [(10, 10)], seconds=(2, 3))]
     (line,) = draw(runs, None, metric="eval_return", x="seconds").axes[0].lines
-    assert line.get_xydata().tolist() == [[1, 0], [2, 5.5], [3, 6], [5, 4]]
+    assert line.get_xydata().tolist() == [[1, 0], [2, 5.5], [3, 6], [5, 7]]
+    # One that has not taken all its steps drops out.
+    runs[1].metrics["steps"][0, -1] = 15
+    (line,) = draw(runs, None, metric="eval_return", x="seconds").axes[0].lines
+    assert line.get_xydata().tolist()[-1] == [5, 4]
 
 
 @pytest.mark.slow

@@ -155,6 +155,11 @@ def draw_curve(axes: "Axes", curve: Curve, x: str) -> Any:
     if len(grid) > _MAX_POINTS:
         grid = grid[np.linspace(0, len(grid) - 1, _MAX_POINTS).astype(int)]
     values = np.array([np.interp(grid, *seed, left=np.nan, right=np.nan) for seed in series])
+    # A seed that took all the steps sooner keeps its last value, or the slowest would end alone.
+    ends = [steps[-1] for steps, _ in curve.experiment.series(curve.metric, "steps")]
+    for row, (places, own), end in zip(values, series, ends, strict=True):
+        if end == max(ends):
+            row[grid > places[-1]] = own[-1]
     points = [with_interval(column[np.isfinite(column)]) for column in values.T]
     middle, low, high = np.reshape(points, (-1, 3)).T
     axes.fill_between(grid, low, high, color=curve.colour, alpha=0.2, lw=0)
