@@ -1,6 +1,6 @@
 """Writes the robots' tables and curves of docs/results.md, by `jaxrl benchmark` and `compare`.
 
-It takes some two and a half hours of one core. Runs are kept in --out, which several processes may share.
+It takes two to three hours of one core. Runs are kept in --out, which several processes may share.
 """
 
 import argparse
