@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -169,6 +170,17 @@ def test_seeds_are_not_lost_to_a_process_that_asks_for_fewer(tmp_path, monkeypat
     assert trained == [("td3", 0, 3), ("ddpg", 0, 1), ("ddpg", 1, 2)]
 
 
+def test_programs_are_freed_though_another_process_has_a_cells_last_run(tmp_path, monkeypatch):
+    events = []
+    monkeypatch.setattr(start, "train", lambda algorithm, *_, **__: events.append(algorithm))
+    monkeypatch.setattr(jax, "clear_caches", lambda: events.append("freed"))
+    taken = tmp_path / "Pendulum-v1/td3/seed-1"
+    taken.mkdir(parents=True)
+    with filelock.FileLock(taken / ".claim"):
+        jaxrl.benchmark("td3,ddpg", "Pendulum-v1", out=tmp_path, num_seeds=2, seeds_per_run=1)
+    assert events == ["td3", "freed", "ddpg", "ddpg"]
+
+
 def test_an_algorithm_has_no_seeds_of_its_own(tmp_path):
     with pytest.raises(jaxrl.InputError, match="the same seeds"):
         jaxrl.benchmark({"late": {"algorithm": "td3", "seed": 7}}, "Pendulum-v1", out=tmp_path)
@@ -196,11 +208,22 @@ def test_two_processes_share_a_folder_and_one_is_killed(tmp_path):
     arguments = ["benchmark", str(tmp_path / "tiny.json"), "--env", "Pendulum-v1", "--steps", "64"]
     arguments += ["--num-seeds", "3", "--seeds-per-run", "1", "--out", str(tmp_path)]
     command, cell = [sys.executable, "-m", "jaxrl", *arguments], tmp_path / "Pendulum-v1" / "tiny"
-    victim, survivor = (subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in "ab")
-    while not all((cell / f"seed-{seed}/config.json").exists() for seed in (0, 1)):
-        assert victim.poll() is survivor.poll() is None
-        time.sleep(0.01)
-    victim.kill()
+
+    def start_until_training(seed):
+        child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        while not (cell / f"seed-{seed}/config.json").exists():
+            assert child.poll() is None
+            time.sleep(0.01)
+        return child
+
+    # The survivor plans first: one that starts after the victim would rightly resume its run.
+    survivor = start_until_training(0)
+    survivor.send_signal(signal.SIGSTOP)
+    try:
+        victim = start_until_training(1)
+        victim.kill()
+    finally:
+        survivor.send_signal(signal.SIGCONT)
     claims = "".join(child.communicate()[1] for child in (victim, survivor))
     assert [claims.count(f"Pendulum-v1, seed {seed}") for seed in range(3)] == [1, 1, 1]
     assert survivor.returncode == 0

@@ -175,11 +175,10 @@ def _work_through(jobs: list[_Job], *, progress: bool) -> int:
     failures = 0
     for number, job in enumerate(jobs, 1):
         with job.claimed() as is_mine:
-            if not is_mine:
-                continue
-            if progress:
-                print(printable(f"[{number}/{len(jobs)}] {job}"), file=sys.stderr)
-            failures += not job.attempt(progress=progress)
+            if is_mine:
+                if progress:
+                    print(printable(f"[{number}/{len(jobs)}] {job}"), file=sys.stderr)
+                failures += not job.attempt(progress=progress)
         if number < len(jobs) and jobs[number].cell is not job.cell:
             # The programs of a whole suite would fill the memory.
             jax.clear_caches()
