@@ -1,11 +1,16 @@
+import pytest
+
 from tests.docs.releases import released, with_released_commands, with_released_programs
 
 
-def test_the_first_release_has_all_its_examples():
+@pytest.mark.parametrize(
+    ("release", "counts"), [("0a4e118", [20, 1, 36]), ("a702c97", [29, 1, 46])]
+)
+def test_a_release_has_all_its_examples(release, counts):
     def count(kind):
-        return sum(len(x) for page, x in released(kind).items() if page.startswith("0a4e118:"))
+        return sum(len(x) for page, x in released(kind).items() if page.startswith(f"{release}:"))
 
-    assert [count(kind) for kind in ("python", "toml", "commands")] == [20, 1, 36]
+    assert [count(kind) for kind in ("python", "toml", "commands")] == counts
 
 
 def test_a_released_program_runs_only_if_no_page_has_it():

@@ -1,9 +1,11 @@
 """Stores the tiny runs of `tests/runs/stored`, with how they act before and after a resume.
 
-A release runs `python -m tests.runs.store FOLDER`, once. What it has stored is never stored anew.
+A release runs `python -m tests.runs.store COMMIT`, once, which stores the kinds that no earlier
+release has. What it has stored is never stored anew.
 """
 
 import contextlib
+import functools
 import json
 import shutil
 import sys
@@ -18,8 +20,10 @@ import jaxrl
 from jaxrl.core.spaces import map_space
 from jaxrl.runs.storage.checkpoint import sealed
 from tests.host_probes import BYTES
+from tests.runs import stored_agents
 from tests.runs.tools import StopHereError, resume, stop_at, train
 
+STORED = Path(__file__).with_name("stored")
 STEPS = 64
 LATER_STEPS = 96
 TINY = {
@@ -37,6 +41,8 @@ REPLAY = {"replay_size": 32, "warmup_steps": 32}
 ROLLOUT = {"num_envs": 2, "update_every": 8, "epochs": 2, "normalize_reward": True}
 ATOMS = {"critic_atoms": 5, "value_min": -100, "value_max": 0}
 GAN = dict.fromkeys(["gan_generator_hidden", "gan_discriminator_hidden"], (4,))
+MASS = {"env.randomize.mass": (0.5, 1.5)}
+BODY_MASS = {"env.randomize.body_mass": (0.5, 1.5)}
 RUNS = {
     "sac-two-seeds": ("sac", "Pendulum-v1", REPLAY | {"num_seeds": 2}),
     "td3-distributional": ("td3", "Pendulum-v1", REPLAY | ATOMS),
@@ -47,6 +53,15 @@ RUNS = {
     "maddpg": ("maddpg", "SpeakerListener-v0", REPLAY | {"update_every": 1}),
     "ppo-brax": ("ppo", "brax:inverted_pendulum", ROLLOUT),
     "ppo-playground": ("ppo", "playground:CartpoleBalance", ROLLOUT),
+    "ppo-randomized-history": ("ppo", "Pendulum-v1", ROLLOUT | MASS | {"env.history": 3}),
+    "ppo-randomized-model": ("ppo", "playground:CartpoleBalance", ROLLOUT | BODY_MASS),
+    "ppo-gru": ("ppo", "CartPole-v1", ROLLOUT | {"recurrent": "gru", "recurrent_size": 4}),
+    "ppo-hopper": ("ppo", "brax:hopper", ROLLOUT),
+    "dqn-per": ("dqn+per", "CartPole-v1", REPLAY),
+    "flashsac": ("flashsac", "Pendulum-v1", REPLAY | {"critic_hidden": (4,), "critic_atoms": 5}),
+    "pqn": ("pqn", "CartPole-v1", ROLLOUT),
+    "sac-linen": (stored_agents.with_linen, "Pendulum-v1", REPLAY),
+    "ddpg-nnx": (stored_agents.with_nnx, "Pendulum-v1", REPLAY),
 }
 
 
@@ -75,11 +90,25 @@ def weights(run):
     }
 
 
+def agent_of(name):
+    """The agent that `load` and `resume` need, if the run has networks of its own."""
+    algorithm, _, _ = RUNS[name]
+    return algorithm() if callable(algorithm) else None
+
+
+def benchmark(path, num_seeds):
+    """The benchmark that is stored with one seed, and goes on with a second."""
+    algorithms = {"PPO": "ppo", "PPO, short horizon": {"algorithm": "ppo", "gamma": 0.9}}
+    settings = TINY | ROLLOUT | {"eval_episodes": 3, "devices": 1, "progress": False}
+    return jaxrl.benchmark(algorithms, "Pendulum-v1", num_seeds=num_seeds, out=path, **settings)
+
+
 def store_run(name, path):
     algorithm, env, settings = RUNS[name]
-    run = train(algorithm, env, out=path, **TINY | settings)
+    agent = agent_of(name)
+    run = train(agent or algorithm, env, out=path, **TINY | settings)
     with _copy_of(path) as copy:
-        later = resume(copy, steps=LATER_STEPS)
+        later = resume(copy, agent=agent, steps=LATER_STEPS)
     expected = {
         "actions": actions(run),
         "best_actions": actions(run.best()),
@@ -114,6 +143,19 @@ def store_sweep(path):
     _finish(path, expected)
 
 
+def store_benchmark(path):
+    first = benchmark(path, num_seeds=1)
+    with _copy_of(path) as copy:
+        later = benchmark(copy, num_seeds=2)
+    shutil.rmtree(path / "results")
+    _finish(path, {"scores": scores(first), "later_scores": scores(later)})
+
+
+def scores(comparison):
+    """Each seed's last evaluation, by algorithm and seed."""
+    return {f"{x['algorithm']}/{x['seed']}": x["eval_return"] for x in comparison.seeds}
+
+
 @contextlib.contextmanager
 def _copy_of(path):
     with tempfile.TemporaryDirectory() as scratch:
@@ -137,6 +179,8 @@ def _finish(path, expected):
 
 
 if __name__ == "__main__":
-    for name in RUNS:
-        store_run(name, Path(sys.argv[1], name))
-    store_sweep(Path(sys.argv[1], "sweep"))
+    kinds = {name: functools.partial(store_run, name) for name in RUNS}
+    kinds |= {"sweep": store_sweep, "benchmark": store_benchmark}
+    for name, store in kinds.items():
+        if not any(STORED.glob(f"*/{name}")):
+            store(STORED / sys.argv[1] / name)

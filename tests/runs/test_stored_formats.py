@@ -6,7 +6,6 @@ They are never stored anew: a change that breaks them needs a migration.
 import json
 import re
 import shutil
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,29 +14,28 @@ import pytest
 import jaxrl
 from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
 from jaxrl.runs.storage.checkpoint import ADDED_LATER, as_arrays
-from jaxrl.runs.storage.folder import FORMAT_VERSION
 from jaxrl.training.loop import Loop
 from tests.probes import KEY, Flicker, small, task_for
 from tests.runs import store
-from tests.runs.tools import resume, saved_arrays, train
+from tests.runs.tools import contents, resume, saved_arrays, train
 
-STORED = Path(__file__).parent / "stored"
+FIRST_RELEASE = store.STORED / "0a4e118"
 OBS = [[1.0, 0.0, 0.5], [-0.6, 0.8, -3.0]]
 EVERY_KIND = {name: task_for(name) for name in ALGORITHMS}
 EVERY_KIND |= {f"td3+{name}": "PointUMaze-v0" for name in ADD_ONS}
-LAYOUTS = STORED / f"version_{FORMAT_VERSION}" / "layouts"
-every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+LAYOUTS = FIRST_RELEASE / "layouts"
 
 
-def open_copy(version, name, tmp_path):
-    path = shutil.copytree(STORED / f"version_{version}" / name, tmp_path / "run")
+def open_copy(name, tmp_path):
+    """A copy of a stored folder, from the one release that has stored it, and what it expects."""
+    (stored,) = store.STORED.glob(f"*/{name}")
+    path = shutil.copytree(stored, tmp_path / "run")
     return path, json.loads((path / "expected.json").read_text())
 
 
 @pytest.mark.parametrize("algorithm", ["td3", "ppo"])
-@every_version
-def test_a_stored_run_opens_acts_and_goes_on(version, algorithm, tmp_path):
-    path, expected = open_copy(version, algorithm, tmp_path)
+def test_a_stored_run_opens_acts_and_goes_on(algorithm, tmp_path):
+    path, expected = open_copy(algorithm, tmp_path)
     run = jaxrl.load(path)
     assert run.config | json.loads((path / "config.json").read_text()) == run.config
     np.testing.assert_allclose(run.policy()(OBS), expected["actions"], rtol=1e-4)
@@ -50,17 +48,21 @@ def test_a_stored_run_opens_acts_and_goes_on(version, algorithm, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", store.RUNS)
-@every_version
-def test_every_kind_of_stored_run_opens_acts_and_goes_on(version, name, tmp_path):
-    path, expected = open_copy(version, name, tmp_path)
-    run = jaxrl.load(path)
+def test_every_kind_of_stored_run_opens_acts_and_goes_on(name, tmp_path):
+    path, expected = open_copy(name, tmp_path)
+    agent = store.agent_of(name)
+    run = jaxrl.load(path, agent=agent)
     assert run.config | json.loads((path / "config.json").read_text()) == run.config
     np.testing.assert_allclose(store.actions(run), expected["actions"], 1e-4, 1e-6)
     np.testing.assert_allclose(store.actions(run.best()), expected["best_actions"], 1e-4, 1e-6)
 
-    later = resume(path, steps=store.LATER_STEPS)
-    assert later.metrics["steps"][0].tolist() == [32, 64, 96]
-    assert later.summary.get("backend") == ("generalized" if "brax" in name else None)
+    logged = run.metrics["steps"][0].tolist()
+    assert logged[-2:] == [32, 64]
+
+    later = resume(path, agent=agent, steps=store.LATER_STEPS)
+    assert later.metrics["steps"][0].tolist() == [*logged, 96]
+    is_brax = run.config["env"].startswith("brax:")
+    assert later.summary.get("backend") == ("generalized" if is_brax else None)
     np.testing.assert_allclose(store.actions(later), expected["later_actions"], 1e-2, 1e-3)
     weights = store.weights(later)
     assert {name: weights[name] for name in expected["later_weights"]} == pytest.approx(
@@ -69,9 +71,8 @@ def test_every_kind_of_stored_run_opens_acts_and_goes_on(version, name, tmp_path
 
 
 @pytest.mark.slow
-@every_version
-def test_a_stored_sweep_opens_acts_and_goes_on(version, tmp_path):
-    path, expected = open_copy(version, "sweep", tmp_path)
+def test_a_stored_sweep_opens_acts_and_goes_on(tmp_path):
+    path, expected = open_copy("sweep", tmp_path)
     begun = jaxrl.load_sweep(path)
     assert not begun.finished
     np.testing.assert_allclose(store.actions(begun.run(0)), expected["actions"][0], 1e-4, 1e-6)
@@ -81,9 +82,18 @@ def test_a_stored_sweep_opens_acts_and_goes_on(version, tmp_path):
     assert scores == pytest.approx(expected["scores"], rel=1e-3)
 
 
-@every_version
-def test_a_stored_run_lends_its_networks_and_statistics(version, tmp_path):
-    source = STORED / f"version_{version}" / "td3"
+@pytest.mark.slow
+def test_a_stored_benchmark_opens_compares_and_goes_on(tmp_path):
+    path, expected = open_copy("benchmark", tmp_path)
+    assert store.scores(jaxrl.compare(path)) == expected["scores"]
+    before = {run: contents(run / "checkpoints") for run in path.glob("*/*/seed-0")}
+    later = store.benchmark(path, num_seeds=2)
+    assert store.scores(later) == pytest.approx(expected["later_scores"], rel=1e-3)
+    assert before == {run: contents(run / "checkpoints") for run in before}
+
+
+def test_a_stored_run_lends_its_networks_and_statistics(tmp_path):
+    source = FIRST_RELEASE / "td3"
     settings = {"preset": False, "steps": 8, "warmup_steps": 8, "replay_size": 8}
     with pytest.warns(UserWarning, match="nothing will be learned"):
         run = train("td3", init_from=source, **settings)
