@@ -95,7 +95,7 @@ def _environments() -> None:
 
 def _environment(env_id: str) -> None:
     from jaxrl.core.settings import Settings
-    from jaxrl.envs.brax_family import physics_of
+    from jaxrl.envs.brax_family import backend_of, physics_of
     from jaxrl.envs.families import family_of
     from jaxrl.envs.model_fields import USUAL_FIELDS
     from jaxrl.envs.own_code import is_own
@@ -113,6 +113,8 @@ def _environment(env_id: str) -> None:
     if physics := physics_of(env):
         physics.lower()
         facts.append(("physics", physics.runs_on()))
+    if backend := backend_of(env):
+        facts.append(("backend", backend))
     _section(env_id, facts)
     params = getattr(env, "params", None)
     described = {}
@@ -130,10 +132,10 @@ def _environment(env_id: str) -> None:
 
 
 def _presets(algorithm: str | None = None, env_id: str | None = None, spec: Any = None) -> None:
-    from jaxrl.runs.presets import all_presets, physics, preset
+    from jaxrl.runs.presets import all_presets, preset
 
     chosen = {
-        f"{name} {task}": physics(task.partition(",")[0]) | settings
+        f"{name} {task}": settings
         for name, tasks in all_presets().items()
         for task, settings in ({env_id: preset(name, env_id)} if env_id else tasks).items()
         if settings and algorithm in (None, name) and (spec is None or _can_play(name, spec))

@@ -102,7 +102,12 @@ def _kinds(env_class: type) -> dict[str, Any]:
 
 
 def make(name: str, given: dict[str, Any]) -> BraxEnv:
-    """Builds a Brax environment from settings that may still be text."""
+    """Builds a Brax environment from settings that may still be text.
+
+    Brax's own tasks default to the spring backend, which is many times as fast as their classes'.
+    """
+    if has_spring(name):
+        given = {"backend": "spring"} | given
     env_class = _classes()[name]
     kinds = _kinds(env_class)
     kernel = read_value(KERNEL, given.get(KERNEL, True), bool)

@@ -12,7 +12,8 @@ import yaml
 from jaxrl.core.errors import InputError
 from jaxrl.core.text import read_text
 from jaxrl.core.values import read_literal, read_path
-from jaxrl.runs.stored_config import OBJECT
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.stored_config import OBJECT, with_backend
 
 SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 _MAX_DEPTH, _MAX_VALUES = 16, 10_000
@@ -41,13 +42,16 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
             )
             raise ValueError(f"it must hold settings by name, such as {example}")
         _check_size(content)
-        return _unique(_flatten(content or {}))
+        settings = _unique(_flatten(content or {}))
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from error
     except RecursionError:
         raise InputError(f"cannot read the config {path}: {_TOO_DEEP}") from None
     except ValueError as error:
         raise InputError(f"cannot read the config {path}: {error}") from error
+    run = RunFolder(path.parent)
+    is_of_a_run = path.name == run.config.name and run.manifest.exists()
+    return with_backend(settings) if is_of_a_run else settings
 
 
 def _parse_json(text: str) -> Any:

@@ -10,7 +10,6 @@ import jax
 
 from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.values import read_value
-from jaxrl.envs import brax_family
 from jaxrl.envs.families import full_id
 
 ENV_PREFIX = "env."
@@ -77,7 +76,7 @@ def chosen_preset(
     else:
         if not wants_own:
             return {}
-        return _for_head(preset(algorithm, env_id, settings), settings) | physics(env_id)
+        return _for_head(preset(algorithm, env_id, settings), settings)
     by_task, choice = _by_task(algorithm), str(choice)
     if choice.endswith(":*") and (of_family := preset(algorithm, choice)):
         by_task[choice] = of_family
@@ -86,7 +85,7 @@ def chosen_preset(
         raise unknown_name(f"{algorithm} preset", choice, [*by_task, "true", "false"])
     is_own = env_id is not None and full_id(env_id) == full_id(choice.partition(",")[0])
     lent = {name: x for name, x in found.items() if is_own or not name.startswith(ENV_PREFIX)}
-    return _for_head(lent, settings) | physics(env_id)
+    return _for_head(lent, settings)
 
 
 def _for_head(found: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,13 +94,6 @@ def _for_head(found: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, A
     if head is None or settings.get("head", None if settings.get("actor") else head) == head:
         return found
     return {name: x for name, x in found.items() if name not in ("head", "entropy_coef")}
-
-
-def physics(env_id: str | None) -> dict[str, Any]:
-    """A Brax task has one back end under all presets, so that algorithms and devices compare."""
-    prefix, _, name = (env_id or "").partition(":")
-    has_spring = prefix == "brax" and brax_family.has_spring(name)
-    return {f"{ENV_PREFIX}backend": "spring"} if has_spring else {}
 
 
 def _by_task(algorithm: str) -> dict[str, dict[str, Any]]:

@@ -24,6 +24,7 @@ from jaxrl.core.spaces import (
     array_spaces,
 )
 from jaxrl.core.spec import EnvSpec
+from jaxrl.envs.brax_family import has_spring
 from jaxrl.envs.own_code import is_own, make_importable
 from jaxrl.networks.calls import name_of
 from jaxrl.runs.config import Config, RunSettings, split_settings
@@ -31,6 +32,7 @@ from jaxrl.runs.presets import ENV_PREFIX
 
 # Stands where a setting was an object, such as a Flax module, that JSON cannot hold.
 OBJECT = "python_object"
+_BACKEND = f"{ENV_PREFIX}backend"
 _SPACES: dict[str, type[Space]] = {
     kind.__name__: kind for kind in (Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple)
 }
@@ -46,9 +48,17 @@ def encode_config(config: Config) -> dict[str, Any]:
     return task | encoded
 
 
+def with_backend(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored config that names its Brax backend. The first release left out `generalized`."""
+    family, _, name = str(stored.get("env")).partition(":")
+    if family == "brax" and _BACKEND not in stored and has_spring(name):
+        return stored | {_BACKEND: "generalized"}
+    return stored
+
+
 def decode_without_agent(stored: dict[str, Any]) -> Config:
     """All of a config that needs none of the user's code. Its `agent` is `None`."""
-    _, for_env, for_run = split_settings(stored)
+    _, for_env, for_run = split_settings(with_backend(stored))
     algorithm_id = stored["algorithm"] if is_own(stored["algorithm"]) else None
     lost = tuple(name for name, value in for_env.items() if has_objects(value))
     agent: Any = None

@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+import shutil
 import subprocess
 import sys
 import zlib
@@ -11,8 +12,12 @@ import pytest
 
 import jaxrl
 from jaxrl.envs import brax as brax_family
+from jaxrl.envs.brax_family import backend_of
+from jaxrl.runs.config_file import read_config_file
+from jaxrl.runs.resolve import resolve
 from jaxrl.training.loop import Loop
 from tests.probes import KEY, gather, small
+from tests.runs.store import STORED
 from tests.runs.tools import assert_same_run, resume, train
 
 pytestmark = pytest.mark.slow
@@ -22,6 +27,25 @@ COVER = [
     (name, "generalized" if name == "swimmer" else BACKENDS[index % 4])
     for index, name in enumerate(brax_family.names())
 ]
+
+
+def test_an_id_has_one_backend_however_it_is_built():
+    task = "brax:inverted_pendulum"
+    built = [
+        jaxrl.make_env(task),
+        resolve("ppo", task, {})[1],
+        resolve("ppo", task, {"preset": False})[1],
+        resolve(small("ppo"), task, {})[1],
+        jaxrl.make_env("brax:goal_reacher"),
+    ]
+    assert {backend_of(env) for env in built} == {"spring"}
+
+
+def test_a_run_that_stored_no_backend_repeats_on_generalized(tmp_path):
+    stored = STORED / "0a4e118" / "ppo-brax"
+    assert read_config_file(stored)["env.backend"] == "generalized"
+    # The same text, as a user's own file, names only the ID.
+    assert "env.backend" not in read_config_file(shutil.copy(stored / "config.json", tmp_path))
 
 
 @pytest.mark.slow(in_ci="^(hopper|swimmer)-")
