@@ -17,6 +17,7 @@ from jaxrl.kernels.cache import Kernel
 from jaxrl.kernels.graph import NoKernelError
 from jaxrl.kernels.program import Program
 from jaxrl.kernels.rules import is_key
+from jaxrl.ops.tracing import expanded
 
 _LAUNCHERS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}
 # An input that environments share is copied for each, which must not dwarf their states.
@@ -70,7 +71,7 @@ def fuse_or_report(
         jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
         jaxpr, operands = _with_traced_constants_as_inputs(jaxpr, leaves)
         try:
-            program = Program(jaxpr)
+            program = Program(expanded(jaxpr))
         except NoKernelError as refusal:
             report(str(refusal))
             results = core.jaxpr_as_fun(jaxpr)(*operands)

@@ -224,6 +224,11 @@ def array_of(nodes: Sequence[Node], shape: Sequence[int]) -> Array:
     return np.fromiter(nodes, object, len(nodes)).reshape(shape)
 
 
+def each(function: Callable[..., Node], *operands: Any) -> Array:
+    """Applies a function of nodes to arrays of them, with broadcasting."""
+    return np.asarray(np.frompyfunc(function, len(operands), 1)(*operands))
+
+
 def _commutative(op: str, left: Node, right: Node, identity: Any, absorbing: Any = None) -> Node:
     if left.value is None and (right.value is not None or left.index > right.index):
         left, right = right, left
@@ -277,6 +282,8 @@ class Graph:
     def __init__(self) -> None:
         self.size = 0
         self.root = Scope()
+        # For `masks.py`: by the `id` of an array of floats, its booleans and itself.
+        self.masks: dict[int, tuple[Array, Array]] = {}
         self._constants: dict[tuple[str, bytes], Node] = {}
         self._operations: dict[tuple[Any, ...], Node] = {}
         self._open = self.root

@@ -33,7 +33,8 @@ _TWO_OVER_PI = (
 def maximum(left: Node, right: Operand) -> Node:
     """NaN if either is."""
     left, right = _constant_first(left, right)
-    return where(is_nan(left), left, where(left > right, left, right))
+    # A tie goes to the constant, so that `maximum(-0.0, 0)` is XLA's +0.
+    return where(is_nan(left), left, where(left >= right, left, right))
 
 
 def minimum(left: Node, right: Operand) -> Node:
@@ -128,6 +129,14 @@ def integer_power(x: Node, exponent: int) -> Node:
     return half * half * x if exponent % 2 else half * half
 
 
+def polynomial(x: Node, coefficients: Sequence[Operand]) -> Node:
+    """By Horner's rule, with the constant term first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient) if x.dtype == FLOAT else total * x + coefficient
+    return total
+
+
 def exp(x: Node) -> Node:
     """2ⁿ eʳ, with |r| ≤ ln 2 / 2."""
     return _exp_of_sum(x, x.like(0))
@@ -214,7 +223,7 @@ def atan2(y: Node, x: Node) -> Node:
     # 0/0 and ∞/∞ have angles too.
     ratio = where(equal(small, large), where(large > 0, 1, 0), small / large)
     square = ratio * ratio
-    angle = fma(ratio * square, _polynomial(square, _atan_coefficients()), ratio)
+    angle = fma(ratio * square, polynomial(square, _atan_coefficients()), ratio)
     angle = where(is_steep, math.pi / 2 - angle, angle)
     angle = where(x.view(INT) < 0, math.pi - angle, angle)
     return _negated_like(angle, y)
@@ -233,15 +242,15 @@ def acos(x: Node) -> Node:
 def erf(x: Node) -> Node:
     """A polynomial below 1, and from there 1 minus the exponential of another."""
     central, tail = _erf_coefficients()
-    far = 1 - exp(_polynomial(minimum(abs(x), 4) - 2.5, tail))
-    return where(abs(x) < 1, fma(x, _polynomial(x * x, central), x), _with_sign_of(far, x))
+    far = 1 - exp(polynomial(minimum(abs(x), 4) - 2.5, tail))
+    return where(abs(x) < 1, fma(x, polynomial(x * x, central), x), _with_sign_of(far, x))
 
 
 def erf_inv(x: Node) -> Node:
     """Two polynomials in w = -log(1 - x²), after Giles (2010)."""
     w = -log(fma(-x, x, 1))
     central, tail = _erf_inv_coefficients()
-    ratio = where(w < 5, _polynomial(w - 2.5, central), _polynomial(sqrt(w) - 3, tail))
+    ratio = where(w < 5, polynomial(w - 2.5, central), polynomial(sqrt(w) - 3, tail))
     return x * where(equal(abs(x), 1), math.inf, ratio)
 
 
@@ -259,14 +268,6 @@ def _negated_like(x: Node, other: Node) -> Node:
     return (x.view(UINT) ^ (other.view(UINT) & _SIGN_BIT)).view(FLOAT)
 
 
-def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
-    """By Horner's rule, with the constant term first."""
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
-
-
 def _high_and_low(value: float) -> tuple[float, float]:
     high = float(np.float32(value))
     return high, value - high
@@ -282,7 +283,7 @@ def _split_exponential(high: Node, low: Node) -> tuple[Node, Node]:
     twos = shifted - _ROUNDER
     log2_high, log2_low = _high_and_low(math.log(2))
     rest = fma(twos, -log2_high, high) + fma(twos, -log2_low, low)
-    series = _polynomial(rest, [1 / math.factorial(n) for n in range(2, 9)])
+    series = polynomial(rest, [1 / math.factorial(n) for n in range(2, 9)])
     return shifted.view(INT) - high.like(_ROUNDER).view(INT), fma(rest * rest, series, rest)
 
 
@@ -308,7 +309,7 @@ def _log_in_two_parts(x: Node) -> tuple[Node, Node]:
     s = (mantissa - 1) / above
     s_error = (fma(-s, above, mantissa - 1) - s * (mantissa - (above - 1))) / above
     square = s * s
-    series = _polynomial(square, [2 / n for n in range(3, 15, 2)])
+    series = polynomial(square, [2 / n for n in range(3, 15, 2)])
     tail = fma(s * square, series, 2 * s_error * (square + 1))
 
     # Few bits, so that its multiples are exact.
@@ -365,8 +366,8 @@ def _reduced_angle(x: Node) -> tuple[Node, Node]:
 def _sine_in_quadrant(quadrant: Node, angle: Node) -> Node:
     square = angle * angle
     terms = [(-1) ** (n // 2) / math.factorial(n) for n in range(11)]
-    sine = fma(angle * square, _polynomial(square, terms[3::2]), angle)
-    cosine = _polynomial(square, terms[0::2])
+    sine = fma(angle * square, polynomial(square, terms[3::2]), angle)
+    cosine = polynomial(square, terms[0::2])
     return _negated_like(where(equal(quadrant & 1, 0), sine, cosine), quadrant << 30)
 
 

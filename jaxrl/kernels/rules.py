@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxrl.kernels import indexing, linalg, maths, threefry
+from jaxrl.kernels import indexing, linalg, masks, maths, threefry
 from jaxrl.kernels.graph import (
     BOOL,
     DTYPES,
@@ -25,7 +25,9 @@ from jaxrl.kernels.graph import (
     Node,
     NoKernelError,
     array_of,
+    each,
     equal,
+    fma,
     key_of,
     not_equal,
     too_large,
@@ -123,22 +125,17 @@ def _constants(graph: Graph, value: Any, aval: Any) -> Array:
 # Elementwise
 
 
-def _each(function: Callable[..., Node], *operands: Any) -> Any:
-    return np.frompyfunc(function, len(operands), 1)(*operands)
-
-
 def _elementwise(function: Callable[..., Node]) -> Rule:
-    return lambda _, *operands: _each(function, *operands)
+    return lambda _, *operands: each(function, *operands)
 
 
 def _convert(equation: Equation, operand: Array) -> Any:
-    dtype = equation.dtype
-    return _each(lambda x: x.to(dtype), operand)
+    return masks.convert(equation.graph, operand, equation.dtype)
 
 
 def _round(equation: Equation, operand: Array) -> Any:
     to_even = equation.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
-    return _each(maths.round_to_even if to_even else maths.round_away, operand)
+    return each(maths.round_to_even if to_even else maths.round_away, operand)
 
 
 def _select_n(which: Node, *cases: Node) -> Node:
@@ -271,10 +268,10 @@ def _scatter(combine: Callable[[Node, Node], Node]) -> Rule:
     def rule(equation: Equation, operand: Array, indices: Array, updates: Array) -> Array:
         clips = equation.params["mode"] == lax.GatherScatterMode.CLIP
         numbers = equation.params["dimension_numbers"]
-        each = np.frompyfunc(combine, 2, 1)
+        combine_all = np.frompyfunc(combine, 2, 1)
         if not updates.size:
             return operand
-        return indexing.scatter(operand, indices, updates, numbers, each, clips)
+        return indexing.scatter(operand, indices, updates, numbers, combine_all, clips)
 
     return rule
 
@@ -308,9 +305,15 @@ def _sort(equation: Equation, *operands: Array) -> list[Array]:
 
 def _dot_general(equation: Equation, *operands: Array) -> Any:
     dtype = INT if equation.dtype == BOOL else equation.dtype
-    left, right = (np.asarray(_each(lambda x: x.to(dtype), operand)) for operand in operands)
+    left, right = (masks.convert(equation.graph, operand, dtype) for operand in operands)
     zero = equation.graph.constant(0, dtype)
-    product = linalg.dot_general(left, right, equation.params["dimension_numbers"], zero)
+    (summed, _), _ = numbers = equation.params["dimension_numbers"]
+    if left.ndim == right.ndim == len(summed) == 1:
+        # XLA sums the elementwise product of two vectors, so a mask selects here too.
+        terms = masks.multiply(equation.graph, left, right).tolist()
+        product = np.asarray(linalg.total(terms, zero))
+    else:
+        product = linalg.dot_general(left, right, numbers, zero)
     return _convert(equation, product.reshape(equation.shape))
 
 
@@ -339,7 +342,7 @@ def _custom_linear_solve(equation: Equation, *operands: Array) -> list[Array]:
 
 
 def _wrap_keys(words: Array) -> Array:
-    return np.asarray(_each(key_of, words[..., 0], words[..., 1]))
+    return each(key_of, words[..., 0], words[..., 1])
 
 
 def _unwrap_keys(keys: Array) -> Array:
@@ -485,6 +488,7 @@ _ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "exp": maths.exp,
     "expm1": maths.expm1,
     "floor": maths.floor,
+    "fmuladd": fma,
     "ge": operator.ge,
     "gt": operator.gt,
     "is_finite": maths.is_finite,
@@ -492,17 +496,19 @@ _ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "le_to": lambda x, y: indexing.total_order(x) <= indexing.total_order(y),
     "log": maths.log,
     "log1p": maths.log1p,
+    "log2": lambda x: maths.log(x) / math.log(2),
     "logistic": maths.logistic,
     "lt": operator.lt,
     "lt_to": lambda x, y: indexing.total_order(x) < indexing.total_order(y),
     "max": maths.maximum,
     "min": maths.minimum,
-    "mul": operator.mul,
     "ne": not_equal,
     "neg": operator.neg,
     "nextafter": maths.next_after,
     "not": operator.invert,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
     "or": operator.or_,
+    "polynomial": lambda x, *coefficients: maths.polynomial(x, coefficients),
     "pow": maths.power,
     "random_fold_in": threefry.fold_in,
     "random_seed": threefry.seed,
@@ -524,14 +530,16 @@ _ELEMENTWISE: dict[str, Callable[..., Node]] = {
 
 RULES: dict[str, Rule] = {
     **{name: _elementwise(function) for name, function in _ELEMENTWISE.items()},
-    "bitcast_convert_type": lambda e, x: _each(lambda node: node.view(e.dtype), x),
+    "bitcast_convert_type": lambda e, x: each(lambda node: node.view(e.dtype), x),
     "convert_element_type": _convert,
-    "integer_pow": lambda e, x: _each(maths.integer_power, x, e.params["y"]),
+    "integer_pow": lambda e, x: each(maths.integer_power, x, e.params["y"]),
+    "mul": lambda e, x, y: masks.multiply(e.graph, x, y),
     "round": _round,
     # Shapes
     "broadcast_in_dim": _broadcast_in_dim,
     "concatenate": lambda e, *parts: np.concatenate(parts, e.params["dimension"]),
     "empty": lambda e: _zeros(e.graph, e.results[0]),
+    "empty2": lambda e: _zeros(e.graph, e.results[0]),
     "iota": _iota,
     "pad": _pad,
     "reshape": _reshape,

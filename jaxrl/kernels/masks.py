@@ -1,0 +1,35 @@
+"""Products with a boolean mask, of which XLA makes selects.
+
+Programs rely on that: `log(x) * (x > 0)` is 0 for a negative `x`, and not NaN. XLA matches whole
+arrays, so a mask that has been broadcast, sliced or scaled is a number again, here too.
+"""
+
+import operator
+
+import numpy as np
+
+from jaxrl.kernels.graph import BOOL, FLOAT, Array, Graph, each, where
+
+
+def convert(graph: Graph, array: Array, dtype: str) -> Array:
+    """The array in another dtype. Floats that are made from booleans are remembered as a mask."""
+    if not array.size or array.flat[0].dtype == dtype:
+        return array
+    result = each(lambda x: x.to(dtype), array)
+    if array.flat[0].dtype == BOOL and dtype == FLOAT:
+        # The result is kept so that no other array gets its `id`.
+        graph.masks[id(result)] = array, result
+    return result
+
+
+def multiply(graph: Graph, left: Array, right: Array) -> Array:
+    """The elementwise product, which is 0 wherever a mask is false."""
+    shape = np.broadcast_shapes(left.shape, right.shape)
+    for values, mask in (left, right), (right, left):
+        if id(mask) not in graph.masks or mask.shape != shape:
+            continue
+        if all(value.value == 1 for value in values.flat):
+            return mask
+        flags, _ = graph.masks[id(mask)]
+        return each(lambda flag, value: where(flag, value, 0), flags, values)
+    return each(operator.mul, left, right)
