@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 import llvmlite
 
-from jaxrl.kernels.graph import NoKernelError
+from jaxrl.kernels.graph import BuildError, NoKernelError
 from jaxrl.kernels.program import Interface, Plan, Program
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -51,6 +51,8 @@ def _build(program: Program, compile_plan: Callable[[Plan], bytes]) -> bytes:
     try:
         plan = program.plan()
         code = compile_plan(plan)
+    except BuildError:
+        raise
     except NoKernelError as refusal:
         return json.dumps({"refusal": str(refusal)}).encode()
     return json.dumps(dataclasses.asdict(plan.interface)).encode() + b"\n" + code
@@ -89,5 +91,8 @@ def _write(path: Path, entry: bytes) -> None:
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_checksum(path, entry) + entry)
-        draft.replace(path)
+        try:
+            draft.write_bytes(_checksum(path, entry) + entry)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

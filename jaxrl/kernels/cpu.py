@@ -7,6 +7,7 @@ import jax
 from jaxrl.kernels import native
 from jaxrl.kernels.cache import Kernel, cached_kernel
 from jaxrl.kernels.emit import emit, table
+from jaxrl.kernels.graph import NoKernelError
 from jaxrl.kernels.program import Plan, Program
 
 # Waking a thread takes about as long as this many vector operations.
@@ -15,7 +16,10 @@ _OPERATIONS_PER_THREAD = 60_000
 
 def prepare(program: Program) -> Kernel:
     """Compiles or reads the kernel, and registers it with XLA."""
-    kernel = cached_kernel(program, native.target(), _compile)
+    # A call into the C library for each lane would make the kernel slower than XLA.
+    if not native.has_fma():
+        raise NoKernelError("this processor has no fused multiply-add")
+    kernel = cached_kernel(program, repr((native.processor(), native.lanes())), _compile)
     native.register(f"jaxrl_{kernel.name}", kernel.code)
     return kernel
 

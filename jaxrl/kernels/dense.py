@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,11 +24,15 @@ Layer = tuple[jax.Array, jax.Array]
 
 
 def apply_layers(
-    x: jax.Array, layers: Sequence[Layer], activation: str, precision: Precision
+    x: jax.Array,
+    layers: Sequence[Layer],
+    activation: str,
+    precision: Precision,
+    use_kernel: bool = True,
 ) -> jax.Array:
     """Maps `[batch, in]` to `[batch, out]`, with `jax.nn`'s activation between the layers."""
     weights = list(itertools.chain.from_iterable(layers))
-    if not _suits_kernel([x, *weights], precision):
+    if not (use_kernel and _suits_kernel([x, *weights], precision)):
         return _outputs(x, weights, activation, precision)[-1]
     if activation in dense_plans.ACTIVATIONS or len(layers) == 1:
         return _stack(activation, precision, *varying_alike([x, *weights]))
@@ -35,8 +40,30 @@ def apply_layers(
     return apply_layers(hidden, layers[1:], activation, precision)
 
 
+def runs_on(precision: Precision, use_kernel: bool) -> str:
+    """What runs the dense layers of the default networks, and why if the kernel has failed."""
+    if not (use_kernel and _has_kernel(precision)):
+        return "XLA"
+    return f"XLA: {refusal()}" if refusal() else "kernel"
+
+
+@functools.cache
+def refusal() -> str | None:
+    """Builds the kernel, or warns and says why it cannot be had."""
+    try:
+        matmuls.prepare(matmuls.strip())
+    except NoKernelError as error:
+        warnings.warn(f"XLA runs the dense layers, without a kernel: {error}", stacklevel=1)
+        return str(error)
+    return None
+
+
+def _has_kernel(precision: Precision) -> bool:
+    return jax.default_backend() == "cpu" and precision != "bfloat16"
+
+
 def _suits_kernel(arrays: Arrays, precision: Precision) -> bool:
-    if jax.default_backend() != "cpu" or precision == "bfloat16":
+    if not _has_kernel(precision):
         return False
     # A kernel is opaque to XLA's partitioner.
     if jax.sharding.get_abstract_mesh().explicit_axes:
@@ -179,12 +206,8 @@ def _result_types(*types: Any, **params: Any) -> Any:
 def _lower_for_cpu(context: Any, *arrays: Any, **params: Any) -> Any:
     # An exported program must run without jaxrl.
     is_exported = context.module_context.lowering_parameters.for_export
-    function = _as_plain if is_exported or not math.prod(params["batch"]) else _as_planned
-    try:
-        matmuls.prepare(matmuls.strip())
-    except NoKernelError:
-        function = _as_plain
-    return mlir.lower_fun(function)(context, *arrays, **params)
+    is_plain = is_exported or not math.prod(params["batch"]) or refusal()
+    return mlir.lower_fun(_as_plain if is_plain else _as_planned)(context, *arrays, **params)
 
 
 def _batched(axis: Any, arrays: Arrays, dims: Sequence[Any], **params: Any) -> Any:

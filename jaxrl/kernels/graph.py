@@ -31,6 +31,10 @@ class NoKernelError(Exception):
     """The function is left to XLA. The message says why."""
 
 
+class BuildError(NoKernelError):
+    """LLVM has failed. The cause may pass, as a lack of memory does, so no cache keeps it."""
+
+
 @dataclasses.dataclass(eq=False)
 class Scope:
     """The whole program, or the body of a loop.

@@ -15,24 +15,23 @@
 %Api = type { i64, ptr, %Version, ptr, [11 x ptr], ptr, ptr } ; ..., Schedule, NumThreads
 %ScheduleArgs = type { i64, ptr, ptr, ptr, ptr }  ; size, extension, context, task, data
 %NumThreadsArgs = type { i64, ptr, ptr, ptr }     ; size, extension, context, result
+%CreateArgs = type { i64, ptr, ptr, i32 }         ; size, extension, message, code
 %ErrorArgs = type { i64, ptr, ptr }               ; size, extension, error
 
 ; One call's work. It is on the heap, since a helper may start after the call has returned.
-; Fields: taken, finished, owners, blocks, frame, helped, and the @work of its kernel.
+; Fields: taken, finished, owners, blocks, frame, helped, and the @assist of its kernel.
 %Job = type { i64, i64, i64, i64, ptr, i64, ptr }
 
-declare ptr @malloc(i64)
-declare void @free(ptr)
-declare i32 @yield_thread()
-; Shared by all kernels. It holds null, its own address while a helper waits, or that helper's job.
-; Any other value, which `native.py` may start it with, lets no helper wait.
-@jaxrl_mailbox = external global ptr
+; `native.py` fills these in, so a kernel has no symbol for LLVM's loader to look for.
+@malloc.at = global ptr null
+@free.at = global ptr null
+@yield.at = global ptr null
+@mailbox.at = global ptr null
+; All kernels share the first one's mailbox, which has a line of the cache to itself. It holds null,
+; its own address while a helper waits, or that helper's job. Any other value lets no helper wait.
+@mailbox = global [16 x ptr] zeroinitializer, align 128
 
-; These are reached through pointers, since llvmlite reserves no room for a global offset table.
-@mailbox.at = internal global ptr @jaxrl_mailbox
-@malloc.at = internal global ptr @malloc
-@free.at = internal global ptr @free
-@yield.at = internal global ptr @yield_thread
+@no_memory = private constant [29 x i8] c"no memory for a jaxrl kernel\00"
 
 define ptr @handler(ptr %frame) {
   %extension.at = getelementptr %Frame, ptr %frame, i32 0, i32 1
@@ -43,8 +42,8 @@ describe:
   call void @report_version(ptr %frame, ptr %extension)
   ret ptr null
 run:
-  call void @run(ptr %frame)
-  ret ptr null
+  %error = call ptr @run(ptr %frame)
+  ret ptr %error
 }
 
 define internal i1 @asks_for_metadata(ptr %extension) {
@@ -80,16 +79,29 @@ define internal void @report_version(ptr %frame, ptr %extension) {
 
 ; The caller works too, and waits only for blocks that a helper has begun. So it cannot hang when
 ; all of XLA's threads are busy.
-define internal void @run(ptr %frame) {
+define internal ptr @run(ptr %frame) {
 start:
   %blocks = call i64 @count_blocks(ptr %frame)
   %malloc.function = load ptr, ptr @malloc.at
   %job = call ptr %malloc.function(i64 ptrtoint (ptr getelementptr (%Job, ptr null, i32 1) to i64))
-  %job.1 = insertvalue %Job { i64 0, i64 0, i64 1, i64 0, ptr null, i64 0, ptr @work }, i64 %blocks, 3
+  %memory = call ptr @allocate_scratch()
+  %free.function = load ptr, ptr @free.at
+  %lacks_job = icmp eq ptr %job, null
+  %lacks_scratch = icmp eq ptr %memory, null
+  %lacks_memory = or i1 %lacks_job, %lacks_scratch
+  br i1 %lacks_memory, label %fail, label %begin
+fail:
+  call void %free.function(ptr %job)
+  call void %free.function(ptr %memory)
+  %error = call ptr @exhausted(ptr %frame)
+  ret ptr %error
+begin:
+  %job.1 = insertvalue %Job { i64 0, i64 0, i64 1, i64 0, ptr null, i64 0, ptr @assist }, i64 %blocks, 3
   %job.2 = insertvalue %Job %job.1, ptr %frame, 4
   store %Job %job.2, ptr %job
   call void @start_helpers(ptr %frame, ptr %job, i64 %blocks)
-  call void @work(ptr %job, i1 false)
+  call void @work(ptr %job, i1 false, ptr %memory)
+  call void %free.function(ptr %memory)
   br label %check
 check:
   %finished.at = getelementptr %Job, ptr %job, i32 0, i32 1
@@ -102,7 +114,28 @@ wait:
   br label %check
 done:
   call void @release(ptr %job)
-  ret void
+  ret ptr null
+}
+
+; The error RESOURCE_EXHAUSTED, which JAX raises.
+define internal ptr @exhausted(ptr %frame) {
+  %args = alloca %CreateArgs
+  store %CreateArgs { i64 32, ptr null, ptr @no_memory, i32 8 }, ptr %args
+  %api.at = getelementptr %Frame, ptr %frame, i32 0, i32 2
+  %api = load ptr, ptr %api.at
+  %create.at = getelementptr %Api, ptr %api, i32 0, i32 4, i32 0
+  %create = load ptr, ptr %create.at
+  %error = call ptr %create(ptr %args)
+  ret ptr %error
+}
+
+; A thread's memory, with room to align it, or null.
+define internal ptr @allocate_scratch() {
+  %bytes = load i64, ptr @scratch_bytes
+  %padded = add i64 %bytes, 64
+  %malloc.function = load ptr, ptr @malloc.at
+  %memory = call ptr %malloc.function(i64 %padded)
+  ret ptr %memory
 }
 
 define internal void @start_helpers(ptr %frame, ptr %job, i64 %blocks) {
@@ -182,9 +215,9 @@ start:
 work:
   %job = phi ptr [%first, %start], [%mail, %collect]
   %patience = phi i64 [32, %start], [%next_patience, %collect]
-  %work.at = getelementptr %Job, ptr %job, i32 0, i32 6
-  %work.function = load ptr, ptr %work.at
-  call void %work.function(ptr %job, i1 true)
+  %assist.at = getelementptr %Job, ptr %job, i32 0, i32 6
+  %assist.function = load ptr, ptr %assist.at
+  call void %assist.function(ptr %job)
   call void @release(ptr %job)
   %claim = cmpxchg ptr %mailbox, ptr null, ptr %mailbox monotonic monotonic
   %stays = extractvalue { ptr, i1 } %claim, 1
@@ -221,14 +254,25 @@ done:
   ret void
 }
 
+; A helper that gets no memory leaves the blocks to the others.
+define internal void @assist(ptr %job) {
+start:
+  %memory = call ptr @allocate_scratch()
+  %lacks_memory = icmp eq ptr %memory, null
+  br i1 %lacks_memory, label %done, label %work
+work:
+  call void @work(ptr %job, i1 true, ptr %memory)
+  %free.function = load ptr, ptr @free.at
+  call void %free.function(ptr %memory)
+  br label %done
+done:
+  ret void
+}
+
 ; Takes blocks until none is left: the caller from the front, and helpers from the back. So from call
 ; to call, a core tends to get the rows that are in its cache.
-define internal void @work(ptr %job, i1 %is_helper) {
+define internal void @work(ptr %job, i1 %is_helper, ptr %memory) {
 start:
-  %bytes = load i64, ptr @scratch_bytes
-  %padded = add i64 %bytes, 64
-  %malloc.function = load ptr, ptr @malloc.at
-  %memory = call ptr %malloc.function(i64 %padded)
   %past = getelementptr i8, ptr %memory, i64 64
   %scratch = call ptr @llvm.ptrmask(ptr %past, i64 -64)
   %finished.at = getelementptr %Job, ptr %job, i32 0, i32 1
@@ -257,7 +301,5 @@ compute:
   %finished = atomicrmw add ptr %finished.at, i64 1 release
   br label %take
 done:
-  %free.function = load ptr, ptr @free.at
-  call void %free.function(ptr %memory)
   ret void
 }

@@ -9,24 +9,33 @@ from typing import Any
 import jax
 import llvmlite.binding as llvm
 
-from jaxrl.kernels.graph import NoKernelError
+from jaxrl.kernels import builder
+from jaxrl.kernels.builder import Processor
+from jaxrl.kernels.graph import BuildError, NoKernelError
 
 # XLA's handlers are never unregistered, so their code must stay.
 _ENGINES: dict[str, Any] = {}
 _REGISTERING = threading.Lock()
-_MAILBOX = "jaxrl_mailbox"
+
+
+def processor() -> Processor:
+    """The processor and system of this machine."""
+    triple = llvm.get_process_triple()
+    # LLVM's loader cannot link all of Windows' own format, so llvmlite's JIT takes ELF there too.
+    if "windows" in triple and not triple.endswith("-elf"):
+        triple += "-elf"
+    return Processor(triple, llvm.get_host_cpu_name(), _features().flatten())
 
 
 def lanes() -> int:
     """How many floats a vector register holds."""
-    features = llvm.get_host_cpu_features()
+    features = _features()
     return 16 if features.get("avx512f") else 8 if features.get("avx") else 4
 
 
-def target() -> str:
-    """All that object code depends on, of this machine."""
-    processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    return repr((llvm.get_process_triple(), *processor, lanes()))
+def has_fma() -> bool:
+    """Says whether one instruction multiplies and adds, as on all but old x86 processors."""
+    return not processor().triple.startswith("x86_64") or bool(_features().get("fma"))
 
 
 def source(name: str) -> str:
@@ -36,9 +45,8 @@ def source(name: str) -> str:
 
 def handler(scratch_bytes: int, blocks_per_thread: int) -> str:
     """The IR that a kernel starts with. `handler.ll` says what must follow."""
-    yield_thread = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
     parts = [
-        source("handler.ll").replace("yield_thread", yield_thread),
+        source("handler.ll"),
         f"@scratch_bytes = private constant i64 {scratch_bytes}",
         f"@blocks_per_thread = private constant i64 {blocks_per_thread}",
     ]
@@ -46,20 +54,15 @@ def handler(scratch_bytes: int, blocks_per_thread: int) -> str:
 
 
 def object_code(ir: str) -> bytes:
-    """Compiles LLVM IR for this processor."""
-    # A context of its own, which frees the constants with the module.
-    module = llvm.parse_assembly(ir, llvm.create_context())
-    code: bytes = _machine().emit_object(module)
-    return code
+    """Compiles LLVM IR for this processor, and makes sure that it links.
 
-
-def load(code: bytes) -> Any:
-    """An engine that holds the object code, whose functions live as long as it does."""
-    # The small code model needs all sections close together, which llvmlite's allocator ensures.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(), use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine
+    Raises:
+        BuildError: With LLVM's message.
+    """
+    try:
+        return builder.build(ir, processor())
+    except (OSError, RuntimeError) as error:
+        raise BuildError(f"LLVM cannot build it: {error}") from error
 
 
 def register(name: str, code: bytes) -> None:
@@ -67,12 +70,8 @@ def register(name: str, code: bytes) -> None:
     with _REGISTERING:
         if name in _ENGINES:
             return
-        if not _ENGINES:
-            _ENGINES[_MAILBOX] = _load_mailbox()
-        engine = load(code)
+        engine = _load(code)
         function = ctypes.CFUNCTYPE(ctypes.c_void_p)(engine.get_function_address("handler"))
-        # Until the backend has started, JAX would only queue the handler, and raise later.
-        jax.local_devices(backend="cpu")
         try:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(function))
         except jax.errors.JaxRuntimeError as error:
@@ -80,24 +79,37 @@ def register(name: str, code: bytes) -> None:
         _ENGINES[name] = engine
 
 
-def _load_mailbox() -> Any:
-    """That of `handler.ll`. It has a line of the cache to itself, and outlives Python's objects."""
-    # It stays full among several devices, since a waiting helper would keep a thread from them.
-    content = int(len(jax.local_devices(backend="cpu")) > 1)
-    ir = f"@mailbox = global {{ i64, [15 x i64] }} {{ i64 {content}, [15 x i64] undef }}, align 128"
-    engine = load(object_code(ir))
-    llvm.add_symbol(_MAILBOX, engine.get_global_value_address("mailbox"))
+def _features() -> Any:
+    """LLVM cannot list them on every system, and then compiles for none."""
+    try:
+        return llvm.get_host_cpu_features()
+    except RuntimeError:
+        return llvm.FeatureMap()
+
+
+def _load(code: bytes) -> Any:
+    """Links the code, and fills in the addresses that `handler.ll` needs."""
+    try:
+        llvm.check_jit_execution()
+        engine = builder.link(code, processor())
+    except (OSError, RuntimeError) as error:
+        raise NoKernelError(f"it cannot be loaded: {error}") from error
+    yield_thread = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+    addresses = {
+        "malloc.at": llvm.address_of_symbol("malloc"),
+        "free.at": llvm.address_of_symbol("free"),
+        "yield.at": llvm.address_of_symbol(yield_thread),
+    }
+    # All kernels share the mailbox of the first.
+    first = next(iter(_ENGINES.values()), engine)
+    addresses["mailbox.at"] = first.get_global_value_address("mailbox")
+    for name, address in addresses.items():
+        if not address:
+            raise NoKernelError(f"the C library has nothing for {name}")
+        ctypes.c_void_p.from_address(engine.get_global_value_address(name)).value = address
+    # This also starts the backend, until when JAX would only queue the handler, and raise later.
+    has_several_devices = len(jax.local_devices(backend="cpu")) > 1
+    # The mailbox stays full among several devices, since a waiting helper would keep their thread.
+    mailbox = engine.get_global_value_address("mailbox")
+    ctypes.c_int64.from_address(mailbox).value = has_several_devices
     return engine
-
-
-def _machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(),
-        features=llvm.get_host_cpu_features().flatten(),
-        opt=1,
-        reloc="pic",
-        codemodel="small",
-        jit=True,
-    )

@@ -5,7 +5,6 @@ import warnings
 
 import jax
 import jax.numpy as jnp
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from jax import lax
@@ -13,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxrl
 from benchmarks.kernel_agreement import assemble
-from jaxrl.kernels import cache, cpu, cuda, fuse, graph, native, schedule
+from jaxrl.kernels import builder, cache, cpu, cuda, fuse, graph, native, schedule
 from jaxrl.kernels.program import Program
 from jaxrl.kernels.rules import RULES
 from tests.kernels.test_rules import as_numbers, assert_agree, draw
@@ -47,20 +46,6 @@ def assert_same(ours, theirs):
 def kernels_in(function, *arguments, platform="cpu"):
     text = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
     return text.count("custom_call @jaxrl_" if platform == "cpu" else "xla.gpu.ptx")
-
-
-@pytest.fixture
-def compilations(monkeypatch, tmp_path):
-    """Counts them, with nothing cached in memory or on disk."""
-    plans = []
-    compile_plan = cpu._compile  # noqa: SLF001
-    monkeypatch.setattr(cpu, "_compile", lambda plan: plans.append(plan) or compile_plan(plan))
-    shared = jax.config.values["jax_compilation_cache_dir"]
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    forget()
-    yield plans
-    jax.config.update("jax_compilation_cache_dir", shared)
-    forget()
 
 
 def forget():
@@ -252,11 +237,11 @@ def test_xla_runs_it_in_64_bit_mode_and_on_a_tpu():
 
 
 def test_xla_refuses_a_handler_whose_structs_differ(monkeypatch, compilations):
-    def with_a_field_more(text, *context, parse=llvm.parse_assembly):
+    def with_a_field_more(name, source=native.source):
         fields = "%Buffers = type { i64, ptr, i64, ptr, ptr"
-        return parse(text.replace(fields, f"{fields}, ptr"), *context)
+        return source(name).replace(fields, f"{fields}, ptr")
 
-    monkeypatch.setattr(llvm, "parse_assembly", with_a_field_more)
+    monkeypatch.setattr(native, "source", with_a_field_more)
     with pytest.warns(UserWarning, match="XLA refuses the kernel's FFI handler"):
         assert jaxrl.fuse(lambda x: x * 123.5)(2.0) == 247
 
@@ -298,7 +283,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(compilations, tmp_path):
 
 def on_simulated_gpu(plan):
     """Stands for XLA's launch: this CPU runs the code of each thread in turn."""
-    engine = native.load(native.object_code(cuda.thread_function(plan)))
+    engine = builder.link(native.object_code(cuda.thread_function(plan)), native.processor())
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
 
     def launch(packed, rows):
