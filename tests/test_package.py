@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
@@ -51,6 +53,13 @@ def test_the_wheel_has_its_types_presets_and_licence(wheel):
     assert {f"jaxrl/{name}" for name in data} <= set(files.namelist())
     assert b"License-Expression: Apache-2.0" in files.read(f"{about}/METADATA")
     assert b"Version 2.0, January 2004" in files.read(f"{about}/licenses/LICENSE")
+
+
+def test_the_jaxlib_that_copies_the_replay_buffer_is_excluded(wheel):
+    (package,) = metadata.distributions(path=[str(wheel)])
+    (jaxlib,) = [x for x in map(Requirement, package.requires) if x.name == "jaxlib"]
+    versions = ["0.11.0", "0.11.1", "0.11.2"]
+    assert list(jaxlib.specifier.filter(versions)) == ["0.11.0", "0.11.2"]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

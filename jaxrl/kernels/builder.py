@@ -6,6 +6,7 @@ script, which imports llvmlite only, and starts in under a tenth of a second.
 
 import json
 import os
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -55,6 +56,7 @@ def link(code: bytes, processor: Processor) -> Any:
 def _machine(processor: Processor) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     return llvm.Target.from_triple(processor.triple).create_target_machine(
         cpu=processor.name,
         features=processor.features,
@@ -65,10 +67,21 @@ def _machine(processor: Processor) -> Any:
     )
 
 
+def _undefined_symbols(code: bytes) -> list[str]:
+    """The symbols that an ELF object needs from elsewhere. A Mach-O object lists none here."""
+    sections = {x.name(): x.data() for x in llvm.ObjectFileRef.from_data(code).sections()}
+    symbols = struct.iter_unpack("<I2xH16x", sections.get(b".symtab", b""))
+    starts = [start for start, section in symbols if start and not section]
+    return [sections[b".strtab"][start:].partition(b"\0")[0].decode() for start in starts]
+
+
 def _main() -> None:
     fields, ir = json.load(sys.stdin)
     processor = Processor(*fields)
     code = _machine(processor).emit_object(llvm.parse_assembly(ir))
+    # The loader passes over a symbol that it cannot find, and the call would crash.
+    if undefined := _undefined_symbols(code):
+        sys.exit(f"it needs {', '.join(undefined)}")
     link(code, processor)
     sys.stdout.buffer.write(code)
 

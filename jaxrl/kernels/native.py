@@ -50,6 +50,8 @@ def handler(scratch_bytes: int, blocks_per_thread: int) -> str:
         f"@scratch_bytes = private constant i64 {scratch_bytes}",
         f"@blocks_per_thread = private constant i64 {blocks_per_thread}",
     ]
+    if processor().triple.startswith("x86_64-pc-windows"):
+        parts.append(source("windows.ll"))
     return "\n".join(parts)
 
 

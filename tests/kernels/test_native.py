@@ -1,5 +1,6 @@
 """Native code on other systems, and where it cannot be built, loaded or given memory."""
 
+import ctypes
 import subprocess
 import sys
 
@@ -31,23 +32,27 @@ def pretend(monkeypatch, triple, name, features):
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: flags)
 
 
+def shares(row):
+    """All of its squares are live at once, which with AVX-512 is over a page of the stack."""
+    squares = row * row
+    return (squares / squares.sum()).sum()
+
+
+def plan_of(function, argument):
+    return Program(jax.make_jaxpr(function)(argument)).plan()
+
+
 @pytest.fixture(scope="module")
-def plan():
-    """With loops, tables, a matmul, and more live values than a page of the stack holds."""
+def plans():
     function, arguments = of_many_rules()
-
-    def with_spills(given, row):
-        squares = row * row
-        return (squares / squares.sum()).sum(), function(given)
-
-    given = jax.tree.map(lambda x: x[0], arguments)
-    return Program(jax.make_jaxpr(with_spills)(given, np.ones(110, np.float32))).plan()
+    with_loops_and_tables = plan_of(function, jax.tree.map(lambda x: x[0], arguments))
+    return [with_loops_and_tables, plan_of(shares, np.ones(110, np.float32))]
 
 
 @pytest.mark.parametrize("system", SYSTEMS)
-def test_both_kinds_of_kernel_link(system, plan, monkeypatch):
+def test_every_kind_of_kernel_links(system, plans, monkeypatch):
     pretend(monkeypatch, *SYSTEMS[system])
-    objects = [cpu._compile(plan)]  # noqa: SLF001
+    objects = [cpu._compile(plan) for plan in plans]  # noqa: SLF001
     monkeypatch.setattr(native, "register", lambda _, code: objects.append(code))
     matmuls.prepare.__wrapped__(2 * native.lanes())
     for code in objects:
@@ -56,13 +61,38 @@ def test_both_kinds_of_kernel_link(system, plan, monkeypatch):
         assert engine.get_global_value_address("malloc.at")
 
 
-def test_what_would_abort_llvm_raises():
-    unresolved = """
-        declare void @nowhere()
-        define void @handler() { call void @nowhere() ret void }
+def test_a_large_frame_for_windows_keeps_its_arguments(monkeypatch):
+    """Linux can call it, since the function is declared with its convention."""
+    pretend(monkeypatch, *SYSTEMS["Windows"])
+    ir = """
+        define x86_64_sysvcc i64 @add(i64 %a, i64 %b) {
+          %sum = call i64 @large(i64 %a, i64 %b)
+          ret i64 %sum
+        }
+        define i64 @large(i64 %a, i64 %b) noinline {
+          %frame = alloca [3000 x i64]
+          store volatile i64 %a, ptr %frame
+          %kept = load volatile i64, ptr %frame
+          %sum = add i64 %kept, %b
+          ret i64 %sum
+        }
     """
-    with pytest.raises(native.BuildError, match="LLVM cannot build it"):
-        native.object_code(unresolved)
+    engine = builder.link(native.object_code(native.source("windows.ll") + ir), native.processor())
+    add = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(engine.get_function_address("add"))
+    assert add(40, 2) == 42
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("call void @nowhere()", "it needs nowhere"),
+        ("%x = call i32 @llvm.nvvm.read.ptx.sreg.tid.x() store i32 %x, ptr %out", "Cannot select"),
+    ],
+)
+def test_what_would_crash_the_process_raises(body, cause):
+    ir = f"declare void @nowhere() define void @handler(ptr %out) {{ {body} ret void }}"
+    with pytest.raises(native.BuildError, match=cause):
+        native.object_code(ir)
 
 
 def refuse_to_execute():
