@@ -1,7 +1,7 @@
-"""The tasks of the race to a score, and each library's own tuned settings for them.
+"""The tasks of the race to a score, and each library's settings for them.
 
-SB3's and SBX's are from RL Baselines3 Zoo, Rejax's from the configs in its repository, and Brax's
-from its training notebook or from Playground's configs.
+SB3's and SBX's are from RL Baselines3 Zoo, and Brax's from its training notebook or from
+Playground's configs. Rejax's are from its repository, with the hopper's on all of Brax's tasks.
 """
 
 from typing import NamedTuple

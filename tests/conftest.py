@@ -1,7 +1,9 @@
+import contextlib
 import gc
 import os
 import re
 import signal
+import tempfile
 from pathlib import Path
 
 import jax
@@ -54,6 +56,21 @@ def _compile_quickly_and_once(tmp_path_factory):
         for name, value in wanted.items():
             jax.config.update(name, value)
             patch.setenv(name.upper(), str(value))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _outside_the_checkout(tmp_path_factory):
+    """For fixtures of a wider scope. Child processes still find the tests' modules."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("cwd"))
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder():
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         yield
 
 

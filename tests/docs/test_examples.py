@@ -3,7 +3,6 @@
 So do the examples of the released manuals, where today's no longer has them.
 """
 
-import contextlib
 import functools
 import itertools
 import shlex
@@ -58,9 +57,8 @@ SMALL_PIPELINE = {
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path):
-    with contextlib.chdir(tmp_path):
-        yield
+def _forget_the_pages_modules():
+    yield
     for module in ("my_module", "arm"):
         sys.modules.pop(module, None)
 

@@ -1,0 +1,22 @@
+"""No task of Brax or Playground may lose its kernel to a primitive that a new JAX brings.
+
+`make test-newest` runs these. `benchmarks.kernel_agreement` also builds and checks each kernel.
+"""
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import robots
+from jaxrl.envs.brax_family import physics_of
+from tests.probes import KEY
+
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
+
+
+@pytest.mark.parametrize("task", robots.all_tasks())
+def test_a_tasks_step_and_reset_have_a_rule_for_every_primitive(task):
+    env = physics_of(robots.make(task))
+    state, _ = jax.eval_shape(env.reset, KEY, None)
+    jax.eval_shape(env.step, state, np.zeros(env.spec.action_shape, np.float32), KEY, None)
+    assert env.runs_on() == "kernel"
