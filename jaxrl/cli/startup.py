@@ -8,8 +8,9 @@ import gc
 import os
 from pathlib import Path
 
+from jaxrl.cli import cache
+
 _CACHE = "JAX_COMPILATION_CACHE_DIR"
-_MAX_CACHE_BYTES = 10**9
 _FOR_JAX = {
     # Building a simulator compiles hundreds of small programs, which JAX would not keep.
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
@@ -32,18 +33,8 @@ def speed_up_process() -> None:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
                 os.environ[_CACHE] = str(folder)
-                _trim(folder)
-
-
-def _trim(folder: Path) -> None:
-    """Deletes the least recently used files beyond the bound.
-
-    JAX's own bound reads the whole folder at each write, and building a simulator makes hundreds.
-    """
-    files = [(path, path.stat()) for path in folder.rglob("*") if path.is_file()]
-    files.sort(key=lambda file: file[1].st_atime, reverse=True)
-    total = 0
-    for path, status in files:
-        total += status.st_size
-        if total > _MAX_CACHE_BYTES:
-            path.unlink(missing_ok=True)
+                cache.trim(folder)
+    if os.environ.get(_CACHE):
+        # A folder of the user's own may be read-only, or in a bucket.
+        with contextlib.suppress(OSError):
+            cache.delete_broken(Path(os.environ[_CACHE]))

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import zlib
 
 import pytest
 
@@ -44,11 +45,30 @@ def test_a_run_never_gets_the_program_of_another_environment(tmp_path):
         assert summary["eval_return"] == [4 * pay]
 
 
-def test_the_cache_is_cut_to_its_bound_from_the_least_recently_used(tmp_path, monkeypatch):
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path)})
     monkeypatch.setattr(startup.gc, "set_threshold", lambda *_: None)
-    folder = tmp_path / "jaxrl"
-    folder.mkdir()
+    (tmp_path / "jaxrl").mkdir()
+    return tmp_path / "jaxrl"
+
+
+# A frame of Zstandard with a raw block of "ab", a last block that repeats "c", and no checksum.
+ZSTANDARD = bytes.fromhex("28b52ffd 2005 100000 6162 1b0000 63")
+
+
+@pytest.mark.parametrize("whole", [zlib.compress(b"program"), ZSTANDARD], ids=["zlib", "zstd"])
+def test_entries_that_were_cut_short_are_deleted(whole, folder):
+    for start in (1, 2):
+        for length in range(len(whole) + 1):
+            entry = folder / f"{start}-{length}-cache"
+            entry.write_bytes(whole[:length])
+            os.utime(entry, (start, start))
+        startup.speed_up_process()
+    assert [path.read_bytes() for path in folder.glob("*-cache")] == [whole] * 2
+
+
+def test_the_cache_is_cut_to_its_bound_from_the_least_recently_used(folder):
     for name, used_at in {"newest": 3, "oldest": 1, "middle": 2}.items():
         with (folder / name).open("wb") as file:
             file.truncate(400_000_000)
