@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl._platform.keys import fused
 from jaxrl.control.controllers import as_controller
-from jaxrl.control.simulation import draw_episodes, play_episode
+from jaxrl.control.simulation import check_paths_fit, draw_episodes, play_episode
 from jaxrl.core.types import Key
 from jaxrl.core.values import SEED, SIZE, read_value
 from jaxrl.envs.plants.built_in import make_plant
@@ -46,6 +46,7 @@ def falsify(
     # All float32 moves are drawn at once.
     needed = 4 * climbers * (rounds + 1) * len(low)
     check_bytes_fit("the search", needed, "lower climbers or rounds")
+    check_paths_fit(plant, 1, "shorten the horizon")
     # The first round only evaluates the initial samples.
     moves = np.r_[0, np.geomspace(*_MOVES, rounds)]
 

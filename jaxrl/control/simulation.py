@@ -99,6 +99,7 @@ def simulate(
     plant, starts = make_plant(plant), np.atleast_2d(np.asarray(starts, np.float32))
     if starts.shape[1:] != plant.starts.shape:
         raise InputError(f"starts must be [episode, {plant.starts.size}], not {list(starts.shape)}")
+    check_paths_fit(plant, len(starts), "give fewer starts, or a shorter horizon")
     seed = read_value("seed", seed, int | None, SEED)
     keys = None if seed is None else jax.random.split(jax.random.key(seed), len(starts))
     run = functools.partial(play_episode, plant, as_controller(plant, controller), sensor=None)

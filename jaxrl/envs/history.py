@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import GONE, GROUPS, STATUS, MultiAgentSpec
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import (
@@ -39,6 +40,8 @@ from jaxrl.ops.trees import replace_rows
 HISTORY = "history"
 # Only their present values mean anything.
 _NOT_STACKED = (ACTION_MASK, ACHIEVED_GOAL, DESIRED_GOAL, PRIVILEGED)
+# A space holds two bounds for each number. Four frames of full HD in colour are 25 million.
+_MAX_NUMBERS = 2**25
 
 
 class Stacking:
@@ -52,6 +55,7 @@ class Stacking:
     """
 
     def __init__(self, spec: EnvSpec, length: int) -> None:
+        _check_size(spec, length)
         self.length = length
         self.spec: EnvSpec
         self.stacked_frames = 0
@@ -102,6 +106,19 @@ class Stacking:
             return MultiDiscrete(high - low + 1, low)
 
         return as_space(_map_stacked(stacked, space, map_space(lambda part: part, space)))
+
+
+def _check_size(spec: EnvSpec, length: int) -> None:
+    if isinstance(spec, MultiAgentSpec):
+        spaces = list(spec.observation_spaces.values())
+    else:
+        spaces = [spec.observation_space]
+    numbers = length * sum(part.size for x in spaces for part in array_spaces(x).values())
+    if numbers > _MAX_NUMBERS:
+        raise InputError(
+            f"a stacked observation would hold {numbers:,} numbers, and holds at most "
+            f"{_MAX_NUMBERS:,}; lower env.{HISTORY}"
+        )
 
 
 def _map_stacked(function: Callable[..., Any], space: Space, obs: PyTree, *more: PyTree) -> PyTree:

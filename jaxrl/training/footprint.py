@@ -16,8 +16,10 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
 from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.families import AnyEnv
+from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.traits import traits
 from jaxrl.envs.vector import VectorEnv
+from jaxrl.envs.wrappers import steps_per_action
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import take
 from jaxrl.training.loop import Loop, RunState
@@ -31,9 +33,13 @@ _COPIES_OF_AN_AGENT = 4
 _SHARE_FOR_A_WAVE = 0.7
 # So many episodes are not weighed, which would trace a simulator once more in every run.
 _FEW_EPISODES = 1000
+_FEW_EPISODES_OF_ALL_SEEDS = 10_000
 # The least that Python takes for an episode's seed and results, and for the rows that a seed logs.
 _BYTES_OF_A_HOST_EPISODE = 64
 _BYTES_OF_A_LOG = 20_000
+# The least that a process takes once it has imported NumPy and Gymnasium.
+_BYTES_OF_A_WORKER = 20_000_000
+_BYTES_OF_A_KEY = 8
 # The settings that size an update, as far as an agent has them.
 _UPDATE_SIZES = ("batch_size", "n_step", "epochs", "update_every", "gan_batch_size", "hidden")
 
@@ -71,13 +77,16 @@ def check_fits(
     seeds = layout.slots if layout else 1
     devices = len(layout.devices) if layout else 1
     with_replicas = bool(layout and layout.data_parallel)
+    if isinstance(loop.env, HostEnv):
+        _check_host_sizes(loop, seeds)
     state = _state_shapes(agent, loop)
     # The state comes first, since it is the likelier fault and the quickest to weigh.
     for need in _needs_of_state(agent, loop, state, saved_part):
         _require(need, seeds, devices)
     # Its rows are indexed in 32 bits.
     read_value("replay_size", agent.as_dict().get("replay_size", 1), int, SIZE)
-    for need in _needs_of_work(agent, loop, state, eval_episodes, with_replicas=with_replicas):
+    work = _needs_of_work(agent, loop, state, eval_episodes, seeds, with_replicas=with_replicas)
+    for need in work:
         _require(need._replace(on_device=need.on_device + tree_bytes(state)), seeds, devices)
 
 
@@ -86,7 +95,7 @@ def check_episodes_fit(
 ) -> None:
     """Refuses to play more episodes than fit. With `seeds`, the states are stacked."""
     episodes = read_value("episodes", episodes, int, SIZE)
-    if episodes <= _FEW_EPISODES:
+    if _are_few(episodes, seeds or 1):
         return
     if seeds:
         state = jax.eval_shape(lambda states: take(states, 0), state)
@@ -104,7 +113,7 @@ def members_that_fit(
     """How many can train at once on so many devices, with room to work in. At least 1."""
     state = _state_shapes(agent, loop)
     held, saving = _needs_of_state(agent, loop, state, saved_part)
-    work = _needs_of_work(agent, loop, state, eval_episodes, with_replicas=False)
+    work = _needs_of_work(agent, loop, state, eval_episodes, 1, with_replicas=False)
     on_device = held.on_device + _COPIES_OF_AN_AGENT * tree_bytes(state.agent)
     on_device += max(need.on_device for need in work)
     on_host = max(need.on_host for need in (held, saving, *work))
@@ -113,6 +122,18 @@ def members_that_fit(
     pairs.append((tree_bytes(saved_part(state)), free_memory()))
     count = min(int(_SHARE_FOR_A_WAVE * free / each) for each, free in pairs if each)
     return max(count // devices * devices or count, 1)
+
+
+def _check_host_sizes(loop: Loop, seeds: int) -> None:
+    if loop.steps_per_iteration > SIZE.high:
+        raise TooLargeError(
+            f"an iteration of {loop.steps_per_iteration:,} steps cannot be counted in 32 bits; "
+            "lower num_envs or update_every"
+        )
+    asked = read_value("workers", traits(loop.env).settings.get("workers", 0), int)
+    workers = min(asked * jax.process_count(), seeds * loop.num_envs)
+    need = _Need(f"{workers:,} workers", "lower env.workers", on_host=_BYTES_OF_A_WORKER * workers)
+    _require(need, 1, 1)
 
 
 def _state_shapes(agent: Agent[Any], loop: Loop) -> RunState:
@@ -142,7 +163,13 @@ def _needs_of_state(
 
 
 def _needs_of_work(
-    agent: Agent[Any], loop: Loop, state: RunState, eval_episodes: int, *, with_replicas: bool
+    agent: Agent[Any],
+    loop: Loop,
+    state: RunState,
+    eval_episodes: int,
+    seeds: int,
+    *,
+    with_replicas: bool,
 ) -> list[_Need]:
     """Beside the state: for acting, for an update and for an evaluation."""
     acting = _bytes_of_acting(agent, state.agent, loop.env.spec, loop.num_envs)
@@ -152,10 +179,19 @@ def _needs_of_work(
         _Need("a step of all environments", "lower num_envs, hidden or num_seeds", acting),
         _Need("an update", f"lower {sizes} or num_seeds", updating),
     ]
-    if eval_episodes > _FEW_EPISODES:
+    if not _are_few(eval_episodes, seeds):
         remedy = "lower eval_episodes or num_seeds"
         needs.append(_need_of_episodes(agent, state.agent, loop.env, eval_episodes, remedy))
+    if not isinstance(loop.env, HostEnv):
+        # The keys of all repeats are drawn at once.
+        keys = steps_per_action(loop.env) * max(loop.num_envs, eval_episodes)
+        remedy = "lower env.action_repeat"
+        needs.append(_Need("the repeats of an action", remedy, _BYTES_OF_A_KEY * keys))
     return needs
+
+
+def _are_few(episodes: int, seeds: int) -> bool:
+    return episodes <= _FEW_EPISODES and episodes * seeds <= _FEW_EPISODES_OF_ALL_SEEDS
 
 
 def _need_of_episodes(
@@ -212,7 +248,7 @@ def _against_free(on_device: int, on_host: int, devices: int) -> list[tuple[int,
 
 
 def tree_bytes(tree: PyTree) -> int:
-    """Those of all arrays, or of their shapes."""
+    """The bytes of all arrays in a tree, which may be shapes only."""
     return sum(_bytes(leaf) for leaf in jax.tree.leaves(tree))
 
 
