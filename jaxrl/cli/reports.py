@@ -43,6 +43,8 @@ def _is_leader() -> bool:
 
 
 def _show_run(summary: dict[str, Any], folder: Path) -> None:
+    from jaxrl.training.scores import DROPPED, describe_dropped
+
     if summary["stopped_by"]:
         show(f"Ended early by {summary['stopped_by']}.")
     model = f" on the {summary['eval_model']} model" if "eval_model" in summary else ""
@@ -53,7 +55,8 @@ def _show_run(summary: dict[str, Any], folder: Path) -> None:
     stopped = {entry["seed"]: entry for entry in summary["divergences"]}
     columns = (summary[name] for name in ("seeds", "eval_return", "best_eval_return", "best_steps"))
     for seed, last, best, best_steps in zip(*columns, strict=True):
-        notes = [f"best: {best:.1f} at step {best_steps:,}"] if best > last else []
+        # The highest of several evaluations flatters; `eval --best` scores that agent afresh.
+        notes = [f"best at step {best_steps:,}"] if best > last else []
         notes += [f"diverged at step {stopped[seed]['steps']:,}"] if seed in stopped else []
         show(f"  seed {seed}: {last:.1f}" + (f" ({'; '.join(notes)})" if notes else ""))
     if len(summary["seeds"]) > 1:
@@ -68,6 +71,6 @@ def _show_run(summary: dict[str, Any], folder: Path) -> None:
     )
     if summary["dropped_transitions"]:
         show(f"Dropped {summary['dropped_transitions']:,} non-finite transitions.")
-    if dropped := sum(summary.get("eval_dropped_episodes", ())):
-        show(f"Left out {dropped:,} evaluation episode(s) that gave infinity or NaN.")
+    if dropped := sum(summary.get(DROPPED, ())):
+        show(f"{describe_dropped(dropped)}.")
     show(f"Run: {folder}", f"Learning curve: {folder / 'curve.png'}")

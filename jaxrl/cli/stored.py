@@ -25,9 +25,8 @@ def _playing_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
         click.option(
             "--eval-seed",
-            default="0",
             metavar="N",
-            help="Seed of the episodes, for other initial states. Default: 0.",
+            help="Seed of the episodes, for other initial states. Default: 0, or 1 with --best.",
         ),
         set_option("env.gravity=12"),
         click.option(
@@ -77,6 +76,7 @@ def evaluate(
 ) -> None:
     """Evaluate a run's policies on whole episodes."""
     from jaxrl.runs.storage.files import to_json
+    from jaxrl.training.scores import DROPPED, describe_dropped
 
     if grid:
         picture = out or unused_path(str(read_path(folder) / "grid"), ".png")
@@ -105,8 +105,8 @@ def evaluate(
         show(f"  success rate: {score['success_rate']:.2f}")
     for name in (name for name in score if name.startswith("eval_sum/")):
         show(f"  {name.partition('/')[2]}, summed: {statistics.fmean(score[name]):.4g}")
-    if dropped := sum(score.get("eval_dropped_episodes", ())):
-        show(f"Left out {dropped:,} episode(s) that gave infinity or NaN.")
+    if dropped := sum(score.get(DROPPED, ())):
+        show(f"{describe_dropped(dropped)}.")
 
 
 def _evaluate_grid(

@@ -56,7 +56,8 @@ class _Unplayed(Run):
         if name not in ("agent", "agent_state", "_best_state", "_config", "_env"):
             raise AttributeError(f"a Run has no {name!r}")
         assert self._folder
-        vars(self).update(vars(_load_whole(self._folder, None, self._given_env)))
+        whole = _load_whole(self._folder, None, self._given_env)
+        vars(self).update(vars(whole), _is_selected=self._is_selected)
         return vars(self)[name]
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import jax
 import numpy as np
@@ -45,12 +45,14 @@ from jaxrl.runs.views.html import run_page
 from jaxrl.runs.views.recording import Format, Recording, record
 from jaxrl.training import scores
 from jaxrl.training.evaluate import evaluate_population, evaluation_key, rate_seeds
-from jaxrl.training.footprint import check_episodes_fit
+from jaxrl.training.footprint import check_bytes_fit, check_episodes_fit, tree_bytes
 from jaxrl.training.population import Population
 from jaxrl.training.scores import EvalResult
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_AnyRun = TypeVar("_AnyRun", bound="Run")
 
 
 class Run:
@@ -95,6 +97,8 @@ class Run:
         self._title = config.title
         self._folder = folder
         self._is_best = False
+        # Whether the agents were picked for their scores in training's evaluations.
+        self._is_selected = progress.stopped_by == "stop_at_return"
         self._guests: tuple[str, ...] = ()
         self._progress = progress
         self.seeds = list(config.run.seeds)
@@ -106,11 +110,11 @@ class Run:
     def __repr__(self) -> str:
         if self._guests:
             return f"<Run: {self._title}, another run playing {', '.join(self._guests)}>"
-        name = "best_eval_return" if self._is_best else "eval_return"
-        return (
-            f"<Run: {self._title}, {self.summary['steps']:,} steps, {len(self.seeds)} "
-            f"seed(s), {'best ' if self._is_best else ''}return {np.mean(self.summary[name]):.1f}>"
-        )
+        # The evaluation that picked the best agents would flatter them.
+        mean = np.mean(self.summary["eval_return"])
+        score = "best agents" if self._is_best else f"return {mean:.1f}"
+        steps = self.summary["steps"]
+        return f"<Run: {self._title}, {steps:,} steps, {len(self.seeds)} seed(s), {score}>"
 
     def _repr_html_(self) -> str | None:
         if self._guests:
@@ -119,13 +123,16 @@ class Run:
         return run_page(self._title, folder, self.summary, self.config, self.plot())
 
     def best(self) -> Self:
-        """This run with each seed's agent as it was at its highest evaluation."""
+        """This run with each seed's agent as it was at its highest evaluation.
+
+        By default it is scored on fresh initial states, and not on those that picked it.
+        """
         if np.isnan(self.summary["best_eval_return"]).all():
             raise InputError("the run has no best policy, since no evaluation has given a return")
         if self._guests:
             raise InputError("take the best of each run first, as in a.best().against(b.best(), …)")
         state = jax.device_put(self._best_state)
-        best = copy.copy(self)
+        best = as_selected(self)
         vars(best).update(agent_state=state, _is_best=True)
         return best
 
@@ -148,7 +155,7 @@ class Run:
         if not guests:
             raise InputError(f"name the agents that the other run plays, of {own.spec.agents}")
         theirs = take(other.agent_state, np.arange(len(self.seeds)) % len(other.seeds))
-        match = copy.copy(self)
+        match = as_selected(self) if other._is_selected else copy.copy(self)  # noqa: SLF001
         match.agent = Match(home=self.agent, guest=other.agent, guests=tuple(sorted(guests)))
         match.agent_state = MatchState(own.spec, own.normalizer, (own, theirs))
         vars(match).update(_guests=match.agent.guests)
@@ -179,7 +186,7 @@ class Run:
         *,
         explore: bool = False,
         env: EnvLike = None,
-        eval_seed: int = 0,
+        eval_seed: int | None = None,
         randomized: bool | None = None,
     ) -> np.ndarray:
         """Plays whole episodes, and returns their `[seed, episode]` returns.
@@ -191,12 +198,15 @@ class Run:
             explore: Draws actions as in training, in place of the deterministic ones.
             env: Another environment, with the same actions and shape of observations. Unless
                 `make_env` gave it its own, it gets the run's time limit and action repeat.
-            eval_seed: Chooses the initial states. 0 gives those that training scored on.
+            eval_seed: Chooses the initial states. Default: 0, those that training scored on; or 1
+                for agents that those scores picked, as in `best`.
             randomized: Whether domain randomisation is on. Default: as `eval_randomized` says, or
                 as another `env` has it.
         """
         chosen = self._choose_env(env, randomized)
-        return np.array(self._play(chosen, None, episodes, explore, eval_seed)[0].returns)
+        (result,) = self._play(chosen, None, episodes, explore, eval_seed)
+        scores.warn_of_dropped(result)
+        return np.array(result.returns)
 
     def score(
         self,
@@ -204,7 +214,7 @@ class Run:
         *,
         explore: bool = False,
         env: EnvLike = None,
-        eval_seed: int = 0,
+        eval_seed: int | None = None,
         randomized: bool | None = None,
     ) -> dict[str, Any]:
         """Like `evaluate`, but returns what `jaxrl eval --json` prints, such as `mean_return`."""
@@ -227,7 +237,7 @@ class Run:
         episodes: int | None = None,
         *,
         explore: bool = False,
-        eval_seed: int = 0,
+        eval_seed: int | None = None,
         randomized: bool | None = None,
     ) -> GridScores:
         """Evaluates on every combination of some of the environment's settings.
@@ -253,11 +263,11 @@ class Run:
         return GridScores(f"{self._title}, {' and '.join(sorted(models))} model", rows)
 
     def success_rates(
-        self, goals: Any, episodes: int = 1, *, explore: bool = False, eval_seed: int = 0
+        self, goals: Any, episodes: int = 1, *, explore: bool = False, eval_seed: int | None = None
     ) -> np.ndarray:
         """The `[seed, goal]` success rates for `[goal, size]` goals, from `episodes` each."""
         rate = rate_seeds(self.agent, self._choose_env(None), goals, episodes, explore=explore)
-        return rate(self.agent_state, self.seeds, read_value("eval_seed", eval_seed, int, SEED))
+        return rate(self.agent_state, self.seeds, self._eval_seed(eval_seed))
 
     def plot_goals(self, path: str | Path | None = None) -> "Figure":
         """Draws where in the plane the first seeds succeed, and a curriculum's current goals."""
@@ -282,7 +292,7 @@ class Run:
         seed: int | None = None,
         explore: bool = False,
         env: EnvLike = None,
-        eval_seed: int = 0,
+        eval_seed: int | None = None,
         randomized: bool | None = None,
         format: Format | None = None,
     ) -> Recording:
@@ -291,7 +301,7 @@ class Run:
         It is saved if a path is given. The `format` is "mp4", "gif", or for Brax and Playground
         "html", an interactive page. Default: that of the path, or else "html" or "gif".
         """
-        index, eval_seed = self._index(seed), read_value("eval_seed", eval_seed, int, SEED)
+        index, eval_seed = self._index(seed), self._eval_seed(eval_seed)
         state, key = take(self.agent_state, index), evaluation_key(self.seeds[index], eval_seed)
         statistics = self._env_statistics[index : index + 1]
         chosen = self._choose_env(env, randomized)
@@ -316,6 +326,11 @@ class Run:
                 f"the run has the seeds {self.seeds[0]} to {self.seeds[-1]}, not {seed}"
             )
         return 0 if seed is None else self.seeds.index(seed)
+
+    def _eval_seed(self, given: int | None) -> int:
+        default = 1 if self._is_selected else 0
+        eval_seed: int = read_value("eval_seed", or_default(given, default), int, SEED)
+        return eval_seed
 
     def _is_own(self, env: EnvLike) -> bool:
         return env is None or self._config.is_own_id(env)
@@ -358,16 +373,18 @@ class Run:
         params: Sequence[PyTree] | None,
         episodes: int | None,
         explore: bool,
-        eval_seed: int,
+        eval_seed: int | None,
     ) -> list[EvalResult]:
         """A `[seed, episode]` result for each of `params`, or one with the environment's own."""
         episodes = self._config.run.eval_episodes if episodes is None else episodes
         count = len(self.seeds)
         seeds = self.seeds * (len(params) if params else 1)
         states = self.agent_state
-        if params:
-            states = take(states, np.arange(len(seeds)) % count)
         check_episodes_fit(self.agent, states, env, episodes, seeds=len(seeds))
+        if params:
+            needed = len(params) * tree_bytes(states)
+            check_bytes_fit("the agents of all points", needed, "give the grid fewer values")
+            states = take(states, np.arange(len(seeds)) % count)
         by_member = params and [each for each in params for _ in self.seeds]
         result = evaluate_population(
             Population.varying([self.agent] * len(seeds), seeds, (), by_member),
@@ -375,9 +392,16 @@ class Run:
             env,
             episodes,
             explore=explore,
-            eval_seed=read_value("eval_seed", eval_seed, int, SEED),
+            eval_seed=self._eval_seed(eval_seed),
             copies=self._config.run.num_envs,
             env_statistics=self._env_statistics,
         )
         result = scores.as_scored(jax.device_get(result), env, self._config.run.eval_agents)
         return [take(result, slice(first, first + count)) for first in range(0, len(seeds), count)]
+
+
+def as_selected(run: _AnyRun) -> _AnyRun:
+    """A copy of a run that was picked for its scores, and so is scored on fresh initial states."""
+    selected = copy.copy(run)
+    vars(selected).update(_is_selected=True)
+    return selected

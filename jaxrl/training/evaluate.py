@@ -31,11 +31,10 @@ from jaxrl.ops.trees import merge_leading_axes, select, take, zero_unless
 from jaxrl.training.footprint import check_episodes_fit
 from jaxrl.training.host.evaluate import play_on_host
 from jaxrl.training.population import Population, over_seeds
-from jaxrl.training.scores import ATTEMPTS, EvalResult, refuse_misfits
+from jaxrl.training.scores import EvalResult, penalize_dropped, refuse_misfits, warn_of_dropped
 
 # Far from the indices that `split` uses, so that training never sees these initial states.
 _EVALUATION_STREAM = 2**31 - 1
-_RETRY_STREAM = 2**30
 
 
 class _Play(NamedTuple):
@@ -60,8 +59,9 @@ def evaluate(
 
     It changes no statistic, and on a pure-JAX environment it works under `jit` and `vmap`. Actions
     are deterministic, or with `explore` drawn as in training. The return of several agents is their
-    mean. An episode that gives infinity or NaN is played again from another initial state; if that
-    happens five times, its return is NaN. A randomised `env` stays randomised.
+    mean. An episode that gives infinity or NaN ends there, with the lower of its return so far and
+    the worst whole episode's, or with NaN if none is whole. Outside `jit` and `vmap`, a warning
+    counts such episodes. A randomised `env` stays randomised.
     """
     built = make_env(env)
     check_compatible(state.spec, built.spec, "the agent's networks")
@@ -70,10 +70,12 @@ def evaluate(
         result = play(agent, state, built, key, episodes, explore)
         if result.misfits is not None:
             jax.debug.callback(functools.partial(refuse_misfits, built), result.misfits)
-        return jnp.asarray(result.returns)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, key))):
+    elif any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, key))):
         raise InputError("Python steps this environment, so evaluate it outside jit and vmap")
-    return jnp.asarray(play_on_host([(agent, state, key)], built, episodes, explore).returns[0])
+    else:
+        result = take(play_on_host([(agent, state, key)], built, episodes, explore), 0)
+    warn_of_dropped(result)
+    return jnp.asarray(result.returns)
 
 
 def evaluate_population(
@@ -110,7 +112,7 @@ def play_population(
     explore: bool = False,
     eval_seed: int = 0,
 ) -> EvalResult:
-    """The same as a pure function, for a pure-JAX environment."""
+    """`evaluate_population` as a pure function, for a pure-JAX environment."""
 
     def play_one(member: Population, state: AgentState) -> EvalResult:
         key = evaluation_key(member.seed, eval_seed)
@@ -168,43 +170,22 @@ def play(
     if goals is not None:
         rows = jnp.arange(envs.num_envs) + replicas.index() * envs.num_envs
         goals = goals[jnp.minimum(rows, episodes - 1)]
-    # Also asked for their output shapes; `jit` keeps that from tracing them twice.
     start = jax.jit(functools.partial(_start, envs=envs))
+    # Also asked for its output shapes; `jit` keeps that from tracing it twice.
     step = jax.jit(functools.partial(_step, envs=envs, explore=explore))
 
     def advance(carried: tuple[_Play, EvalResult]) -> tuple[_Play, EvalResult]:
         now, result = carried
         following, so_far = step(agent, state, now)
-        earlier = zero_unless(now.time > 0, result.reward_sums)
-        so_far = so_far._replace(
-            dropped=result.dropped + so_far.dropped,
-            reward_sums=jax.tree.map(jnp.add, earlier, so_far.reward_sums),
-        )
-        return following, select(now.playing, so_far, result)
+        sums = jax.tree.map(jnp.add, result.reward_sums, so_far.reward_sums)
+        return following, select(now.playing, so_far._replace(reward_sums=sums), result)
 
-    def attempt(carried: tuple[jax.Array, EvalResult]) -> tuple[jax.Array, EvalResult]:
-        """Plays the episodes that were dropped every time so far."""
-        number, result = carried
-        attempt_key = jax.lax.select(
-            number == 0, key, jax.random.fold_in(key, _RETRY_STREAM + number)
-        )
-        now = start(agent, attempt_key, env_params, goals)._replace(
-            playing=result.dropped == number
-        )
-        _, result = jax.lax.while_loop(
-            lambda carried: any_in_any_seed(carried[0].playing), advance, (now, result)
-        )
-        return number + 1, result
-
-    def is_unfinished(carried: tuple[jax.Array, EvalResult]) -> jax.Array:
-        number, result = carried
-        return jnp.logical_and(number < ATTEMPTS, any_in_any_seed(result.dropped == number))
-
-    _, like = step.eval_shape(agent, state, start.eval_shape(agent, key, env_params, goals))
-    nothing = jax.tree.map(jnp.zeros_like, like)
-    _, of_replica = jax.lax.while_loop(is_unfinished, attempt, (jnp.zeros((), jnp.int32), nothing))
-    result: EvalResult = take(merge_leading_axes(replicas.stacked(of_replica)), slice(episodes))
-    return result
+    first = start(agent, key, env_params, goals)
+    nothing = jax.tree.map(jnp.zeros_like, step.eval_shape(agent, state, first)[1])
+    _, of_replica = jax.lax.while_loop(
+        lambda carried: any_in_any_seed(carried[0].playing), advance, (first, nothing)
+    )
+    return penalize_dropped(take(merge_leading_axes(replicas.stacked(of_replica)), slice(episodes)))
 
 
 def _start(
@@ -238,11 +219,13 @@ def _step(
     playing = now.playing & is_whole & ~jnp.logical_or(outcome.terminated, outcome.truncated)
     so_far = EvalResult.of(
         envs.env.spec,
-        select(is_whole, episodes.total_reward, jnp.full_like(episodes.total_reward, jnp.nan)),
+        select(is_whole, episodes.total_reward, now.episodes.total_reward),
         episodes.length,
         outcome.info.get(SUCCESS),
-        dropped=(~is_whole & jnp.isneginf(outcome.info.get(MISFIT, -jnp.inf))).astype(jnp.int32),
-    )._replace(misfits=outcome.info.get(MISFIT), reward_sums=reward_terms(outcome.info))
+        dropped=~is_whole,
+    )
+    terms = zero_unless(is_whole, reward_terms(outcome.info))
+    so_far = so_far._replace(misfits=outcome.info.get(MISFIT), reward_sums=terms)
     return now._replace(episodes=episodes, carry=carry, time=now.time + 1, playing=playing), so_far
 
 
@@ -261,17 +244,9 @@ def success_rates(
     It needs a pure-JAX environment with `set_goal`, and is otherwise like `evaluate`. Where initial
     states do not vary, deterministic actions give rates of 0 and 1 only.
     """
-    episodes = read_value("episodes", episodes, int, SIZE)
-    built = check_takes_goals(make_env(env), "success_rates")
-    check_compatible(state.spec, built.spec, "the agent's networks")
-    if not isinstance(goals, jax.core.Tracer):
-        goals = read_goals(goals, built.spec, "success_rates")
-    check_episodes_fit(agent, state, built, len(goals) * episodes)
-    each = jnp.repeat(goals, episodes, axis=0)
-    success = play(agent, state, built, key, len(each), explore, goals=each).success
-    if success is None:
-        raise InputError(f"success_rates needs an environment that reports {SUCCESS} in its info")
-    return jnp.reshape(success, (-1, episodes)).mean(axis=1)
+    result = _play_goals(agent, state, env, key, goals, episodes, explore)
+    warn_of_dropped(result)
+    return jnp.mean(result.success, axis=-1)
 
 
 def rate_seeds(
@@ -280,13 +255,41 @@ def rate_seeds(
     """`success_rates`, compiled once, from stacked states, their seeds and an `eval_seed`."""
 
     @jax.jit
-    def rate(states: AgentState, seeds: jax.Array, eval_seed: int) -> Any:
-        def one(state: AgentState, seed: jax.Array) -> jax.Array:
+    def play_all(states: AgentState, seeds: jax.Array, eval_seed: int) -> Any:
+        def one(state: AgentState, seed: jax.Array) -> EvalResult:
             key = evaluation_key(seed, eval_seed)
-            return success_rates(agent, state, env, key, goals, episodes, explore=explore)
+            return _play_goals(agent, state, env, key, goals, episodes, explore)
 
         return over_seeds(one, states, seeds)
 
-    return lambda states, seeds, eval_seed: np.array(
-        rate(states, np.array(seeds, np.uint32), np.uint32(eval_seed))
-    )
+    def rate(states: AgentState, seeds: Sequence[int], eval_seed: int) -> np.ndarray:
+        result = play_all(states, np.array(seeds, np.uint32), np.uint32(eval_seed))
+        warn_of_dropped(result)
+        rates: np.ndarray = np.array(result.success, np.float32).mean(axis=-1)
+        return rates
+
+    return rate
+
+
+def _play_goals(
+    agent: Agent[Any],
+    state: AgentState,
+    env: EnvLike,
+    key: Key,
+    goals: Any,
+    episodes: int,
+    explore: bool,
+) -> EvalResult:
+    """The `[goal, episode]` results."""
+    episodes = read_value("episodes", episodes, int, SIZE)
+    built = check_takes_goals(make_env(env), "success_rates")
+    check_compatible(state.spec, built.spec, "the agent's networks")
+    if not isinstance(goals, jax.core.Tracer):
+        goals = read_goals(goals, built.spec, "success_rates")
+    check_episodes_fit(agent, state, built, len(goals) * episodes)
+    each = jnp.repeat(goals, episodes, axis=0)
+    result = play(agent, state, built, key, len(each), explore, goals=each)
+    if result.success is None:
+        raise InputError(f"success_rates needs an environment that reports {SUCCESS} in its info")
+    by_goal: EvalResult = jax.tree.map(lambda x: x.reshape(-1, episodes), result)
+    return by_goal

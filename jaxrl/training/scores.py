@@ -1,8 +1,10 @@
 """What an evaluation gives, and the metrics that sum it up."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from jaxrl.core.errors import EnvError, InputError
@@ -10,21 +12,21 @@ from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import EnvSpec
 from jaxrl.envs.traits import explain_misfit
 
-# How often an evaluation starts an episode that keeps giving infinity or NaN.
-ATTEMPTS = 5
 # Before the name of a reward term.
 EVAL_SUM = "eval_sum/"
+# The metric that counts the episodes which gave infinity or NaN. It is absent if none did.
+DROPPED = "eval_dropped_episodes"
 
 
 class EvalResult(NamedTuple):
     """How episodes went, along the axis `[episode]`.
 
     Attributes:
-        returns: With several agents, their mean. NaN where no attempt was whole.
+        returns: With several agents, their mean. NaN if no episode was whole.
         lengths: In steps.
         success: `None` if none is reported.
         agent_returns: By name, if there are several.
-        dropped: The attempts that gave infinity or NaN, and so do not count.
+        dropped: Whether the episode ended in a step that gave infinity or NaN.
         misfits: An observed value that the space cannot hold, or -inf; `None` if there can be none.
         reward_sums: The sum of each reward term, by name.
     """
@@ -44,6 +46,45 @@ class EvalResult(NamedTuple):
         """From sums that end in the spec's `reward_shape`."""
         returns, by_agent = split_returns(spec, total_rewards)
         return cls(returns, lengths, success, by_agent, dropped)
+
+
+def penalize_dropped(result: EvalResult) -> EvalResult:
+    """Makes each dropped episode a failure, and no better than the worst whole episode.
+
+    A dropped episode comes with its sums before the step that broke it. Those alone would flatter
+    it where rewards are negative, and the worst whole episode alone where they are positive.
+    """
+    xp = result.returns.__array_namespace__()
+    dropped = result.dropped
+
+    def penalize(sums: Any) -> Any:
+        worst = xp.where(dropped, xp.inf, sums).min(axis=-1, keepdims=True)
+        worst = xp.where(dropped.all(axis=-1, keepdims=True), xp.nan, worst)
+        return xp.where(dropped, xp.minimum(sums, worst), sums)
+
+    by_agent = {agent: penalize(sums) for agent, sums in result.agent_returns.items()}
+    penalized = sum(by_agent.values()) / len(by_agent) if by_agent else penalize(result.returns)
+    success = result.success
+    return result._replace(
+        returns=xp.where(dropped, penalized, result.returns),
+        success=None if success is None else xp.where(dropped, xp.zeros_like(success), success),
+        agent_returns=by_agent,
+        reward_sums={name: penalize(sums) for name, sums in result.reward_sums.items()},
+    )
+
+
+def describe_dropped(count: int) -> str:
+    """Tells users how so many dropped episodes were scored."""
+    return (
+        f"{count:,} evaluation episode(s) gave infinity or NaN; each counts as a failure, "
+        "and as no better than the worst whole episode"
+    )
+
+
+def warn_of_dropped(result: EvalResult) -> None:
+    """For callers that return bare scores. Under `jit` or `vmap` the count is not known."""
+    if not isinstance(result.dropped, jax.core.Tracer) and (count := np.sum(result.dropped)):
+        warnings.warn(describe_dropped(int(count)), stacklevel=3)
 
 
 def refuse_misfits(env: Any, misfits: Any) -> None:
@@ -74,39 +115,36 @@ def as_scored(result: EvalResult, env: Any, eval_agents: tuple[str, ...]) -> Eva
 
 def mean_scores(result: EvalResult) -> dict[str, list[float]]:
     """The metrics of a `[seed, episode]` result, each with an entry per seed."""
-    returns = _of_whole(result, result.returns)
-    scores = {
-        "eval_return": returns.mean(axis=1),
-        "eval_return_min": returns.min(axis=1),
-        "eval_return_max": returns.max(axis=1),
-        "eval_length": _of_whole(result, result.lengths).mean(axis=1),
-    }
+    by_name = {"eval_return": result.returns, "eval_length": result.lengths}
     if result.success is not None:
-        scores["eval_success_rate"] = _of_whole(result, result.success).mean(axis=1)
-    for agent, of_agent in result.agent_returns.items():
-        scores[f"eval_return/{agent}"] = _of_whole(result, of_agent).mean(axis=1)
-    for name, totals in result.reward_sums.items():
-        scores[EVAL_SUM + name] = _of_whole(result, totals).mean(axis=1)
-    metrics = {name: values.filled(np.nan).tolist() for name, values in scores.items()}
+        by_name["eval_success_rate"] = result.success
+    by_name |= {f"eval_return/{agent}": sums for agent, sums in result.agent_returns.items()}
+    by_name |= {EVAL_SUM + name: sums for name, sums in result.reward_sums.items()}
+    means = {name: np.asarray(values, float).mean(axis=1) for name, values in by_name.items()}
+    scores = {
+        "eval_return": means.pop("eval_return"),
+        "eval_return_min": np.min(result.returns, axis=1),
+        "eval_return_max": np.max(result.returns, axis=1),
+        **means,
+    }
     if np.any(result.dropped):
-        metrics["eval_dropped_episodes"] = np.sum(result.dropped, axis=1).tolist()
-    return metrics
+        scores[DROPPED] = np.sum(result.dropped, axis=1)
+    return {name: values.tolist() for name, values in scores.items()}
 
 
 def report(result: EvalResult) -> dict[str, Any]:
     """What `jaxrl eval --json` prints of them: figures over all seeds, then those of each."""
-    returns = _of_whole(result, result.returns)
+    returns = np.asarray(result.returns, float)
     overall = {
         "mean_return": returns.mean(),
         "std_return": returns.std(),
         "min_return": returns.min(),
         "max_return": returns.max(),
-        "mean_length": _of_whole(result, result.lengths).mean(),
+        "mean_length": np.mean(result.lengths),
     }
     if result.success is not None:
-        overall["success_rate"] = _of_whole(result, result.success).mean()
-    figures = {name: float(np.ma.filled(value, np.nan)) for name, value in overall.items()}
-    return figures | mean_scores(result)
+        overall["success_rate"] = np.asarray(result.success, float).mean()
+    return {name: float(value) for name, value in overall.items()} | mean_scores(result)
 
 
 def with_failures(result: EvalResult) -> EvalResult:
@@ -114,8 +152,3 @@ def with_failures(result: EvalResult) -> EvalResult:
     if result.success is not None:
         return result
     return result._replace(success=np.zeros(np.shape(result.returns)))
-
-
-def _of_whole(result: EvalResult, values: Any) -> Any:
-    """Masks the episodes that gave infinity or NaN at every attempt."""
-    return np.ma.masked_array(np.asarray(values, float), np.isnan(result.returns))

@@ -2,7 +2,6 @@
 
 import functools
 import random
-import warnings
 
 import gymnasium
 import numpy as np
@@ -202,14 +201,19 @@ def test_rows_without_a_success_have_the_rate_0_once_one_was_reported(tmp_path):
     assert run.summary["eval_success_rate"] == [0]
 
 
-def test_an_evaluation_episode_that_gives_nan_is_played_again():
+@pytest.mark.parametrize(("pay", "counted"), [(1.0, 1), (-1.0, -3)])
+def test_an_episode_that_gives_nan_is_no_better_than_the_worst(pay, counted):
     class Glitch(Walk):
-        def step(self, action):
-            obs, reward, *rest = super().step(action)
-            return obs, np.nan if self.np_random.random() < 0.05 else reward, *rest
+        """Every other episode breaks at its second step."""
 
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        run = train(AGENT, Glitch, steps=16, eval_episodes=40)
-    assert run.evaluate().tolist() == [[3] * 40]
-    assert run.summary["eval_return"] == run.summary["eval_length"] == [3]
-    assert 0 < run.summary["eval_dropped_episodes"][0] < 20
+        episodes = 0
+
+        def step(self, action):
+            obs, _, terminated, *_ = super().step(action)
+            self.episodes += self.time == 1
+            reward = np.nan if self.episodes % 2 and self.time == 2 else pay
+            return obs, reward, terminated, False, {"is_success": True, "reward_pay": pay}
+
+    summary = train(AGENT, Glitch, steps=16, eval_every=0, eval_episodes=4).summary
+    assert summary["eval_return"] == summary["eval_sum/reward_pay"] == [(counted + 3 * pay) / 2]
+    assert (summary["eval_success_rate"], summary["eval_dropped_episodes"]) == ([0.5], [2])

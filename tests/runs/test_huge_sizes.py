@@ -35,6 +35,11 @@ def _a_small_machine(monkeypatch):
         (f"train {PPO} --num-envs 2e9", "num_envs"),
         (f"train {ON_HOST} --set eval_episodes=2e9", "eval_episodes"),
         (f"train {ON_HOST} --num-envs 6.4M --set update_every=1 --set hidden=4", "num_envs"),
+        (f"train {ON_HOST} --num-envs 1e8", "num_envs"),
+        (f"train {ON_HOST} --num-envs 5000 --set env.workers=5000", "env.workers"),
+        (f"train {ON_HOST} --set env.history=1e9", "env.history"),
+        (f"train {PPO} --set env.history=1e9", "env.history"),
+        (f"train {PPO} --set env.action_repeat=1e9 --set env.max_episode_steps=1e9", "repeat"),
         (f"sweep {TD3} --grid tau=0.1,0.2 --num-seeds 2e9", "num_seeds"),
         (f"sweep {TD3} --grid batch_size=8,2e9", "batch_size"),
         (f"sweep {TD3} --grid batch_size=8,1M --num-seeds 100 --wave-size 100", "wave-size"),
@@ -56,7 +61,7 @@ def test_a_command_refuses_before_it_trains(arguments, setting, tmp_path, capsys
 
 
 @pytest.mark.slow
-def test_a_stored_run_refuses_and_stays_as_it_was(tmp_path, capsys):
+def test_a_stored_run_refuses_and_stays_as_it_was(tmp_path, capsys, monkeypatch):
     run = train(small("td3"), steps=40, num_seeds=2, out=tmp_path)
     config = (tmp_path / "config.json").read_text()
     with pytest.raises(jaxrl.InputError, match=r"for 2 seed.*lower episodes"):
@@ -68,6 +73,9 @@ def test_a_stored_run_refuses_and_stays_as_it_was(tmp_path, capsys):
     assert capsys.readouterr().err.count("will not fit in memory") == 2
     assert (tmp_path / "config.json").read_text() == config
     assert run.evaluate(1001).shape == (2, 1001)
+    monkeypatch.setattr(footprint, "free_memory", lambda: 10**5)
+    with pytest.raises(jaxrl.InputError, match="fewer values"):
+        run.evaluate_grid({"env.mass": range(1, 100)})
 
 
 def test_other_functions_refuse():

@@ -39,6 +39,8 @@ def notes(comparison: "Comparison") -> list[str]:
         where = f"{row['algorithm']} on {row['task']}"
         if row["diverged"]:
             found.append(f"{row['diverged']} seed(s) of {where} diverged, and count as they were.")
+        if dropped := row["dropped_episodes"]:
+            found.append(f"{dropped:,} evaluation episode(s) of {where} gave infinity or NaN.")
         if row["out_of_time"]:
             found.append(f"{row['out_of_time']} seed(s) of {where} ran out of time.")
         if math.isnan(row["iqm"]):

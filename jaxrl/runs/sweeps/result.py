@@ -12,7 +12,7 @@ from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.config import describe
 from jaxrl.runs.loading import load
 from jaxrl.runs.policy import Policy
-from jaxrl.runs.run import Run
+from jaxrl.runs.run import Run, as_selected
 from jaxrl.runs.storage.files import replacing, write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.sweeps.record import BEST, PICTURE, RANKING, Record
@@ -31,8 +31,9 @@ class Sweep:
     Attributes:
         ranking: The trials that have ended, best first. Each has its number as `trial`, the swept
             `settings`, the interquartile mean of its seeds' last evaluations as `score`, that
-            mean's 95% `interval`, its `seeds`, their `eval_return`, its `diverged_seeds`, and the
-            names of its `runs`. Trials in which a seed diverged come last.
+            mean's 95% `interval`, its `seeds`, their `eval_return`, its `diverged_seeds`, the
+            `dropped_episodes` of those evaluations, and the names of its `runs`. Trials in which a
+            seed diverged come last.
         finished: Whether that is all of them.
         path: The sweep's folder, or `None` if it was not saved.
     """
@@ -66,7 +67,8 @@ class Sweep:
     def run(self, trial: int | None = None, seed: int | None = None) -> Run:
         """A trial's run, by default the best trial's.
 
-        If its seeds did not fit in one wave, it has several runs: this is the one with `seed`.
+        The best trial's run is scored on fresh initial states by default, as `Run.best` is.
+        A trial whose seeds did not fit in one wave has several runs: this is the one with `seed`.
         """
         entry = self._entry(trial)
         if seed is not None and seed not in entry["seeds"]:
@@ -77,7 +79,8 @@ class Sweep:
             for run in self._record.ended
             if run["trial"] == entry["trial"] and seed in (None, *run["seeds"])
         )
-        return self._runs[name] if self.path is None else load(self.path / name, **self._own_code)
+        run = self._runs[name] if self.path is None else load(self.path / name, **self._own_code)
+        return as_selected(run) if entry is self.ranking[0] else run
 
     def policy(self, trial: int | None = None, seed: int | None = None) -> Policy:
         """The deterministic policy of a member, by default the best trial's first seed."""
@@ -151,5 +154,6 @@ def _entry_of(record: Record, trial: int, runs: list[dict[str, Any]]) -> dict[st
         "seeds": joined("seeds"),
         "eval_return": returns.tolist(),
         "diverged_seeds": joined("diverged_seeds"),
+        "dropped_episodes": sum(run.get("dropped_episodes", 0) for run in runs),
         "runs": [run["name"] for run in runs],
     }

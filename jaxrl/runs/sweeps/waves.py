@@ -22,6 +22,7 @@ from jaxrl.runs.sweeps.trials import Part, Trial, group_trials, plan_waves, swep
 from jaxrl.training import distributed
 from jaxrl.training.footprint import TooLargeError, check_fits, members_that_fit
 from jaxrl.training.loop import Loop
+from jaxrl.training.scores import DROPPED
 from jaxrl.training.sharding import check_available, choose_layout, usual_count
 from jaxrl.training.trainer import Trainer
 
@@ -209,6 +210,7 @@ class SweepPlan:
         for part, run in zip(parts, runs, strict=True):
             name = self._record.name(part)
             scores = {x: run.summary[x] for x in ("seeds", "eval_return", "diverged_seeds")}
+            scores["dropped_episodes"] = sum(run.summary.get(DROPPED, ()))
             self._record.ended.append({"trial": part.trial, "name": name} | scores)
             if self._folder is None:
                 self.runs[name] = run

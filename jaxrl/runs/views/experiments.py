@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrl.core.text import as_typed
 from jaxrl.runs.config import describe
+from jaxrl.training.scores import DROPPED
 
 # Runs that differ in these alone are more seeds of one experiment.
 INCIDENTAL = (
@@ -62,9 +63,18 @@ class Experiment:
             (places[known], values[known])
             for run in self.runs
             if metric in run.metrics
-            for places, values in zip(run.metrics[x], run.metrics[metric], strict=True)
+            for places, values in zip(run.metrics[x], self._values(run, metric), strict=True)
             if (known := np.isfinite(values)).any()
         ]
+
+    def _values(self, run: History, metric: str) -> np.ndarray:
+        """An evaluation without a whole episode counts as the lowest, or a curve would skip it."""
+        values = run.metrics[metric]
+        if not (metric.startswith("eval_return") and DROPPED in run.metrics):
+            return values
+        pooled = np.concatenate([each.metrics.get(metric, values) for each in self.runs], axis=None)
+        lowest = np.fmin.reduce(pooled, initial=np.nan)
+        return np.where(np.isnan(values) & (run.metrics[DROPPED] > 0), lowest, values)
 
     def admits(self, run: History) -> bool:
         """Code of the user's own is stored by name only, and may have changed under that name."""

@@ -70,9 +70,12 @@ def _cells(ranking: Ranking, swept: Sequence[str]) -> list[list[str]]:
     for rank, entry in enumerate(ranking, 1):
         score, low, high = (f"{x:,.{decimals}f}" for x in (entry["score"], *entry["interval"]))
         interval = f"{low} to {high}" if len(entry["seeds"]) > 1 else "-"
-        stopped = len(entry["diverged_seeds"])
         values = [_shown(entry["settings"][name]) for name in swept]
-        note = f"{stopped} diverged" if stopped else ""
+        faults = {
+            "diverged": len(entry["diverged_seeds"]),
+            "non-finite episode(s)": entry["dropped_episodes"],
+        }
+        note = ", ".join(f"{count} {fault}" for fault, count in faults.items() if count)
         rows.append([str(rank), str(entry["trial"]), score, interval, *values, note])
     return rows
 

@@ -26,7 +26,7 @@ from jaxrl.envs.host.episodes import HostEpisodes, draw_seeds
 from jaxrl.envs.host.normalizers import OBSERVATIONS
 from jaxrl.training import distributed
 from jaxrl.training.host.collect import safe_env_action
-from jaxrl.training.scores import ATTEMPTS, EvalResult
+from jaxrl.training.scores import EvalResult, penalize_dropped
 
 _MOST_COPIES = 8
 # A deterministic policy can walk into a wall for ever.
@@ -36,13 +36,13 @@ _Player = Callable[[PyTree], PyTree]
 
 
 class _Episode(NamedTuple):
-    """Plain numbers, which processes can exchange. A broken episode's return is NaN."""
+    """Plain numbers, which processes can exchange. A dropped episode's sums lack its last step."""
 
     total_reward: float | list[float]
     length: float
     success: float
     reward_sums: dict[str, float]
-    dropped: int = 0
+    dropped: bool
 
 
 def play_on_host(
@@ -82,13 +82,14 @@ def play_on_host(
         name: table(lambda episode, name=name: episode.reward_sums.get(name, 0.0), float)  # type: ignore[misc]
         for name in sorted(terms)
     }
-    return EvalResult.of(
+    result = EvalResult.of(
         env.spec,
         table(lambda episode: episode.total_reward, np.float32),
         table(lambda episode: episode.length, np.int32),
         None if np.isnan(success).all() else np.nan_to_num(success),
-        table(lambda episode: episode.dropped, np.int32),
-    )._replace(reward_sums=reward_sums)
+        table(lambda episode: episode.dropped, bool),
+    )
+    return penalize_dropped(result._replace(reward_sums=reward_sums))
 
 
 def count_copies(env: HostEnv, episodes: int) -> int:
@@ -192,23 +193,16 @@ def _play_episodes(
     first: int,
     episodes: int,
 ) -> list[_Episode]:
-    """An episode that gives infinity or NaN is played again, from another initial state."""
-    results: dict[int, _Episode] = {}
-    pending = list(range(episodes))
-    for attempt in range(ATTEMPTS):
-        seeds = np.array(_start_seeds(key, first, episodes))
-        for turn, start in enumerate(range(0, len(pending), count)):
-            chosen = pending[start : start + count]
-            under_way = _start_episodes(vector, seeds[np.resize(chosen, count)].tolist())
-            player = make_player(jax.random.fold_in(key, turn))
-            played = _play_round(player, under_way, np.arange(count) < len(chosen), vector.spec)
-            for row, index in enumerate(chosen):
-                results[index] = played[row]._replace(dropped=attempt + played[row].dropped)
-        pending = [index for index in pending if results[index].dropped > attempt]
-        if not pending:
-            break
-        key = jax.random.split(key)[1]
-    return [results[index] for index in range(episodes)]
+    """The episodes from number `first` on, in rounds of `count`."""
+    seeds = _start_seeds(key, first, episodes)
+    results: list[_Episode] = []
+    for turn, start in enumerate(range(0, episodes, count)):
+        chosen = seeds[start : start + count]
+        under_way = _start_episodes(vector, np.resize(chosen, count).tolist())
+        player = make_player(jax.random.fold_in(key, turn))
+        played = _play_round(player, under_way, np.arange(count) < len(chosen), vector.spec)
+        results += [played[row] for row in range(len(chosen))]
+    return results
 
 
 def _play_round(
@@ -217,18 +211,22 @@ def _play_round(
     """The first episode of each copy that is `playing`."""
     results = {}
     has_limit = spec.max_episode_steps is not None
+    before: tuple[Any, Any] = np.zeros((len(playing), *spec.reward_shape)), {}
     for time in itertools.count(1):
         step, figures = under_way.step(player(under_way.obs), playing)
+        after = figures.total_reward, step.reward_sums
         is_cut = not has_limit and time == _STEPS_WITHOUT_A_LIMIT
         for row in np.flatnonzero(playing & (under_way.ended | is_cut)).tolist():
             is_broken = bool(under_way.is_broken[row])
+            total_reward, reward_sums = before if is_broken else after
             results[row] = _Episode(
-                total_reward=np.where(is_broken, np.nan, figures.total_reward[row]).tolist(),
+                total_reward=total_reward[row].tolist(),
                 length=float(figures.length[row]),
                 success=float(step.info[SUCCESS][row]) if SUCCESS in step.info else np.nan,
-                reward_sums={name: float(x[row]) for name, x in step.reward_sums.items()},
-                dropped=int(is_broken),
+                reward_sums={name: float(x[row]) for name, x in reward_sums.items()},
+                dropped=is_broken,
             )
+        before = after
         playing = playing & ~under_way.ended
         if not playing.any():
             return results
