@@ -7,6 +7,7 @@ import time
 import warnings
 
 import filelock
+import gymnasium
 import jax
 import numpy as np
 import optax
@@ -82,6 +83,7 @@ def test_only_the_missing_seeds_are_planned(tmp_path):
         ("ppo --env Pendulum-v1 --set preset=nothing", "ppo preset"),
         ("ppo --env Pendulum-v1 --seconds 0", "seconds must be above 0"),
         ("ppo --env Pendulum-v1 --num-seeds many", "num_seeds"),
+        ("ppo --env Pendulum-v1 --num-seeds 1e9", "at most 100,000; lower num_seeds"),
         ("ppo,none.toml --env Pendulum-v1", "cannot read the config"),
         ("ppo,PPO --env Pendulum-v1", "two algorithms are called"),
         ("ppo", "name an environment"),
@@ -160,8 +162,7 @@ def test_seeds_are_not_lost_to_a_process_that_asks_for_fewer(tmp_path, monkeypat
 
     def pretend(algorithm, _, *, out, seed, num_seeds, **__):
         trained.append((algorithm, seed, num_seeds))
-        (out / "config.json").write_text(json.dumps({"seed": seed, "num_seeds": num_seeds}))
-        (out / "summary.json").touch()
+        pretend_to_train(out=out, seed=seed, num_seeds=num_seeds)
         if len(trained) == 1:
             jaxrl.benchmark("ddpg", "Pendulum-v1", out=tmp_path, num_seeds=1)
 
@@ -179,6 +180,107 @@ def test_programs_are_freed_though_another_process_has_a_cells_last_run(tmp_path
     with filelock.FileLock(taken / ".claim"):
         jaxrl.benchmark("td3,ddpg", "Pendulum-v1", out=tmp_path, num_seeds=2, seeds_per_run=1)
     assert events == ["td3", "freed", "ddpg", "ddpg"]
+
+
+def pretend_to_train(*_, out, seed, num_seeds, **__):
+    (out / "config.json").write_text(json.dumps({"seed": seed, "num_seeds": num_seeds}))
+    (out / "summary.json").touch()
+
+
+def pendulum(**settings):
+    return {"envs": {"task": jaxrl.make_env("Pendulum-v1", **settings)}}
+
+
+def decaying(steps):
+    return {"learning_rate": optax.linear_schedule(1e-3, 0, steps)}
+
+
+@pytest.mark.parametrize(
+    ("ask", "first", "second", "cause"),
+    [
+        (dict, {}, {"learning_rate_decay": None}, "no learning_rate_decay, .*decay=none"),
+        (dict, {"learning_rate_decay": "none"}, {}, "learning_rate_decay=none, .* no learning"),
+        (dict, {}, {"algorithms": jaxrl.PPO()}, "agent_object=false"),
+        (decaying, {"steps": 10}, {"steps": 20}, "an object as learning_rate"),
+        (pendulum, {"history": 2}, {"history": 3}, "an object as env"),
+        (
+            dict,
+            {"env.randomize": {"mass": (1, 2)}},
+            {"env.randomize": {"mass": (1, 3)}},
+            "an object as env.randomize",
+        ),
+    ],
+)
+def test_a_cell_goes_on_with_the_same_plan_only(ask, first, second, cause, tmp_path, monkeypatch):
+    def run(arguments, num_seeds):
+        usual = {"algorithms": "ppo", "envs": "Pendulum-v1", "progress": False}
+        jaxrl.benchmark(**usual | ask(**arguments), num_seeds=num_seeds, out=tmp_path)
+
+    monkeypatch.setattr(start, "train", pretend_to_train)
+    run(first, 1)
+    run(first, 2)
+    with pytest.raises(jaxrl.InputError, match=cause):
+        run(second, 3)
+    assert sorted(path.name for path in tmp_path.glob("*/*/seed-*")) == ["seed-0", "seed-1"]
+
+
+def test_an_object_stays_the_same_through_its_training(tmp_path, monkeypatch):
+    def use(algorithm, env, **settings):
+        env.reset()
+        env.step(0)
+        pretend_to_train(**settings)
+
+    monkeypatch.setattr(start, "train", use)
+    env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"))
+    for num_seeds in (1, 2):
+        jaxrl.benchmark("ppo,dqn", env, num_seeds=num_seeds, out=tmp_path)
+    assert len(list(tmp_path.glob("*/*/seed-*"))) == 4
+    env.unwrapped.gravity = 1
+    with pytest.raises(jaxrl.InputError, match="an object as env"):
+        jaxrl.benchmark("ppo,dqn", env, num_seeds=3, out=tmp_path)
+
+
+def test_a_folder_without_fingerprints_goes_on_and_gets_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(start, "train", pretend_to_train)
+    jaxrl.benchmark("ppo", **pendulum(history=2), out=tmp_path)
+    file = tmp_path / "task/ppo/cell.json"
+    record = json.loads(file.read_text())
+    del record["fingerprints"]
+    file.write_text(json.dumps(record))
+    jaxrl.benchmark("ppo", **pendulum(history=2), num_seeds=2, out=tmp_path)
+    with pytest.raises(jaxrl.InputError, match="an object as env"):
+        jaxrl.benchmark("ppo", **pendulum(history=3), num_seeds=3, out=tmp_path)
+
+
+def test_a_claimed_run_keeps_out_other_plans_and_holds_its_seeds(tmp_path, monkeypatch):
+    trained = []
+
+    def run(**settings):
+        jaxrl.benchmark("ppo", "Pendulum-v1", out=tmp_path, **settings)
+
+    def with_rivals(*_, seed, num_seeds, **settings):
+        trained.append((seed, num_seeds))
+        if len(trained) == 1:
+            # Other processes start before this one has stored its config.
+            with pytest.raises(jaxrl.InputError, match=r"begun with gamma=0\.9"):
+                run(gamma=0.5, num_seeds=3, seeds_per_run=1)
+            run(gamma=0.9, num_seeds=3, seeds_per_run=1)
+        pretend_to_train(seed=seed, num_seeds=num_seeds, **settings)
+
+    monkeypatch.setattr(start, "train", with_rivals)
+    run(gamma=0.9, num_seeds=2)
+    assert trained == [(0, 2), (2, 1)]
+
+
+def test_a_plan_is_checked_again_as_each_run_is_claimed(tmp_path, monkeypatch):
+    def with_a_rival(algorithm, env, **settings):
+        if algorithm == "td3":
+            jaxrl.benchmark("ddpg", env, out=tmp_path, gamma=0.5, seed=1)
+        pretend_to_train(**settings)
+
+    monkeypatch.setattr(start, "train", with_a_rival)
+    with pytest.raises(jaxrl.InputError, match=r"ddpg was begun with gamma=0\.5"):
+        jaxrl.benchmark("td3,ddpg", "Pendulum-v1", out=tmp_path, gamma=0.9)
 
 
 def test_an_algorithm_has_no_seeds_of_its_own(tmp_path):

@@ -16,6 +16,7 @@ from scipy import stats
 import jaxrl
 from jaxrl.cli.main import main
 from jaxrl.runs.comparison import formats, statistics
+from jaxrl.training.scores import DROPPED
 
 STORED = Path(__file__).parent / "stored" / "version_1"
 NAMES = ["=1+1", "a|b <i>$x_1$ & 5%", "_under", "[1] *x* \\end", "1e3", "новый\nline"]
@@ -141,6 +142,23 @@ def test_runs_on_environment_objects_are_not_pooled(tmp_path):
     assert [row["mean"] for row in jaxrl.compare(tmp_path).rows] == [1, 100]
 
 
+def test_other_environment_objects_of_one_name_get_another_row(tmp_path):
+    for name, fingerprint in {"a": "1111", "b": "1111", "c": "2222"}.items():
+        fake(tmp_path / name / "seed-0", [1], env=None)
+        record = {"task": "mine", "name": name, "asked": {}, "agent": {}}
+        record["fingerprints"] = {"software": {"env": fingerprint}}
+        (tmp_path / name / "cell.json").write_text(json.dumps(record))
+    rows = jaxrl.compare(tmp_path, reference={"mine": 2}).rows
+    assert [row["task"] for row in rows] == [*["mine (object=1111)"] * 2, "mine (object=2222)"]
+
+
+def test_a_curve_counts_an_evaluation_without_a_whole_episode_as_the_lowest(tmp_path):
+    log = fake(tmp_path / "a", [10, None]) / "metrics.jsonl"
+    log.write_text(log.read_text().replace("null", f'null, "{DROPPED}": 3'))
+    (line,) = jaxrl.compare(tmp_path).plot().axes[0].lines
+    assert line.get_ydata().tolist() == [0, 5]
+
+
 def test_variants_go_by_their_settings_or_else_by_their_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for task, usual in {"Pendulum-v1": 0.9, "CartPole-v1": 0.8}.items():
@@ -155,7 +173,7 @@ def test_variants_go_by_their_settings_or_else_by_their_folders(tmp_path, monkey
 
 
 def test_nothing_is_left_out_silently(tmp_path):
-    fake(tmp_path / "a", [5, None, 10], summary={"diverged_seeds": [1]})
+    fake(tmp_path / "a", [5, None, 10], summary={"diverged_seeds": [1], DROPPED: [1, 3, 0]})
     fake(tmp_path / "b", [1], "td3", summary={"stopped_by": "max_seconds"})
     (fake(tmp_path / "e", [99], "td3", seed=2) / "summary.json").write_text("")
     fake(tmp_path / "c", [1], env="CartPole-v1")
@@ -165,6 +183,7 @@ def test_nothing_is_left_out_silently(tmp_path):
     for note in ("1 seed(s) of ppo", "has no return", "lacks them: CartPole-v1", "d: unfinished"):
         assert note in repr(found)
     assert "1 seed(s) of td3 on Pendulum-v1 ran out of time" in repr(found)
+    assert "4 evaluation episode(s) of ppo on Pendulum-v1 gave infinity or NaN" in repr(found)
     assert "e: unreadable" in repr(found)
     with pytest.raises(jaxrl.InputError, match=r"no finished run.*d is unfinished"):
         jaxrl.compare(tmp_path / "d")
@@ -174,11 +193,21 @@ def test_scores_are_normalised_by_a_reference_or_the_suites_bounds(tmp_path):
     fake(tmp_path / "a", [-600])
     fake(tmp_path / "b", [250], env="playground:WalkerRun", limit=500)
     fake(tmp_path / "c", [30], env="brax:ant")
-    (tmp_path / "r.toml").write_text('"Pendulum-v1" = [-1200, -200]\n"brax:ant" = 120\nother = 1')
+    (tmp_path / "r.toml").write_text(
+        '"Pendulum-v1" = [-1200, -200]\n"brax:ant" = 120\n"brax:hopper" = 1'
+    )
     found = jaxrl.compare(tmp_path, reference=tmp_path / "r.toml")
     assert [seed["normalized"] for seed in found.seeds] == [0.6, 0.5, 0.25]
     assert "| brax:ant | 30.0 | 120 |" in found.to_markdown()
-    for reference, cause in ({"Pendulum-v1": -5}, "above 0, or"), ({"ant": 1}, "none of the tasks"):
+    (tmp_path / "empty.toml").touch()
+    for reference, cause in (
+        ({"Pendulum-v1": -5}, "above 0, or"),
+        ({"brax:hopper": 1}, "none of the tasks"),
+        ({"brax:ant": 1, "Pendulm-v1": 1}, "Pendulm-v1.*did you mean Pendulum-v1"),
+        ({}, "is empty"),
+        (tmp_path / "empty.toml", "is empty"),
+        ("", "cannot read"),
+    ):
         with pytest.raises(jaxrl.InputError, match=cause):
             jaxrl.compare(tmp_path, reference=reference)
 

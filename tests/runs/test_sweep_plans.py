@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import optax
 import pytest
 import scipy.stats
 from hypothesis import given
@@ -15,7 +16,8 @@ from jaxrl.runs.sweeps.record import Record
 from jaxrl.runs.sweeps.result import Sweep
 from jaxrl.runs.sweeps.search import read_choices, trial_settings
 from jaxrl.runs.sweeps.start import plan_sweep, read_search
-from jaxrl.runs.sweeps.trials import Part, group_trials, plan_waves, swept_settings
+from jaxrl.runs.sweeps.trials import Part, building_once, group_trials, plan_waves, swept_settings
+from jaxrl.runs.sweeps.waves import SweepPlan
 
 
 def plan(settings, config=None):
@@ -170,3 +172,28 @@ def test_a_sweep_writes_over_no_file(tmp_path):
     with pytest.raises(jaxrl.InputError, match=r"already has a best\.json"):
         plan({"grid.tau": "0.1"})[1].create(RunFolder(tmp_path))
     assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]
+
+
+def test_a_sweep_goes_on_with_the_same_objects_only(tmp_path, monkeypatch):
+    def objects(history=2, steps=10):
+        agent = jaxrl.TD3(learning_rate=optax.linear_schedule(1e-3, 0, steps))
+        return {"agent": agent, "env": jaxrl.make_env("Pendulum-v1", history=history)}
+
+    monkeypatch.setattr(SweepPlan, "_prepare", lambda *_: None)
+    monkeypatch.setattr(SweepPlan, "_plan", lambda *_: [])
+    jaxrl.sweep(*objects().values(), grid={"gamma": [0.5, 0.9]}, out=tmp_path)
+    assert not jaxrl.resume_sweep(tmp_path, **objects()).finished
+    for change, name in ({"history": 3}, "env"), ({"steps": 20}, "learning_rate"):
+        with pytest.raises(jaxrl.InputError, match=f"an object as {name} whose"):
+            jaxrl.resume_sweep(tmp_path, **objects(**change))
+
+
+def test_a_setting_of_none_is_not_shared_with_trials_that_lack_it():
+    configs = [{"env.a": None}, {}]
+    record = Record.of([], configs, devices=None, wave_size=None)
+    assert [record.config(trial) for trial in (0, 1)] == configs
+
+
+def test_arrays_that_print_alike_give_other_environments():
+    build = building_once(lambda settings: settings["heights"].sum())
+    assert [build({"heights": np.pad([x], 1000)}) for x in (1, 2)] == [1, 2]

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from jaxrl.envs.families import full_id
 from jaxrl.envs.registry import EnvLike
 from jaxrl.ops.trees import named_leaves
 from jaxrl.runs.config import RunSettings
+from jaxrl.runs.fingerprints import changed_object, objects_among, take_fingerprints
 from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.resolve import resolve_changes
 from jaxrl.runs.storage.files import read_json, write_json
@@ -31,6 +32,9 @@ from jaxrl.runs.views.experiments import INCIDENTAL, stored_seeds
 CELL_FILE = "cell.json"
 # In a run's folder: the error on its first line, and then the traceback.
 FAILURE_FILE = "failure.txt"
+# Also there: the lock that a process holds while it has the run, and the seeds that it trains.
+CLAIM_FILE = ".claim"
+ATTEMPT_FILE = ".attempt"
 _MAX_LETTERS = 48
 
 
@@ -72,6 +76,7 @@ class Cell:
     Attributes:
         task: The row's name in the table.
         name: The column's.
+        objects: By setting, the objects and code that `cell.json` has fingerprints of.
     """
 
     path: Path
@@ -89,6 +94,7 @@ class Cell:
         )
         changes = {name: value for name, value in self.settings.items() if name != "preset"}
         self.agent, run, self.env_settings = resolve_changes(base, RunSettings(), changes)
+        self.seconds = run.max_seconds
         values = self.settings | self.agent.as_dict() | run.as_dict()
         values |= {ENV_PREFIX + name: value for name, value in self.env_settings.items()}
         asked = {name: values.get(name) for name in self.settings if name not in INCIDENTAL}
@@ -103,6 +109,8 @@ class Cell:
             "asked": {name: encode_value(value) for name, value in asked.items()},
             "agent": {name: encode_value(value) for name, value in of_object.items()},
         }
+        self.objects = objects_among(self.agent, values | {"env": self.env})
+        self._fingerprints = take_fingerprints(self.objects)
 
     def __str__(self) -> str:
         return f"{self.name} on {self.task}"
@@ -111,36 +119,20 @@ class Cell:
         """That of the run which starts with this seed."""
         return RunFolder(self.path / f"seed-{first_seed}")
 
-    def check_same(self) -> None:
-        """Refuses to go on with other settings than its runs so far were asked to have."""
-        stored = read_record(self.path)
-        if stored is None or not self._begun():
-            return
-        own = self._record
-        # A later release may add settings to an agent.
-        shared = stored["agent"].keys() & own["agent"].keys()
-        old, new = (
-            {name: each["agent"][name] for name in shared} | each["asked"] | {"name": each["name"]}
-            for each in (stored, own)
-        )
-        if differing := sorted(name for name in old | new if old.get(name) != new.get(name)):
-            name = differing[0]
-            had, has = (
-                f"{name}={as_typed(x[name])}" if name in x else f"no {name}" for x in (old, new)
-            )
-            raise InputError(
-                f"{self.path} was begun with {had}, and is now asked for with {has}; "
-                "repeat the settings, or choose another folder"
-            )
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Lets one process at a time look at the cell's runs, claim one, or change `cell.json`."""
+        with filelock.FileLock(self.path / ".lock"):
+            yield
 
     def unfinished(self, seeds: range, seeds_per_run: int) -> list[range]:
         """The seeds of each run that is still to do: first those begun, then new ones."""
-        begun = self._begun()
+        begun = self.read_begun()
         held = {seed for run in begun for seed in run}
         runs = [
             run
             for run in begun
-            if set(run) & set(seeds) and not self.folder(run.start).summary.exists()
+            if overlap(run, seeds) and not self.folder(run.start).summary.exists()
         ]
         for is_held, group in itertools.groupby(seeds, held.__contains__):
             stretch = list(group)
@@ -148,20 +140,86 @@ class Cell:
             runs += [missing[i : i + seeds_per_run] for i in range(0, len(missing), seeds_per_run)]
         return runs
 
-    @contextlib.contextmanager
-    def editing_record(self) -> Iterator[dict[str, Any]]:
-        """Gives the content of `cell.json` to one process at a time, and stores it afterwards."""
-        with filelock.FileLock(self.path / ".lock"):
-            self.check_same()
-            record = read_record(self.path) or {}
-            if any(record.get(name) != value for name, value in self._record.items()):
-                record = record if record and self._begun() else dict(self._record)
-            yield record
-            write_json(self.path / CELL_FILE, record)
+    def read_begun(self) -> list[range]:
+        """`begun`, under the lock. It writes nothing where no command has been."""
+        if not self.path.is_dir():
+            return []
+        with self.locked():
+            return self.begun()
 
-    def _begun(self) -> list[range]:
-        runs = []
-        for config in sorted(self.path.glob("seed-*/config.json")):
-            with RunFolder(config.parent).expecting_keys(config):
-                runs.append(stored_seeds(read_json(config)))
+    def begun(self) -> list[range]:
+        """The seeds of each run that is stored or claimed. The cell must be locked.
+
+        Raises:
+            InputError: If those runs were asked to have other settings or objects.
+        """
+        runs = [run for path in sorted(self.path.glob("seed-*")) if (run := _seeds_in(path))]
+        if runs and (stored := read_record(self.path)) and (change := self._change_from(stored)):
+            raise InputError(
+                f"{self.path} was begun with {change}; repeat the settings, "
+                "delete that folder, or choose another"
+            )
         return runs
+
+    def write_record(self) -> None:
+        """Stores what is asked for. The cell must be locked, and `begun` must have accepted it."""
+        stored = read_record(self.path)
+        record = stored if stored and not self._change_from(stored) else self._record
+        fingerprints = self._fingerprints | record.get("fingerprints", {})
+        write_json(self.path / CELL_FILE, record | {"fingerprints": fingerprints})
+
+    def fitted_steps(self, fit: Callable[[], int]) -> int:
+        """The steps of all runs under a budget in seconds, which the first process fits."""
+        with filelock.FileLock(self.path / ".pilot"):
+            steps: int = read_json(self.path / CELL_FILE).get("steps") or fit()
+            with self.locked():
+                record = read_json(self.path / CELL_FILE)
+                write_json(self.path / CELL_FILE, record | {"steps": steps})
+        return steps
+
+    def _change_from(self, stored: dict[str, Any]) -> str | None:
+        """Describes the first difference between a stored record and this cell, if any."""
+        # A later release may add settings to an agent.
+        shared = stored["agent"].keys() & self._record["agent"].keys()
+        old, new = (
+            {name: each["agent"][name] for name in shared}
+            | each["asked"]
+            | {"name": each["name"], "agent_object": bool(each["agent"])}
+            for each in (stored, self._record)
+        )
+        for name in sorted(old | new):
+            # A setting that is left out has its preset's value, which need not be none.
+            if name not in old or name not in new or old[name] != new[name]:
+                had, has = (
+                    f"{name}={as_typed(x[name])}" if name in x else f"no {name}" for x in (old, new)
+                )
+                return f"{had}, and is now asked for with {has}"
+        if changed := changed_object(stored.get("fingerprints", {}), self._fingerprints):
+            return f"an object as {changed} whose attributes or code differ from this one's"
+        return None
+
+
+def overlap(first: range, second: range) -> bool:
+    """Says whether two runs have a seed in common."""
+    return first.start < second.stop and second.start < first.stop
+
+
+def _seeds_in(path: Path) -> range | None:
+    """The seeds of a run that has stored its config, or that a live process is about to start."""
+    folder = RunFolder(path)
+    attempt = path / ATTEMPT_FILE
+    # The claim is tried first, since its process may store the config and end at any moment.
+    is_starting = attempt.exists() and attempt.stat().st_size > 0 and _is_claimed(path)
+    if not (is_starting or folder.config.exists()):
+        return None
+    source = folder.config if folder.config.exists() else attempt
+    with folder.expecting_keys(source):
+        return stored_seeds(read_json(source))
+
+
+def _is_claimed(path: Path) -> bool:
+    try:
+        with filelock.FileLock(path / CLAIM_FILE, timeout=0):
+            return False
+    except filelock.Timeout:
+        return True

@@ -20,6 +20,9 @@ from jaxrl.runs.presets import chosen_preset
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.train import gather_settings
 
+# A benchmark lists all its runs before it starts, and its table holds each seed.
+_MAX_SEEDS = 100_000
+
 
 @dataclasses.dataclass
 class Request:
@@ -50,6 +53,11 @@ def read_request(
     settings |= {"max_seconds": seconds} if seconds else {}
     of_seeds = {name: settings.pop(name) for name in ("seed", "num_seeds") if name in settings}
     seeds = RunSettings(**of_seeds).seeds
+    if (total := len(algorithms) * len(envs) * len(seeds)) > _MAX_SEEDS:
+        raise InputError(
+            f"the algorithms and tasks have {total:,} seeds in all, and a benchmark has at most "
+            f"{_MAX_SEEDS:,}; lower num_seeds"
+        )
     per_run = read_value("seeds_per_run", settings.pop("seeds_per_run", None), int | None, SIZE)
     # Seeds that train side by side would share their seconds.
     usual = 1 if "max_seconds" in settings else len(seeds)
@@ -68,7 +76,7 @@ def plan_cells(request: Request, out: RunFolder) -> list[Cell]:
             cell = Cell(path, task, name, algorithm, env, settings)
             if isinstance(algorithm, str) and not is_own(algorithm):
                 chosen_preset(settings.get("preset", True), algorithm, None, settings)
-            cell.check_same()
+            cell.read_begun()
             cells.append(cell)
         if with_settings := [x for x in cells if x.task == task and x.env_settings]:
             make_env(env, **with_settings[0].env_settings)
@@ -91,8 +99,9 @@ def _gather(given: Any, env: Any, shared: dict[str, Any]) -> tuple[Any, Any, dic
 
 
 def _check_known(env: Any, settings: dict[str, Any]) -> None:
+    folders = RunSettings(import_path=settings.get("import_path", ())).import_path
+    make_importable([env, *settings.values()], folders)
     if is_own(env):
-        make_importable([env], RunSettings(import_path=settings.get("import_path", ())).import_path)
         import_object(env)
     elif isinstance(env, str):
         try:

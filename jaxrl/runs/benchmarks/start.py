@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import traceback
 import warnings
@@ -17,11 +18,13 @@ from jaxrl.core.errors import InputError, RunError
 from jaxrl.core.interrupts import interruptible
 from jaxrl.core.text import printable
 from jaxrl.envs.registry import make_env
-from jaxrl.runs.benchmarks.cell import FAILURE_FILE, Cell
+from jaxrl.runs.benchmarks.cell import ATTEMPT_FILE, CLAIM_FILE, FAILURE_FILE, Cell, overlap
 from jaxrl.runs.benchmarks.plan import Request, plan_cells, read_request
 from jaxrl.runs.comparison.collect import collect
 from jaxrl.runs.comparison.result import Comparison
+from jaxrl.runs.fingerprints import keeping_fingerprints
 from jaxrl.runs.resume import resume
+from jaxrl.runs.storage.files import write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import encode_value, has_objects
 from jaxrl.runs.train import train
@@ -70,12 +73,13 @@ def run_benchmark(request: Request, out: RunFolder, *, progress: bool) -> tuple[
     if distributed.are_several():
         raise InputError("a benchmark's processes work apart; leave out jax.distributed.initialize")
     cells = plan_cells(request, out)
-    planned: set[Path] = set()
+    planned: set[tuple[Path, range]] = set()
     failures = 0
-    # A process with fewer seeds may take the first of a run's, which leaves a new run to do.
-    while jobs := [job for job in _jobs(cells, request) if job.path not in planned]:
-        planned |= {job.path for job in jobs}
-        failures += _work_through(jobs, progress=progress)
+    with keeping_fingerprints([each for cell in cells for each in cell.objects.values()]):
+        # Another process may take some of a run's seeds, which leaves new runs to do.
+        while jobs := [x for x in _jobs(cells, request) if (x.path, x.seeds) not in planned]:
+            planned |= {(job.path, job.seeds) for job in jobs}
+            failures += _work_through(jobs, progress=progress)
     # The last process to end sees all runs, and writes last.
     with filelock.FileLock(out.path / ".lock"):
         comparison = Comparison(collect(out.given))
@@ -94,7 +98,7 @@ class _Job:
     def __post_init__(self) -> None:
         self._folder = self.cell.folder(self.seeds.start)
         self.path = self._folder.path
-        self._mark = self.path / ".attempt"
+        self._mark = self.path / ATTEMPT_FILE
         self.last_attempt = self._read_mark()
 
     def __str__(self) -> str:
@@ -103,21 +107,33 @@ class _Job:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[bool]:
-        """Says whether no other process has it, or has tried it since this one started."""
+        """Says whether the run is this process's to do, for as long as the context lasts."""
         with contextlib.ExitStack() as stack:
             try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(self.path / ".claim", timeout=0))
-                is_mine = (
-                    self._read_mark() == self.last_attempt and not self._folder.summary.exists()
-                )
-                if is_mine:
-                    self._mark.touch()
-            except filelock.Timeout:
-                is_mine = False
+                self.cell.path.mkdir(parents=True, exist_ok=True)
+                # The plan is stored with the claim, so that no other plan gets in between.
+                with self.cell.locked():
+                    is_mine = self._claim(stack)
             except OSError as error:
                 raise RunError(f"cannot write in {self.cell.path}: {error.strerror}") from error
             yield is_mine
+
+    def _claim(self, stack: contextlib.ExitStack) -> bool:
+        """Fails if another process has any of the seeds, or has tried the run in the meantime."""
+        if any(overlap(run, self.seeds) and run != self.seeds for run in self.cell.begun()):
+            return False
+        if self._read_mark() != self.last_attempt:
+            return False
+        self.path.mkdir(exist_ok=True)
+        try:
+            stack.enter_context(filelock.FileLock(self.path / CLAIM_FILE, timeout=0))
+        except filelock.Timeout:
+            return False
+        if self._folder.summary.exists():
+            return False
+        self.cell.write_record()
+        write_json(self._mark, {"seed": self.seeds.start, "num_seeds": len(self.seeds)})
+        return True
 
     def attempt(self, *, progress: bool) -> bool:
         """Says whether the run has ended. Otherwise its folder has the error."""
@@ -140,12 +156,10 @@ class _Job:
             "seed": self.seeds.start,
             "num_seeds": len(self.seeds),
         }
-        with cell.editing_record() as record:
-            seconds = record["asked"].get("max_seconds")
-            if seconds and "steps" not in settings:
-                # All seeds get the same steps, so that they stay one experiment.
-                record["steps"] = record.get("steps") or _steps_within(seconds, cell, settings)
-                settings["steps"] = record["steps"]
+        if cell.seconds and "steps" not in settings:
+            # All seeds get the same steps, so that they stay one experiment.
+            fit = functools.partial(_steps_within, cell.seconds, cell, settings)
+            settings["steps"] = cell.fitted_steps(fit)
         train(cell.algorithm, cell.env, out=self.path, progress=progress, **settings)
 
     def _resume(self, *, progress: bool) -> None:

@@ -18,6 +18,7 @@ from jaxrl.envs.families import full_id
 from jaxrl.envs.randomization import is_randomization
 from jaxrl.runs.benchmarks.cell import FAILURE_FILE, read_record
 from jaxrl.runs.config import RunSettings
+from jaxrl.runs.fingerprints import Fingerprints
 from jaxrl.runs.plot import read_history
 from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.resume import CHANGE_NO_TASK
@@ -45,14 +46,19 @@ class _Found(NamedTuple):
     name: str
     source: str
     cell: Path | None
+    fingerprints: Fingerprints
 
 
 @dataclasses.dataclass
 class Result:
-    """The seeds of one algorithm on one task, with the summaries of their runs."""
+    """The seeds of one algorithm on one task, with the summaries of their runs.
+
+    `task` is the name of its row, without the settings that tell that row from others.
+    """
 
     experiment: Experiment
     summaries: list[dict[str, Any]]
+    task: str
     env_id: str | None
     physics: dict[str, str]
 
@@ -177,7 +183,9 @@ def _describe(
     if config["env"]:
         physics["id"] = full_id(config["env"])
     name = str(name if name is not None else record.get("name") or config["algorithm"])
-    return _Found(history, summary, task, physics, name, source, cell if record else None)
+    fingerprints = record.get("fingerprints", {})
+    cell = cell if record else None
+    return _Found(history, summary, task, physics, name, source, cell, fingerprints)
 
 
 def _is_of_method(key: str, summary: dict[str, Any]) -> bool:
@@ -191,6 +199,7 @@ def _is_evaluated_randomized(summary: dict[str, Any]) -> bool:
 
 
 def _sort(runs: Sequence[_Found]) -> dict[tuple[str, str], Result]:
+    runs = _with_objects(runs)
     rows = [_qualified(run.task, run.physics, _kin(run, runs)) for run in runs]
     by_name: dict[str, dict[str, list[_Found]]] = {}
     for row, run in zip(rows, runs, strict=True):
@@ -201,8 +210,25 @@ def _sort(runs: Sequence[_Found]) -> dict[tuple[str, str], Result]:
         for (row, own), column in zip(variants, _columns(name, variants), strict=True):
             experiment = Experiment([run.history for run in own])
             summaries = [run.summary for run in own]
-            results[row, column] = Result(experiment, summaries, experiment.env_id, own[0].physics)
+            task, physics = own[0].task, own[0].physics
+            results[row, column] = Result(experiment, summaries, task, experiment.env_id, physics)
     return dict(sorted(results.items(), key=lambda item: rows.index(item[0][0])))
+
+
+def _with_objects(runs: Sequence[_Found]) -> list[_Found]:
+    """Adds an environment object to the physics, where a task's fingerprints can be compared."""
+    shared: dict[str, set[str]] = {}
+    for run in runs:
+        software = {name for name, taken in run.fingerprints.items() if "env" in taken}
+        shared[run.task] = shared.get(run.task, software) & software
+
+    def with_object(run: _Found) -> _Found:
+        if not shared[run.task]:
+            return run
+        fingerprint = run.fingerprints[min(shared[run.task])]["env"]
+        return run._replace(physics=run.physics | {"object": fingerprint[:8]})
+
+    return list(map(with_object, runs))
 
 
 def _kin(run: _Found, runs: Sequence[_Found]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.core.errors import InputError
+from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.values import read_value
 from jaxrl.envs.suites import SUITES
 from jaxrl.runs.comparison.collect import Result
@@ -37,10 +37,12 @@ class Scale(NamedTuple):
 
 
 def read_reference(reference: Mapping[str, Any] | str | Path | None) -> dict[str, Scale]:
-    """By task, whose dashes become underscores as they do in a config file."""
+    """By task, as the reference spells it."""
     if reference is None:
         return {}
     given = reference if isinstance(reference, Mapping) else read_config_file(reference)
+    if not given:
+        raise InputError('the reference is empty; name a task in it, as in "brax:ant" = 8000')
     scales = {}
     for task, value in given.items():
         *low, high = read_value(f"the reference of {task}", value, tuple[float, ...]) or [np.nan]
@@ -48,18 +50,34 @@ def read_reference(reference: Mapping[str, Any] | str | Path | None) -> dict[str
             raise InputError(
                 f"the reference of {task} must be a return above 0, or [LOW, HIGH], not {value!r}"
             )
-        scales[_as_key(task)] = Scale(float(sum(low)), high, "reference")
+        scales[str(task)] = Scale(float(sum(low)), high, "reference")
     return scales
+
+
+def check_reference(
+    reference: Mapping[str, Scale], by_task: Mapping[str, Sequence[Result]]
+) -> None:
+    """Refuses a name that no row has. The suites' other tasks may stay, for other tables."""
+    if not reference:
+        return
+    names = [name for task, results in by_task.items() for name in _names(task, results)]
+    of_rows = set(map(_as_key, names))
+    known = of_rows | {_as_key(env_id) for suite in SUITES.values() for env_id in suite}
+    for task in reference:
+        if _as_key(task) not in known:
+            raise unknown_name("task in the reference", task, dict.fromkeys(names))
+    if of_rows.isdisjoint(map(_as_key, reference)):
+        raise InputError(f"the reference names none of the tasks, such as {names[0]}")
 
 
 def choose_scale(task: str, results: Sequence[Result], reference: Mapping[str, Scale]) -> Scale:
     """The user's, or else that of the control suite, or else the range of these results."""
     physics = results[0].physics
-    env_id = physics.get("id", task)
-    for name in task, env_id, env_id.removeprefix("gym:"):
-        if _as_key(name) in reference:
-            return reference[_as_key(name)]
-    if env_id in SUITES["dm_control"]:
+    by_key = {_as_key(name): scale for name, scale in reference.items()}
+    for name in _names(task, results):
+        if _as_key(name) in by_key:
+            return by_key[_as_key(name)]
+    if physics.get("id", task) in SUITES["dm_control"]:
         # Each step of the simulator pays between 0 and 1.
         steps = int(physics["max_episode_steps"]) * int(physics.get("action_repeat", 1))
         return Scale(0.0, float(steps), "bounds")
@@ -71,5 +89,12 @@ def choose_scale(task: str, results: Sequence[Result], reference: Mapping[str, S
     return Scale(float(np.concatenate([last, *curves]).min()), float(last.max()), "runs")
 
 
-def _as_key(task: object) -> str:
-    return str(task).replace("-", "_")
+def _names(task: str, results: Sequence[Result]) -> list[str]:
+    """What a reference may call a row, the most specific first."""
+    env_id = results[0].physics.get("id", task)
+    return [task, results[0].task, env_id, env_id.removeprefix("gym:")]
+
+
+def _as_key(task: str) -> str:
+    """A config file reads dashes as underscores."""
+    return task.replace("-", "_")

@@ -12,11 +12,12 @@ from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.values import read_path, read_value
 from jaxrl.runs.comparison import figures, formats, statistics
 from jaxrl.runs.comparison.collect import Collection, collect
-from jaxrl.runs.comparison.normalize import choose_scale, read_reference
+from jaxrl.runs.comparison.normalize import check_reference, choose_scale, read_reference
 from jaxrl.runs.comparison.tables import notes, tables
 from jaxrl.runs.storage.files import check_file, saving, to_json
 from jaxrl.runs.views.drawing import check_picture, save
 from jaxrl.runs.views.experiments import score_of_seeds
+from jaxrl.training.scores import DROPPED
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,8 +59,8 @@ class Comparison:
         algorithms: The names of the columns.
         rows: A dict for each task and algorithm: the `iqm` of its seeds' returns with its `low` and
             `high`, their `mean`, `std` and `median`, how many `seeds` there are, have `diverged`
-            and ran `out_of_time`, and the mean `steps`, `seconds` and `compile_seconds` of their
-            runs.
+            and ran `out_of_time`, the mean `steps`, `seconds` and `compile_seconds` of their
+            runs, and the `dropped_episodes` of their last evaluations.
         seeds: A dict for each seed, with its `steps`, `eval_return` and `normalized` score.
         scales: By task, the `low` and `high` returns that are normalised to 0 and 1.
         shared_tasks: Those that all algorithms have, over which they are aggregated.
@@ -75,9 +76,8 @@ class Comparison:
             task: [result for (row, _), result in self._results.items() if row == task]
             for task in self.tasks
         }
+        check_reference(given, by_task)
         self.scales = {task: choose_scale(task, own, given) for task, own in by_task.items()}
-        if given and not any(scale.source == "reference" for scale in self.scales.values()):
-            raise InputError(f"the reference names none of the tasks, such as {self.tasks[0]}")
         self.shared_tasks = [x for x in self.tasks if len(by_task[x]) == len(self.algorithms)]
         self._scores = {
             key: self.scales[key[0]].normalize(result.by_seed("eval_return"))
@@ -238,6 +238,7 @@ class Comparison:
             "steps": round(result.by_seed("steps").mean()),
             "seconds": float(result.by_seed("wall_seconds").mean()),
             "compile_seconds": float(result.by_seed("compile_seconds").mean()),
+            "dropped_episodes": sum(sum(x.get(DROPPED, ())) for x in result.summaries),
         }
 
     def _seeds(self, task: str, name: str) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ import shutil
 from typing import Any, Self
 
 from jaxrl.core.errors import InputError
+from jaxrl.runs.fingerprints import Fingerprints
 from jaxrl.runs.storage.files import read_json, write_json
 from jaxrl.runs.storage.folder import FORMAT_VERSION, RunFolder
 from jaxrl.runs.sweeps.trials import Part
@@ -23,9 +24,10 @@ class Record:
         trials: By number, the rest of each one's.
         devices: As the user asked.
         wave_size: Likewise.
-        ended: For each run that has: its `trial`, `name`, `seeds`, `eval_return` and
-            `diverged_seeds`.
+        ended: For each run that has: its `trial`, `name`, `seeds`, `eval_return`,
+            `diverged_seeds` and `dropped_episodes`.
         under_way: The wave that the sweep's checkpoints are of.
+        fingerprints: Of the environment and the other objects that all trials share.
     """
 
     swept: list[str]
@@ -35,12 +37,13 @@ class Record:
     wave_size: int | None
     ended: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     under_way: list[Part] = dataclasses.field(default_factory=list)
+    fingerprints: Fingerprints = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, swept: list[str], configs: list[dict[str, Any]], **options: int | None) -> Self:
         """Before the first wave."""
         first = configs[0]
-        shared = {name: x for name, x in first.items() if all(c.get(name) == x for c in configs)}
+        shared = {x: first[x] for x in first if all(x in c and c[x] == first[x] for c in configs)}
         trials = [{name: x for name, x in each.items() if name not in shared} for each in configs]
         return cls(swept, shared, trials, options["devices"], options["wave_size"])
 

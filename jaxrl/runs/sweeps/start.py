@@ -3,7 +3,7 @@
 import contextlib
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,13 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.interrupts import interruptible
 from jaxrl.core.values import SEED, SIZE, read_value
 from jaxrl.envs.registry import EnvLike
+from jaxrl.runs.digests import digest
+from jaxrl.runs.fingerprints import (
+    changed_object,
+    keeping_fingerprints,
+    objects_among,
+    take_fingerprints,
+)
 from jaxrl.runs.output import Callback
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import decode_config, encode_config, has_objects
@@ -129,7 +136,10 @@ def start_sweep(
             raise InputError(f"a folder cannot hold the objects swept as {name}; leave out `out`")
     _require_same(record, folder)
     plan = SweepPlan(trials, record, folder, progress=progress, callback=callback)
-    with creating(folder, lambda: record.create(folder)) if folder else contextlib.nullcontext():
+    if folder is None:
+        return _run(plan, record, folder, own_code)
+    same_objects = _with_same_objects(record, trials[0], own_code.get("env"))
+    with same_objects, creating(folder, lambda: record.create(folder)):
         return _run(plan, record, folder, own_code)
 
 
@@ -166,8 +176,25 @@ def resume_sweep(
         with folder.expecting_keys(folder.sweep):
             trials = _stored_trials(record, agent, env)
         plan = SweepPlan(trials, record, folder, progress=progress, callback=callback)
-        folder.start_on_leader(lambda: record.write_plan(folder))
-        return _run(plan, record, folder, {"agent": agent, "env": env})
+        with _with_same_objects(record, trials[0], env):
+            folder.start_on_leader(lambda: record.write_plan(folder))
+            return _run(plan, record, folder, {"agent": agent, "env": env})
+
+
+@contextlib.contextmanager
+def _with_same_objects(record: Record, trial: Trial, env: EnvLike) -> Iterator[None]:
+    """Refuses other objects than the earlier trials had, and enters these in the record."""
+    given = trial.config.env_id if env is None else env
+    objects = objects_among(trial.config.agent, {"env": given})
+    fingerprints = take_fingerprints(objects)
+    if changed := changed_object(record.fingerprints, fingerprints):
+        raise InputError(
+            f"the sweep was begun with an object as {changed} whose attributes or code differ "
+            "from this one's, so its trials could not be ranked; give it as it was"
+        )
+    record.fingerprints = fingerprints | record.fingerprints
+    with keeping_fingerprints(list(objects.values())):
+        yield
 
 
 def _take_table(settings: dict[str, Any], table: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -185,8 +212,8 @@ def _take_table(settings: dict[str, Any], table: str, given: dict[str, Any]) -> 
 
 def _stored_trials(record: Record, agent: Agent[Any] | None, env: EnvLike) -> list[Trial]:
     configs = [decode_config(record.config(number), agent) for number in range(len(record.trials))]
-    by_settings = {repr(config.env_settings): config for config in configs}
-    build = building_once(lambda settings: by_settings[repr(settings)].make_env(env))
+    by_settings = {digest(config.env_settings): config for config in configs}
+    build = building_once(lambda settings: by_settings[digest(settings)].make_env(env))
     return [Trial(number, each, build(each.env_settings)) for number, each in enumerate(configs)]
 
 

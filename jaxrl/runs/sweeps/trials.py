@@ -13,6 +13,7 @@ from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.registry import EnvLike, make_env, traced_settings
 from jaxrl.ops.trees import named_leaves
 from jaxrl.runs.config import Config, RunSettings
+from jaxrl.runs.digests import digest
 from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.resolve import resolve
 from jaxrl.runs.stored_config import encode_config, has_objects
@@ -62,7 +63,7 @@ def building_once(build: Callable[[dict[str, Any]], AnyEnv]) -> Callable[[dict[s
     built: dict[str, AnyEnv] = {}
 
     def build_once(settings: dict[str, Any]) -> AnyEnv:
-        if (name := repr(sorted(settings.items()))) not in built:
+        if (name := digest(settings)) not in built:
             built[name] = build(settings)
         return built[name]
 
@@ -117,4 +118,4 @@ def _static_part(trial: Trial) -> tuple[Any, ...]:
     config, traced = trial.config, _traced_part(trial)
     of_env = {name: x for name, x in config.env_settings.items() if ENV_PREFIX + name not in traced}
     structure = jax.tree.structure((config.agent, getattr(trial.env, "params", None)))
-    return structure, config.run.as_dict(), repr(of_env), trial.env.spec
+    return structure, config.run.as_dict(), digest(of_env), trial.env.spec
