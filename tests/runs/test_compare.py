@@ -159,6 +159,13 @@ def test_a_curve_counts_an_evaluation_without_a_whole_episode_as_the_lowest(tmp_
     assert line.get_ydata().tolist() == [0, 5]
 
 
+def test_a_seed_that_diverged_stays_in_its_curve(tmp_path):
+    log = fake(tmp_path / "a", [10, 99], summary={"diverged_seeds": [1]}) / "metrics.jsonl"
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:-1]))
+    (line,) = jaxrl.compare(tmp_path).plot().axes[0].lines
+    assert line.get_ydata().tolist() == [0, 5]
+
+
 def test_variants_go_by_their_settings_or_else_by_their_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for task, usual in {"Pendulum-v1": 0.9, "CartPole-v1": 0.8}.items():

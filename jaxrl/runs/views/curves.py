@@ -157,8 +157,10 @@ def draw_curve(axes: "Axes", curve: Curve, x: str) -> Any:
     values = np.array([np.interp(grid, *seed, left=np.nan, right=np.nan) for seed in series])
     # A seed that took all the steps sooner keeps its last value, or the slowest would end alone.
     ends = [steps[-1] for steps, _ in curve.experiment.series(curve.metric, "steps")]
-    for row, (places, own), end in zip(values, series, ends, strict=True):
-        if end == max(ends):
+    # So does one that diverged, or the curve would be the survivors'.
+    stopped = curve.experiment.have_diverged(curve.metric)
+    for row, (places, own), end, has_diverged in zip(values, series, ends, stopped, strict=True):
+        if end == max(ends) or has_diverged:
             row[grid > places[-1]] = own[-1]
     points = [with_interval(column[np.isfinite(column)]) for column in values.T]
     middle, low, high = np.reshape(points, (-1, 3)).T

@@ -53,7 +53,7 @@ class Experiment:
         return {seed for run in self.runs for seed in stored_seeds(run.config)}
 
     def count_seeds(self) -> str:
-        """Also says how many diverged, since from there on the curve is that of the others."""
+        """The number of seeds, and how many of them diverged."""
         count, stopped = len(self.seeds), sum(len(run.diverged_seeds) for run in self.runs)
         return f"{count} seed{'s' * (count > 1)}" + (f" ({stopped} diverged)" if stopped else "")
 
@@ -65,6 +65,16 @@ class Experiment:
             if metric in run.metrics
             for places, values in zip(run.metrics[x], self._values(run, metric), strict=True)
             if (known := np.isfinite(values)).any()
+        ]
+
+    def have_diverged(self, metric: str) -> list[bool]:
+        """A flag for each of the `series`."""
+        return [
+            seed in run.diverged_seeds
+            for run in self.runs
+            if metric in run.metrics
+            for seed, values in enumerate(self._values(run, metric), run.config["seed"])
+            if np.isfinite(values).any()
         ]
 
     def _values(self, run: History, metric: str) -> np.ndarray:
