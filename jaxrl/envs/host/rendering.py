@@ -1,16 +1,15 @@
 """Gets pictures from Gymnasium's environments, with or without a screen."""
 
 import contextlib
-import ctypes.util
 import functools
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 
 from jaxrl.core.errors import InputError, missing_extra
+from jaxrl.envs.video.opengl import BACKEND, has_screen, working_backend
 
 _MODE = "rgb_array"
 
@@ -21,8 +20,9 @@ def prepare_rendering(env: Any) -> Iterator[None]:
     before = getattr(env, "render_mode", None)
     if before != _MODE and _MODE not in getattr(env, "metadata", {}).get("render_modes", ()):
         raise InputError(f"to be rendered, {type(env).__name__} needs the render mode {_MODE!r}")
-    unset = {name: x for name, x in _without_a_screen(env).items() if name not in os.environ}
-    os.environ.update(unset)
+    variables = _variables(env)
+    users = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     env.render_mode = _MODE
     try:
         yield
@@ -30,22 +30,24 @@ def prepare_rendering(env: Any) -> Iterator[None]:
         raise missing_extra(f"rendering {type(env).__name__}", "gym") from error
     finally:
         env.render_mode = before
-        for name in unset:
+        for name in variables:
             del os.environ[name]
+        os.environ.update(users)
 
 
-def _without_a_screen(env: Any) -> dict[str, str]:
-    """The variables that keep pygame quiet, and MuJoCo from opening a window, on a server."""
-    if sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
-        return {}
-    if not hasattr(env, "mujoco_renderer") or "MUJOCO_GL" in os.environ:
-        return {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
-    if (backend := _offscreen_backend()) is None:
-        raise InputError("without a screen, MuJoCo renders with OSMesa or EGL; install libosmesa6")
-    return {"MUJOCO_GL": backend}
+def _variables(env: Any) -> dict[str, str]:
+    """The variables that keep MuJoCo from opening a window, and pygame quiet on a server."""
+    if hasattr(env, "mujoco_renderer"):
+        return {BACKEND: _mujoco_backend(os.environ.get(BACKEND))}
+    quiet = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+    return {} if has_screen() else {name: os.environ.get(name, x) for name, x in quiet.items()}
 
 
 @functools.cache
-def _offscreen_backend() -> str | None:
-    """OSMesa comes first, since EGL's library may be there without a driver."""
-    return next((x.lower() for x in ("OSMesa", "EGL") if ctypes.util.find_library(x)), None)
+def _mujoco_backend(wanted: str | None) -> str:
+    """Gymnasium draws in this process, so it gets only a backend that has worked in another."""
+    if backend := working_backend():
+        return backend
+    if wanted:
+        raise InputError(f"MuJoCo cannot render here under {BACKEND}={wanted}; unset or change it")
+    raise InputError("MuJoCo found no OpenGL that works here; on Linux, install libosmesa6")

@@ -2,6 +2,7 @@
 
 import io
 import math
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from fractions import Fraction
 from typing import Any
 
@@ -56,18 +57,34 @@ class Film:
 class _Gif:
     def __init__(self, frame_seconds: float) -> None:
         self._seconds = frame_seconds
-        self._frames: list[Any] = []
+        self._frames: list[Future[Any]] = []
+        self._quantizer = ThreadPoolExecutor(1)
 
     def add(self, pixels: np.ndarray) -> None:
         from PIL import Image
 
-        self._frames.append(Image.fromarray(pixels).quantize(method=Image.Quantize.FASTOCTREE))
+        # One picture at a time gets its palette while the next is drawn.
+        wait(self._frames[-1:])
+        quantize = Image.fromarray(pixels).quantize
+        self._frames.append(self._quantizer.submit(quantize, method=Image.Quantize.FASTOCTREE))
 
     def finish(self) -> bytes:
-        first, *rest = self._frames
-        durations = [round(1000 * self._seconds)] * len(rest) + [1000]
+        self._quantizer.shutdown()
+        first, *rest = (frame.result() for frame in self._frames)
+        # The format counts in hundredths of a second. Rounding each duration would add up.
+        starts = np.round(100 * self._seconds * np.arange(len(self._frames))).astype(int)
+        durations = [*(10 * np.diff(starts)).tolist(), 1000]
         file = io.BytesIO()
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+        # Optimising the palettes takes as long as the encoding, and saves a few percent.
+        first.save(
+            file,
+            "GIF",
+            save_all=True,
+            append_images=rest,
+            duration=durations,
+            loop=0,
+            optimize=False,
+        )
         return file.getvalue()
 
 
@@ -80,7 +97,11 @@ class _Mp4:
         self._rate = 1 / Fraction(frame_seconds).limit_denominator(1000)
         self._file = io.BytesIO()
         self._container = av.open(self._file, "w", format="mp4")
-        self._stream = self._container.add_stream("h264", self._rate)
+        # The defaults take four times as long, for a somewhat smaller file.
+        options = {"preset": "superfast", "bf": "0"}
+        self._stream = self._container.add_stream("h264", self._rate, options)
+        # The encoder then works while the next picture is drawn.
+        self._stream.codec_context.thread_type = "FRAME"
         self._stream.pix_fmt = "yuv420p"
         self._last: np.ndarray | None = None
 
@@ -88,7 +109,9 @@ class _Mp4:
         import av
 
         # That format needs even sides.
-        pixels = np.pad(pixels, [(0, side % 2) for side in pixels.shape[:2]] + [(0, 0)], "edge")
+        padding = [(0, side % 2) for side in pixels.shape[:2]]
+        if np.any(padding):
+            pixels = np.pad(pixels, [*padding, (0, 0)], "edge")
         if self._last is None:
             self._stream.height, self._stream.width = pixels.shape[:2]
         self._last = pixels

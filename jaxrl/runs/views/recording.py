@@ -3,29 +3,28 @@
 import contextlib
 import dataclasses
 import html
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
-
-import numpy as np
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
-from jaxrl.core.machine import usable_cores
 from jaxrl.core.protocols import Environment
-from jaxrl.core.types import Key, PyTree
+from jaxrl.core.types import Key
 from jaxrl.core.values import read_value
 from jaxrl.envs.brax_family import physics_of
-from jaxrl.envs.camera import Camera
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.normalizers import Statistics
+from jaxrl.envs.video.opengl import Renderer
+from jaxrl.envs.video.scene import Scene
 from jaxrl.envs.wrappers import steps_per_action, unwrapped, unwrapped_state
 from jaxrl.runs.storage.files import check_file, saving
 from jaxrl.runs.views.film import Film
 from jaxrl.runs.views.html import data_url
+from jaxrl.runs.views.simulator import Moment, draw_episode, make_episode, step_seconds
+from jaxrl.runs.views.viewer import viewer_page
 from jaxrl.training.evaluate import record_episode
 from jaxrl.training.host.evaluate import film_on_host
 
@@ -86,8 +85,12 @@ def record(
     if isinstance(env, HostEnv):
         env = env.for_evaluation(1, env_statistics)
         recording = _record_on_host(agent, state, env, key, explore, suffix)
-    else:
+    elif physics_of(env) is None:
         recording = _record_compiled(agent, state, env, key, explore, suffix)
+    elif suffix == ".html":
+        recording = _record_page(agent, state, env, key, explore)
+    else:
+        recording = _record_simulator(agent, state, env, key, explore, suffix)
     if path is not None:
         recording.save(path)
     return recording
@@ -118,31 +121,46 @@ def _record_compiled(
     agent: Agent[Any], state: AgentState, env: Environment, key: Key, explore: bool, suffix: str
 ) -> Recording:
     inner: Any = unwrapped(env)
-    wrapped, total = record_episode(agent, state, env, key, explore=explore, limit=_MAX_STEPS)
-    steps = len(wrapped) - 1
-    moments = [unwrapped_state(env, each, env.params) for each in wrapped]
-    if suffix == ".html":
-        page = inner.viewer([each for each, _ in moments], steps_per_action(env))
-        return Recording(page.encode(), suffix, steps, total)
+    moments, total = _play(agent, state, env, key, explore)
+    dt = getattr(inner, "dt", None)
+    film = Film(f"{type(inner).__name__}.", dt, steps_per_action(env), suffix)
+    for moment in _shown(moments, film.stride):
+        film.add(inner.render(*moment))
+    return Recording(film.finish(), suffix, len(moments) - 1, total)
 
-    source = f"{type(inner).__name__}."
-    draw: Callable[[PyTree, PyTree], np.ndarray]
-    if physics := physics_of(env):
-        film = Film(source, physics.dt, steps_per_action(env), suffix, _SIMULATOR_FRAME_SECONDS)
-        camera = Camera(physics.model()[1], [inner.pose(each) for each, _ in moments[::10]])
-        draw, threads = lambda state, _: camera(inner.pose(state)), usable_cores()
-    else:
-        film = Film(source, getattr(inner, "dt", None), steps_per_action(env), suffix)
-        draw, threads = inner.render, 0
-    # The end is what tells a success from a failure, so it is always shown.
-    shown = [*moments[: -1 : film.stride], moments[-1]]
-    pool = ThreadPoolExecutor(threads or 1)
-    try:
-        for picture in (pool.map if threads else map)(draw, *zip(*shown, strict=True)):
+
+def _record_page(
+    agent: Agent[Any], state: AgentState, env: Environment, key: Key, explore: bool
+) -> Recording:
+    moments, total = _play(agent, state, env, key, explore)
+    seconds = step_seconds(env, moments[0]) * steps_per_action(env)
+    page = viewer_page(Scene(make_episode(env, moments)), seconds)
+    return Recording(page.encode(), ".html", len(moments) - 1, total)
+
+
+def _record_simulator(
+    agent: Agent[Any], state: AgentState, env: Environment, key: Key, explore: bool, suffix: str
+) -> Recording:
+    with contextlib.closing(Renderer()) as renderer:
+        moments, total = _play(agent, state, env, key, explore)
+        dt = step_seconds(env, moments[0])
+        film = Film("", dt, steps_per_action(env), suffix, _SIMULATOR_FRAME_SECONDS)
+        for picture in draw_episode(make_episode(env, _shown(moments, film.stride)), renderer):
             film.add(picture)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return Recording(film.finish(), suffix, steps, total)
+    return Recording(film.finish(), suffix, len(moments) - 1, total)
+
+
+def _play(
+    agent: Agent[Any], state: AgentState, env: Environment, key: Key, explore: bool
+) -> tuple[list[Moment], float]:
+    """The moments of one episode, and its return."""
+    states, total = record_episode(agent, state, env, key, explore=explore, limit=_MAX_STEPS)
+    return [unwrapped_state(env, each, env.params) for each in states], total
+
+
+def _shown(moments: list[Moment], stride: int) -> list[Moment]:
+    """The end is what tells a success from a failure, so it is always shown."""
+    return [*moments[:-1:stride], moments[-1]]
 
 
 def _record_on_host(
