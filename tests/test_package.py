@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from tests.runs.tools import assert_same_run, saved_steps
+
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
 
@@ -62,22 +64,38 @@ def test_the_jaxlib_that_copies_the_replay_buffer_is_excluded(wheel):
     assert list(jaxlib.specifier.filter(versions)) == ["0.11.0", "0.11.2"]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_clean_install_trains_in_another_directory(source, repository, wheel, tmp_path):
-    venv, package = tmp_path / "venv", f"jaxrl @ git+file://localhost{repository}"
+def install(package, folder):
+    """Into a new environment. Returns its command, which runs as a user's would."""
+    venv = folder / "venv"
     uv("venv", "--python", sys.executable, venv)
-    pins = "--constraint", ROOT / "constraints.txt"
-    uv("pip", "install", "--python", venv, *pins, wheel if source == "wheel" else package)
-    job = "train td3 --env Pendulum-v1 --steps 1200 --out run"
-    # Without the compiler options and caches of the other tests.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX", "XLA"))}
-    env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
-    command = venv / "bin" / "python", "-I", venv / "bin" / "jaxrl", *job.split()
-    printed = run(*command, cwd=tmp_path, env=env)
-    assert "Learning curve: run/curve.png" in printed
-    config = json.loads((tmp_path / "run" / "config.json").read_text())
-    assert config["gamma"] == 0.98  # The preset's.
-    shutil.rmtree(venv)
+    uv("pip", "install", "--python", venv, "--constraint", ROOT / "constraints.txt", package)
+    # One device, XLA's own flags, and none of the other tests' caches or modules.
+    own = "JAX", "XLA", "PYTHONPATH"
+    env = {name: value for name, value in os.environ.items() if not name.startswith(own)}
+    env["XDG_CACHE_HOME"] = str(folder / "cache")
+    return lambda job: run(venv / "bin" / "jaxrl", *job.split(), env=env)
+
+
+def test_a_clean_install_learns_and_resumes_exactly_under_a_users_defaults(wheel):
+    jaxrl = install(wheel, Path.cwd())
+    job = "train ppo --env brax:inverted_pendulum --set checkpoint_every=2.5M --out run"
+    assert "Learning curve: run/curve.png" in jaxrl(job)
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert summary["eval_return"][0] >= 950
+    assert (summary["devices"], summary["physics"], summary["dense_layers"]) == (1, *["kernel"] * 2)
+
+    # As a kill would leave it.
+    cut = Path(shutil.copytree("run", "cut"))
+    shutil.rmtree(cut / "checkpoints" / str(summary["steps"]))
+    (cut / "summary.json").unlink()
+    assert saved_steps(cut)
+    jaxrl("resume cut")
+    assert_same_run(cut, Path("run"))
+
+
+def test_an_install_from_git_has_the_command(repository):
+    jaxrl = install(f"jaxrl @ git+file://localhost{repository}", Path.cwd())
+    assert "benchmark" in jaxrl("--help")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from jaxrl.cli.main import main
 from jaxrl.runs.comparison import formats, statistics
 from jaxrl.training.scores import DROPPED
 
-STORED = Path(__file__).parent / "stored" / "version_1"
+STORED = Path(__file__).parent / "stored" / "0a4e118"
 NAMES = ["=1+1", "a|b <i>$x_1$ & 5%", "_under", "[1] *x* \\end", "1e3", "новый\nline"]
 
 

@@ -63,7 +63,6 @@ def test_replicas_stay_identical_and_the_run_resumes_on_fewer(algorithm, tmp_pat
     assert not np.array_equal(copies[0][0], copies[2][0])
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_resume_in_parallel_is_exact_and_falls_back_where_devices_are_gone(tmp_path):
     whole = in_parallel("td3", out=tmp_path / "whole")
@@ -78,8 +77,7 @@ def test_a_resume_in_parallel_is_exact_and_falls_back_where_devices_are_gone(tmp
         assert resume(whole.path, steps=192).summary["devices"] == 1
 
 
-@pytest.mark.exhaustive
-@pytest.mark.slow
+@pytest.mark.slow(in_ci="td3")
 @pytest.mark.parametrize(("algorithm", "row"), [("ppo", 1), ("td3", 2)])
 def test_a_member_of_a_batch_matches_its_seed_alone(algorithm, row, tmp_path):
     """Three seeds on two devices: two side by side, and one beside padding."""

@@ -1,4 +1,4 @@
-"""Each quick preset, judged on Gymnasium's own environment."""
+"""Each quick preset, on several seeds, judged on Gymnasium's own environment."""
 
 import gymnasium
 import numpy as np
@@ -8,17 +8,23 @@ import jaxrl
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("full_compiler")]
 
-
-def play(policy, env_id, seed):
-    env = gymnasium.make(env_id)
-    (obs, _), total, is_over = env.reset(seed=seed), 0.0, False
-    while not is_over:
-        obs, reward, terminated, truncated, _ = env.step(policy(obs))
-        total, is_over = total + reward, terminated or truncated
-    return total
+# All must learn, so a preset that fails half its seeds passes once in 16.
+SEEDS = 4
+EPISODES = 40
 
 
-# The bars leave room for one seed's luck on another CPU; benchmarks/scores.py holds the real ones.
+def mean_return(policy, env_id):
+    envs = gymnasium.make_vec(env_id, EPISODES, vectorization_mode="sync")
+    obs, _ = envs.reset(seed=0)
+    returns = np.zeros(EPISODES)
+    playing = np.ones(EPISODES, bool)
+    while playing.any():
+        obs, reward, terminated, truncated, _ = envs.step(policy(obs))
+        returns += np.where(playing, reward, 0)
+        playing &= ~(terminated | truncated)
+    return returns.mean()
+
+
 @pytest.mark.parametrize(
     ("algorithm", "env_id", "bar"),
     [
@@ -31,18 +37,12 @@ def play(policy, env_id, seed):
         ("ddpg", "MountainCarContinuous-v0", 85),
     ],
 )
-def test_the_preset_solves_its_task(algorithm, env_id, bar):
-    def score(seed):
-        policy = jaxrl.train(algorithm, env_id, seed=seed, progress=False).policy()
-        return np.mean([play(policy, env_id, start) for start in range(40)])
-
-    # A rare training stalls, and a CPU's rounding decides which. Two others may outvote it.
-    assert score(0) >= bar or min(score(1), score(2)) >= bar
+def test_the_preset_solves_its_task_with_every_seed(algorithm, env_id, bar):
+    run = jaxrl.train(algorithm, env_id, num_seeds=SEEDS, devices=1, eval_every=0, progress=False)
+    assert min(mean_return(run.policy(seed), env_id) for seed in run.seeds) >= bar
 
 
-def test_ppo_balances_braxs_pendulum():
-    task = "brax:inverted_pendulum"
-    run = jaxrl.train("ppo", task, preset=f"{task},quick", num_seeds=3, progress=False)
-    # A rare seed falls short; a motionless cart scores near 150.
-    assert max(run.summary["eval_return"]) >= 950
-    assert np.median(run.summary["eval_return"]) >= 700
+def test_ppo_balances_braxs_pendulum_with_every_seed():
+    settings = {"num_seeds": SEEDS, "devices": 1, "eval_every": 0, "progress": False}
+    run = jaxrl.train("ppo", "brax:inverted_pendulum", **settings)
+    assert min(run.summary["eval_return"]) >= 950

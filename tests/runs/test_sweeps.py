@@ -125,7 +125,6 @@ def test_host_environments_and_objects_can_be_swept(tmp_path):
     assert "sgd" in repr(result)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_sweep_killed_in_its_second_wave_ends_like_its_twin(tmp_path, capsys):
     grid = {"tau": [0.01, 0.1, 0.2, 0.5]}
