@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.compiler import QUICKLY
+from tests.sharing import Shared
 
 settings.register_profile(
     "seeded",
@@ -84,6 +85,21 @@ def _free_compiled_programs():
         gc.unfreeze()
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _share_robots_and_programs(_free_compiled_programs):
+    shared = Shared()
+    with shared.in_use():
+        yield shared
+
+
+@pytest.fixture(autouse=True)
+def _share_nothing_if_patched(request, _share_robots_and_programs):
+    """A patch may change what is built or traced."""
+    _share_robots_and_programs.is_on = "monkeypatch" not in request.fixturenames
+    yield
+    _share_robots_and_programs.is_on = True
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -41,7 +42,7 @@ MY_MODULE = """
 import gymnasium
 gymnasium.register("MyEnv-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=50)
 """
-ONE_ITERATION = "--steps 1 --set eval_episodes=1"
+ONE_ITERATION = "--steps 1 --set eval_episodes=1 --set env.max_episode_steps=5"
 # Each stage must still find a policy that is ever safe.
 SMALL_PIPELINE = {
     "expert.safe_rate": "0.3,1",
@@ -78,16 +79,18 @@ def shortened(name, *arguments):
         "sweep": ONE_ITERATION + " --samples 2" * ("--samples" in arguments),
         "control": " ".join(f"--set {x}={value}" for x, value in SMALL_PIPELINE.items()),
     }
+    if "Driving-v0" in arguments:
+        flags[name] += " --set replay_size=256 --set num_envs=2"
     if name == "resume" and "--steps" in arguments:
         flags[name] = f"--steps {jaxrl.load(arguments[0]).summary['steps'] + 1}"
     return [name, *arguments, *shlex.split(flags.get(name, ""))]
 
 
+# The pipeline has no settings for these sizes.
+@mock.patch.object(pipeline, "assess", functools.partial(pipeline.assess, episodes=20))
+@mock.patch.object(pipeline, "falsify", functools.partial(pipeline.falsify, climbers=10))
 @pytest.mark.parametrize("page", COMMANDS)
-def test_the_commands_run(page, monkeypatch):
-    # The pipeline has no settings for these sizes.
-    monkeypatch.setattr(pipeline, "assess", functools.partial(pipeline.assess, episodes=20))
-    monkeypatch.setattr(pipeline, "falsify", functools.partial(pipeline.falsify, climbers=10))
+def test_the_commands_run(page):
     Path("my_module.py").write_text(MY_MODULE)
     for file in ROBOT:
         shutil.copy(file, file.name)
