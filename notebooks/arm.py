@@ -22,6 +22,7 @@ class Arm(MjxEnv):
     def __init__(self, config=CONFIG, config_overrides=None):
         super().__init__(config, config_overrides)
         self._mj_model = mujoco.MjModel.from_xml_path(XML)
+        self._mj_model.opt.timestep = self.sim_dt
         self._mjx_model = mjx.put_model(self._mj_model, impl="jax")
 
     def reset(self, rng):

@@ -41,6 +41,55 @@ CART = """
   <actuator><motor joint="rail" gear="4"/></actuator>
 </mujoco>
 """
+# Everything that `mj_setConst` derives a constant from or for.
+LINKAGE = """
+<mujoco>
+  <default><geom size="0.04" contype="0" conaffinity="0"/></default>
+  <worldbody>
+    <geom type="plane" size="2 1 1"/>
+    <site name="hook" pos="0.5 0 1.4"/>
+    <camera name="watching" pos="1 1 1" mode="targetbody" target="crank"/>
+    <body name="crank" pos="0.1 0 1" euler="10 20 30">
+      <joint name="crank" axis="0 1 0" pos="0.02 0 0.03" ref="10" armature="0.02"/>
+      <geom pos="0.1 0 0" type="box" size="0.1 0.02 0.03"/>
+      <camera pos="0 -1 0.2" mode="trackcom"/>
+      <light pos="0.2 0 1" mode="trackcom"/>
+      <body name="rod" pos="0.2 0 0" euler="0 40 0">
+        <joint name="rod" type="ball" armature="0.01"/>
+        <geom pos="0.1 0.02 0"/>
+        <site name="tip" pos="0.2 0 0"/>
+      </body>
+      <body name="flap" pos="0 0.1 0">
+        <joint name="flap" axis="1 0 0"/><geom pos="0 0.1 0"/>
+      </body>
+    </body>
+    <body name="slider" pos="0.6 0 0.8">
+      <joint name="slider" type="slide" axis="1 0 0" armature="0.3"/><geom/>
+    </body>
+    <body name="load" pos="-0.4 0.2 0.5" euler="0 0 45">
+      <freejoint/><geom pos="0.05 0 0"/><site name="eye" pos="0 0 0.1"/>
+    </body>
+  </worldbody>
+  <tendon>
+    <fixed name="belt" armature="0.05">
+      <joint joint="crank" coef="1"/><joint joint="flap" coef="-2"/>
+    </fixed>
+    <spatial name="rope" armature="0.2">
+      <site site="hook"/><site site="tip"/><site site="eye"/>
+    </spatial>
+  </tendon>
+  <equality>
+    <connect body1="rod" body2="slider" anchor="0.2 0.01 0"/>
+    <weld body1="load" body2="flap"/>
+    <tendon tendon1="belt"/>
+  </equality>
+  <actuator>
+    <motor name="motor" joint="crank" gear="3" armature="0.004"/>
+    <position name="servo" tendon="belt" kp="5" kv="1" armature="0.01"/>
+    <muscle tendon="rope" lengthrange="1 2"/>
+  </actuator>
+</mujoco>
+"""
 CONFIG = config_dict.create(
     ctrl_dt=0.02,
     sim_dt=0.005,
@@ -95,8 +144,8 @@ class WithoutDefault(Puck):
 
 
 class Cart(PipelineEnv):
-    def __init__(self, **kwargs):
-        super().__init__(mjcf.loads(CART), **kwargs)
+    def __init__(self, xml=CART, **kwargs):
+        super().__init__(mjcf.loads(xml), **kwargs)
 
     def reset(self, rng):
         physics = self.pipeline_init(jnp.zeros(1), jnp.zeros(1))

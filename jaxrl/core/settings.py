@@ -47,6 +47,11 @@ def static(default: Any, description: str, within: Range | tuple[float, float] =
     return _field(default, description, within, is_traced=False)
 
 
+def has_tracer(value: Any) -> bool:
+    """Says whether a value, or any part of it, is known only once a program runs."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
 def _field(default: Any, description: str, within: Any, *, is_traced: bool) -> Any:
     if not isinstance(within, Range):
         low, high = within

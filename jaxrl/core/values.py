@@ -89,6 +89,11 @@ def read_value(name: str, value: Any, kind: Any, within: Range = ANY_NUMBER) -> 
     return value
 
 
+def not_traceable(name: str) -> InputError:
+    """The error for a tracer in place of a setting that shapes a program."""
+    return InputError(f"{name} is fixed before compiling, so it cannot be traced")
+
+
 def read_like(name: str, value: Any, default: Any) -> Any:
     """Returns `value` in the type of a setting's default, which may be a list or a tuple."""
     if not isinstance(default, list | tuple):
@@ -145,7 +150,10 @@ def _read_number(name: str, value: Any, kind: type) -> int | float:
     wanted = "a whole number" if kind is int else "a finite number"
     error = InputError(f"{name} must be {wanted}, not {value!r}")
     if getattr(value, "shape", None) == ():
-        value = value.item()
+        try:
+            value = value.item()
+        except TypeError:
+            raise not_traceable(name) from None
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise error
     text = str(value).strip()

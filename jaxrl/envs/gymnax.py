@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.protocols import Environment
+from jaxrl.core.settings import has_tracer
 from jaxrl.core.spaces import map_space, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
@@ -28,10 +29,13 @@ class GymnaxEnv(Environment):
         if not hasattr(type(env), "is_truncated"):
             raise InputError("the gymnax environment must be unwrapped, and of gymnax 1.0 or later")
         self.gymnax_env, self._params = env, params
-        spaces = env.observation_space(params), env.action_space(params)
+        # The bounds must be concrete, also under a user's `jit`.
+        with jax.ensure_compile_time_eval():
+            spaces = env.observation_space(params), env.action_space(params)
         self.spec = EnvSpec(*spaces, int(getattr(params, _LIMIT)))
         # Shapes and loops may depend on the others.
-        self.params = {name: x for name, x in vars(params).items() if isinstance(x, float)}
+        fields = vars(params).items()
+        self.params = {name: x for name, x in fields if isinstance(x, float) or has_tracer(x)}
 
     def reset(self, key: Key, params: PyTree) -> tuple[Any, PyTree]:
         params = self._params.replace(**params)

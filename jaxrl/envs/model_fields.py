@@ -6,7 +6,7 @@ A factor scales a field, or the rows of one named element, as in `body_mass.tors
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,15 +15,19 @@ import numpy as np
 
 from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.types import Key, PyTree
-from jaxrl.envs.inertia import INERTIAL_FIELDS, ConstantFactors
+from jaxrl.envs.derived_constants import SOURCES, DerivedConstants
 from jaxrl.envs.quiet import quiet_mujoco
+from jaxrl.envs.unused_rows import takes_geom_size, why_unused
 from jaxrl.ops.trees import named_floats, named_leaves, replace_leaves
 
 # A setting; and among a simulator's parameters, the flag that switches that function on.
 RANDOMIZATION_FN = "randomization_fn"
+STIFFNESS, DENSITY = "actuator_stiffness", "body_density"
 USUAL_FIELDS = (
     "actuator_gainprm",
     "actuator_gear",
+    STIFFNESS,
+    DENSITY,
     "body_inertia",
     "body_mass",
     "dof_armature",
@@ -33,19 +37,10 @@ USUAL_FIELDS = (
     "jnt_stiffness",
     "opt.gravity",
 )
-# Where Brax's own backends keep their copies of MuJoCo's fields.
-_IN_BRAX = {
-    "actuator_gainprm": "actuator.gain",
-    "actuator_gear": "actuator.gear",
-    "body_inertia": "link.inertia.i",
-    "body_invweight0": "link.invweight",
-    "body_ipos": "link.inertia.transform.pos",
-    "body_mass": "link.inertia.mass",
-    "dof_armature": "dof.armature",
-    "dof_damping": "dof.damping",
-    "dof_invweight0": "dof.invweight",
-    "jnt_stiffness": "dof.stiffness",
-    "opt.gravity": "gravity",
+# Each of these quantities lies in two fields.
+_PAIRS = {
+    STIFFNESS: ("actuator_gainprm", "actuator_biasprm"),
+    DENSITY: ("body_mass", "body_inertia"),
 }
 # Spring and positional raise these to the power of 1 - scale. The ant's scales are 1.
 _SCALES = {"link.inertia.mass": "spring_mass_scale", "link.inertia.i": "spring_inertia_scale"}
@@ -66,7 +61,35 @@ def may_be_field(name: str) -> bool:
     with quiet_mujoco():
         from brax.base import System
 
-    return name.partition(".")[0] in {field.name for field in dataclasses.fields(System)}
+    return name.partition(".")[0] in {*_PAIRS, *(x.name for x in dataclasses.fields(System))}
+
+
+def _copies_in_brax(mj_model: Any) -> dict[str, tuple[str, Any]]:
+    """By each leaf that Brax's own backends read, the MuJoCo field and index that it copies."""
+    joints = mj_model.dof_jntid
+    return {
+        "actuator.bias_q": ("actuator_biasprm", np.s_[:, 1]),
+        "actuator.bias_qd": ("actuator_biasprm", np.s_[:, 2]),
+        "actuator.ctrl_range": ("actuator_ctrlrange", ...),
+        "actuator.force_range": ("actuator_forcerange", ...),
+        "actuator.gain": ("actuator_gainprm", np.s_[:, 0]),
+        "actuator.gear": ("actuator_gear", np.s_[:, 0]),
+        "density": ("opt.density", ...),
+        "dof.armature": ("dof_armature", ...),
+        "dof.damping": ("dof_damping", ...),
+        "dof.invweight": ("dof_invweight0", ...),
+        "dof.limit.0": ("jnt_range", np.s_[joints, 0]),
+        "dof.limit.1": ("jnt_range", np.s_[joints, 1]),
+        "dof.stiffness": ("jnt_stiffness", joints),
+        "gravity": ("opt.gravity", ...),
+        "link.inertia.i": ("body_inertia", np.s_[1:, :, None]),
+        "link.inertia.mass": ("body_mass", np.s_[1:]),
+        "link.inertia.transform.pos": ("body_ipos", np.s_[1:]),
+        "link.invweight": ("body_invweight0", np.s_[1:, 0]),
+        "link.joint.pos": ("jnt_pos", mj_model.body_jntadr[1:]),
+        "link.transform.pos": ("body_pos", np.s_[1:]),
+        "viscosity": ("opt.viscosity", ...),
+    }
 
 
 class ModelFields:
@@ -76,11 +99,11 @@ class ModelFields:
         model: A `brax.System` or an `mjx.Model`.
         mj_model: The `MjModel` that it was made from.
         backend: Brax's name for the physics.
-        names: Those of the factors.
+        names: The factors' names.
         function: Maps the model and `[env]` keys to a batched model and its `in_axes`.
 
     Attributes:
-        paths: By a factor's name, the model's leaf that it scales.
+        paths: By a factor's name, the model's leaves that it scales.
     """
 
     def __init__(
@@ -95,22 +118,56 @@ class ModelFields:
         self._mj_model = mj_model
         self._backend = backend
         self._leaves = named_floats(jax.tree.map(jnp.asarray, model))
+        copies = {} if backend == "mjx" else _copies_in_brax(mj_model)
+        self._copies = {path: copy for path, copy in copies.items() if path in self._leaves}
+        self._has_solver = backend in ("mjx", "generalized")
         self.function = function
         self._targets = {name: self._find(name) for name in names}
-        self.paths = {name: self._path(field) for name, (field, _) in self._targets.items()}
-        is_inertial = any(field in INERTIAL_FIELDS for field, _ in self._targets.values())
-        has_solver = backend in ("mjx", "generalized")
-        self._constants = ConstantFactors(mj_model) if is_inertial and has_solver else None
-        for name, (field, rows) in self._targets.items():
-            leaf = self._leaves[self.paths[name]]
-            if not np.any(leaf * self._fitted(field, rows, leaf)):
+        self.paths = {}
+        for name, targets in self._targets.items():
+            scaled = {path: x for path, x in self._by_path(targets).items() if x.any()}
+            if not any(np.any(np.where(x, self._leaves[path], 0)) for path, x in scaled.items()):
                 raise InputError(f"the model's {name} is 0, so a factor would not change it")
+            self.paths[name] = list(scaled)
+        sources = [field for field in self._factors(self.params, np) if field in SOURCES]
+        has_constants = sources and self._has_solver
+        self._constants = DerivedConstants(mj_model, sources) if has_constants else None
 
     @property
     def params(self) -> dict[str, Any]:
-        """Those that give the nominal model."""
+        """The parameters that give the nominal model."""
         switch = {RANDOMIZATION_FN: False} if self.function else {}
         return dict.fromkeys(self._targets, 1.0) | switch
+
+    def partner(self, name: str) -> str | None:
+        """The factor on the same rows of the other field of a pair, such as mass and inertia."""
+        for other, targets in self._targets.items():
+            fields = sorted([*targets, *self._targets[name]])
+            if fields in map(sorted, _PAIRS.values()):
+                (own,), (others,) = self._targets[name].values(), targets.values()
+                # The world has no mass, and Brax's own names leave it out.
+                first = 1 if fields[0].startswith("body_") else 0
+                if np.array_equal(_rows(own)[first:], _rows(others)[first:]):
+                    return other
+        return None
+
+    def why_unused(self, name: str, ranges: Mapping[str, tuple[float, float]]) -> str | None:
+        """Why the physics uses nothing that a factor scales, given the ranges of all factors."""
+        targets = self._targets[name] | self._targets.get(self.partner(name) or name, {})
+        lows = {x: low for x, (low, _) in ranges.items()}
+        # A smaller value counts if the nominal one did. A factor of 1 is the baseline of others.
+        highs = {x: max(high, 1.0) for x, (_, high) in ranges.items()}
+        is_open = self.function is not None or ranges[name] == (1, 1)
+        least, most = self._factors(lows, np), self._factors(highs, np)
+        reasons = []
+        for field, flags in targets.items():
+            bounds = (-1.0, 1.0) if is_open else (least[field], most[field])
+            rows = _rows(np.logical_and(flags, np.asarray(self._leaves[field]) != 0))
+            if rows.any():
+                reasons.append(
+                    why_unused(self._mj_model, field, rows, bounds, has_solver=self._has_solver)
+                )
+        return reasons[0] if reasons and all(reasons) else None
 
     def draw(self, key: Key, params: PyTree) -> dict[str, jax.Array]:
         """The leaves that differ from the model's, by path."""
@@ -119,19 +176,19 @@ class ModelFields:
             for path, drawn in self._call_function(self.function, key).items():
                 nominal = named_leaves(self._model)[path]
                 fields[path] = jnp.where(params[RANDOMIZATION_FN], drawn, nominal)
-        factors: dict[str, Any] = {}
-        for name, (field, rows) in self._targets.items():
-            factors[field] = factors.get(field, 1.0) * jnp.where(rows, params[name], 1.0)
-        if self._constants:
-            factors |= self._constants(factors)
-        for field, factor in factors.items():
-            path = self._path(field)
-            if path not in self._leaves or (field.startswith("stat.") and self._backend != "mjx"):
-                continue
+        factors = self._factors(params)
+        ratios, shifts = self._constants(factors) if self._constants else ({}, {})
+        for field, ratio in ratios.items():
+            factors[field] = factors.get(field, 1.0) * ratio
+        for path, factor in self._by_path(factors).items():
             leaf = fields.get(path, self._leaves[path])
             if path in self._unscaled:
                 leaf = jnp.where(leaf == 0, 0, leaf ** (1 - self._leaves[_SCALES[path]]))
-            fields[path] = (leaf * self._fitted(field, factor, leaf)).astype(leaf.dtype)
+            # An absent limit is infinite.
+            fields[path] = jnp.where(jnp.isinf(leaf), leaf, leaf * factor).astype(leaf.dtype)
+        for path, shift in self._by_path(shifts).items():
+            leaf = fields.get(path, self._leaves[path])
+            fields[path] = (leaf + shift).astype(leaf.dtype)
         return fields
 
     def model_with(self, fields: dict[str, jax.Array]) -> Any:
@@ -141,40 +198,80 @@ class ModelFields:
     @property
     def _unscaled(self) -> set[str]:
         """The leaves to hold what the backend computes with, so that a factor acts on that."""
-        is_scaled = self._backend in ("spring", "positional")
-        return _SCALES.keys() & self.paths.values() if is_scaled else set()
+        paths = {path for paths in self.paths.values() for path in paths}
+        return set() if self._has_solver else _SCALES.keys() & paths
 
-    def _path(self, field: str) -> str:
-        return field if self._backend == "mjx" else _IN_BRAX.get(field, field)
+    def _factors(self, params: Mapping[str, Any], xp: Any = jnp) -> dict[str, Any]:
+        """By MuJoCo's field, the factor of each of its elements."""
+        factors: dict[str, Any] = {}
+        for name, targets in self._targets.items():
+            for field, flags in targets.items():
+                factors[field] = factors.get(field, 1.0) * xp.where(flags, params[name], 1.0)
+        if "geom_size" in factors and self._backend == "mjx":
+            # The broad phase would miss the contacts of a geom that outgrew its bounds.
+            growth = xp.where(takes_geom_size(self._mj_model), factors["geom_size"][:, 0], 1.0)
+            for field in ("geom_rbound", "geom_aabb"):
+                factors[field] = factors.get(field, 1.0) * self._spread(growth, field)
+        return factors
 
-    def _find(self, name: str) -> tuple[str, np.ndarray]:
-        """The field that a factor scales, and flags of its rows, or one flag for all."""
-        if self._backend != "mjx":
-            name = {path: field for field, path in _IN_BRAX.items()}.get(name, name)
+    def _by_path(self, by_field: Mapping[str, Any]) -> dict[str, Any]:
+        """Arrays in the shapes of MuJoCo's fields, for the leaves that the backend reads."""
+        copied = {field for field, _ in self._copies.values()}
+        arrays = {x: by_field[x] for x in by_field if x in self._leaves and x not in copied}
+        for path, (field, index) in self._copies.items():
+            if field in by_field:
+                arrays[path] = by_field[field][index]
+        return arrays
+
+    def _find(self, name: str) -> dict[str, np.ndarray]:
+        """By MuJoCo's field, flags of the elements that a factor scales."""
+        if name in self._copies:
+            field, index = self._copies[name]
+            flags = np.zeros(self._leaves[field].shape, bool)
+            flags[index] = True
+            return {field: flags}
         if name in self._leaves:
-            return name, np.array(True)
-        field, _, element = name.partition(".")
+            return {name: np.ones(self._leaves[name].shape, bool)}
+        quantity, _, element = name.partition(".")
+        fields = _PAIRS.get(quantity, (quantity,))
+        if fields[0] not in self._leaves or quantity.partition("_")[0] not in _ELEMENTS:
+            choices = [*self._leaves, *_PAIRS]
+            raise unknown_name("field of the model", name, choices, usual=USUAL_FIELDS)
+        rows = np.ones(len(self._leaves[fields[0]]), bool)
+        if name != quantity:
+            rows = self._named_rows(quantity, element, len(rows))
+        if quantity == STIFFNESS:
+            return self._stiffness(name, rows)
+        return {x: np.broadcast_to(self._spread(rows, x), self._leaves[x].shape) for x in fields}
+
+    def _named_rows(self, field: str, element: str, count: int) -> np.ndarray:
         prefix = field.partition("_")[0]
-        if field not in self._leaves or prefix not in _ELEMENTS:
-            raise unknown_name("field of the model", name, self._leaves, usual=USUAL_FIELDS)
         find = getattr(self._mj_model, _ELEMENTS[prefix])
-        count = self._mj_model.njnt if prefix == "dof" else len(self._leaves[field])
+        count = self._mj_model.njnt if prefix == "dof" else count
         # The command line turns the dashes in a setting's name into underscores.
         elements = [find(index).name.replace("-", "_") for index in range(count)]
         if element.replace("-", "_") not in filter(None, elements):
             raise unknown_name(f"{_ELEMENTS[prefix]} in {field}", element, filter(None, elements))
-        rows = np.array(elements) == element.replace("-", "_")
-        return field, rows[self._mj_model.dof_jntid] if prefix == "dof" else rows
+        rows: np.ndarray = np.array(elements) == element.replace("-", "_")
+        return rows[self._mj_model.dof_jntid] if prefix == "dof" else rows
 
-    def _fitted(self, field: str, factor: Any, leaf: Any) -> Any:
-        """A factor for the rows of a MuJoCo field, in a shape that multiplies the model's leaf."""
-        if factor.ndim and self._path(field) != field:
-            if field.startswith("body_"):
-                # Brax has no link for the world, and no weight for rotations.
-                factor = factor[1:] if factor.ndim == 1 else factor[1:, 0]
-            if field.startswith("jnt_"):
-                factor = factor[self._mj_model.dof_jntid]
-        return factor.reshape(factor.shape + (1,) * (leaf.ndim - factor.ndim))
+    def _stiffness(self, name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """A servo's force is `gain[0] * ctrl + bias[0] + bias[1] * length + bias[2] * speed`."""
+        import mujoco
+
+        model = self._mj_model
+        is_affine = model.actuator_biastype == int(mujoco.mjtBias.mjBIAS_AFFINE)
+        servos = (rows & is_affine & (model.actuator_biasprm[:, 1] != 0))[:, None]
+        if not servos.any():
+            raise InputError(f"{name} needs a position servo; for a motor, scale actuator_gear")
+        return {
+            "actuator_gainprm": servos & (np.arange(mujoco.mjNGAIN) < 1),
+            "actuator_biasprm": servos & (np.arange(mujoco.mjNBIAS) < 2),
+        }
+
+    def _spread(self, by_row: Any, field: str) -> Any:
+        """An array of rows, in a shape that multiplies the field."""
+        return by_row.reshape(-1, *[1] * (self._leaves[field].ndim - 1))
 
     def _call_function(self, function: Callable[..., Any], key: Key) -> dict[str, jax.Array]:
         """The leaves that it changes, for a batch of one."""
@@ -206,3 +303,9 @@ class ModelFields:
                 )
             changed[path] = leaf[0] if path in axes else leaf
         return changed
+
+
+def _rows(flags: np.ndarray) -> np.ndarray:
+    """Whether any element of each row is flagged."""
+    flags = np.atleast_1d(flags)
+    return np.asarray(flags.reshape(len(flags), -1).any(axis=1))

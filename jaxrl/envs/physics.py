@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import read_value
 from jaxrl.envs.model_fields import ModelFields
+from jaxrl.envs.task_reads import task_reads
 from jaxrl.kernels.fuse import fuse_or_report
 from jaxrl.ops.tracing import used_inputs
 
@@ -81,10 +82,31 @@ class PhysicsEnv(Environment):
             names = [*self._fields.paths, *names]
             function = function or self._fields.function
         changed = copy.copy(self)
-        changed._fields = ModelFields(*self.model(), names, function)
-        changed.params = changed._fields.params
-        changed._trace()  # noqa: SLF001
+        # The model's arrays must be concrete, also where a factor is a tracer.
+        with jax.core.eval_context():
+            changed._fields = ModelFields(*self.model(), names, function)
+            changed.params = changed._fields.params
+            changed._trace()  # noqa: SLF001
         return changed
+
+    @property
+    def factors(self) -> list[str]:
+        """The names of the factors among its `params`."""
+        return list(self._fields.paths) if self._fields else []
+
+    def partner(self, name: str) -> str | None:
+        """The factor that scales the other half of a stiffness or a density, if there is one."""
+        return self._fields.partner(name) if self._fields and name in self.factors else None
+
+    def refuse_unused(self, name: str, ranges: Mapping[str, tuple[float, float]]) -> None:
+        """Refuses a factor on rows that nothing uses, given the `ranges` of all factors."""
+        assert self._fields is not None
+        reason = self._fields.why_unused(name, ranges)
+        if reason is None:
+            return
+        paths = self._fields.paths[name]
+        if not any(task_reads(path, *call) for call in self._calls() for path in paths):
+            raise InputError(f"{name} would have no effect, since {reason}")
 
     def reset(self, key: Key, params: PyTree) -> tuple[Any, PyTree]:
         fields = self._draw(key, params)
@@ -126,26 +148,34 @@ class PhysicsEnv(Environment):
         if self._fields:
             # The check below and the kernels then share a trace.
             reset, step = jax.jit(reset), jax.jit(step)
+        self._unfused = reset, step
         # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
         self._reset = jax.jit(self._wrapped("resets", reset))
         self._step = jax.jit(self._wrapped("steps", step))
         self._first = jax.eval_shape(self._reset, self._own_key(key), self._field_types)
         self._has_own_count = _STEPS in self._first.info
         if self._fields:
-            self._refuse_unread(self._fields, reset, step)
+            self._refuse_unread(self._fields)
 
-    def _refuse_unread(self, fields: ModelFields, reset: Any, step: Any) -> None:
+    def _calls(self) -> list[tuple[Any, ...]]:
+        """The reset and the step as JAX code, each with arguments that end with the fields."""
+        reset, step = self._unfused
+        return [
+            (reset, self._own_key(jax.random.key(0)), self._field_types),
+            (step, self._stepped, zeros(self.spec.action_space), self._field_types),
+        ]
+
+    def _refuse_unread(self, fields: ModelFields) -> None:
         """Training would look randomised, and not be."""
         types = self._field_types
-        _, by_reset = used_inputs(reset, self._own_key(jax.random.key(0)), types)
-        *_, by_step = used_inputs(step, self._stepped, zeros(self.spec.action_space), types)
+        by_reset, by_step = (used_inputs(*call)[-1] for call in self._calls())
         backend = self.model()[2]
         # Brax's own backends keep masses in the state. MJX keeps only the initial position there.
         kept = _INITIAL if backend == "mjx" else ""
         read = {x for x in types if by_step[x] or (by_reset[x] and x.startswith(kept))}
         cause = f"this environment's {backend} physics never reads"
-        for name, path in fields.paths.items():
-            if path not in read:
+        for name, paths in fields.paths.items():
+            if read.isdisjoint(paths):
                 raise InputError(f"{name} would have no effect, since {cause} it; {_NO_JIT}")
         if not read:
             raise InputError(f"randomization_fn changes {list(types)}, which {cause}; {_NO_JIT}")

@@ -3,22 +3,24 @@
 import contextlib
 import importlib
 import io
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 
 from jaxrl._platform.patches import patch_playground
 from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.types import Key
 from jaxrl.core.values import SIZE, read_like, read_value
 from jaxrl.envs.brax import viewer_page
-from jaxrl.envs.physics import KERNEL, PhysicsEnv
+from jaxrl.envs.physics import KERNEL, PhysicsEnv, with_model
 from jaxrl.envs.quiet import quiet_mujoco
 
 # Playground's names for `max_episode_steps` and `action_repeat`.
 _LIMIT, _REPEAT = "episode_length", "action_repeat"
-_IMPL = "impl"
+_IMPL, _SIM_DT = "impl", "sim_dt"
 # The size of Warp's contact buffer, over all worlds.
 NACONMAX = "naconmax"
 
@@ -109,7 +111,8 @@ def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
     kernel = read_value(KERNEL, given.get(KERNEL, True), bool)
     overrides = read_overrides(registry.get_default_config(name), given)
     try:
-        env = adapt(registry.load(name, config_overrides=overrides), given | {KERNEL: kernel})
+        loaded = with_timestep(registry.load(name, config_overrides=overrides), given)
+        env = adapt(loaded, given | {KERNEL: kernel})
     except InputError:
         raise
     except (ValueError, NotImplementedError) as error:
@@ -125,6 +128,20 @@ def adapt(env: Any, given: Mapping[str, Any]) -> PlaygroundEnv:
     from jaxrl.envs.warp import WarpEnv
 
     return WarpEnv(env, read_value(NACONMAX, given.get(NACONMAX), int | None, SIZE))
+
+
+def with_timestep(env: Any, given: Mapping[str, Any]) -> Any:
+    """Any environment, with a `sim_dt` that was `given` as the timestep of its MJX model.
+
+    `MjxEnv` counts its substeps by `sim_dt`, but leaves it to each class to tell the model.
+    """
+    if _SIM_DT not in given or not (hasattr(env, "mjx_model") and hasattr(env, _SIM_DT)):
+        return env
+    model = env.mjx_model
+    if math.isclose(model.opt.timestep.item(), env.sim_dt, rel_tol=1e-6):
+        return env
+    timestep = jnp.full_like(model.opt.timestep, env.sim_dt)
+    return with_model(env, model, model.tree_replace({"opt.timestep": timestep}))
 
 
 def config_entries(config: Any) -> dict[str, Any]:

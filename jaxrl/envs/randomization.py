@@ -1,24 +1,29 @@
 """An environment's parameters as settings, and domain randomisation (Tobin et al. 2017) of them."""
 
 import copy
+import functools
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.protocols import Environment
-from jaxrl.core.settings import Settings
+from jaxrl.core.settings import Settings, has_tracer
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE, read_value
 from jaxrl.envs import own_code
 from jaxrl.envs.brax_family import physics_of
 from jaxrl.envs.brax_goals import MODEL
-from jaxrl.envs.model_fields import RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
-from jaxrl.envs.wrappers import Wrapper, find_wrapper, without_wrapper
+from jaxrl.envs.built_in import BuiltIn
+from jaxrl.envs.checked import checked_reset, checked_step
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.model_fields import DENSITY, RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
+from jaxrl.envs.wrappers import Wrapper, find_wrapper, unwrapped, without_wrapper
 from jaxrl.ops.trees import named_leaves, replace_leaves
 
 RANDOMIZE = "randomize"
@@ -27,57 +32,144 @@ _STREAM = 2**31 - 3
 # A parameter with the first in its name must be positive, unless it has the second too.
 _MASS = re.compile("mass|inertia", re.IGNORECASE)
 _CHANGE = re.compile("offset|delta|shift|noise|bias|error|add|extra|cent(er|re)", re.IGNORECASE)
+# The most that a traced factor is taken to be.
+_HUGE = 1e9
+# The paths of the parameters that no `Randomized` draws in the code being traced. A user's wrapper
+# may hold one in any way, even in a closure under `jit`, whose cache tells these values apart.
+_FIXED = jax.make_user_context(frozenset())
+_EVERY_PATH = "*"
+
+Range = tuple[Any, Any]
 
 
-class Drawn(NamedTuple):
-    """The state of a `Randomized` environment: the inner one's, and the episode's parameters."""
+class Drawn(struct.PyTreeNode):
+    """The state of a `Randomized` environment.
+
+    Attributes:
+        inner: The state of the environment inside.
+        values: The episode's parameters, by path.
+        ranges: The `(path, low, high)` that they were drawn within. A traced end is `None`.
+    """
 
     inner: PyTree
     values: dict[str, jax.Array]
+    ranges: tuple[tuple[str, Any, Any], ...] = struct.field(pytree_node=False)
 
 
 class Randomized(Wrapper):
-    """Draws some of the `params` at each reset, uniformly within their `(low, high)`."""
+    """Draws some of the `params` at each reset, uniformly within their `(low, high)`.
 
-    def __init__(self, env: Environment, ranges: Mapping[str, tuple[Any, Any]]) -> None:
+    Equal ranges on the two fields of a simulator's stiffness or density share one draw.
+    """
+
+    def __init__(self, env: Environment, ranges: Mapping[str, Range]) -> None:
         super().__init__(env)
         self.ranges = dict(sorted(ranges.items()))
+        self._leaders = _shared_draws(env, self.ranges)
 
     def reset(self, key: Key, params: PyTree) -> tuple[Drawn, PyTree]:
-        nominal = named_leaves(params)
-        keys = jax.random.split(jax.random.fold_in(key, _STREAM), len(self.ranges))
-        values = {
-            path: _uniform(own_key, jnp.asarray(nominal[path]), *self.ranges[path])
-            for path, own_key in zip(self.ranges, keys, strict=True)
-        }
+        given = named_leaves(params)
+        split = jax.random.split(jax.random.fold_in(key, _STREAM), len(self.ranges))
+        keys = dict(zip(self.ranges, split, strict=True))
+        values = {path: jnp.asarray(given[path]) for path in self.ranges}
+        ranges = []
+        for path, ends in self.ranges.items():
+            if _FIXED.value.isdisjoint((path, _EVERY_PATH)):
+                values[path] = _uniform(keys[self._leaders.get(path, path)], values[path], *ends)
+                low, high = (None if has_tracer(end) else end for end in ends)
+                ranges.append((path, low, high))
         state, obs = self.env.reset(key, replace_leaves(params, values))
-        return Drawn(state, values), obs
+        return Drawn(state, values, tuple(ranges)), obs
 
     def step(
         self, state: Drawn, action: jax.Array, key: Key, params: PyTree
     ) -> tuple[Drawn, TimeStep]:
         inner, outcome = self.env.step(state.inner, action, key, self.unwrap(state, params)[1])
-        return state._replace(inner=inner), outcome
+        return state.replace(inner=inner), outcome
 
     def set_goal(self, state: Drawn, goal: jax.Array, params: PyTree) -> tuple[Drawn, PyTree]:
         inner, obs = super().set_goal(state.inner, goal, self.unwrap(state, params)[1])
-        return state._replace(inner=inner), obs
+        return state.replace(inner=inner), obs
 
     def unwrap(self, state: Drawn, params: PyTree) -> tuple[PyTree, PyTree]:
         return state.inner, replace_leaves(params, state.values)
 
 
+class Fixed(Wrapper):
+    """Keeps every `Randomized` inside from drawing the parameters at some paths, by default all."""
+
+    def __init__(self, env: Environment, paths: Iterable[str] = (_EVERY_PATH,)) -> None:
+        super().__init__(env)
+        self._paths = frozenset(paths)
+
+    def reset(self, key: Key, params: PyTree) -> tuple[PyTree, PyTree]:
+        with _FIXED(_FIXED.value | self._paths):
+            return checked_reset(self.env, key, params)
+
+    def step(
+        self, state: PyTree, action: jax.Array, key: Key, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        # A user's wrapper may reset within its step.
+        with _FIXED(_FIXED.value | self._paths):
+            return checked_step(self.env, state, action, key, params)
+
+    def set_goal(self, state: PyTree, goal: jax.Array, params: PyTree) -> Any:
+        with _FIXED(_FIXED.value | self._paths):
+            return super().set_goal(state, goal, params)
+
+
+def _shared_draws(env: Environment, ranges: Mapping[str, Range]) -> dict[str, str]:
+    """By the path of a parameter that shares its draw, the path whose key it takes."""
+    physics = physics_of(env)
+    if physics is None:
+        return {}
+    paths = param_paths(env.params)
+    leaders = {}
+    for name, path in paths.items():
+        partner = physics.partner(name)
+        if partner is None:
+            continue
+        other = paths[partner]
+        if path in ranges and other in ranges and all(map(_is_same, ranges[path], ranges[other])):
+            leaders[path] = min(path, other)
+    return leaders
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (not has_tracer((first, second)) and first == second)
+
+
 def _uniform(key: Key, like: jax.Array, low: Any, high: Any) -> jax.Array:
-    if low == high:
+    if _is_same(low, high):
         return jnp.full(like.shape, low, like.dtype)
     if jnp.issubdtype(like.dtype, jnp.floating):
         return jax.random.uniform(key, like.shape, like.dtype, low, high)
     return jax.random.randint(key, like.shape, low, high + 1).astype(like.dtype)
 
 
+def ranges_of(env: Any) -> dict[str, list[Any]]:
+    """The `[low, high]` of each parameter that any environment draws, by its path."""
+    inner = unwrapped(env)
+    if isinstance(inner, HostEnv | BuiltIn) or physics_of(inner):
+        randomized = find_wrapper(env, Randomized)
+        return {path: list(ends) for path, ends in randomized.ranges.items()} if randomized else {}
+    # Only its state tells what a user's class wraps.
+    reset = functools.partial(checked_reset, env)
+    state, _ = jax.eval_shape(reset, jax.random.key(0), env.params)
+    return _ranges_in(state)
+
+
+def _ranges_in(state: PyTree) -> dict[str, list[Any]]:
+    ranges: dict[str, list[Any]] = {}
+    for part in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Drawn)):
+        if isinstance(part, Drawn):
+            ranges |= {path: ends for path, *ends in part.ranges} | _ranges_in(part.inner)
+    return ranges
+
+
 def is_randomized(env: Any) -> bool:
     """Says whether any environment draws its parameters."""
-    return find_wrapper(env, Randomized) is not None
+    return bool(ranges_of(env))
 
 
 def require_randomized(env: Any) -> None:
@@ -93,7 +185,8 @@ def model_name(env: Any) -> str:
 
 def nominal(env: Any) -> Any:
     """Any environment without its randomisation. A simulator keeps its kernels."""
-    return without_wrapper(env, Randomized)
+    env = without_wrapper(env, Randomized)
+    return Fixed(env) if is_randomized(env) else env
 
 
 def is_randomization(setting: str) -> bool:
@@ -112,12 +205,6 @@ def flat_ranges(settings: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def ranges_of(env: Any) -> dict[str, list[Any]]:
-    """The `[low, high]` of each parameter that any environment draws, by its path."""
-    randomized = find_wrapper(env, Randomized)
-    return {path: list(ends) for path, ends in randomized.ranges.items()} if randomized else {}
-
-
 def param_paths(params: PyTree) -> dict[str, str]:
     """By its name as a setting, the path of each leaf that can be set."""
     paths = {path.removeprefix(f"{MODEL}."): path for path in named_leaves(params)}
@@ -134,7 +221,7 @@ def vary(env: Environment, settings: Mapping[str, Any], owner: str, others: list
     values = {name: x for name, x in settings.items() if not is_randomization(name)}
     asked, function = _read_randomization(env, settings)
     earlier = find_wrapper(env, Randomized)
-    env = nominal(env)
+    env = without_wrapper(env, Randomized)
     physics = physics_of(env)
     known = param_paths(env.params)
     fields = [name for name in {**values, **asked} if name not in known]
@@ -156,7 +243,13 @@ def vary(env: Environment, settings: Mapping[str, Any], owner: str, others: list
     if values:
         env = Wrapper(env)
         env.params = params
-    ranges = dict(earlier.ranges) if earlier and settings.get(RANDOMIZE) is not False else {}
+    is_off = read_value(RANDOMIZE, settings.get(RANDOMIZE), bool | None) is False
+    # What a user's wrapper draws inside would override these settings.
+    if overridden := ranges_of(env).keys() & {paths[name] for name in (*values, *asked)}:
+        env = Fixed(env, overridden)
+    if is_off:
+        env = nominal(env)
+    ranges = dict(earlier.ranges) if earlier and not is_off else {}
     # A value that is given later than a range takes its place.
     ranges = {path: ends for path, ends in ranges.items() if path not in map(paths.get, values)}
     ranges |= {paths[name]: _read_range(env, name, given) for name, given in asked.items()}
@@ -203,33 +296,74 @@ def _with_model_fields(env: Any, names: list[str], function: Callable[..., Any] 
     return changed
 
 
-def _read_range(env: Environment, name: str, given: Any) -> tuple[Any, Any]:
+def refuse_unused_factors(env: Any, settings: Iterable[str]) -> None:
+    """Refuses those of some settings of a built environment that scale only unused rows."""
+    physics = physics_of(env)
+    if physics is None:
+        return
+    paths = param_paths(env.params)
+    values, drawn = named_leaves(env.params), ranges_of(env)
+    ranges = {}
+    for name in physics.factors:
+        low, high = drawn.get(paths[name], [values[paths[name]]] * 2)
+        ranges[name] = (0.0, _HUGE) if has_tracer((low, high)) else (low, high)
+    for name in (setting.removeprefix(f"{RANDOMIZE}.") for setting in settings):
+        if name in ranges:
+            physics.refuse_unused(name, ranges)
+
+
+def _read_range(env: Environment, name: str, given: Any) -> Range:
     setting = f"{RANDOMIZE}.{name}"
-    ends = read_value(setting, given, tuple[float, ...])
-    if len(ends) != 2:
+    if has_tracer(given):
+        ends = tuple(given) if isinstance(given, Sequence) or given.ndim else (given,)
+    else:
+        ends = read_value(setting, given, tuple[float, ...])
+    if len(ends) != 2 or any(map(np.ndim, ends)):
         raise InputError(f"{setting} takes a range LOW,HIGH, such as 0.5,1.5, not {given!r}")
-    if ends[0] > ends[1]:
+    if not has_tracer(ends) and ends[0] > ends[1]:
         raise InputError(f"{setting} has its ends reversed: write {ends[1]:g},{ends[0]:g}")
-    low, high = (np.ravel(_read_param(env, name, setting, end))[0].item() for end in ends)
+    low, high = (
+        end if has_tracer(end) else np.ravel(_read_param(env, name, setting, end))[0].item()
+        for end in ends
+    )
     return low, high
 
 
 def _read_param(env: Environment, name: str, setting: str, value: Any) -> Any:
     """A value for a parameter, with the type and shape of the one that it replaces."""
     path = param_paths(env.params)[name]
-    default = np.asarray(named_leaves(env.params)[path])
+    default = named_leaves(env.params)[path]
+    # Only the type and the shape of a traced default are known.
+    is_traced = has_tracer(default)
+    default = np.zeros(default.shape, default.dtype) if is_traced else np.asarray(default)
+    if has_tracer(value):
+        return _read_tracer(setting, jnp.asarray(value), default)
     kind = {"b": bool, "i": int, "u": int}.get(default.dtype.kind, float)
     if default.dtype == bool and isinstance(value, float):
         value = f"{value:g}"
     numbers = read_value(setting, value, tuple[kind, ...])  # type: ignore[valid-type]
     is_factor = physics_of(env) is not None and may_be_field(name)
     is_mass = _MASS.search(name) and not _CHANGE.search(name) and np.all(default > 0)
+    is_density = is_factor and name.partition(".")[0] == DENSITY
     if is_mass or is_factor:
-        read_value(setting, numbers, tuple[float, ...], POSITIVE if is_mass else NON_NEGATIVE)
-    if len(numbers) not in (1, default.size):
-        raise InputError(f"{setting} takes {default.size} number(s), not {len(numbers)}")
+        within = POSITIVE if is_mass or is_density else NON_NEGATIVE
+        read_value(setting, numbers, tuple[float, ...], within)
+    _check_count(setting, len(numbers), default)
     if default.shape:
         return np.resize(np.array(numbers, default.dtype), default.shape)
     if isinstance(env.params, Settings) and path in env.params.names():
         env.params.replace(**{path: numbers[0]})
     return numbers[0]
+
+
+def _read_tracer(setting: str, value: jax.Array, default: np.ndarray) -> jax.Array:
+    if jnp.issubdtype(value.dtype, jnp.floating) and default.dtype.kind in "biu":
+        wanted = "true or false" if default.dtype == bool else "a whole number"
+        raise InputError(f"{setting} must be {wanted}, not a traced {value.dtype}")
+    _check_count(setting, value.size, default)
+    return jnp.resize(value, default.shape).astype(jax.dtypes.canonicalize_dtype(default.dtype))
+
+
+def _check_count(setting: str, count: int, default: np.ndarray) -> None:
+    if count not in (1, default.size):
+        raise InputError(f"{setting} takes {default.size} number(s), not {count}")

@@ -1,14 +1,17 @@
 """Environments by ID, or from the objects of other libraries."""
 
+import contextlib
 from collections.abc import Callable, Collection
 from typing import Any, cast
 
+import jax
 from gymnasium.vector import VectorEnv
 
 from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.protocols import Environment
+from jaxrl.core.settings import has_tracer
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.values import SIZE, read_value
+from jaxrl.core.values import SIZE, not_traceable, read_value
 from jaxrl.envs import brax, gymnax, own_code, playground
 from jaxrl.envs.checked import time_limit
 from jaxrl.envs.families import AnyEnv, find_family
@@ -20,7 +23,14 @@ from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.model_fields import RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
 from jaxrl.envs.own_envs import Creator
 from jaxrl.envs.physics import KERNEL, PhysicsEnv
-from jaxrl.envs.randomization import RANDOMIZE, flat_ranges, is_randomization, param_paths, vary
+from jaxrl.envs.randomization import (
+    RANDOMIZE,
+    flat_ranges,
+    is_randomization,
+    param_paths,
+    refuse_unused_factors,
+    vary,
+)
 from jaxrl.envs.wrappers import ActionRepeat, TimeLimit, Wrapper, steps_per_action
 from jaxrl.ops.trees import named_leaves
 
@@ -63,8 +73,12 @@ def make_env(env: EnvLike, /, **settings: Any) -> Any:
 
 
 def remake_env(env: EnvLike, settings: dict[str, Any], inherited: dict[str, Any]) -> Any:
-    """`make_env`, with those of a run's `COMMON_SETTINGS` that `env` takes and still lacks."""
+    """`make_env`, with those of a run's `COMMON_SETTINGS` that `env` takes and still lacks.
+
+    A factor among the `inherited` settings may be without effect: its run must still open.
+    """
     settings = flat_ranges(settings)
+    new = [name for name in settings if name not in inherited]
     inherited = _among(COMMON_SETTINGS, inherited)
     if isinstance(env, HostEnv):
         inherited.pop(KERNEL, None)
@@ -84,6 +98,7 @@ def remake_env(env: EnvLike, settings: dict[str, Any], inherited: dict[str, Any]
             built, settings = _from_code(env, settings, inherited)
     if isinstance(built, HostEnv):
         built.recipe = env, settings
+    refuse_unused_factors(built, new)
     return built
 
 
@@ -128,8 +143,13 @@ def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
             fields = (RANDOMIZATION_FN, *USUAL_FIELDS) if KERNEL in known else ()
             raise unknown_name(f"{env_id} setting", key, [*known, RANDOMIZE, *fields])
     ours = {key: x for key, x in settings.items() if not (key == HISTORY and has_own_history)}
-    env = _wrapped(cast(Environment, family.make(name, own)), ours)
-    return cast(AnyEnv, vary(env, varied, f"{env_id} setting", known))
+    traced = {key: own.pop(key) for key in list(own) if has_tracer(own[key])}
+    # Under a user's `jit`, a simulator's model would be made of tracers.
+    with jax.core.eval_context():
+        env = _wrapped(cast(Environment, family.make(name, own)), ours)
+    if fixed := traced.keys() - param_paths(env.params).keys():
+        raise not_traceable(min(fixed))
+    return cast(AnyEnv, vary(env, traced | varied, f"{env_id} setting", known))
 
 
 def _from_own_id(
@@ -137,7 +157,8 @@ def _from_own_id(
 ) -> tuple[AnyEnv, dict[str, Any]]:
     creator = Creator(env_id)
     arguments, others = creator.split(settings, COMMON_SETTINGS)
-    env = creator.build(arguments, _is_host)
+    with contextlib.nullcontext() if has_tracer(arguments) else jax.core.eval_context():
+        env = playground.with_timestep(creator.build(arguments, _is_host), arguments)
     built, others = _from_code(env, others, inherited, f"{env_id} setting", creator.settings)
     return built, arguments | others
 

@@ -23,9 +23,13 @@ from jaxrl.memory.base import Memory
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import without_seed_axis
 from jaxrl.ops.statistics import running_returns
+from jaxrl.ops.trees import is_key, type_change
 from jaxrl.training.collect import Collected, Collector
 from jaxrl.training.host.collect import HostCollector
 from jaxrl.training.metrics import Count, MetricSums, UpdateMean, add, minimum, pooled, read
+
+# Far from the indices that an iteration's steps fold into the same key.
+_RESTART_STREAM = 2**31 - 1
 
 
 class RunState(struct.PyTreeNode):
@@ -84,6 +88,30 @@ class Loop:
         _, example, _ = self.collector.shapes(agent, agent_state, collector, replicas.own(env_key))
         memory_state = agent.make_memory(self.env).init(example)
         return RunState(agent_state, memory_state, collector, run_key(key))
+
+    def take_over(self, agent: Agent[Any], state: RunState) -> RunState:
+        """A state to go on from in this pure-JAX environment, though another may have left it.
+
+        Under other parameters or ranges, new episodes begin: a reset may have used the old ones.
+        """
+        collect_key, _ = self.keys(state)
+        key = jax.random.fold_in(collect_key, _RESTART_STREAM)
+        fresh = self.collector.init(agent, state.agent, key)
+        # Spares are a cache, and may have been drawn by the other environment.
+        kept = state.collector.replace(spares=fresh.spares)
+        fresh = fresh.replace(steps=kept.steps)
+        if fresh.restarts is not None and kept.restarts is not None:
+            fresh = fresh.replace(restarts=kept.restarts)
+        cut = self.memory(agent, state).cut_episodes(state.memory)
+        if type_change("collector", kept, fresh):
+            return state.replace(collector=fresh, memory=cut)
+        is_same = _are_equal(kept.params, fresh.params)
+
+        def choose(old: jax.Array, new: jax.Array) -> jax.Array:
+            return old if old is new else jnp.where(is_same, old, new)
+
+        collector, memory = jax.tree.map(choose, (kept, state.memory), (fresh, cut))
+        return state.replace(collector=collector, memory=memory)
 
     def chunk(
         self, agent: Agent[Any], state: RunState, iterations: ArrayLike
@@ -226,6 +254,13 @@ def run_key(key: Key) -> Key:
 def update_keys(learn_key: Key, index: ArrayLike) -> Key:
     """The two keys of an iteration's `index`-th update: for sampling, and for the agent."""
     return jax.random.split(jax.random.fold_in(learn_key, index))
+
+
+def _are_equal(first: PyTree, second: PyTree) -> jax.Array:
+    def is_equal(left: jax.Array, right: jax.Array) -> jax.Array:
+        return (left == right).all() if is_key(left) else jnp.array_equal(left, right, True)
+
+    return jnp.array(jax.tree.leaves(jax.tree.map(is_equal, first, second)), bool).all()
 
 
 def _make_collector(

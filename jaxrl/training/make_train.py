@@ -19,6 +19,7 @@ from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.envs.traits import require_jax
 from jaxrl.ops.trees import type_change
 from jaxrl.training import plan
+from jaxrl.training.collect import CollectorState
 from jaxrl.training.evaluate import play
 from jaxrl.training.footprint import check_bytes_fit, check_fits
 from jaxrl.training.loop import Loop, RunState, run_key
@@ -43,11 +44,12 @@ def make_train(
     """Returns `train(key) -> (run state, metrics)`, one `lax.scan` to `jit` and `vmap`.
 
     `train(state=state)` continues from a run state for another `steps`, exactly as a longer run
-    would. Given a key as well, it draws from that key from there on.
+    would. Given a key as well, it draws from that key from there on. If `env` has other parameters
+    or ranges than the state was trained under, new episodes begin with those of `env`.
 
     Args:
         agent: Used as it is; no preset applies. Its traced settings may be tracers.
-        env: A pure-JAX environment or its ID.
+        env: A pure-JAX environment or its ID. Its parameters may be tracers.
         steps: Summed over environments, and rounded up to whole iterations of
             `num_envs * agent.update_every`.
         num_envs: Copies of the environment that run side by side.
@@ -73,10 +75,11 @@ def make_train(
     check_fits(agent, loop, eval_episodes=eval_episodes if eval_every else 0)
     plan.warn_if_idle(agent, loop, steps)
     lengths, is_evaluated = _plan_entries(loop, steps, log_every, eval_every)
+    eval_env = nominal(built) if eval_every else built
 
     def evaluate(state: RunState) -> jax.Array:
         key = jax.random.fold_in(state.key, _EVALUATION_STREAM)
-        result = play(agent, state.agent, nominal(built), key, eval_episodes, False)
+        result = play(agent, state.agent, eval_env, key, eval_episodes, False)
         return jnp.nanmean(result.returns)
 
     def run_entry(state: RunState, entry: tuple[Any, Any]) -> tuple[RunState, Metrics]:
@@ -99,7 +102,8 @@ def make_train(
                     "schedule_steps to the steps of all calls together"
                 )
             _check_state(agent, loop, state)
-            start = state if key is None else state.replace(key=run_key(key))
+            state = state if key is None else state.replace(key=run_key(key))
+            start = loop.take_over(agent, state)
         elif key is not None:
             start = loop.init(agent, key)
         else:
@@ -133,8 +137,15 @@ def _check_state(agent: Agent[Any], loop: Loop, state: RunState) -> None:
     if not isinstance(state, RunState):
         raise InputError(f"state must be what train returned first, not a {type(state).__name__}")
     expected = jax.eval_shape(loop.init, agent, jax.random.key(0))
-    if change := type_change("state", expected.replace(key=None), state.replace(key=None)):
+    if change := type_change("state", _lasting_part(expected), _lasting_part(state)):
         raise InputError(
             f"the state is not of this agent, environment and num_envs: it {change}; for the "
             "states of several seeds, use jax.vmap(train)"
         )
+
+
+def _lasting_part(state: RunState) -> RunState:
+    """The part of a state that another environment with the same spaces takes over."""
+    collector = state.collector
+    lasting = CollectorState(collector.steps, collector.running_return, carry=collector.carry)
+    return state.replace(collector=lasting, key=None)

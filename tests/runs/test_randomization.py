@@ -35,6 +35,23 @@ class Scales(jaxrl.Environment):
         return time + 1, jaxrl.TimeStep(params["mass"], reward)
 
 
+class Doubled(jaxrl.Environment):
+    """A user's wrapper, which holds its randomised environment in jitted functions alone."""
+
+    def __init__(self):
+        env = jaxrl.make_env(Scales(), randomize={"mass": (2, 3)})
+        self.spec, self.params = env.spec, env.params
+        self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
+
+    def reset(self, key, params):
+        state, obs = self._reset(key, params)
+        return {"wrapped": state}, obs
+
+    def step(self, state, action, key, params):
+        state, outcome = self._step(state["wrapped"], action, key, params)
+        return {"wrapped": state}, outcome._replace(reward=2 * outcome.reward)
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
@@ -77,11 +94,31 @@ def test_a_run_may_be_evaluated_as_it_trains():
     assert [row["score"] for row in run.evaluate_grid({"env.mass": [1, 9]}).rows] == [1, 9]
 
 
-def test_make_train_evaluates_on_the_nominal_model():
-    env = jaxrl.make_env(Scales(), randomize={"mass": (2, 3)})
+def test_make_train_evaluates_on_the_nominal_model_inside_any_wrappers():
+    env = jaxrl.make_env(Doubled(), randomize={"gears": (2, 3)}, history=2)
     whole = jaxrl.make_train(AGENT, env, steps=16, num_envs=4, eval_every=16)
     _, metrics = jax.jit(whole)(jax.random.key(0))
-    assert metrics["eval_return"][-1] == 1 < 2 <= metrics["episode_return"][-1]
+    assert metrics["eval_return"][-1] == 2 < 4 <= metrics["episode_return"][-1]
+
+
+def test_a_run_in_a_users_wrapper_is_evaluated_as_one_without(tmp_path, capsys):
+    settings = {"num_envs": 4, "steps": 16, "eval_every": 0, "out": tmp_path}
+    run = train(AGENT, SCALES.replace("Scales", "Doubled"), **settings)
+    assert (run.summary["eval_return"], run.summary["eval_model"]) == ([2], "nominal")
+    assert run.metrics["episode_return"][0, -1] >= 4
+    assert run.evaluate(randomized=True).min() >= 4
+    assert main(["eval", str(tmp_path), "--json", "--randomized", "--set", "env.mass=5"]) == 0
+    score = json.loads(capsys.readouterr().out)
+    assert (score["mean_return"], score["eval_model"]) == (10, "nominal")
+
+
+@pytest.mark.parametrize(
+    ("settings", "mass"),
+    [({"randomize": False}, 1), ({"mass": 7}, 7), ({"randomize.mass": (9, 9)}, 9)],
+)
+def test_a_later_setting_replaces_a_range_inside_a_users_wrapper(settings, mass):
+    env = jaxrl.make_env(Doubled(), **settings)
+    assert env.reset(jax.random.key(0), env.params)[1] == mass
 
 
 def test_a_resume_is_exact(run, tmp_path):

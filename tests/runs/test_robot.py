@@ -1,8 +1,16 @@
+import copy
+
 import numpy as np
 import pytest
 
 import jaxrl
+from notebooks.arm import CONFIG, Arm
 from notebooks.drive_arm import drive
+
+
+def test_a_step_of_the_arm_lasts_ctrl_dt_at_any_sim_dt():
+    arm = Arm(copy.deepcopy(CONFIG), {"sim_dt": 0.001})
+    assert arm.n_substeps * arm.mjx_model.opt.timestep == pytest.approx(0.02)
 
 
 @pytest.mark.slow

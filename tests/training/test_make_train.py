@@ -2,11 +2,89 @@
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrl
-from tests.probes import DISTINCT, KEY, counter, flat, small
+from jaxrl.ops.trees import named_leaves
+from tests.probes import DISTINCT, KEY, UNIT, counter, flat, small
+
+
+class Level(jaxrl.Environment):
+    """Each of its five steps pays the level that it had at the reset, as a simulator's would."""
+
+    spec = jaxrl.EnvSpec(UNIT, UNIT, 5)
+
+    def __init__(self):
+        self.params = {"level": 1.0, "count": 1}
+
+    def reset(self, key, params):
+        return params["level"], jnp.zeros(1)
+
+    def step(self, level, action, key, params):
+        return level, jaxrl.TimeStep(jnp.zeros(1), level)
+
+
+def stage(**settings):
+    """Seven steps, which end within an episode."""
+    agent = small("ddpg", hidden=(2,), warmup_steps=0, batch_size=2, replay_size=16)
+    return jaxrl.make_train(agent, jaxrl.make_env(Level(), **settings), steps=7, log_every=7)
+
+
+def test_a_stage_trains_on_its_own_traced_parameters_from_its_first_step():
+    def curriculum(levels):
+        first, _ = stage(level=1)(KEY)
+        return jax.vmap(lambda level: stage(level=level)(state=first))(levels)
+
+    states, metrics = jax.jit(curriculum)(jnp.array([1.0, 10.0]))
+    stored = states.memory.storage
+    assert stored.reward[:, :14, 0].tolist() == [[1] * 14, [1] * 7 + [10] * 7]
+    # Only a change ends the episode under way.
+    ends = [np.flatnonzero(flags).tolist() for flags in stored.truncated[..., 0]]
+    assert ends == [[4, 9], [4, 6, 11]]
+    assert metrics["episode_return"][:, 0].tolist() == [5, 50]
+
+
+def test_a_stage_may_bring_in_randomisation_and_move_its_range():
+    def curriculum(high):
+        state = jax.tree.map(jnp.zeros_like, jax.eval_shape(stage(), KEY)[0])
+        state, _ = stage(randomize={"level": (2, high)})(KEY, state)
+        return stage(randomize={"level": (8, 9)})(state=state)[0].memory.storage.reward[:14, 0]
+
+    rewards = jax.jit(curriculum)(3.0)
+    assert np.floor(rewards).tolist() == [2] * 7 + [8] * 7
+
+
+@pytest.mark.parametrize(
+    ("task", "name"),
+    [("Pendulum-v1", "gravity"), ("gymnax:Pendulum-v1", "g")],
+)
+def test_the_parameter_of_an_id_may_be_a_tracer(task, name):
+    def value(given):
+        params = jaxrl.make_env(task, **{name: given}).params
+        return named_leaves(params)[name]
+
+    assert jax.jit(value)(3.0) == 3
+
+
+def test_a_traced_setting_of_an_id_that_is_no_parameter_is_refused():
+    with pytest.raises(jaxrl.InputError, match="bits is fixed before compiling"):
+        jax.eval_shape(lambda bits: jaxrl.make_env("BitFlip-v0", bits=bits).params, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("count", 1.5, "count must be a whole number, not a traced float"),
+        ("level", np.ones(2), r"level takes 1 number\(s\), not 2"),
+        ("randomize.level", 1.0, "randomize.level takes a range"),
+        ("max_episode_steps", 3, "max_episode_steps is fixed before compiling"),
+    ],
+)
+def test_a_tracer_that_does_not_fit_is_refused_by_name(name, value, message):
+    with pytest.raises(jaxrl.InputError, match=message):
+        jax.eval_shape(lambda value: jaxrl.make_env(Level(), **{name: value}).params, value)
 
 
 @pytest.mark.slow
