@@ -30,6 +30,13 @@ SOURCES = (
     "light_pos",
     "tendon_armature",
 )
+SOLVER_CONSTANTS = (
+    "body_invweight0",
+    "body_subtreemass",
+    "dof_invweight0",
+    "stat.meaninertia",
+    "tendon_invweight0",
+)
 # MuJoCo's `body_simple` of a body that only slides, and whose weights are its inverse mass.
 _SLIDES = 2
 # MuJoCo's `jnt_type` of a free joint.
@@ -68,6 +75,11 @@ class DerivedConstants:
             [name for name, x in group.items() if np.size(x) and self._depends(index, name, ones)]
             for index, group in enumerate(self._nominal)
         ]
+
+    @property
+    def names(self) -> list[str]:
+        """The constants that change."""
+        return [name for group in self._dependent for name in group]
 
     def __call__(self, factors: Mapping[str, jax.Array]) -> tuple[Arrays, Arrays]:
         """The factors on the constants that are magnitudes, and the shifts of the positions."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.types import Key, PyTree
-from jaxrl.envs.derived_constants import SOURCES, DerivedConstants
+from jaxrl.envs.derived_constants import SOLVER_CONSTANTS, SOURCES, DerivedConstants
 from jaxrl.envs.quiet import quiet_mujoco
 from jaxrl.envs.unused_rows import takes_geom_size, why_unused
 from jaxrl.ops.trees import named_floats, named_leaves, replace_leaves
@@ -139,6 +139,14 @@ class ModelFields:
         switch = {RANDOMIZATION_FN: False} if self.function else {}
         return dict.fromkeys(self._targets, 1.0) | switch
 
+    @property
+    def rarely_read(self) -> list[str]:
+        """The paths of the derived constants that serve only muscles, loops, cameras or viewers."""
+        constants = self._constants.names if self._constants else []
+        scaled = self._factors(self.params, np)
+        others = [x for x in constants if x not in SOLVER_CONSTANTS and x not in scaled]
+        return [path for path in others if path in self._leaves]
+
     def partner(self, name: str) -> str | None:
         """The factor on the same rows of the other field of a pair, such as mass and inertia."""
         for other, targets in self._targets.items():
@@ -184,8 +192,11 @@ class ModelFields:
             leaf = fields.get(path, self._leaves[path])
             if path in self._unscaled:
                 leaf = jnp.where(leaf == 0, 0, leaf ** (1 - self._leaves[_SCALES[path]]))
-            # An absent limit is infinite.
-            fields[path] = jnp.where(jnp.isinf(leaf), leaf, leaf * factor).astype(leaf.dtype)
+            scaled = leaf * factor
+            # An absent limit is infinite, and stays so under a factor of 0.
+            if (is_absent := np.isinf(np.asarray(self._leaves[path]))).any():
+                scaled = jnp.where(is_absent, leaf, scaled)
+            fields[path] = scaled.astype(leaf.dtype)
         for path, shift in self._by_path(shifts).items():
             leaf = fields.get(path, self._leaves[path])
             fields[path] = (leaf + shift).astype(leaf.dtype)

@@ -22,6 +22,7 @@ from jaxrl.envs.model_fields import ModelFields
 from jaxrl.envs.task_reads import task_reads
 from jaxrl.kernels.fuse import fuse_or_report
 from jaxrl.ops.tracing import used_inputs
+from jaxrl.ops.trees import host_zeros
 
 # The setting that chooses between a kernel and XLA.
 KERNEL = "kernel"
@@ -111,7 +112,7 @@ class PhysicsEnv(Environment):
     def reset(self, key: Key, params: PyTree) -> tuple[Any, PyTree]:
         fields = self._draw(key, params)
         state = _widened(_with_count(self._reset(self._own_key(key), fields)), self._stepped)
-        return _with_fields(state, fields), state.obs
+        return _with_fields(state, self._kept(fields)), state.obs
 
     def step(self, state: Any, action: jax.Array, key: Key, params: PyTree) -> tuple[Any, TimeStep]:
         info = dict(state.info)
@@ -127,7 +128,8 @@ class PhysicsEnv(Environment):
     def lower(self) -> None:
         """Finds out, without running anything, whether the kernels can be built."""
         self._reset.lower(self._own_key(jax.random.key(0)), self._field_types)
-        self._step.lower(self._stepped, zeros(self.spec.action_space), self._field_types)
+        action = zeros(self.spec.action_space)
+        self._step.lower(self._stepped, action, self._kept(self._field_types))
 
     def runs_on(self) -> str:
         """What runs the physics, and why if it is XLA. It is known once that has been lowered."""
@@ -140,6 +142,7 @@ class PhysicsEnv(Environment):
 
     def _trace(self) -> None:
         self._refusals: dict[str, str] = {}
+        self._unread: dict[str, Any] = {}
         vars(self).pop("_stepped", None)
         key = jax.random.key(0)
         self._field_types = jax.eval_shape(self._draw, key, self.params)
@@ -149,13 +152,24 @@ class PhysicsEnv(Environment):
             # The check below and the kernels then share a trace.
             reset, step = jax.jit(reset), jax.jit(step)
         self._unfused = reset, step
+
+        def step_with_unread(state: Any, action: jax.Array, fields: dict[str, jax.Array]) -> Any:
+            return step(state, action, self._unread | fields)
+
         # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
         self._reset = jax.jit(self._wrapped("resets", reset))
-        self._step = jax.jit(self._wrapped("steps", step))
+        self._step = jax.jit(self._wrapped("steps", step_with_unread))
         self._first = jax.eval_shape(self._reset, self._own_key(key), self._field_types)
         self._has_own_count = _STEPS in self._first.info
         if self._fields:
-            self._refuse_unread(self._fields)
+            by_reset, by_step = (used_inputs(*call)[-1] for call in self._calls())
+            self._refuse_unread(self._fields, by_reset, by_step)
+            # Each input of a kernel costs time at every step, so zeros stand in for these.
+            unread = [path for path in self._fields.rarely_read if not by_step[path]]
+            self._unread = host_zeros({path: self._field_types[path] for path in unread})
+
+    def _kept(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {path: x for path, x in fields.items() if path not in self._unread}
 
     def _calls(self) -> list[tuple[Any, ...]]:
         """The reset and the step as JAX code, each with arguments that end with the fields."""
@@ -165,10 +179,11 @@ class PhysicsEnv(Environment):
             (step, self._stepped, zeros(self.spec.action_space), self._field_types),
         ]
 
-    def _refuse_unread(self, fields: ModelFields) -> None:
+    def _refuse_unread(
+        self, fields: ModelFields, by_reset: dict[str, bool], by_step: dict[str, bool]
+    ) -> None:
         """Training would look randomised, and not be."""
         types = self._field_types
-        by_reset, by_step = (used_inputs(*call)[-1] for call in self._calls())
         backend = self.model()[2]
         # Brax's own backends keep masses in the state. MJX keeps only the initial position there.
         kept = _INITIAL if backend == "mjx" else ""

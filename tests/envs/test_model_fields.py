@@ -285,6 +285,8 @@ def test_a_factor_reaches_the_rows_of_its_element_only():
     np.testing.assert_allclose(fields["dof_damping"], [1.5, 0])
     np.testing.assert_allclose(fields["body_mass"], [0, 4])
     np.testing.assert_allclose(fields["dof_invweight0"], [0.25, 0.25])
+    # No step of a robot without muscles reads it.
+    assert "actuator_acc0" not in fields
 
 
 @pytest.mark.slow
