@@ -5,7 +5,7 @@
     <geom type="capsule" size="0.025" contype="0" conaffinity="0" rgba="0.8 0.3 0.35 1"/>
   </default>
   <worldbody>
-    <geom type="plane" size="0 0 1"/>
+    <geom type="plane" size="0 0 1" rgba="0.75 0.77 0.8 1"/>
     <geom name="post" fromto="0 0.06 0 0 0.06 0.8" rgba="0.3 0.3 0.35 1"/>
     <body name="goal" mocap="true">
       <geom type="sphere" pos="0 -0.07 0" size="0.03" rgba="0.2 0.7 0.4 1"/>

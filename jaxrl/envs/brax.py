@@ -4,6 +4,8 @@ import inspect
 import warnings
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from jaxrl._platform.patches import patch_brax
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
@@ -39,22 +41,12 @@ class BraxEnv(PhysicsEnv):
 
     def pose(self, state: Any) -> dict[str, Any]:
         data = state.pipeline_state
-        mocap = ("mocap_pos", "mocap_quat") if self.backend == "mjx" else ()
-        return {"qpos": data.q} | {name: getattr(data, name) for name in mocap}
-
-    def viewer(self, states: list[Any], steps_per_state: int) -> str:
-        """Brax's interactive HTML page for an episode."""
-        poses = [state.pipeline_state for state in states]
-        return viewer_page(self.brax_env.sys, poses, self.brax_env.dt * steps_per_state)
-
-
-def viewer_page(system: Any, poses: list[Any], seconds_per_pose: float) -> str:
-    """Brax's interactive HTML page for the pipeline states of an episode."""
-    from brax.io import html
-
-    system = system.tree_replace({"opt.timestep": seconds_per_pose})
-    page: str = html.render(system, poses, height="100vh", colab=False)
-    return page
+        if self.backend == "mjx":
+            return {"qpos": data.q, "mocap_pos": data.mocap_pos, "mocap_quat": data.mocap_quat}
+        # Under spring and positional, joints give way, so their angles do not place the bodies.
+        xpos = np.concatenate([[(0, 0, 0)], data.x.pos])
+        xquat = np.concatenate([[(1, 0, 0, 0)], data.x.rot])
+        return {"qpos": data.q, "xpos": xpos, "xquat": xquat}
 
 
 def _prepare_brax() -> Any:

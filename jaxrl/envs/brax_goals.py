@@ -69,10 +69,6 @@ class BraxTask(GoalTask):
         world, outcome = self.physics.step(world, action, jax.random.key(0), params.model)
         return world, outcome.terminated
 
-    def viewer(self, states: list[GoalState], steps_per_state: int) -> str:
-        """Brax's interactive HTML page for an episode."""
-        return self.physics.viewer([self._shown(state) for state in states], steps_per_state)
-
     def pose(self, state: GoalState) -> dict[str, Any]:
         """As for `PhysicsEnv`."""
         return self.physics.pose(self._shown(state))

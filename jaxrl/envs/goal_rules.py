@@ -14,9 +14,9 @@ from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import zeros
 from jaxrl.core.types import PyTree
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.randomization import Randomized
+from jaxrl.envs.randomization import ranges_of
 from jaxrl.envs.traits import require_jax
-from jaxrl.envs.wrappers import find_wrapper, steps_per_action, unwrapped
+from jaxrl.envs.wrappers import steps_per_action, unwrapped
 from jaxrl.ops.tracing import used_inputs
 from jaxrl.ops.trees import named_leaves
 
@@ -58,12 +58,12 @@ def check_takes_goals(env: Environment | HostEnv, needed_by: str) -> Environment
 
 def _refuse_drawn_rewards(env: Environment, space: Any, needed_by: str) -> None:
     """The replay buffer does not keep the parameters that an episode has drawn."""
-    randomized = find_wrapper(env, Randomized)
-    if randomized is None:
+    ranges = ranges_of(env)
+    if not ranges:
         return
     request = RelabelRequest(*[zeros(space)] * 3, *jnp.zeros(2, bool))
     _, used = used_inputs(functools.partial(_relabel_step, env), request, env.params)
-    if drawn := [path for path in randomized.ranges if named_leaves(used)[path]]:
+    if drawn := [path for path in ranges if named_leaves(used).get(path)]:
         raise InputError(
             f"{needed_by} computes rewards anew, so {drawn[0]}, on which they depend, cannot be "
             "randomised"

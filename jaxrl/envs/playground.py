@@ -14,7 +14,6 @@ from jaxrl._platform.patches import patch_playground
 from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.types import Key
 from jaxrl.core.values import SIZE, read_like, read_value
-from jaxrl.envs.brax import viewer_page
 from jaxrl.envs.physics import KERNEL, PhysicsEnv, with_model
 from jaxrl.envs.quiet import quiet_mujoco
 
@@ -76,21 +75,6 @@ class PlaygroundEnv(PhysicsEnv):
     def _own_key(self, key: Key) -> Key:
         # Playground keeps the key in its state, and a checkpoint takes plain arrays best.
         return jax.random.key_data(key)
-
-    def viewer(self, states: list[Any], steps_per_state: int) -> str:
-        """An episode in Brax's HTML viewer, which unlike MuJoCo's renderer needs no OpenGL."""
-        from brax.base import State, Transform
-        from brax.io import mjcf
-
-        env = self.playground_env
-        try:
-            with quiet_mujoco():
-                system = mjcf.load_model(env.mj_model)
-        except (NotImplementedError, RuntimeError, ValueError) as error:
-            raise InputError(f"Brax's viewer cannot show this model: {error}") from error
-        poses = [Transform(state.data.xpos[1:], state.data.xquat[1:]) for state in states]
-        frames = [State(q=None, qd=None, x=pose, xd=None, contact=None) for pose in poses]
-        return viewer_page(system, frames, env.dt * steps_per_state)
 
 
 def names() -> list[str]:

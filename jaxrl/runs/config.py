@@ -26,7 +26,7 @@ from jaxrl.envs.randomization import (
     is_randomized,
     nominal,
 )
-from jaxrl.envs.registry import COMMON_SETTINGS, EnvLike, make_env, remake_env
+from jaxrl.envs.registry import COMMON_SETTINGS, EnvLike, remake_env
 from jaxrl.envs.traits import traits
 from jaxrl.runs.presets import ENV_PREFIX
 
@@ -143,7 +143,8 @@ class Config:
             )
         if own is None and self.env_id is None:
             raise InputError("the run used your own environment; open it in Python, with env=")
-        return make_env(own or self.env_id, **settings)
+        kept = {name: x for name, x in settings.items() if name not in changes}
+        return remake_env(own or self.env_id, settings, kept)
 
     def eval_env(self, env: AnyEnv, randomized: bool | None = None) -> AnyEnv:
         """The run's environment as it is evaluated, by default as `eval_randomized` says."""

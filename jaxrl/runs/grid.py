@@ -20,7 +20,7 @@ from jaxrl.runs.sweeps.search import read_choices
 from jaxrl.runs.views.drawing import AS_TYPED, check_picture, save, shortened
 from jaxrl.runs.views.experiments import score_of_seeds
 from jaxrl.runs.views.html import as_block, as_picture, as_table, escaped
-from jaxrl.training.scores import EvalResult, mean_scores
+from jaxrl.training.scores import DROPPED, EvalResult, mean_scores
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -93,6 +93,10 @@ class GridScores:
             shifts = map(as_typed, row["settings"].values())
             length = np.mean(row["eval_length"])
             cells.append([*shifts, f"{row['score']:,.1f}", interval, f"{length:,.0f}"])
+        if any(DROPPED in row for row in self.rows):
+            counts = (f"{sum(row.get(DROPPED, ())):,}" for row in self.rows)
+            for line, cell in zip(cells, ["non-finite episodes", *counts], strict=True):
+                line.append(cell)
         return cells
 
 

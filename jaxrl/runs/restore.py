@@ -1,11 +1,14 @@
 """Reads a run's states back from a checkpoint, and fills in what that does not hold."""
 
+from typing import Any
+
+import jax
 import numpy as np
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
-from jaxrl.envs.randomization import ranges_of
-from jaxrl.ops.trees import host_zeros, is_key, named_leaves
+from jaxrl.envs.randomization import Fixed, ranges_of
+from jaxrl.ops.trees import host_zeros, is_key, named_leaves, replace_leaves
 from jaxrl.runs.policy import check_normalizers
 from jaxrl.runs.storage.checkpoint import (
     MEMORY,
@@ -20,7 +23,8 @@ from jaxrl.training.trainer import Trainer
 def read_states(checkpoint: Checkpoint, trainer: Trainer, remedy: str) -> dict[str, PyTree]:
     """A `checkpoint_tree` on the host. A memory that was left out is empty."""
     trained, given = checkpoint.progress.ranges, ranges_of(trainer.loop.env)
-    if trained != given:
+    # A checkpoint may not name the ranges inside a user's wrapper.
+    if not trained.items() <= given.items():
         raise InputError(f"the run's environment drew within {trained}, not {given}; {remedy}")
     shapes = trainer.shapes
     like = checkpoint_tree(
@@ -43,7 +47,27 @@ def read_states(checkpoint: Checkpoint, trainer: Trainer, remedy: str) -> dict[s
         for name, x in states.collector.reward_sums.items()
     }
     collector = states.collector.replace(spares=spares, reward_sums=reward_sums)
+    collector = _with_model_constants(checkpoint, collector, trainer.loop.env)
     return stored | {"state": states.replace(collector=collector)}
+
+
+def _with_model_constants(checkpoint: Checkpoint, collector: Any, env: Any) -> Any:
+    """Gives the episodes under way the nominal value of each derived constant that they lack."""
+    missing = [
+        path
+        for path in named_leaves(collector.episodes)
+        if ".model_fields." in path and checkpoint.predates(f"state.collector.episodes.{path}")
+    ]
+    if not missing:
+        return collector
+
+    def constants(params: PyTree) -> dict[str, jax.Array]:
+        state, _ = Fixed(env).reset(jax.random.key(0), params)
+        leaves = named_leaves({"state": state})
+        return {path: leaves[path] for path in missing}
+
+    found = jax.device_get(jax.jit(jax.vmap(jax.vmap(constants)))(collector.params))
+    return collector.replace(episodes=replace_leaves(collector.episodes, found))
 
 
 def _check_env_params(states: RunState, trainer: Trainer, remedy: str) -> None:

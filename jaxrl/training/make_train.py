@@ -23,7 +23,7 @@ from jaxrl.training.collect import CollectorState
 from jaxrl.training.evaluate import play
 from jaxrl.training.footprint import check_bytes_fit, check_fits
 from jaxrl.training.loop import Loop, RunState, run_key
-from jaxrl.training.scores import refuse_misfits
+from jaxrl.training.scores import DROPPED, refuse_misfits
 
 # Its mark in Python, and a float32 for each metric.
 _BYTES_OF_AN_ENTRY = 80
@@ -54,8 +54,9 @@ def make_train(
             `num_envs * agent.update_every`.
         num_envs: Copies of the environment that run side by side.
         log_every: Steps per entry of the metrics. The default gives 20 to 100 entries.
-        eval_every: Steps between evaluations, the last of which is at the end. They add the metric
-            `eval_return`, and change nothing that is learned. Default: none.
+        eval_every: Steps between evaluations, the last of which is at the end. They add the metrics
+            `eval_return` and `eval_dropped_episodes`, and change nothing that is learned.
+            Default: none.
         eval_episodes: Deterministic episodes per evaluation, without domain randomisation.
 
     Returns:
@@ -77,19 +78,18 @@ def make_train(
     lengths, is_evaluated = _plan_entries(loop, steps, log_every, eval_every)
     eval_env = nominal(built) if eval_every else built
 
-    def evaluate(state: RunState) -> jax.Array:
+    def evaluate(state: RunState) -> Metrics:
         key = jax.random.fold_in(state.key, _EVALUATION_STREAM)
         result = play(agent, state.agent, eval_env, key, eval_episodes, False)
-        return jnp.nanmean(result.returns)
+        return {"eval_return": result.returns.mean(), DROPPED: result.dropped.sum(dtype=jnp.int32)}
 
     def run_entry(state: RunState, entry: tuple[Any, Any]) -> tuple[RunState, Metrics]:
         iterations, evaluates = entry
         state, metrics = loop.chunk(agent, state, iterations)
         metrics["steps"] = state.collector.steps.as_float()
         if eval_every:
-            metrics["eval_return"] = jax.lax.cond(
-                evaluates, lambda: evaluate(state), lambda: jnp.float32(jnp.nan)
-            )
+            skipped = {"eval_return": jnp.float32(jnp.nan), DROPPED: jnp.int32(0)}
+            metrics |= jax.lax.cond(evaluates, lambda: evaluate(state), lambda: skipped)
         return state, metrics
 
     def train(key: Key | None = None, state: RunState | None = None) -> tuple[RunState, Metrics]:

@@ -55,14 +55,13 @@ def test_gymnax_gives_what_its_own_step_gives_and_takes_its_parameters():
 
 
 @pytest.mark.slow
-def test_playgrounds_cartpole_has_its_limit_and_a_viewer():
+def test_playgrounds_cartpole_has_its_limit():
     assert jaxrl.make_env("playground:CartpoleBalance").spec.max_episode_steps == 1000
     env, agent = jaxrl.make_env("playground:CartpoleBalance", max_episode_steps=4), small("ppo")
     state = agent.init(KEY, env.spec)
     states, total = record_episode(agent, state, env, KEY, explore=False, limit=10)
     assert len(states) == 5
     assert 3.5 < total <= 4
-    assert "var system" in env.env.viewer(states, 1)
 
 
 def test_atari_reports_whole_raw_games_and_learns_from_clipped_lives():

@@ -25,7 +25,9 @@ def assert_whole(run, stopped_by, steps):
     assert (run.path / "curve.png").read_bytes().startswith(b"\x89PNG")
     last = logged_rows(run.path)[-1]
     assert (last["steps"], [last["eval_return"]]) == (steps, summary["eval_return"])
-    np.testing.assert_allclose(run.evaluate().mean(axis=1), summary["eval_return"], rtol=1e-4)
+    np.testing.assert_allclose(
+        run.evaluate(eval_seed=0).mean(axis=1), summary["eval_return"], rtol=1e-4
+    )
     assert resume(run.path).summary["steps"] == jaxrl.load(run.path).summary["steps"] == steps
 
 

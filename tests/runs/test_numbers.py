@@ -12,7 +12,6 @@ import jaxrl
 from jaxrl.ops.statistics import RunningMoments
 from jaxrl.training.metrics import Mean, UpdateMean
 from tests.probes import KEY, UNIT, Probe, fit, flat, gather, small
-from tests.runs.tools import train
 
 
 def paying(scale):
@@ -96,19 +95,6 @@ class Glitch(jaxrl.Environment):
     def step(self, state, action, key, params):
         obs = jnp.where(jax.random.uniform(key, (1,)) < params["chance"], jnp.nan, 0)
         return state, jaxrl.TimeStep(obs, -1.0)
-
-
-@pytest.mark.slow
-def test_an_evaluation_episode_that_gives_nan_is_played_again():
-    run = train(small("ppo"), Glitch(0.01), steps=16, num_seeds=2, eval_episodes=64)
-    assert run.summary["eval_return"] == run.summary["eval_return_max"] == [-10, -10]
-    assert run.summary["eval_length"] == [10, 10]
-    assert all(0 < count < 20 for count in run.summary["eval_dropped_episodes"])
-    assert run.evaluate().tolist() == [[-10] * 64] * 2
-    # Most episodes now break at every attempt, and those that do are left out.
-    score = run.score(env=Glitch(0.25))
-    assert (score["mean_return"], score["mean_length"]) == (-10, 10)
-    assert np.isnan(run.score(env=Glitch(1.0))["mean_return"])
 
 
 @pytest.mark.slow

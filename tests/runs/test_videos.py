@@ -286,8 +286,15 @@ def first_scene(env):
 @pytest.mark.filterwarnings("ignore:Brax System")
 def test_braxs_own_backends_show_the_episodes_model():
     env = jaxrl.make_env(BraxPuck(), kernel=False, max_episode_steps=2, geom_size=0.5)
-    _, ball = first_scene(env)[0].items()
-    assert ball.size[0] == pytest.approx(0.05)
+    scene, state = first_scene(env)
+    assert scene.items()[1].size[0] == pytest.approx(0.05)
+    # No joint moves the ball sideways or turns it, but spring's joints give way.
+    physics = state.pipeline_state
+    moved = physics.x.replace(pos=np.array([[0, 0.3, 1]]), rot=np.array([[0, 1, 0, 0]]))
+    state = state.replace(pipeline_state=physics.replace(x=moved))
+    _, ball = Scene(make_episode(env, [(state, None)])).items()
+    np.testing.assert_allclose(ball.place, (0, 0.3, 1), atol=1e-6)
+    np.testing.assert_allclose(ball.rotation, np.diag([1, -1, -1]), atol=1e-6)
 
 
 @pytest.mark.slow

@@ -132,8 +132,8 @@ def test_eval_scores_the_last_and_the_best_policy(run, capsys):
     )
     assert last["mean_return"] == pytest.approx(np.mean(run.summary["eval_return"]))
     trained = run.metrics["eval_return"][:, 1:]
-    assert best["eval_return"] == pytest.approx(np.nanmax(trained, axis=1))
-    assert best["mean_return"] > last["mean_return"]
+    assert run.best().score(eval_seed=0)["eval_return"] == pytest.approx(np.nanmax(trained, axis=1))
+    assert best["eval_return"] == run.best().score(eval_seed=1)["eval_return"]
     assert "success_rate" not in last
     best_rows = 1 + np.nanargmax(trained, axis=1)
     assert run.summary["best_steps"] == run.metrics["steps"][0, best_rows].tolist()

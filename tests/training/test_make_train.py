@@ -8,7 +8,7 @@ import pytest
 
 import jaxrl
 from jaxrl.ops.trees import named_leaves
-from tests.probes import DISTINCT, KEY, UNIT, counter, flat, small
+from tests.probes import DISTINCT, KEY, UNIT, Probe, counter, flat, small
 
 
 class Level(jaxrl.Environment):
@@ -109,6 +109,14 @@ def test_evaluations_come_when_they_are_due_and_at_the_end_for_every_seed():
     assert metrics["steps"].tolist() == [[25, 40, 50, 75, 80, 100]] * 2
     np.testing.assert_array_equal(metrics["eval_return"], [[np.nan, 3, np.nan, np.nan, 3, 3]] * 2)
     assert jax.jit(jax.vmap(train))(states)[1]["steps"][:, -1].tolist() == [200, 200]
+
+
+@pytest.mark.slow
+def test_evaluation_episodes_that_blow_up_are_counted():
+    env = Probe(lambda time: jnp.where(time == 2, jnp.nan, 0.0), lambda time, action: 1.0, limit=4)
+    train = jaxrl.make_train(small("ppo"), env, steps=32, log_every=16, eval_every=32)
+    _, metrics = jax.jit(train)(KEY)
+    assert metrics["eval_dropped_episodes"].tolist() == [0, 32]
 
 
 def test_a_state_that_it_cannot_continue_from_is_refused():

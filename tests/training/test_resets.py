@@ -117,10 +117,11 @@ def test_spares_of_another_key_or_other_parameters_are_not_used():
     run = jax.jit(jaxrl.make_train(agent, Lottery(1.0), steps=36, num_envs=12))
     state, _ = run(KEY)
     assert state.collector.spares.ready.min() == 1
-    heavier = state.replace(collector=state.collector.replace(params=jnp.ones(12)))
     same, other = run(KEY, state)[0].memory, run(jax.random.key(1), state)[0].memory
     assert (starts(same)[1:] != starts(other)[1:]).all()
-    np.testing.assert_array_equal(run(KEY, heavier)[0].memory.obs[1:, :, 2], 1)
+    heavier = jaxrl.make_env(Lottery(1.0), params=1.0)
+    later, _ = jax.jit(jaxrl.make_train(agent, heavier, steps=36, num_envs=12))(KEY, state)
+    np.testing.assert_array_equal(later.memory.obs[:, :, 2], 1)
 
 
 @pytest.mark.slow

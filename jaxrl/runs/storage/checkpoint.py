@@ -34,10 +34,10 @@ AGENT, MEMORY = "state.agent", "state.memory"
 
 FORMER = ".former"
 _INDEX = "checkpoint.json"
-# The paths of arrays that the first release did not store. Where one is missing, it is zeros.
+# The paths of arrays that an earlier release did not store. Where one is missing, it is zeros.
 ADDED_LATER = re.compile(
     r".*\.((mean|variance|total)_remainder|info\.steps|log_rate_factor"
-    r"|collector\.(restarts|reward_sums\..*))"
+    r"|info\.model_fields\..*|collector\.(restarts|reward_sums\..*))"
 )
 # The first release kept the observations of a Box of 64-bit integers in 32 bits.
 _WIDENED = (("int32", "float32"), ("uint32", "float32"))

@@ -15,8 +15,8 @@ _COLUMNS = {
     "seeds": "seed",
     "eval_return": "return",
     "eval_success_rate": "success rate",
-    "best_eval_return": "best return",
-    "best_steps": "at step",
+    "eval_dropped_episodes": "non-finite episodes",
+    "best_steps": "best at step",
 }
 _MAX_OPEN_ROWS = 10
 
