@@ -28,6 +28,7 @@ from jaxrl.networks import modes
 from jaxrl.networks.calls import as_linen
 from jaxrl.networks.cnn import Vision, keyed_entries, read_layers
 from jaxrl.networks.default import Network
+from jaxrl.networks.flags import INFERENCE
 from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation, Style, activation_name
 from jaxrl.ops import replicas
@@ -44,6 +45,7 @@ Rate = float | Callable[[Any], Any]
 AnyModule = nn.Module | Callable[..., Any]
 
 _DROPOUT_STREAM = 2**31 - 8
+_INFERENCE_STREAM = 2**31 - 10
 
 
 class Agent(Settings, Generic[State], abc.ABC):
@@ -321,6 +323,17 @@ class Agent(Settings, Generic[State], abc.ABC):
         gradients = clip_gradients(gradients, self._max_grad_norm(is_critic))
         factor = rate_factor(metrics) if rate_factor else 1.0
         return self._descend(learner, gradients, step, factor, is_critic=is_critic), metrics
+
+    def in_inference_mode(self, tree: modes.Tree, key: Key) -> modes.Tree:
+        """For a subclass's `update`: a state or parameters, for networks that are not trained.
+
+        Such networks, as targets are, then keep what their code sets explicitly, such as
+        `Dropout(deterministic=False)`. Use the result for calls, and do not store it.
+        """
+        if not modes.any_has_modes(tree):
+            return tree
+        dropout_key = jax.random.fold_in(self.replica_key(key), _INFERENCE_STREAM)
+        return modes.in_mode(INFERENCE, tree, dropout_key)
 
     def learning_rate_at(self, step: ArrayLike | None, *, is_critic: bool = False) -> ArrayLike:
         """The learning rate after so many environment steps."""

@@ -31,16 +31,17 @@ class DDPG(DeterministicAgent):
         """One gradient step of the critic and the actor, and a Polyak step of their targets."""
         batch = self.prepare(state, batch)
 
-        next_action = jnp.tanh(self.apply_actor(state, state.actor_target, batch.next_obs))
+        fixed = self.in_inference_mode(state, key)
+        next_action = jnp.tanh(self.apply_actor(state, fixed.actor_target, batch.next_obs))
         if self.critic_atoms:
-            target = self.distributional_target(state, batch, next_action)
+            target = self.distributional_target(fixed, batch, next_action)
         else:
-            next_q = self.apply_critics(state, state.critic_target, batch.next_obs, next_action)
+            next_q = self.apply_critics(state, fixed.critic_target, batch.next_obs, next_action)
             target = losses.td_target(batch.reward, batch.discount, next_q.min(axis=0))
             target = self.clip_target(state, target)
 
         critic, critic_metrics = self.minimize(
-            lambda params: self.critic_loss(params, state, batch, target),
+            lambda params: self.critic_loss(params, fixed, batch, target),
             state.critic,
             step,
             is_critic=True,
@@ -50,8 +51,9 @@ class DDPG(DeterministicAgent):
         )
         state = state.replace(critic=critic, updates=state.updates.add(1))
 
+        fixed = self.in_inference_mode(state, key)
         actor, actor_metrics = self.minimize(
-            lambda params: self.actor_loss(params, state, batch, key),
+            lambda params: self.actor_loss(params, fixed, batch, key),
             state.actor,
             step,
             name="actor_loss",

@@ -9,6 +9,7 @@ from jaxrl.agents.driving import DrivingActorSettings, cosine, saturation
 from jaxrl.agents.exploration import ActionNoise, add_noise, initial_noise
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree
+from jaxrl.networks.modes import for_acting
 
 
 class DeterministicState(ActorCriticState):
@@ -46,7 +47,8 @@ class DeterministicAgent(ActionNoise, DrivingActorSettings, ActorCriticAgent[Det
         explore: bool = True,
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Acts with clip(mu(s) + noise), or uniformly during the warm-up."""
-        action = jnp.tanh(self.apply_actor(state, state.actor.params, state.see(obs)))
+        params = for_acting(state.actor.params, key, explore=explore)
+        action = jnp.tanh(self.apply_actor(state, params, state.see(obs)))
         if not explore:
             return action, (), carry
         noise_key, warmup_key = jax.random.split(key)

@@ -19,6 +19,7 @@ from jaxrl.core.types import Batch, Key, Metrics, PyTree
 from jaxrl.core.values import POSITIVE, or_default
 from jaxrl.networks.calls import call_network
 from jaxrl.networks.inputs import without_privileged
+from jaxrl.networks.modes import for_acting
 from jaxrl.ops.distributions import Categorical, masked, pick
 
 
@@ -75,7 +76,7 @@ class DQN(EpsilonSchedule, OffPolicyAgent[DQNState]):
         explore: bool = True,
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Acts greedily or explores, among the allowed actions."""
-        q_values = self.q_values(state, obs)
+        q_values = self.q_values(for_acting(state, key, explore=explore), obs)
         mask = state.spec.action_mask(obs)
         if not explore:
             return Categorical(masked(q_values, mask)).mode(), (), carry
@@ -88,15 +89,16 @@ class DQN(EpsilonSchedule, OffPolicyAgent[DQNState]):
         """One gradient step of the network and, when it is due, a step of the target network."""
         batch = self.prepare(state, batch)
 
-        q_target = self.apply_critic(state, state.critic_target, batch.next_obs)
+        fixed = self.in_inference_mode(state, key)
+        q_target = self.apply_critic(state, fixed.critic_target, batch.next_obs)
         q_online = q_target
         if self.double:
-            q_online = self.apply_critic(state, state.critic.params, batch.next_obs)
+            q_online = self.apply_critic(state, fixed.critic.params, batch.next_obs)
         next_value = losses.double_q(q_target, q_online, state.spec.action_mask(batch.next_obs))
         target = self.clip_target(state, losses.td_target(batch.reward, batch.discount, next_value))
 
         critic, metrics = self.minimize(
-            lambda params: self.critic_loss(params, state, batch, target),
+            lambda params: self.critic_loss(params, fixed, batch, target),
             state.critic,
             step,
             is_critic=True,

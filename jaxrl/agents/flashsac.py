@@ -20,12 +20,13 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, SIZE, or_default
 from jaxrl.networks.default import Network
-from jaxrl.networks.modes import in_training_mode
+from jaxrl.networks.flags import TRAINING
+from jaxrl.networks.modes import for_acting, in_mode
 from jaxrl.networks.residual import ResidualNetwork, project
 from jaxrl.ops.distributions import SquashedGaussian
 
 _LEAST_LOG_STD, _MOST_LOG_STD = -10.0, 2.0
-# That of a Gaussian with a standard deviation of 0.15.
+# The entropy of a Gaussian with a standard deviation of 0.15.
 _ENTROPY_PER_DIMENSION = 0.5 * math.log(2 * math.pi * math.e * 0.15**2)
 
 
@@ -101,7 +102,8 @@ class FlashSAC(SAC):
         explore: bool = True,
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Samples the policy with noise that it holds, or acts uniformly during the warm-up."""
-        policy = self.policy(state, state.actor.params, state.see(obs))
+        params = for_acting(state.actor.params, key, explore=explore)
+        policy = self.policy(state, params, state.see(obs))
         if not explore:
             return policy.mode(), (), carry
         noise_key, warmup_key = jax.random.split(key)
@@ -131,7 +133,8 @@ class FlashSAC(SAC):
         )
         temperature = self.current_temperature(state)
 
-        next_policy = self.policy(state, state.actor.params, batch.next_obs)
+        fixed = self.in_inference_mode(state, key)
+        next_policy = self.policy(state, fixed.actor.params, batch.next_obs)
         next_action, next_log_prob = next_policy.sample_and_log_prob(next_key)
         obs, action = _stacked((batch.obs, batch.action), (batch.next_obs, next_action))
 
@@ -139,12 +142,12 @@ class FlashSAC(SAC):
             soft_value = next_value - temperature * next_log_prob
             return losses.td_target(batch.reward / reward_scale, batch.discount, soft_value)
 
-        targets = in_training_mode(state.critic_target, target_key)
+        targets = in_mode(TRAINING, state.critic_target, target_key)
         logits = self.apply_critics(state, targets, obs, action, logits=True)
         target = categorical_target(logits[:, len(next_action) :], atoms(self), backup)
         both = batch._replace(obs=obs, action=action)
         critic, metrics = self.minimize(
-            lambda params: self.critic_loss(params, state, both, target),
+            lambda params: self.critic_loss(params, fixed, both, target),
             state.critic,
             step,
             is_critic=True,
@@ -194,8 +197,9 @@ class FlashSAC(SAC):
     def _update_actor(
         self, state: FlashSACState, batch: Batch, noise_key: Key, key: Key, step: ArrayLike | None
     ) -> FlashSACState:
+        fixed = self.in_inference_mode(state, key)
         actor, metrics = self.minimize(
-            lambda params: self.actor_loss(params, state, batch, noise_key),
+            lambda params: self.actor_loss(params, fixed, batch, noise_key),
             state.actor,
             step,
             name="actor_loss",

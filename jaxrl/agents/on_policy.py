@@ -21,6 +21,9 @@ from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.statistics import running_returns
 from jaxrl.ops.trees import merge_leading_axes, take
 
+# Far from the indices that `split` uses.
+_MINIBATCH_STREAM = 2**31 - 12
+
 
 class OnPolicyAgent(Agent[State]):
     """Shuffles each `[time, env]` rollout into minibatches of `batch_size`, `epochs` times over."""
@@ -42,9 +45,8 @@ class OnPolicyAgent(Agent[State]):
         chex.assert_shape(
             [rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], axes
         )
-        if self.normalize_reward and rollout.running_return is None:
-            returns = running_returns(rollout.reward, has_ended(rollout), self.gamma)
-            rollout = rollout._replace(running_return=returns)
+        if self.normalize_reward:
+            rollout = with_running_return(rollout, self.gamma)
         return state.normalizer.normalize(rollout)
 
     def _shuffle(self, key: Key, axes: tuple[int, ...], length: int = 1) -> jax.Array:
@@ -77,6 +79,14 @@ def has_ended(rollout: Transition) -> jax.Array:
     return rollout.terminated | rollout.truncated | ~rollout.valid
 
 
+def with_running_return(rollout: Transition, gamma: ArrayLike) -> Transition:
+    """The rollout, with returns from its first step on if it has brought none."""
+    if rollout.running_return is not None:
+        return rollout
+    returns = running_returns(rollout.reward, has_ended(rollout), gamma)
+    return rollout._replace(running_return=returns)
+
+
 def rollout_gae(
     rollout: Transition, value: jax.Array, next_value: jax.Array, gamma: ArrayLike, decay: ArrayLike
 ) -> jax.Array:
@@ -102,7 +112,7 @@ def next_values(
 
     Args:
         rollout: `[time, env]`.
-        value: That of its observations.
+        value: The values of its observations.
         value_of: Maps `[batch, ...]` observations to `[batch]` values.
     """
     length, num_envs = rollout.valid.shape
@@ -124,12 +134,10 @@ def next_values(
 
 
 def dropout_keys(params: PyTree, key: Key, count: int) -> Key | None:
-    """One for each minibatch, if the networks may draw any."""
-    return (
-        jax.random.split(jax.random.fold_in(key, 2**31 - 1), count)
-        if any_has_modes(params)
-        else None
-    )
+    """Dropout keys per minibatch, or `None` for networks without modes."""
+    if not any_has_modes(params):
+        return None
+    return jax.random.split(jax.random.fold_in(key, _MINIBATCH_STREAM), count)
 
 
 def without_padding(params: PyTree, obs: PyTree, valid: jax.Array) -> PyTree:

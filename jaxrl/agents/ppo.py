@@ -27,6 +27,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE, or_default
 from jaxrl.networks.mlp import Activation
+from jaxrl.networks.modes import with_acting_outputs
 from jaxrl.networks.recurrent import Sequences
 from jaxrl.ops import replicas
 from jaxrl.ops.distributions import Distribution
@@ -62,8 +63,8 @@ class Minibatch(NamedTuple):
     Attributes:
         obs: Normalised.
         sample: The policy's raw sample, from before any clipping.
-        log_prob: That of the sample, when it was drawn.
-        value: The critic's, from before the update.
+        log_prob: The sample's log-probability when it was drawn.
+        value: The critic's value from before the update.
         target: The lambda-return.
         advantage: Standardised within the minibatch.
         valid: False for the rows whose losses are ignored.
@@ -206,7 +207,7 @@ class PPO(PolicyAndValueAgent[PPOState]):
             if is_first is not None:
                 minibatch = minibatch._replace(sequences=Sequences(length, is_first[index]))
             (actor, critic), metrics = self.minimize(
-                lambda params: agent.total_loss(params, state, minibatch),
+                lambda params: agent.total_loss(self._as_they_acted(params), state, minibatch),
                 (state.actor, state.critic),
                 step,
                 rate_factor=lambda metrics: self._rate_factor(state, metrics),
@@ -287,6 +288,16 @@ class PPO(PolicyAndValueAgent[PPOState]):
         if carry is None:
             carry = self.init_carry(len(jax.tree.leaves(obs)[0]), state.spec)
         return self._values(state, state.see(obs), carry)[0]
+
+    def _as_they_acted(self, params: PyTree) -> PyTree:
+        """The `(actor, critic)` parameters, for outputs that compare with the rollout's.
+
+        Batch statistics and dropout masks would otherwise count as changes of the policy.
+        """
+        actor, critic = params
+        if self.value_clip_range is not None:
+            critic = with_acting_outputs(critic)
+        return with_acting_outputs(actor), critic
 
     def _rate_factor(self, state: PPOState, metrics: Metrics) -> ArrayLike:
         """The rule of rsl_rl (Rudin et al. 2021, arXiv:2109.11978), before a minibatch's step."""

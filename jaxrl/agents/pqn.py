@@ -27,6 +27,7 @@ from jaxrl.core.values import FRACTION, or_default
 from jaxrl.networks.calls import call_network
 from jaxrl.networks.cnn import Vision
 from jaxrl.networks.inputs import without_privileged
+from jaxrl.networks.modes import for_acting
 from jaxrl.ops.distributions import Categorical, masked, pick
 from jaxrl.ops.statistics import masked_losses
 from jaxrl.ops.trees import merge_leading_axes, take
@@ -99,7 +100,7 @@ class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
         explore: bool = True,
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Acts greedily or explores, among the allowed actions. The extras' `value` is max Q."""
-        q_values = self.q_values(state, obs)
+        q_values = self.q_values(for_acting(state, key, explore=explore), obs)
         mask = state.spec.action_mask(obs)
         allowed = masked(q_values, mask)
         extras = {"value": allowed.max(axis=1)}
@@ -113,7 +114,8 @@ class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
     ) -> tuple[PQNState, Metrics]:
         """Learns from one `[time, env]` rollout. Without `step`, it counts the rollouts' steps."""
         rollout = self.prepare(state, batch)
-        target = self.lambda_returns(state, rollout)
+        exploring = for_acting(state, self.replica_key(key), explore=True)
+        target = self.lambda_returns(exploring, rollout)
         rows = merge_leading_axes(QMinibatch(rollout.obs, rollout.action, target, rollout.valid))
         indices = self._shuffle(key, rollout.valid.shape)
 

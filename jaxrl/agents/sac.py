@@ -14,6 +14,7 @@ from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
 from jaxrl.core.values import POSITIVE, or_default
+from jaxrl.networks.modes import for_acting
 from jaxrl.ops.distributions import SquashedGaussian
 
 # The authors' bounds.
@@ -60,7 +61,8 @@ class SAC(ActorCriticAgent[SACState]):
         explore: bool = True,
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Samples the policy, or acts uniformly during the warm-up."""
-        policy = self.policy(state, state.actor.params, state.see(obs))
+        params = for_acting(state.actor.params, key, explore=explore)
+        policy = self.policy(state, params, state.see(obs))
         if not explore:
             return policy.mode(), (), carry
         sample_key, warmup_key = jax.random.split(key)
@@ -75,18 +77,19 @@ class SAC(ActorCriticAgent[SACState]):
         target_key, actor_key = jax.random.split(self.replica_key(key))
         temperature = self.current_temperature(state)
 
-        next_policy = self.policy(state, state.actor.params, batch.next_obs)
+        fixed = self.in_inference_mode(state, key)
+        next_policy = self.policy(state, fixed.actor.params, batch.next_obs)
         next_action, next_log_prob = next_policy.sample_and_log_prob(target_key)
         entropy_bonus = -temperature * next_log_prob
         if self.critic_atoms:
-            target = self.distributional_target(state, batch, next_action, entropy_bonus)
+            target = self.distributional_target(fixed, batch, next_action, entropy_bonus)
         else:
-            next_q = self.apply_critics(state, state.critic_target, batch.next_obs, next_action)
+            next_q = self.apply_critics(state, fixed.critic_target, batch.next_obs, next_action)
             soft_value = losses.clipped_double_q(next_q) + entropy_bonus
             target = losses.td_target(batch.reward, batch.discount, soft_value)
 
         critic, critic_metrics = self.minimize(
-            lambda params: self.critic_loss(params, state, batch, target),
+            lambda params: self.critic_loss(params, fixed, batch, target),
             state.critic,
             step,
             is_critic=True,
@@ -96,8 +99,9 @@ class SAC(ActorCriticAgent[SACState]):
         )
         state = state.replace(critic=critic, updates=state.updates.add(1))
 
+        fixed = self.in_inference_mode(state, key)
         actor, actor_metrics = self.minimize(
-            lambda params: self.actor_loss(params, state, batch, actor_key),
+            lambda params: self.actor_loss(params, fixed, batch, actor_key),
             state.actor,
             step,
             name="actor_loss",

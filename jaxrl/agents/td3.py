@@ -30,23 +30,24 @@ class TD3(DeterministicAgent):
     ) -> tuple[DeterministicState, Metrics]:
         """One gradient step of the critics and, when it is due, of the actor and the targets."""
         batch = self.prepare(state, batch)
+        fixed = self.in_inference_mode(state, key)
 
         # Target policy smoothing.
-        next_action = jnp.tanh(self.apply_actor(state, state.actor_target, batch.next_obs))
+        next_action = jnp.tanh(self.apply_actor(state, fixed.actor_target, batch.next_obs))
         noise = jax.random.normal(self.replica_key(key), next_action.shape, next_action.dtype)
         noise = jnp.clip(self.target_noise * noise, -self.target_noise_clip, self.target_noise_clip)
         next_action = jnp.clip(next_action + noise, -1, 1)
 
         if self.critic_atoms:
-            target = self.distributional_target(state, batch, next_action)
+            target = self.distributional_target(fixed, batch, next_action)
         else:
-            next_q = self.apply_critics(state, state.critic_target, batch.next_obs, next_action)
+            next_q = self.apply_critics(state, fixed.critic_target, batch.next_obs, next_action)
             next_value = losses.clipped_double_q(next_q)
             target = losses.td_target(batch.reward, batch.discount, next_value)
             target = self.clip_target(state, target)
 
         critic, metrics = self.minimize(
-            lambda params: self.critic_loss(params, state, batch, target),
+            lambda params: self.critic_loss(params, fixed, batch, target),
             state.critic,
             step,
             is_critic=True,
@@ -57,8 +58,9 @@ class TD3(DeterministicAgent):
         state = state.replace(critic=critic, updates=state.updates.add(1))
 
         def update_actor_and_targets() -> DeterministicState:
+            fixed = self.in_inference_mode(state, key)
             actor, actor_metrics = self.minimize(
-                lambda params: self.actor_loss(params, state, batch, jax.random.fold_in(key, 1)),
+                lambda params: self.actor_loss(params, fixed, batch, jax.random.fold_in(key, 1)),
                 state.actor,
                 step,
                 name="actor_loss",

@@ -12,8 +12,9 @@ from jaxrl._platform.keys import key_for
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import Key, PyTree
 from jaxrl.networks import modes
-from jaxrl.networks.modes import COLLECTIONS, Training
-from jaxrl.ops.trees import named_floats, named_leaves, type_change
+from jaxrl.networks.flags import TRAINING
+from jaxrl.networks.modes import COLLECTIONS, Marked
+from jaxrl.ops.trees import named_leaves, type_change
 
 
 def as_linen(role: str, given: Any) -> Any:
@@ -29,7 +30,7 @@ def as_linen(role: str, given: Any) -> Any:
 
 
 def name_of(given: Any) -> str:
-    """That of a function or an object's class, as the user wrote it."""
+    """The name of a function or of an object's class, as the user wrote it."""
     return getattr(given, "given_name", getattr(given, "__name__", type(given).__name__))
 
 
@@ -43,8 +44,8 @@ def init_network(
 ) -> PyTree:
     """A module's parameters, for `call_network` and `Agent.init_learner`.
 
-    Those of a module with BatchNorm, dropout or a `train` argument have the further entry
-    `flax_collections`, which holds its statistics. Optimisers do not see it.
+    With BatchNorm, dropout or a `train` argument, the parameters have the further entry
+    `flax_collections`, which holds the statistics. Optimisers do not see it.
 
     Args:
         module: From `Agent.make_network`, or any Linen module.
@@ -58,10 +59,9 @@ def init_network(
     collections = dict(variables)
     if "params" not in collections:
         raise InputError(f"{name} has no parameters to train")
-    params = collections.pop("params")
+    params = jax.tree.map(_as_array, collections.pop("params"))
     if has_modes or collections:
-        params = {**params, COLLECTIONS: collections}
-        _check_collections(name, module, params, inputs)
+        params = {**params, COLLECTIONS: _carried(name, module, params, collections, inputs)}
     try:
         output = jax.eval_shape(lambda *given: apply_network(module, *given), params, *inputs)
     except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
@@ -81,8 +81,8 @@ def init_network(
 def call_network(module: nn.Module, params: PyTree, *inputs: PyTree) -> jax.Array:
     """A module's output as `[batch, size]` in float32, whatever it computes in.
 
-    It runs in training mode on the `params` that `Agent.minimize` hands to a loss, and in
-    inference mode on any others, such as a target network's.
+    It runs in training mode on the `params` that `Agent.minimize` hands to a loss, in inference
+    mode on those from `Agent.in_inference_mode`, and deterministically on any others.
     """
     output: jax.Array = apply_network(module, params, *inputs)
     if not hasattr(output, "shape"):
@@ -95,28 +95,40 @@ def apply_network(module: nn.Module, params: PyTree, *inputs: PyTree) -> Any:
     if not modes.has_modes(params):
         return module.apply({"params": params}, *inputs)
     held = params[COLLECTIONS]
-    weights = modes.weights(params)
-    if not isinstance(held, Training):
-        return modes.infer(module, {"params": weights, **held}, *inputs)
+    if not isinstance(held, Marked):
+        return modes.apply(module, params, *inputs)[0]
     try:
-        output, moved = modes.train(
-            module, {"params": weights, **held.collections}, held.key, *inputs
-        )
+        output, moved = modes.apply(module, params, *inputs)
     except flax.errors.InvalidRngError:
         raise InputError("a network with dropout needs minimize(..., key=key)") from None
     return held.report(output, moved)
 
 
-def _check_collections(name: str, module: nn.Module, params: PyTree, inputs: PyTree) -> None:
-    """Statistics are averaged, over devices and into target networks, and carried by loops."""
-    collections = params[COLLECTIONS]
-    if others := named_leaves(collections).keys() - named_floats(collections).keys():
-        raise InputError(f"{name} has the variable {min(others)}, which must hold floats")
+def _as_array(value: Any) -> jax.Array:
+    """An array with a dtype of its own, which a Python number lacks."""
+    return jnp.asarray(value, jnp.result_type(value))
 
-    def moved(params: PyTree, inputs: PyTree) -> PyTree:
-        variables = {"params": modes.weights(params), **params[COLLECTIONS]}
-        return modes.train(module, variables, jax.random.key(0), *inputs)[1]
+
+def _carried(
+    name: str, module: nn.Module, params: PyTree, collections: PyTree, inputs: PyTree
+) -> PyTree:
+    """The collections as arrays that keep their types in training, so that loops can carry them."""
+    for path, value in named_leaves(collections).items():
+        if isinstance(value, str) or jnp.issubdtype(jnp.result_type(value), jax.dtypes.extended):
+            raise InputError(f"{name} has the variable {path}, which must hold numbers")
+
+    def train(params: PyTree, collections: PyTree, inputs: PyTree) -> PyTree:
+        marked = Marked(collections, TRAINING, jax.random.key(0))
+        return modes.apply(module, {**params, COLLECTIONS: marked}, *inputs)[1]
+
+    def settle(value: jax.Array, after: jax.ShapeDtypeStruct) -> jax.Array:
+        """A Python number takes the shape and dtype that training gives it."""
+        return jnp.full(after.shape, value, after.dtype) if value.weak_type else value
 
     before = jax.tree.map(jnp.asarray, collections)
-    if change := type_change("variables", before, jax.eval_shape(moved, params, inputs)):
+    after = jax.eval_shape(train, params, before, inputs)
+    if named_leaves(before).keys() == named_leaves(after).keys():
+        before = jax.tree.map(settle, before, after)
+    if change := type_change("variables", before, after):
         raise InputError(f"{name} {change} at every call, as `sow` does; remove that")
+    return before

@@ -1,5 +1,6 @@
 """NNX modules in the form of Linen's, which is all that the agents know."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -12,8 +13,9 @@ from flax import nnx
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import Key, PyTree
-from jaxrl.networks.modes import COLLECTIONS, FLAGS
-from jaxrl.ops import replicas
+from jaxrl.networks import flags
+from jaxrl.networks.flags import FLAGS, Mode
+from jaxrl.networks.modes import COLLECTIONS
 from jaxrl.ops.tracing import used_inputs
 
 _STATISTICS = "batch_stats"
@@ -56,20 +58,26 @@ class FromNNX(nn.Module):
 
     @property
     def given_name(self) -> str:
-        """That of the user's class or function."""
+        """The name of the user's class or function."""
         return getattr(self.source.given, "__name__", type(self.source.given).__name__)
 
     @nn.compact
-    def __call__(self, *inputs: PyTree, train: bool = False) -> Any:
+    def __call__(self, *inputs: PyTree) -> Any:
         if self.is_initializing():
             for place, array in self._initial_arrays().items():
                 self.put_variable(*place, array)
         arrays: Arrays = {place: self.get_variable(*place) for place in _arrays(self.source.module)}
 
+        caller = flags.current_caller()
+
         def run(draw: Callable[[], Key]) -> tuple[Any, Arrays]:
             module = _with_arrays(self.source.module, arrays)
-            arguments = _set_mode(module, draw, training=train)
-            return module(*inputs, **arguments), _arrays(module)
+            _reseed(module, draw)
+            takes_rngs = "rngs" in inspect.signature(module.__call__).parameters
+            arguments = {"rngs": nnx.Rngs(draw())} if takes_rngs else {}
+            _intercept(module, caller)
+            with flags.as_outermost():
+                return module(*inputs, **arguments), _arrays(module)
 
         key = jax.random.key(0)
         if self.is_initializing() and used_inputs(lambda key: run(lambda: key)[0], key)[0]:
@@ -77,7 +85,7 @@ class FromNNX(nn.Module):
                 f"{self.given_name} draws random numbers while acting; give its __call__ an "
                 "argument `train`, and do so only where that is true"
             )
-        if not train:
+        if caller.mode == flags.DETERMINISTIC:
             return run(lambda: key)[0]
         output, moved = run(lambda: self.make_rng("dropout"))
         for collection, name in arrays:
@@ -87,7 +95,7 @@ class FromNNX(nn.Module):
 
     @nn.nowrap
     def initialize_carry(self, key: Key, input_shape: tuple[int, ...]) -> PyTree:
-        """That of a recurrent cell."""
+        """The initial carry of a recurrent cell."""
         cell = self.source.module
         if not hasattr(cell, "initialize_carry"):
             raise InputError(
@@ -97,13 +105,17 @@ class FromNNX(nn.Module):
 
     @nn.nowrap
     def to_nnx(self, params: PyTree) -> Any:
-        """The NNX module with these parameters and statistics, in inference mode."""
-        if COLLECTIONS not in params:
+        """The NNX module with these parameters and statistics, and attributes for inference."""
+        held = {"params": params, **params.get(COLLECTIONS, {})}
+        places = _arrays(self.source.module)
+        if any(name not in held.get(collection, ()) for collection, name in places):
             raise InputError(f"to_nnx takes one network's parameters, such as one of {[*params]}")
-        held = {"params": params, **params[COLLECTIONS]}
-        arrays = {(x, name): jnp.asarray(held[x][name]) for x, name in _arrays(self.source.module)}
+        arrays = {(x, name): jnp.asarray(held[x][name]) for x, name in places}
         module = _with_arrays(self.source.module, arrays)
-        _set_mode(module, lambda: jax.random.key(0), training=False)
+        _reseed(module, lambda: jax.random.key(0))
+        for part in _parts(module):
+            for name in FLAGS.keys() & vars(part).keys():
+                setattr(part, name, not FLAGS[name])
         return module
 
     def _initial_arrays(self) -> Arrays:
@@ -163,17 +175,86 @@ def _with_arrays(module: nnx.Module, arrays: Arrays) -> Any:
     return nnx.merge(structure, nnx.map_state(replace, state), copy=True)
 
 
-def _set_mode(module: Any, draw: Callable[[], Key], *, training: bool) -> dict[str, Any]:
-    """Sets all flags and random keys, and returns those that `__call__` takes as arguments."""
-    flags: dict[str, Any] = {name: value == training for name, value in FLAGS.items()}
+def _parts(module: nnx.Module) -> list[Any]:
+    """A module and all the modules in it."""
+    return [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]
+
+
+def _reseed(module: nnx.Module, draw: Callable[[], Key]) -> None:
     for _, node in nnx.iter_graph(module):
-        if isinstance(node, nnx.Module):
-            for name in flags.keys() & vars(node).keys():
-                setattr(node, name, flags[name])
-        if isinstance(node, nnx.BatchNorm) and training and replicas.count() > 1:
-            node.axis_name = replicas.REPLICA_AXIS
         if isinstance(node, nnx.RngKey):
             node.set_value(jax.random.split(draw(), node.shape))
-    parameters = inspect.signature(module.__call__).parameters
-    arguments = {name: value for name, value in flags.items() if name in parameters}
-    return arguments | ({"rngs": nnx.Rngs(draw())} if "rngs" in parameters else {})
+
+
+def _intercept(module: nnx.Module, caller: flags.Caller) -> None:
+    """Routes a copy's calls through `call_with_flags`. NNX has no hook, so it takes subclasses."""
+    for part in _parts(module):
+        if isinstance(part, nnx.BatchNorm):
+            flags.pool_over_replicas(part)
+        kind: type = type(part)
+        methods = _methods(kind).values()
+        names = [name for method in methods for name in inspect.signature(method).parameters]
+        found = FLAGS.keys() & {*names, *vars(part)}
+        caller.found.update(found)
+        # The outermost module also marks where the network begins.
+        if found or part is module:
+            object.__setattr__(part, "__class__", _intercepted_class(kind, caller.mode))
+
+
+@functools.cache
+def _methods(kind: type) -> dict[str, Callable[..., Any]]:
+    """A class's `__call__`, and the other methods that the user has written."""
+    members = {name: inspect.getattr_static(kind, name) for name in dir(kind)}
+    functions = {name: x for name, x in members.items() if _is_method(x)}
+    return {
+        name: function
+        for name, function in functions.items()
+        if name == "__call__" or not (name.startswith("__") or _is_from_flax(function))
+    }
+
+
+def _is_method(member: Any) -> bool:
+    """Whether a class's member binds `self`, as functions and those under `nnx.jit` do."""
+    return callable(member) and hasattr(member, "__get__") and not isinstance(member, staticmethod)
+
+
+def _is_from_flax(function: Callable[..., Any]) -> bool:
+    return function.__module__.startswith("flax.")
+
+
+@functools.cache
+def _intercepted_class(kind: Any, mode: Mode) -> type:
+    """One subclass for each mode, since `nnx.jit` tells its programs apart by the class."""
+
+    def intercept(function: Any) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def intercepted(self: nnx.Module, *args: Any, **kwargs: Any) -> Any:
+            attributes = {
+                name: value if _is_set(kind, name, value) else None
+                for name, value in flags.flag_attributes(self).items()
+            }
+            parameters = dict(list(inspect.signature(function).parameters.items())[1:])
+            method = function.__get__(self, type(self))
+            return flags.call_with_flags(self, method, args, kwargs, parameters, attributes)
+
+        return intercepted
+
+    methods = {name: intercept(function) for name, function in _methods(kind).items()}
+    is_pytree = kind._pytree__is_pytree  # noqa: SLF001
+    return type(kind.__name__, (kind,), methods, pytree=is_pytree)
+
+
+def _is_set(kind: Any, name: str, value: Any) -> bool:
+    """Whether the user's code has set an attribute: to inference, against the default.
+
+    NNX's layers start in training mode, so that value says nothing.
+    """
+    parameter = inspect.signature(kind.__init__).parameters.get(name)
+    if value is None or value == FLAGS[name]:
+        return False
+    if parameter is not None and parameter.default is not parameter.empty:
+        return value is not parameter.default
+    if flags.current_caller().is_outermost:
+        return False
+    # Without a parameter, `self.training = False` is a starting value, and True is from `eval()`.
+    return parameter is not None or bool(value)

@@ -1,13 +1,14 @@
-"""Training and inference mode, for networks with BatchNorm, dropout or other mutable variables.
+"""The modes of networks with BatchNorm, dropout or other mutable variables.
 
 Such a network's parameters are a dict with the further entry `COLLECTIONS`, so its statistics go
-wherever its parameters do: into targets, checkpoints and exports. Within `grad`, that entry is a
-`Training`. Other networks have no such entry, and nothing here adds to their programs.
+wherever its parameters do: into targets, checkpoints and exports. It runs deterministically, unless
+that entry is `Marked` with another mode. Other networks have no such entry, and nothing here adds
+to their programs.
 """
 
-import inspect
+import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
@@ -18,40 +19,42 @@ from jax.flatten_util import ravel_pytree
 from jaxrl._platform.keys import key_for
 from jaxrl._platform.transposes import varying_as
 from jaxrl.core.types import Key, Metrics, PyTree
+from jaxrl.networks.flags import DETERMINISTIC, EXPLORING, TRAINING, Mode, running_in
 from jaxrl.ops import replicas
 
 COLLECTIONS = "flax_collections"
-# The names under which modules take their mode, with the value that means training.
-FLAGS = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
+# Far from the indices that `split` uses, since `act` draws its own noise from the same key.
+_EXPLORING_STREAM = 2**31 - 11
+
+Tree = TypeVar("Tree")
 
 
-class Training(struct.PyTreeNode):
-    """A network's mutable collections while it trains.
+class Marked(struct.PyTreeNode):
+    """A network's mutable collections, with the mode that its calls run in.
 
     A loss returns no statistics, and may call its network under `vmap` or `scan`. So they leave it
     as a cotangent, as Flax's float8 scales do.
 
     Attributes:
-        collections: Their values before the gradient step.
+        collections: The values that every call starts from.
+        mode: Static.
         key: Draws the dropout.
         receiver: Zeros, whose gradient is the sum of all calls' changes, then the number of calls.
+            Without it, the changes are dropped.
+        has_acting_outputs: Static. Outputs are deterministic, and only gradients follow the mode.
     """
 
     collections: dict[str, PyTree]
+    mode: Mode = struct.field(pytree_node=False, default=DETERMINISTIC)
     key: Key | None = None
     receiver: jax.Array | None = None
+    has_acting_outputs: bool = struct.field(pytree_node=False, default=False)
 
     def report(self, output: PyTree, moved: dict[str, PyTree]) -> PyTree:
         """The `output` of a call that has left the collections at `moved`."""
         if self.receiver is None or not self.collections:
             return output
-        change = ravel_pytree(moved)[0] - ravel_pytree(self.collections)[0]
+        change, _ = ravel_pytree(jax.tree.map(_change, self.collections, moved))
         counted = varying_as(jnp.append(change, 1).astype(jnp.float32), self.receiver)
         return _with_cotangent(output, self.receiver, jax.lax.stop_gradient(counted))
 
@@ -68,7 +71,11 @@ def any_has_modes(params: PyTree) -> bool:
 
 def weights(params: PyTree) -> PyTree:
     """What an optimiser changes: the parameters of all networks, without their collections."""
-    return _map_networks(lambda node: {x: node[x] for x in node if x != COLLECTIONS}, params)
+
+    def strip(node: Any) -> Any:
+        return {x: node[x] for x in node if x != COLLECTIONS} if has_modes(node) else node
+
+    return jax.tree.map(strip, params, is_leaf=has_modes)
 
 
 def with_weights(params: PyTree, new: PyTree) -> PyTree:
@@ -80,9 +87,26 @@ def with_weights(params: PyTree, new: PyTree) -> PyTree:
     return jax.tree.map(merge, params, new, is_leaf=has_modes)
 
 
-def in_training_mode(params: PyTree, key: Key | None = None) -> PyTree:
-    """For calls on batch statistics that leave the running ones alone."""
-    return _map_networks(lambda x: x | {COLLECTIONS: Training(x[COLLECTIONS], key)}, params)
+def in_mode(mode: Mode, tree: Tree, key: Key | None = None) -> Tree:
+    """Marks the networks in a pytree, each with a key of its own. Their statistics do not move."""
+
+    def mark(index: int, entry: PyTree) -> Marked:
+        collections = entry.collections if isinstance(entry, Marked) else entry
+        return Marked(collections, mode, None if key is None else jax.random.fold_in(key, index))
+
+    return _map_entries(mark, tree)
+
+
+def for_acting(tree: Tree, key: Key, *, explore: bool) -> Tree:
+    """Marks the networks in a pytree for `act`, where only exploring keeps explicit dropout."""
+    if not (explore and any_has_modes(tree)):
+        return tree
+    return in_mode(EXPLORING, tree, jax.random.fold_in(key, _EXPLORING_STREAM))
+
+
+def with_acting_outputs(params: Tree) -> Tree:
+    """Within a loss: networks that give their deterministic outputs, with training's gradients."""
+    return _map_entries(lambda _, entry: entry.replace(has_acting_outputs=True), params)
 
 
 def grad(
@@ -95,102 +119,87 @@ def grad(
     """
     if not any_has_modes(params):
         return *replicas.grad(loss, params), params
-    nodes, structure = jax.tree.flatten(params, has_modes)
-    held = {index: node[COLLECTIONS] for index, node in enumerate(nodes) if has_modes(node)}
-    flat = {index: ravel_pytree(collections) for index, collections in held.items()}
-
-    def with_entries(entries: dict[int, Any]) -> PyTree:
-        changed = [x | {COLLECTIONS: entries[i]} if i in held else x for i, x in enumerate(nodes)]
-        return jax.tree.unflatten(structure, changed)
+    nodes = enumerate(jax.tree.leaves(params, has_modes))
+    held = {index: node[COLLECTIONS] for index, node in nodes if has_modes(node)}
+    flat = {index: ravel_pytree(jax.tree.map(_change, x, x)) for index, x in held.items()}
 
     def training_loss(inputs: tuple[PyTree, dict[int, jax.Array]]) -> Any:
         trained, receivers = inputs
-        entries = {
-            index: Training(held[index], None if key is None else jax.random.fold_in(key, index), x)
-            for index, x in receivers.items()
-        }
-        return loss(with_weights(with_entries(entries), trained))
+        marked = in_mode(TRAINING, with_weights(params, trained), key)
+        return loss(_map_entries(lambda index, x: x.replace(receiver=receivers[index]), marked))
 
-    receivers = {i: jnp.zeros(len(values) + 1, jnp.float32) for i, (values, _) in flat.items()}
+    receivers = {i: jnp.zeros(len(zeros) + 1, jnp.float32) for i, (zeros, _) in flat.items()}
     (gradients, sums), metrics = replicas.grad(training_loss, (weights(params), receivers))
-    moved = {}
-    for index, (values, unravel) in flat.items():
-        change = sums[index][:-1] / jnp.maximum(sums[index][-1], 1)
-        moved[index] = unravel(values + change.astype(values.dtype))
-    return gradients, metrics, with_entries(moved)
+
+    def move(index: int, collections: PyTree) -> PyTree:
+        _, unravel = flat[index]
+        mean = sums[index][:-1] / jnp.maximum(sums[index][-1], 1)
+        return jax.tree.map(_changed_by, collections, unravel(mean))
+
+    return gradients, metrics, _map_entries(move, params)
 
 
 def init(module: nn.Module, key: Key, *inputs: PyTree) -> tuple[PyTree, bool]:
     """A module's variables, and whether it or any part of it has a flag for its mode."""
-    mode = _Mode(training=False)
-    with nn.intercept_methods(mode):
-        variables = mode.given_to(module).init(key, *inputs)
-    return variables, mode.is_used
+    # A new name makes `nn.jit` trace its part again, so that the flags in it are found.
+    mutable = nn.DenyList(("intermediates", uuid.uuid4().hex))
+    with running_in(DETERMINISTIC) as flags:
+        variables = module.init(key, *inputs, mutable=mutable)
+    return variables, bool(flags)
 
 
-def infer(module: nn.Module, variables: PyTree, *inputs: PyTree) -> Any:
-    """The output in inference mode."""
-    mode = _Mode(training=False)
-    with nn.intercept_methods(mode):
-        return mode.given_to(module).apply(variables, *inputs)
+def apply(module: nn.Module, params: PyTree, *inputs: PyTree) -> tuple[Any, PyTree]:
+    """The output in the mode that `params` are marked with, and the collections after the call."""
+    held = params[COLLECTIONS]
+    collections = held.collections if isinstance(held, Marked) else held
+    variables = {"params": weights(params), **collections}
 
+    def deterministic() -> Any:
+        with running_in(DETERMINISTIC):
+            return module.apply(variables, *inputs)
 
-def train(module: nn.Module, variables: PyTree, key: Key | None, *inputs: PyTree) -> Any:
-    """The output in training mode, and the collections after it."""
-    mode = _Mode(training=True)
+    if not isinstance(held, Marked):
+        return deterministic(), collections
     # Flax falls back on this stream, whichever a layer asks for.
-    rngs = None if key is None else {"params": key_for(module, key)}
-    mutable = [name for name in variables if name != "params"]
-    with nn.intercept_methods(mode):
-        return mode.given_to(module).apply(variables, *inputs, rngs=rngs, mutable=mutable)
+    rngs = None if held.key is None else {"params": key_for(module, held.key)}
+    # `nn.jit` keeps a trace for each list of mutable names, and must not reuse another mode's.
+    mutable = [*collections, f"jaxrl_{held.mode.name}"]
+    with running_in(held.mode):
+        output, moved = module.apply(variables, *inputs, rngs=rngs, mutable=mutable)
+    if held.has_acting_outputs:
+        output = jax.tree.map(_straight_through, deterministic(), output)
+    return output, moved
 
 
-class _Mode:
-    """Sets the flags of every module that is called, since an `nn.Sequential` passes none on.
-
-    A part that its caller has put in inference mode stays so. BatchNorm pools over the replicas.
-    """
-
-    def __init__(self, *, training: bool) -> None:
-        self._flags = {name: value == training for name, value in FLAGS.items()}
-        self.is_used = False
-
-    def given_to(self, module: nn.Module) -> nn.Module:
-        """The outermost module has no caller, so its attributes always follow the mode."""
-        fields: dict[str, Any] = {
-            name: value
-            for name, value in self._flags.items()
-            if name in module.__dataclass_fields__
-        }
-        return module.clone(**fields) if fields else module
-
-    def __call__(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        module = context.module
-        if module.scope is None or context.method_name not in ("setup", "__call__"):
-            return method(*args, **kwargs)
-        # A bound module is a copy that lasts for this call.
-        attributes = vars(module)
-        if isinstance(module, nn.BatchNorm) and replicas.count() > 1:
-            attributes["axis_name"] = replicas.REPLICA_AXIS
-        signature = inspect.signature(type(module).__call__ if callable(module) else lambda: None)
-        is_call = context.method_name == "__call__"
-        call = signature.bind_partial(module, *args, **kwargs) if is_call else None
-        for name, wanted in self._flags.items():
-            field = module.__dataclass_fields__.get(name)
-            is_argument = name in signature.parameters
-            self.is_used |= is_argument or field is not None
-            if field is not None and not (is_argument and attributes[name] is None):
-                if attributes[name] == field.default or attributes[name] == FLAGS[name]:
-                    attributes[name] = wanted
-            elif (
-                is_argument and call is not None and call.arguments.get(name) in (None, FLAGS[name])
-            ):
-                call.arguments[name] = wanted
-        return method(*args, **kwargs) if call is None else method(*call.args[1:], **call.kwargs)
+def _straight_through(value: jax.Array, other: jax.Array) -> jax.Array:
+    """The `value`, with the gradient of the `other`."""
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        return value
+    # A masked logit may be infinite.
+    zeros = jnp.where(jnp.isfinite(other), other - jax.lax.stop_gradient(other), 0)
+    return jax.lax.stop_gradient(value) + zeros
 
 
-def _map_networks(function: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: function(x) if has_modes(x) else x, params, is_leaf=has_modes)
+def _map_entries(function: Callable[[int, Any], Any], tree: Tree) -> Tree:
+    """Maps each network's place in the pytree and its entry `COLLECTIONS` to a new entry."""
+    nodes, structure = jax.tree.flatten(tree, has_modes)
+    for index, node in enumerate(nodes):
+        if has_modes(node):
+            nodes[index] = node | {COLLECTIONS: function(index, node[COLLECTIONS])}
+    mapped: Tree = jax.tree.unflatten(structure, nodes)
+    return mapped
+
+
+def _change(old: jax.Array, new: jax.Array) -> jax.Array:
+    """The difference in float32. Integers subtract first, so that a large counter stays exact."""
+    dtype = old.dtype if jnp.issubdtype(old.dtype, jnp.floating) else jnp.int32
+    return (jnp.asarray(new, dtype) - jnp.asarray(old, dtype)).astype(jnp.float32)
+
+
+def _changed_by(old: jax.Array, change: jax.Array) -> jax.Array:
+    if jnp.issubdtype(old.dtype, jnp.floating):
+        return old + change.astype(old.dtype)
+    return (old + jnp.round(change).astype(jnp.int32)).astype(old.dtype)
 
 
 @jax.custom_vjp

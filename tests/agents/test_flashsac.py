@@ -12,7 +12,8 @@ import scipy.stats
 import jaxrl
 from jaxrl.agents.exploration import held_noise, initial_held_noise
 from jaxrl.agents.normalizer import ReturnScale
-from jaxrl.networks.modes import COLLECTIONS, in_training_mode, weights
+from jaxrl.networks.flags import TRAINING
+from jaxrl.networks.modes import COLLECTIONS, in_mode, weights
 from jaxrl.networks.residual import project
 from tests.agents.test_sac import SPEC, Constant
 from tests.probes import KEY, UNIT, flat, small
@@ -134,7 +135,7 @@ def test_the_networks_are_the_papers_and_stay_projected():
         x = x + np.maximum(norm(wide @ params[f"down_{block}"], 2 + 2 * block), 0)
     x = x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-6) * params["RMSNorm_0"]["scale"]
     expected = x @ params["Dense_0"]["kernel"] + params["Dense_0"]["bias"]
-    apply = jax.jit(lambda params: agent.apply_actor(state, in_training_mode(params), obs))
+    apply = jax.jit(lambda params: agent.apply_actor(state, in_mode(TRAINING, params), obs))
     np.testing.assert_allclose(apply(state.actor.params), expected, atol=1e-4)
 
 

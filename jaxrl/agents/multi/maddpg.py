@@ -26,6 +26,7 @@ from jaxrl.core.values import NON_NEGATIVE, POSITIVE, or_default
 from jaxrl.losses import polyak, td_target
 from jaxrl.networks.inputs import Inputs, inputs_of
 from jaxrl.networks.joint import JointNetwork
+from jaxrl.networks.modes import for_acting
 
 
 def actor_loss(
@@ -123,7 +124,8 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
         """Explores by drawing choices from their softmax, and by adding noise to other actions."""
         actors = {name: team.actor.params for name, team in state.teams.items()}
         choice_key, noise_key = jax.random.split(key)
-        action = self._policy(state.spec, actors, state.see(obs), choice_key if explore else None)
+        in_mode = functools.partial(for_acting, explore=explore)
+        action = self._policy(state.spec, actors, state.see(obs), choice_key, in_mode, draw=explore)
         carry = dict(carry)
         for index, name in enumerate(sorted(carry) if explore else ()):
             key = jax.random.fold_in(noise_key, index)
@@ -143,9 +145,13 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
         actors = {name: team.actor.params for name, team in state.teams.items()}
         targets = {name: team.actor_target for name, team in state.teams.items()}
         taken = partners = encode(spec, batch.action, acts)
-        following = encode(spec, self._policy(spec, targets, batch.next_obs), goes_on)
+        key = self.replica_key(key)
+        next_key, partner_key, target_key, critic_key = jax.random.split(key, 4)
+        fixed = self.in_inference_mode
+        next_action = self._policy(spec, targets, batch.next_obs, next_key, fixed)
+        following = encode(spec, next_action, goes_on)
         if self.partner_actions == "policy":
-            partners = encode(spec, self._policy(spec, actors, batch.obs), acts)
+            partners = encode(spec, self._policy(spec, actors, batch.obs, partner_key, fixed), acts)
 
         def learn(
             networks: TeamNetworks, own: TeamState, seats: jax.Array
@@ -153,7 +159,8 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
             team = networks.team
 
             def fit(params: PyTree, member: jax.Array) -> tuple[jax.Array, Metrics]:
-                next_value = networks.q_value(own.critic_target, batch.next_obs, following, member)
+                critic_target = fixed(own.critic_target, team.key_of(target_key, member))
+                next_value = networks.q_value(critic_target, batch.next_obs, following, member)
                 discount = jnp.where(team.column(goes_on, member), batch.discount, 0.0)
                 target = td_target(team.column(batch.reward, member), discount, next_value)
                 q_value = networks.q_value(params, batch.obs, taken, member)
@@ -166,7 +173,8 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
                 outputs = networks.outputs(params, batch.obs, member)
                 mask, own_key = networks.mask(batch.obs, member), team.key_of(key, member)
                 action = team.actions.relaxed(outputs, mask, own_key, self.gumbel_temperature)
-                q_value = networks.q_value(critic.params, batch.obs, partners, member, action)
+                q_params = fixed(critic.params, team.key_of(critic_key, member))
+                q_value = networks.q_value(q_params, batch.obs, partners, member, action)
                 counts = team.column(acts, member)
                 loss = actor_loss(q_value, outputs, self.logit_penalty, counts)
                 return loss, {"actor_loss": loss}
@@ -186,7 +194,6 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
             )
             return TeamState(actor, critic, *moved), of_critic | of_actor
 
-        key = self.replica_key(key)
         teams = {}
         metrics: Metrics = {}
         td_errors = []
@@ -217,16 +224,25 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
         return spec.unstack(by_group(teams, values))
 
     def _policy(
-        self, spec: MultiAgentSpec, actors: PyTree, obs: PyTree, key: Key | None = None
+        self,
+        spec: MultiAgentSpec,
+        actors: PyTree,
+        obs: PyTree,
+        key: Key,
+        in_mode: Callable[[PyTree, Key], PyTree],
+        *,
+        draw: bool = False,
     ) -> dict[str, jax.Array]:
-        """All agents' actions. With a key, choices are drawn."""
+        """All agents' actions, from actors that `in_mode` marks. With `draw`, choices are drawn."""
 
         def act(team: Team, params: PyTree, member: jax.Array) -> jax.Array:
             networks = self._networks(team)
-            outputs, mask = networks.outputs(params, obs, member), networks.mask(obs, member)
-            if key is None or not team.actions.are_choices:
-                return team.actions.mode(outputs, mask)
-            return team.actions.drawn(outputs, mask, team.key_of(key, member))
+            own_key = team.key_of(key, member)
+            outputs = networks.outputs(in_mode(params, own_key), obs, member)
+            mask = networks.mask(obs, member)
+            if draw and team.actions.are_choices:
+                return team.actions.drawn(outputs, mask, own_key)
+            return team.actions.mode(outputs, mask)
 
         teams = self._teams(spec)
         by_team = {
