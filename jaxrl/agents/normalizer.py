@@ -30,10 +30,13 @@ class Normalizer(struct.PyTreeNode):
     A part whose moments are `None` is off, and passes its input through. `obs` is laid out as an
     observation is; choices, masks and images of bytes have no moments. Achieved and desired goals
     are pooled, so that equal goals stay equal, and relabelled ones are within the statistics.
+
+    `passes_rewards` is set while add-ons update, whose rewards were scaled before they got them.
     """
 
     obs: PyTree
     returns: RunningMoments | None
+    passes_rewards: bool = struct.field(pytree_node=False, default=False, kw_only=True)
 
     @classmethod
     def create(cls, spec: EnvSpec, *, obs: bool, reward: bool) -> Self:
@@ -86,17 +89,24 @@ class Normalizer(struct.PyTreeNode):
         """Scales rewards of any shape."""
         if self.returns is None:
             return reward
-        return jnp.clip(reward / self.returns.std, -REWARD_CLIP, REWARD_CLIP)
+        # Until a sparse reward is found, all returns are 0 and give no scale.
+        has_scale = (self.returns.variance > 0) | (self.returns.mean != 0)
+        scale = jnp.where(has_scale, self.returns.std, 1.0)
+        return jnp.clip(reward / scale, -REWARD_CLIP, REWARD_CLIP)
 
     def normalize(self, data: Experience) -> Experience:
         """Normalises the observations and rewards of a batch or a rollout."""
         return data._replace(
             obs=self.normalize_obs(data.obs),
             next_obs=self.normalize_obs(data.next_obs),
-            reward=self.scaled_for(data).normalize_reward(data.reward),
+            reward=data.reward if self.passes_rewards else self.scaled_rewards(data),
         )
 
-    def scaled_for(self, data: Batch | Transition) -> Self:
+    def scaled_rewards(self, data: Batch | Transition) -> jax.Array:
+        """The normalised rewards of a batch or a rollout."""
+        return self._with_scale_for(data).normalize_reward(data.reward)
+
+    def _with_scale_for(self, data: Batch | Transition) -> Self:
         """With a rollout's own returns taken in, as long as those before it give no scale.
 
         A rollout is observed only after its update. So the first, and the first to find a sparse

@@ -6,7 +6,9 @@ import typing
 from typing import Any, ClassVar
 
 from jaxrl.agents.base import Agent, AnyAgent, require_agent
+from jaxrl.agents.on_policy import with_running_return
 from jaxrl.core.errors import InputError
+from jaxrl.core.types import Key, Metrics, PyTree, Transition
 
 
 class AddOn(Agent[Any]):
@@ -14,7 +16,8 @@ class AddOn(Agent[Any]):
 
     An add-on declares settings as an agent does, overrides any of an agent's public methods, and
     reaches the agent's own through `super()`. Its arrays go in the state's `add_ons`, by
-    `state.with_add_on(name, part)`.
+    `state.with_add_on(name, part)`. With `normalize_reward`, its `update` gets scaled rewards, and
+    the agent learns from what it passes on as it is.
 
     Attributes:
         name: What follows the `+` in the algorithm's name.
@@ -59,6 +62,33 @@ class AddOn(Agent[Any]):
         # A joined class has no name to be imported by.
         return _unpickle, (*self.parts, self.as_dict())
 
+    def _reward_metrics(self, batch: PyTree) -> Metrics:
+        """Metrics of the raw rewards, which an add-on's `update` may not see."""
+        return {}
+
+
+class _ScaledRewards(AddOn):
+    """Lies around all add-ons, and applies `normalize_reward` before they change the rewards.
+
+    The scale is of the environment's returns. On a sparse task it is tiny, and would blow every
+    bonus up to the clip.
+    """
+
+    def update(self, state: Any, batch: PyTree, key: Key, **how: Any) -> tuple[Any, Metrics]:
+        of_rewards = self._reward_metrics(batch)
+        normalizer = state.normalizer
+        if self.normalize_reward and not normalizer.passes_rewards:
+            if isinstance(batch, Transition):
+                batch = with_running_return(batch, self.gamma)
+            batch = batch._replace(reward=normalizer.scaled_rewards(batch))
+            state = _passing_rewards(state, True)
+        state, metrics = super().update(state, batch, key, **how)
+        return _passing_rewards(state, normalizer.passes_rewards), metrics | of_rewards
+
+
+def _passing_rewards(state: Any, passes: bool) -> Any:
+    return state.replace(normalizer=state.normalizer.replace(passes_rewards=passes))
+
 
 def parts_of(agent: Agent[Any]) -> tuple[type[Agent[Any]], tuple[type[AddOn], ...]]:
     """The class that an agent had before any add-on, and its add-ons."""
@@ -80,7 +110,7 @@ def _joined_class(base: type[Agent[Any]], add_ons: tuple[type[AddOn], ...]) -> A
         "network_settings": (*base.network_settings, *added),
     }
     name = "+".join(part.__name__ for part in (base, *add_ons))
-    return type(name, (*reversed(add_ons), base), namespace)
+    return type(name, (_ScaledRewards, *reversed(add_ons), base), namespace)
 
 
 def _unpickle(

@@ -121,15 +121,18 @@ class ICM(AddOn):
         else:
             rows = merge_leading_axes(_Steps(*steps, batch.valid))
             bonus, learner, losses = self._pass_over(state, rows, jax.random.fold_in(key, _STREAM))
-        rewards = {"intrinsic_reward": bonus, "extrinsic_reward": batch.reward.ravel()}
-        curiosity = losses | {name: masked_mean(x, rows.valid) for name, x in rewards.items()}
-        if (returns := state.normalizer.scaled_for(batch).returns) is not None:
-            # The extrinsic return's standard deviation is near 0 until a sparse reward is found.
-            bonus = bonus * returns.std
+        curiosity = losses | {"intrinsic_reward": masked_mean(bonus, rows.valid)}
         batch = batch._replace(reward=batch.reward + bonus.reshape(batch.reward.shape))
         state = state.with_add_on(ICM.name, learner)
         state, metrics = super().update(state, batch, key, step=step)
         return state, metrics | curiosity
+
+    def _reward_metrics(self, batch: Batch | Transition) -> Metrics:
+        reward = batch.reward.ravel()
+        valid = (
+            batch.valid.ravel() if isinstance(batch, Transition) else jnp.ones(len(reward), bool)
+        )
+        return {"extrinsic_reward": masked_mean(reward, valid)}
 
     def _models(self, spec: EnvSpec) -> Models:
         # A goal is drawn by chance and no action changes it, so there is nothing to be curious of.

@@ -2,13 +2,14 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl.agents.normalizer import Experience, Normalizer
+from jaxrl.agents.normalizer import Normalizer
 from jaxrl.core.multi_agent import ACTING, GONE, GROUPS, STATUS, MultiAgentSpec
-from jaxrl.core.types import PyTree, Transition
+from jaxrl.core.types import Batch, PyTree, Transition
 from jaxrl.ops.trees import merge_leading_axes, zero_unless
 
 
@@ -54,10 +55,10 @@ class GroupNormalizer(Normalizer):
         }
         return {GROUPS: groups, STATUS: obs[STATUS]}
 
-    def normalize(self, data: Experience) -> Experience:
+    def scaled_rewards(self, data: Batch | Transition) -> jax.Array:
         reward = jnp.asarray(data.reward)
         for name, group in self.spec.groups.items():
             if self.groups[name].returns is not None:
                 own = self.groups[name].normalize_reward(reward[..., group.places])
                 reward = reward.at[..., np.array(group.places)].set(own)
-        return super().normalize(data)._replace(reward=reward)
+        return reward

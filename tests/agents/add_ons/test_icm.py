@@ -60,8 +60,9 @@ def test_the_agent_learns_from_the_sum_and_the_parts_are_reported(algorithm):
 
 @pytest.mark.slow
 def test_the_replay_the_returns_and_the_evaluation_are_extrinsic():
-    agent, env = curious("td3", icm_scale=1, icm_max_reward=5), counter()
+    agent, env = curious("td3", icm_scale=1, icm_max_reward=5, normalize_reward=True), counter()
     state, metrics = fit(agent, env, 60)
+    assert np.nanmax(metrics["extrinsic_reward"]) == 1
     assert np.nanmin(metrics["intrinsic_reward"]) > 0
     assert set(np.asarray(state.memory.storage.reward)[:60, 0]) == {1}
     assert np.nanmax(metrics["episode_return"]) == 3
