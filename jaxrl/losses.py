@@ -52,7 +52,12 @@ def clipped_double_q(q_values: jax.Array) -> jax.Array:
         `[batch]` values.
     """
     chex.assert_rank(q_values, 2)
-    return q_values.min(axis=0)
+    # The gradient of `min` divides by the number of entries that equal it. That is 0 / 0 where XLA
+    # computes the values twice, with different rounding.
+    least = q_values[0]
+    for values in q_values[1:]:
+        least = jnp.where((values < least) | jnp.isnan(values), values, least)
+    return least
 
 
 def double_q(q_target: jax.Array, q_online: jax.Array, mask: jax.Array | None = None) -> jax.Array:
@@ -190,7 +195,8 @@ def value_loss(
 def polyak(target: PyTree, online: PyTree, tau: ArrayLike) -> PyTree:
     """Polyak averaging of a target network: (1 - tau) * target + tau * online.
 
-    The target comes first here, and second in `optax.incremental_update`.
+    The target comes first here, and second in `optax.incremental_update`. Integers and booleans,
+    such as a layer's counter, are copied whenever `tau` is above 0.
 
     Args:
         target: The target network's parameters.
@@ -200,4 +206,10 @@ def polyak(target: PyTree, online: PyTree, tau: ArrayLike) -> PyTree:
     Returns:
         The target network's next parameters.
     """
-    return optax.incremental_update(online, target, tau)
+
+    def move(old: ArrayLike, new: ArrayLike) -> PyTree:
+        if jnp.issubdtype(jnp.result_type(old), jnp.inexact):
+            return optax.incremental_update(new, old, tau)
+        return jnp.where(jnp.greater(tau, 0), new, old)
+
+    return jax.tree.map(move, target, online)

@@ -79,6 +79,11 @@ def test_polyak_moves_the_target_by_tau():
     assert losses.polyak({"w": 10.0}, {"w": 20.0}, 0.1) == {"w": pytest.approx(11)}
 
 
+def test_polyak_copies_a_counter_when_the_target_moves():
+    counts = [losses.polyak(jnp.int32(3), jnp.int32(7), tau) for tau in (0.0, 0.1)]
+    assert [(count.item(), count.dtype) for count in counts] == [(3, jnp.int32), (7, jnp.int32)]
+
+
 ARGUMENTS = {
     "categorical_mean": (TABLE, ROW),
     "categorical_projection": (TABLE, TABLE / 6, ROW),

@@ -23,7 +23,7 @@ from jaxrl.core.settings import static, traced
 from jaxrl.core.spaces import Box, Discrete
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
-from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE, or_default
+from jaxrl.core.values import COUNT, FRACTION, NON_NEGATIVE, SIZE, or_default
 from jaxrl.networks.calls import as_twin, call_network, init_network
 from jaxrl.networks.default import Network
 from jaxrl.networks.inputs import without_privileged
@@ -51,7 +51,7 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
         "critic_atoms", "value_min", "value_max", "num_critics",
     )  # fmt: skip
 
-    num_critics: int = static(2, "Number of critics; the target takes their minimum.", SIZE)
+    num_critics: int = static(2, "Number of critics; the target takes their minimum.", COUNT)
     random_warmup: bool = static(True, "Acts uniformly at random during `warmup_steps`.")
     random_actions: float | None = traced(
         None, "Probability of a uniformly random action while exploring.", FRACTION

@@ -18,7 +18,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree, Transition
-from jaxrl.core.values import FRACTION, SIZE, or_default
+from jaxrl.core.values import COUNT, FRACTION, SIZE, or_default
 from jaxrl.networks.default import Network
 from jaxrl.networks.flags import TRAINING
 from jaxrl.networks.modes import for_acting, in_mode
@@ -61,7 +61,7 @@ class FlashSAC(SAC):
         None, "Entropy that the temperature is tuned for. Default: -0.478 times the action's size."
     )
     policy_delay: int = static(2, "Critic updates per update of the actor and temperature.", SIZE)
-    noise_steps: int = static(16, "Most steps for which exploration holds its noise.", SIZE)
+    noise_steps: int = static(16, "Most steps for which exploration holds its noise.", COUNT)
     final_rate: float = traced(
         0.5, "Fraction of the learning rates at which `learning_rate_decay` ends.", FRACTION
     )

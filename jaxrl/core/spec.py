@@ -104,7 +104,9 @@ class EnvSpec:
         space = self.action_space
         leading = action.shape[: action.ndim - len(self.action_shape)]
         action = action.reshape(*leading, *space.shape) if leading + space.shape else action.sum()
-        low, high = (np.broadcast_to(bound, action.shape) for bound in (space.low, space.high))
+        # Bounds of the whole batch's shape would be allocated while a run is only being weighed.
+        shape = (1,) * len(leading) + space.shape
+        low, high = (bound.reshape(shape) for bound in (space.low, space.high))
         if isinstance(space, Choices):
             return jnp.asarray(action + low if low.any() else action, space.dtype)
         low, high = low.astype(np.float32), high.astype(np.float32)

@@ -36,6 +36,8 @@ FRACTION = Range(0, 1, "between 0 and 1")
 POSITIVE_FRACTION = Range(0, 1, "above 0 and at most 1", includes_low=False)
 # XLA indexes and counts loops in 32 bits.
 SIZE = Range(1, 2**31 - 1, "between 1 and 2147483647")
+# Of things that Python builds one by one, before a run's memory can be estimated.
+COUNT = Range(1, 1000, "between 1 and 1000")
 SIZE_OR_ZERO = SEED = Range(0, 2**31 - 1, "between 0 and 2147483647")
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)

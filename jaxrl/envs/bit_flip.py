@@ -11,7 +11,7 @@ from jaxrl.core.settings import Settings, static
 from jaxrl.core.spaces import Discrete, MultiBinary
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key
-from jaxrl.core.values import SIZE
+from jaxrl.core.values import Range
 from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.canvas import BODY, GOAL, INK, Canvas
 from jaxrl.envs.goal_task import GoalState, GoalTask, goal_observations
@@ -20,7 +20,11 @@ from jaxrl.envs.goal_task import GoalState, GoalTask, goal_observations
 class BitFlipParams(Settings):
     """The task's size."""
 
-    bits: int = static(30, "Number of bits, which is also the time limit.", SIZE)
+    bits: int = static(
+        30,
+        "Number of bits, which is also the time limit.",
+        Range(1, 10**6, "between 1 and 1000000"),
+    )
 
 
 class BitFlip(BuiltIn, GoalTask):

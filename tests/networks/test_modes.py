@@ -232,6 +232,16 @@ def test_variables_that_start_as_python_numbers_move_as_in_plain_flax(start):
     chex.assert_trees_all_equal(params[COLLECTIONS], expected, strict=True)
 
 
+@pytest.mark.slow
+def test_a_counter_is_carried_through_training_and_into_the_target():
+    agent = small("ddpg", actor=nn.Sequential([nn.Dense(1), Counts()]))
+    state = fit(agent, "Pendulum-v1", 40)[0].agent
+    for params in (state.actor.params, state.actor_target):
+        count = params[COLLECTIONS]["batch_stats"]["layers_1"]["count"]
+        assert (count.item(), count.dtype) == (state.updates.as_float(), jnp.int32)
+        assert count > 1
+
+
 class Noisy(nn.Module):
     outputs: int = 1
 

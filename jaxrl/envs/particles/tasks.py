@@ -12,7 +12,7 @@ from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.settings import Settings, static, traced
 from jaxrl.core.spaces import Box, Discrete
 from jaxrl.core.types import SUCCESS, Key, PyTree, TimeStep
-from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE
+from jaxrl.core.values import COUNT, FRACTION, Range
 from jaxrl.envs.built_in import BuiltIn
 from jaxrl.envs.canvas import BODY, GOAL, INK
 from jaxrl.envs.particles.physics import DT, Body, Physics, World, distances, to_others
@@ -72,7 +72,7 @@ def _surroundings(world: World) -> jax.Array:
 class SpreadParams(ParticleParams):
     """The size of the team, and its rewards."""
 
-    num_agents: int = static(3, "Number of agents, and of landmarks.", SIZE)
+    num_agents: int = static(3, "Number of agents, and of landmarks.", COUNT)
     local_ratio: float = traced(
         0.5, "Weight of the local collision penalty; the team reward gets the rest.", FRACTION
     )
@@ -114,9 +114,9 @@ class Spread(_Particles):
 class TagParams(ParticleParams):
     """Who and what is in the field."""
 
-    num_adversaries: int = static(3, "Number of predators.", SIZE)
-    num_good: int = static(1, "Number of prey.", SIZE)
-    num_obstacles: int = static(2, "Number of obstacles.", NON_NEGATIVE)
+    num_adversaries: int = static(3, "Number of predators.", COUNT)
+    num_good: int = static(1, "Number of prey.", COUNT)
+    num_obstacles: int = static(2, "Number of obstacles.", Range(0, 1000, "between 0 and 1000"))
 
 
 class Tag(_Particles):
