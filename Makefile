@@ -8,9 +8,8 @@ DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # Training, saving, resuming, Brax, Gymnasium and the command.
 ON_LOWEST := \
-	tests/runs/test_stored_formats.py \
+	tests/runs/test_stored_formats.py::test_a_stored_run_opens_acts_and_goes_on \
 	tests/runs/test_resume_on_brax.py \
-	tests/runs/test_resume.py::test_an_extended_run_equals_one_that_was_long_from_the_start \
 	tests/runs/test_host_runs.py::test_a_resume_starts_fresh_episodes_and_joins_none \
 	tests/envs/test_adapters.py::test_ends_actions_and_evaluation \
 	tests/cli/test_command.py::test_bad_input_gets_one_line_before_anything_compiles \
@@ -18,7 +17,7 @@ ON_LOWEST := \
 # All that computes in JAX, and saving, resuming and the command. Flax's NNX cannot be imported on
 # JAX 0.12, so the file that uses it is left out.
 ON_NEWEST := \
-	--ignore tests/networks/test_modes.py \
+	--ignore tests/networks/test_nnx.py \
 	$(addprefix tests/,agents control core envs export kernels memory networks ops platform testing training) \
 	tests/test_losses.py \
 	tests/runs/test_stored_formats.py \
@@ -43,7 +42,7 @@ test-newest: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python .venv-newest --editable '.[dev]'
 	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade jax
 	.venv-newest/bin/python -c 'import jax, sys; print("Python", sys.version, "JAX", jax.__version__)'
-	.venv-newest/bin/python $(PYTEST) -m "not slow" $(ON_NEWEST)
+	.venv-newest/bin/python $(PYTEST) -m "not slow or newest" $(ON_NEWEST)
 
 # The tests' own tools have no bounds, and keep their pins. The command's tests read ONNX files.
 test-lowest: $(INSTALLED)
@@ -51,7 +50,7 @@ test-lowest: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable '.[onnx]' \
 		$$(grep -E '^(hypothesis|pytest|pytest-xdist|tensorboard)==' constraints.txt)
 	.venv-lowest/bin/python .ci/check_lowest.py
-	.venv-lowest/bin/python $(PYTEST) -m "not exhaustive" -k "not playground and not gymnax" $(ON_LOWEST)
+	.venv-lowest/bin/python -m pytest -q -m "not exhaustive" -k "not playground and not gymnax" $(ON_LOWEST)
 
 # Its version of Warp would slow down every start in .venv.
 test-warp: $(INSTALLED)
@@ -84,5 +83,6 @@ benchmark: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxrl needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -93,6 +93,7 @@ class Agent(Settings, Generic[State], abc.ABC):
     matmul_precision: Precision = static(
         None, "Precision of the default networks' matmuls. Default: JAX's."
     )
+    dense_kernel: bool = static(True, "Runs the default networks' dense layers in a CPU's kernel.")
     cnn: tuple[str, ...] | None = static(
         None,
         "Convolutions on images, as in `32/8/4,64/4/2`, or by key, as in `eye:16/4/2,map:8/3/1`. "
@@ -358,7 +359,7 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     @property
     def _style(self) -> Style:
-        return Style(self.activation, self.layer_norm, self.matmul_precision)
+        return Style(self.activation, self.layer_norm, self.matmul_precision, self.dense_kernel)
 
     @property
     def _critic_style(self) -> Style:
@@ -373,6 +374,7 @@ class Agent(Settings, Generic[State], abc.ABC):
             self.cnn_activation,
             by_key,
             self.matmul_precision,
+            self.dense_kernel,
         )
 
     def _optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:

@@ -19,6 +19,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import read_value
 from jaxrl.envs.model_fields import ModelFields
+from jaxrl.envs.quiet import without_simulators_notices
 from jaxrl.envs.task_reads import task_reads
 from jaxrl.kernels.fuse import fuse_or_report
 from jaxrl.ops.tracing import used_inputs
@@ -230,9 +231,11 @@ class PhysicsEnv(Environment):
 
         return jax.eval_shape(first_step, self._first, self._field_types)
 
+    @without_simulators_notices()
     def _plain_reset(self, key: Key, fields: dict[str, jax.Array]) -> Any:
         return self._env_with(fields).reset(key)
 
+    @without_simulators_notices()
     def _counted_step(self, state: Any, action: jax.Array, fields: dict[str, jax.Array]) -> Any:
         steps = state.info[_STEPS]
         # In 64-bit mode, MJX's controls are float64.

@@ -19,6 +19,15 @@ def quiet_mujoco() -> Iterator[None]:
     log_mujoco_warnings()
 
 
+@contextlib.contextmanager
+def without_simulators_notices() -> Iterator[None]:
+    """Brax and MJX use what NumPy and MJX itself have deprecated. A user's own code still warns."""
+    with warnings.catch_warnings():
+        for category in (DeprecationWarning, FutureWarning):
+            warnings.filterwarnings("ignore", category=category, module=r"(brax|mujoco)\.")
+        yield
+
+
 def log_mujoco_warnings() -> None:
     """Without a handler, MuJoCo writes its warnings to a file in the working directory."""
     mujoco = sys.modules.get("mujoco")

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxrl.ops.tracing import expanded
+
 # Primitives that only wrap a program, and the parameter that holds it.
 _CALLS = {
     "checkpoint": "jaxpr",
@@ -59,6 +61,7 @@ class Graph:
     def __init__(self, function: Callable[..., Any], examples: Sequence[Any]) -> None:
         with jax.default_matmul_precision("highest"):
             program, self.shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+            program = expanded(program)
         self.inputs = [Value(each.shape, each.dtype) for each in program.in_avals]
         steps: list[Step] = []
         self._outputs = _inline(program, self.inputs, (), steps)

@@ -18,9 +18,8 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import (
     read_value,
 )
-from jaxrl.kernels.dense import apply_layers
 from jaxrl.networks.inputs import as_image, dotted, image_sides, inputs_of, is_image, scale_of
-from jaxrl.networks.mlp import HIDDEN_GAIN, Activation, Dense, kernel_and_bias
+from jaxrl.networks.mlp import HIDDEN_GAIN, Activation, Dense, Style, kernel_and_bias
 
 
 class Convolution(NamedTuple):
@@ -48,6 +47,7 @@ class Vision:
         activation: The activation of all these layers.
         by_key: Layers for the parts of an observation with these dotted paths.
         precision: The precision of the matmuls and convolutions.
+        use_kernel: Whether a CPU may run the dense layer in jaxrl's kernel.
         layer_norm: Whether each layer's channels are normalised before its activation.
     """
 
@@ -57,6 +57,7 @@ class Vision:
     activation: Activation = "relu"
     by_key: tuple[tuple[str, Layers], ...] = ()
     precision: Precision = None
+    use_kernel: bool = True
     layer_norm: bool = False
 
     def of_part(self, path: PartPath) -> "Vision":
@@ -146,7 +147,8 @@ class CNN(nn.Module):
         if not features:
             return flat
         dense = Dense(features, gain)(flat.shape[1])
-        return activate(apply_layers(flat, [dense], self.vision.activation, precision))
+        style = Style(precision=precision, use_kernel=self.vision.use_kernel)
+        return activate(style.apply(flat, [dense]))
 
 
 class Conv(nn.Module):

@@ -27,12 +27,18 @@ class Style(NamedTuple):
     Attributes:
         activation: The name of the hidden layers' activation in `jax.nn`.
         layer_norm: Whether they are normalised before it (Ba et al. 2016, arXiv:1607.06450).
-        precision: That of the matmuls.
+        precision: The precision of the matmuls.
+        use_kernel: Whether a CPU may run the layers in jaxrl's kernel.
     """
 
     activation: Activation = "relu"
     layer_norm: bool = False
     precision: Precision = None
+    use_kernel: bool = True
+
+    def apply(self, x: jax.Array, layers: Sequence[Layer]) -> jax.Array:
+        """Maps `[batch, in]` to `[batch, out]`, with the activation between the layers."""
+        return apply_layers(x, layers, self.activation, self.precision, self.use_kernel)
 
 
 def activation_name(given: Any) -> Any:
@@ -67,12 +73,12 @@ def dense_layers(
     if not (beside or style.layer_norm):
         sizes = zip((x.shape[1], *hidden), widths, gains, strict=True)
         layers = [Dense(width, gain)(fan_in) for fan_in, width, gain in sizes]
-        return apply_layers(x, layers, style.activation, style.precision)
+        return style.apply(x, layers)
 
     for index, (width, gain) in enumerate(zip(widths, gains, strict=True)):
         if beside:
             x = jnp.concatenate([x, beside[index]], axis=1)
-        x = apply_layers(x, [Dense(width, gain)(x.shape[1])], style.activation, style.precision)
+        x = style.apply(x, [Dense(width, gain)(x.shape[1])])
         if index < len(hidden):
             x = nn.LayerNorm()(x) if style.layer_norm else x
             x = getattr(jax.nn, style.activation)(x)
@@ -84,10 +90,12 @@ class MLP(nn.Module):
 
     hidden: tuple[int, ...]
     outputs: int
+    use_kernel: bool = True
 
     @nn.compact
     def __call__(self, *inputs: jax.Array) -> jax.Array:
-        return dense_layers(inputs, self.hidden, self.outputs, Style(), None)
+        style = Style(use_kernel=self.use_kernel)
+        return dense_layers(inputs, self.hidden, self.outputs, style, None)
 
 
 def kernel_and_bias(

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.types import PyTree
-from jaxrl.kernels.dense import apply_layers
 from jaxrl.networks.default import Encoder, Network
 from jaxrl.networks.mlp import Dense, orthogonal
 
@@ -35,12 +34,12 @@ class ResidualNetwork(Network):
             x += activate(nn.BatchNorm()(self._linear(wide, width, f"down_{index}")))
         x = nn.RMSNorm()(x)
         head = Dense(self.outputs, gain=1.0)(x.shape[1])
-        return apply_layers(x, [head], self.style.activation, self.style.precision)
+        return self.style.apply(x, [head])
 
     def _linear(self, x: jax.Array, width: int, name: str) -> jax.Array:
         kernel = self.param(name, orthogonal(1.0), (x.shape[1], width), jnp.float32)
         no_bias = jnp.zeros(width, jnp.float32)
-        return apply_layers(x, [(kernel, no_bias)], self.style.activation, self.style.precision)
+        return self.style.apply(x, [(kernel, no_bias)])
 
 
 def project(params: PyTree) -> PyTree:

@@ -36,6 +36,7 @@ class Progress:
         machine: The `device`, its numbers, and the package `versions` that trained last.
         backend: That of Brax's physics, if the environment has it.
         physics: Whether a kernel or XLA ran Brax's or Playground's physics last, and why.
+        dense_layers: Whether the kernel or XLA ran the default networks' dense layers last.
         ranges: Those within which the environment draws its parameters.
         eval_model: Whether a randomised run is evaluated `nominal` or `randomized`.
         reports_success: Whether the environment has ever done so.
@@ -59,6 +60,7 @@ class Progress:
     machine: dict[str, Any] = dataclasses.field(default_factory=dict)
     backend: str | None = None
     physics: str | None = None
+    dense_layers: str | None = None
     ranges: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     eval_model: str | None = None
     reports_success: bool = False
@@ -173,6 +175,7 @@ class Progress:
             "env": config.env_id,
             **({"backend": self.backend} if self.backend else {}),
             **({"physics": self.physics} if self.physics else {}),
+            **({"dense_layers": self.dense_layers} if self.dense_layers else {}),
             **({"eval_model": self.eval_model} if self.eval_model else {}),
             "seeds": list(config.run.seeds),
             "steps": self.steps,

@@ -182,6 +182,14 @@ def test_integers_keep_their_values_and_overflow_as_in_jax(function, space, tmp_
     assert_same_actions(policy, tmp_path / "policy.onnx")
 
 
+def test_functions_whose_traces_differ_between_versions_of_jax_are_exported(tmp_path):
+    def features(x):
+        return jnp.log2(1 + x * x)[jnp.nonzero(jnp.array([True, False, True]), size=2)[0]]
+
+    policy = random_policy(DDPG(actor=Computing(features)), VECTOR, TORQUES)
+    assert_same_actions(policy, tmp_path / "policy.onnx")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "env"),

@@ -16,9 +16,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxrl
+from jaxrl.agents.registry import make_agent
 from jaxrl.kernels import dense, matmuls, native
 from jaxrl.kernels.dense import apply_layers
-from tests.probes import KEY
+from tests.kernels.test_rules import primitives
+from tests.probes import KEY, Flicker, small
+from tests.runs.tools import resume, train
 
 
 def draw(widths, rows, batch=()):
@@ -156,3 +159,25 @@ def test_on_a_gpu_twin_critics_share_their_matmuls_in_the_plain_layout(monkeypat
         return text.count("dot_general")
 
     assert matmuls(jaxrl.TD3()) == matmuls(jaxrl.DDPG()) > 0
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [("td3+icm+goalgan", "PointUMaze-v0"), ("flashsac", "Pendulum-v1"), ("dqn", Flicker())],
+    ids=["add-ons", "residual", "images"],
+)
+def test_the_switch_reaches_every_network(algorithm, env):
+    def uses_the_kernel(**settings):
+        agent = make_agent(algorithm).replace(hidden=(8,), replay_size=64, **settings)
+        run = jaxrl.make_train(agent, env, steps=20_000, num_envs=8)
+        return "matmuls" in primitives(jax.make_jaxpr(run)(KEY).jaxpr)
+
+    assert not uses_the_kernel(dense_kernel=False)
+    assert algorithm != "dqn" or uses_the_kernel()
+
+
+@pytest.mark.slow
+def test_the_summary_names_the_path_which_a_resume_may_change(tmp_path):
+    run = train(small("ppo"), steps=16, eval_every=0, out=tmp_path)
+    assert run.summary["dense_layers"] == "kernel"
+    assert resume(tmp_path, steps=32, dense_kernel=False).summary["dense_layers"] == "XLA"

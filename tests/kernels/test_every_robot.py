@@ -1,6 +1,6 @@
 """No task of Brax or Playground may lose its kernel to a primitive that a new JAX brings.
 
-`make test-newest` runs these. `benchmarks.kernel_agreement` also builds and checks each kernel.
+CI runs these on the newest JAX. `benchmarks.kernel_agreement` also builds and checks each kernel.
 """
 
 import jax
@@ -11,7 +11,7 @@ from benchmarks import robots
 from jaxrl.envs.brax_family import physics_of
 from tests.probes import KEY
 
-pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive, pytest.mark.newest]
 
 
 @pytest.mark.parametrize("task", robots.all_tasks())

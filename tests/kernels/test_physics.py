@@ -72,6 +72,7 @@ def push(env):
     return env.step(state, jnp.ones(1), KEY, None)
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("kind", [BraxSlider, MjxSlider])
 def test_a_users_own_robot_gets_kernels_and_keeps_its_state(kind):
     step = mjx.step
@@ -155,6 +156,7 @@ def assert_blow_ups_show(fused, plain, state, action):
     np.testing.assert_array_equal(is_seen(fused), is_seen(plain))
 
 
+@pytest.mark.slow(in_ci="positional|HopperHop")
 @pytest.mark.parametrize("task", ["hopper/positional", "hopper/generalized", "HopperHop"])
 def test_a_step_with_contacts_is_as_exact_as_xlas_and_a_blow_up_shows(task):
     fused = agreement.Simulator(task, kernel=True)

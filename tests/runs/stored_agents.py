@@ -9,7 +9,8 @@ import jaxrl
 class Critic(nn.Module):
     @nn.compact
     def __call__(self, obs, action, train):
-        x = nn.Dense(4)(jnp.concatenate([obs, action], axis=-1))
+        # A bias before BatchNorm has no gradient, and Adam would make steps of its rounding.
+        x = nn.Dense(4, use_bias=False)(jnp.concatenate([obs, action], axis=-1))
         x = nn.relu(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
         return nn.Dense(1)(x)
 
@@ -24,7 +25,7 @@ def with_nnx():
 
     class Actor(nnx.Module):
         def __init__(self, rngs):
-            self.hidden = nnx.Linear(3, 4, rngs=rngs)
+            self.hidden = nnx.Linear(3, 4, use_bias=False, rngs=rngs)
             self.norm = nnx.BatchNorm(4, momentum=0.9, rngs=rngs)
             self.last = nnx.Linear(4, 1, rngs=rngs)
 

@@ -44,5 +44,6 @@ def test_the_preset_solves_its_task_with_every_seed(algorithm, env_id, bar):
 
 def test_ppo_balances_braxs_pendulum_with_every_seed():
     settings = {"num_seeds": SEEDS, "devices": 1, "eval_every": 0, "progress": False}
-    run = jaxrl.train("ppo", "brax:inverted_pendulum", **settings)
+    task = "brax:inverted_pendulum"
+    run = jaxrl.train("ppo", task, preset=f"{task},quick", **settings)
     assert min(run.summary["eval_return"]) >= 950

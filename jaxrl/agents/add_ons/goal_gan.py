@@ -278,11 +278,11 @@ class GoalGAN(GoalSource):
         return jnp.asarray(scores).reshape(goals.shape[:-1])
 
     def _generator(self, space: Box) -> MLP:
-        return MLP(self.gan_generator_hidden, space.size)
+        return MLP(self.gan_generator_hidden, space.size, self.dense_kernel)
 
     @property
     def _discriminator(self) -> MLP:
-        return MLP(self.gan_discriminator_hidden, 1)
+        return MLP(self.gan_discriminator_hidden, 1, self.dense_kernel)
 
     def _generate(self, space: Box, generator: PyTree, key: Key, count: int) -> jax.Array:
         """In the networks' units, in which the space is [-1, 1]."""

@@ -56,14 +56,17 @@ class Models(nn.Module):
     encoder: nn.Module
     actions: ArraySpace
     hidden: tuple[int, ...]
+    use_kernel: bool
 
     @nn.compact
     def __call__(self, obs: PyTree, action: jax.Array, next_obs: PyTree) -> tuple[jax.Array, ...]:
         """The forward model's `[batch, features]` error, and the `[batch]` inverse loss."""
         features, following = self.encoder(obs), self.encoder(next_obs)
         vector = as_vector(self.actions, action)
-        predicted = MLP(self.hidden, features.shape[1], name="forward")(features, vector)
-        guess = MLP(self.hidden, vector.shape[1], name="inverse")(features, following)
+        forward = MLP(self.hidden, features.shape[1], self.use_kernel, name="forward")
+        inverse = MLP(self.hidden, vector.shape[1], self.use_kernel, name="inverse")
+        predicted = forward(features, vector)
+        guess = inverse(features, following)
         error = predicted - jax.lax.stop_gradient(following)
         return error, inverse_loss(guess, action, self.actions)
 
@@ -137,12 +140,13 @@ class ICM(AddOn):
     def _models(self, spec: EnvSpec) -> Models:
         # A goal is drawn by chance and no action changes it, so there is nothing to be curious of.
         inputs = tuple(x for x in inputs_of(spec, privileged=False) if x[0][:1] != (DESIRED_GOAL,))
-        encoder = Network(inputs, self._vision(), self.icm_hidden, self.icm_features, Style())
+        style = Style(use_kernel=self.dense_kernel)
+        encoder = Network(inputs, self._vision(), self.icm_hidden, self.icm_features, style)
         space = spec.action_space
         actions = (
             MultiDiscrete(space.counts) if isinstance(space, Choices) else Box(-1, 1, (space.size,))
         )
-        return Models(encoder, actions, self.icm_hidden)
+        return Models(encoder, actions, self.icm_hidden, self.dense_kernel)
 
     def _predict(self, state: AgentState, params: PyTree, rows: _Steps) -> Any:
         obs, next_obs = state.see(rows.obs), state.see(rows.next_obs)

@@ -24,6 +24,7 @@ _COMPOSED: dict[str, Callable[..., str]] = {
     "expm1": lambda node, x: node("Sub", node("Exp", x), _ONE),
     "is_finite": lambda node, x: node("Less", node("Abs", x), np.float32(np.inf)),
     "log1p": lambda node, x: node("Log", node("Add", x, _ONE)),
+    "log2": lambda node, x: node("Div", node("Log", x), np.float32(np.log(2))),
     "ne": lambda node, x, y: node("Not", node("Equal", x, y)),
     "rem": lambda node, x, y: node("Mod", x, y, fmod=1),
     "rsqrt": lambda node, x: node("Reciprocal", node("Sqrt", x)),
