@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,7 +21,9 @@ from jaxrl.envs.suites import SUITES
 from jaxrl.runs.benchmarks import start
 from jaxrl.runs.benchmarks.cell import Cell, folder_name
 from jaxrl.runs.benchmarks.plan import read_request
-from tests.probes import small
+from jaxrl.runs.resolve import resolve
+from tests.probes import counter, small
+from tests.runs.store import STORED
 from tests.runs.tools import StopHereError, assert_same_run, contents, stop_at, train
 
 TINY = {"hidden": 16, "batch_size": 16, "update_every": 16, "epochs": 2, "preset": False}
@@ -281,6 +284,16 @@ def test_a_plan_is_checked_again_as_each_run_is_claimed(tmp_path, monkeypatch):
     monkeypatch.setattr(start, "train", with_a_rival)
     with pytest.raises(jaxrl.InputError, match=r"ddpg was begun with gamma=0\.5"):
         jaxrl.benchmark("td3,ddpg", "Pendulum-v1", out=tmp_path, gamma=0.9)
+
+
+def test_further_seeds_keep_the_physics_and_the_preset_of_a_cells_first_run(tmp_path):
+    first = STORED / "a702c97" / "ppo-hopper" / "config.json"
+    (tmp_path / "seed-0").mkdir()
+    shutil.copy(first, tmp_path / "seed-0")
+    settings = Cell(tmp_path, "task", "name", "ppo", "brax:hopper", {}).settings_of_new_runs()
+    config, _ = resolve("ppo", "brax:hopper", settings, lambda *_, **__: counter())
+    assert config.env_settings["backend"] == "generalized"
+    assert (config.agent.hidden, config.run.steps) == ((4,), 64)
 
 
 def test_an_algorithm_has_no_seeds_of_its_own(tmp_path):

@@ -4,7 +4,6 @@ import json
 import os
 
 import gymnasium
-import jax
 import numpy as np
 import pytest
 
@@ -25,20 +24,14 @@ def backend(algorithm, env_id, **settings):
     return config.env_settings.get("backend")
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu"])
-def test_all_presets_of_a_brax_task_have_one_back_end(device, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: device)
-    for algorithm in all_presets():
-        for task in ("brax:hopper", "brax:walker2d", "brax:goal_reacher"):
-            config, _ = resolve(algorithm, task, {}, lambda *_, **__: counter())
-            assert config.env_settings == {"backend": "spring"}
+def test_no_preset_names_a_back_end():
+    assert not [x for tasks in all_presets().values() for x in tasks.values() if "env.backend" in x]
 
 
 @pytest.mark.slow
 def test_the_back_end_is_stored_whoever_chose_it():
     task = "brax:inverted_pendulum"
-    assert backend("sac", task, preset="Pendulum-v1") == "spring"
-    assert backend("sac", task, preset=False) == backend(AGENT, task) == "generalized"
+    assert backend("sac", task, preset=False) == backend(AGENT, task) == "spring"
     assert backend("sac", task, **{"env.backend": "positional"}) == "positional"
     assert backend("ppo", "brax:swimmer") == "generalized"
     assert backend("ppo", "brax:fast") is None

@@ -132,7 +132,7 @@ def test_both_formats_play_at_the_true_speed_and_hold_the_end(dt):
     np.testing.assert_allclose([x.mean() for x in pictures], shades, atol=3)
 
 
-@pytest.mark.parametrize("draw", [with_numpy, with_mujoco])
+@pytest.mark.parametrize("draw", [with_numpy, pytest.param(with_mujoco, marks=pytest.mark.slow)])
 def test_a_picture_has_each_thing_in_its_place_size_and_colour(draw):
     episode = episode_of([0, 0.25])
     view = Scene(episode).view

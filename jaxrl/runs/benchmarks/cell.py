@@ -21,12 +21,13 @@ from jaxrl.envs.families import full_id
 from jaxrl.envs.registry import EnvLike
 from jaxrl.ops.trees import named_leaves
 from jaxrl.runs.config import RunSettings
+from jaxrl.runs.config_file import read_config_file
 from jaxrl.runs.fingerprints import changed_object, objects_among, take_fingerprints
 from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.resolve import resolve_changes
 from jaxrl.runs.storage.files import read_json, write_json
 from jaxrl.runs.storage.folder import FORMAT_VERSION, RunFolder
-from jaxrl.runs.stored_config import encode_value
+from jaxrl.runs.stored_config import encode_value, has_objects
 from jaxrl.runs.views.experiments import INCIDENTAL, stored_seeds
 
 CELL_FILE = "cell.json"
@@ -160,6 +161,18 @@ class Cell:
                 "delete that folder, or choose another"
             )
         return runs
+
+    def settings_of_new_runs(self) -> dict[str, Any]:
+        """The settings of a stored run, if any, since defaults and presets change with releases."""
+        first = min(self.path.glob("seed-*/config.json"), default=None)
+        if first is None:
+            return dict(self.settings)
+        stored = {
+            name: value
+            for name, value in read_config_file(first).items()
+            if name not in ("algorithm", "env", *INCIDENTAL) and not has_objects(value)
+        }
+        return stored | self.settings | {"preset": False}
 
     def write_record(self) -> None:
         """Stores what is asked for. The cell must be locked, and `begun` must have accepted it."""
