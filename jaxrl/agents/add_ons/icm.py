@@ -56,7 +56,7 @@ class Models(nn.Module):
     encoder: nn.Module
     actions: ArraySpace
     hidden: tuple[int, ...]
-    use_kernel: bool
+    use_kernel: bool = True
 
     @nn.compact
     def __call__(self, obs: PyTree, action: jax.Array, next_obs: PyTree) -> tuple[jax.Array, ...]:
