@@ -5,7 +5,8 @@ INSTALLED := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
-PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+WORKERS ?= auto
+PYTEST := -m pytest -q -n $(WORKERS) --maxprocesses 4 --dist worksteal
 # Training, saving, resuming, Brax, Gymnasium and the command.
 ON_LOWEST := \
 	tests/runs/test_stored_formats.py::test_a_stored_run_opens_acts_and_goes_on \
@@ -14,14 +15,15 @@ ON_LOWEST := \
 	tests/envs/test_adapters.py::test_ends_actions_and_evaluation \
 	tests/cli/test_command.py::test_bad_input_gets_one_line_before_anything_compiles \
 	tests/cli/test_command.py::test_a_run_reports_exports_and_is_never_overwritten
-# All that computes in JAX, and saving, resuming and the command. Flax's NNX cannot be imported on
-# JAX 0.12, so the file that uses it is left out.
+# What reads JAX's traces or internals, the agents and the loop, and saving, resuming and the command.
+# Flax's NNX cannot be imported on JAX 0.12, so the file that uses it is left out.
 ON_NEWEST := \
 	--ignore tests/networks/test_nnx.py \
-	$(addprefix tests/,agents control core envs export kernels memory networks ops platform testing training) \
-	tests/test_losses.py \
-	tests/runs/test_stored_formats.py \
-	tests/runs/test_resume.py::test_an_extended_run_equals_one_that_was_long_from_the_start \
+	$(addprefix tests/,export kernels networks platform training) \
+	$(addprefix tests/agents/,test_contract.py test_deterministic.py test_ppo.py add_ons/test_joining.py) \
+	tests/envs/test_model_fields.py \
+	tests/memory/test_replay.py \
+	tests/runs/test_stored_formats.py::test_a_stored_run_opens_acts_and_goes_on \
 	tests/cli/test_command.py
 
 .PHONY: demo test test-slow test-newest test-lowest test-warp test-all matrix lint notebooks api benchmark
@@ -34,7 +36,7 @@ test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m "not slow"
 
 test-slow: $(INSTALLED)
-	$(BIN)/python $(PYTEST) -m "slow and not exhaustive and not warp"
+	$(BIN)/python $(PYTEST) -n auto -m "slow and not exhaustive and not warp"
 
 # JAX is upgraded apart from the rest, since gymnax would hold it back.
 test-newest: $(INSTALLED)
@@ -50,7 +52,7 @@ test-lowest: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable '.[onnx]' \
 		$$(grep -E '^(hypothesis|pytest|pytest-xdist|tensorboard)==' constraints.txt)
 	.venv-lowest/bin/python .ci/check_lowest.py
-	.venv-lowest/bin/python -m pytest -q -m "not exhaustive" -k "not playground and not gymnax" $(ON_LOWEST)
+	.venv-lowest/bin/python $(PYTEST) -m "not exhaustive" -k "not playground and not gymnax" $(ON_LOWEST)
 
 # Its version of Warp would slow down every start in .venv.
 test-warp: $(INSTALLED)

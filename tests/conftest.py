@@ -5,11 +5,13 @@ import re
 import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jaxrl.runs.output import RunOutput
 from tests.compiler import QUICKLY
 from tests.sharing import Shared
 
@@ -100,6 +102,16 @@ def _share_nothing_if_patched(request, _share_robots_and_programs):
     _share_robots_and_programs.is_on = "monkeypatch" not in request.fixturenames
     yield
     _share_robots_and_programs.is_on = True
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _draw_curves_only_where_they_are_checked(request):
+    """Drawing `curve.png` takes a tenth of a short run."""
+    if request.node.get_closest_marker("curves"):
+        yield
+        return
+    with mock.patch.object(RunOutput, "draw_curve", lambda self, _: self.folder.curve.touch()):
+        yield
 
 
 @pytest.fixture

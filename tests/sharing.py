@@ -11,8 +11,11 @@ from unittest import mock
 import jax
 
 from jaxrl.envs import registry
+from jaxrl.envs.brax_family import physics_of
+from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.own_code import is_own
 from jaxrl.runs import runner
+from jaxrl.runs.digests import digest
 from jaxrl.runs.stored_config import encode_config, has_objects
 
 # A run's settings that no program depends on.
@@ -43,15 +46,19 @@ class Shared:
                 return build_trainer(config, env, population, layout, folder, is_watched=is_watched)
 
             stored = encode_config(config)
-            is_named = config.env_id and not is_own(config.env_id) and not config.algorithm_id
-            if not (self.is_on and is_named) or any(map(has_objects, stored.values())):
+            is_named = config.env_id and not is_own(config.env_id)
+            # A trainer keeps a Python environment, and a robot has too much to hash.
+            is_plain = not (isinstance(env, HostEnv) or physics_of(env))
+            has_code = config.algorithm_id or any(map(has_objects, stored.values()))
+            if not self.is_on or has_code or not (is_named or is_plain):
                 return build()
             # The agent's traced settings are arguments, and its static ones in the structure.
             outside = {*_OUTSIDE_PROGRAMS, *config.agent.names()}
             settings = {name: value for name, value in stored.items() if name not in outside}
             waits = config.run.eval_batch > 1 and not is_watched
             placement = layout.devices, layout.members, layout.data_parallel
-            key = _key(settings, env.spec, waits, placement), jax.tree.structure(population)
+            task = env.spec if is_named else digest(env)
+            key = _key(settings, task, waits, placement), jax.tree.structure(population)
             if key not in self._trainers:
                 self._trainers[key] = build()
             trainer = copy.copy(self._trainers[key])

@@ -79,5 +79,5 @@ class Stuck(CartPoleEnv):
         wait_in_native_code(ctypes.PyDLL(None))
 
 
-gymnasium.register("Interrupted-v0", interrupted)
-gymnasium.register("Chatty-v0", Chatty, max_episode_steps=5)
+gymnasium.register("Interrupted-v0", f"{__name__}:interrupted")
+gymnasium.register("Chatty-v0", f"{__name__}:Chatty", max_episode_steps=5)

@@ -78,10 +78,11 @@ def install(package, folder):
 
 def test_a_clean_install_learns_and_resumes_exactly_under_a_users_defaults(wheel):
     jaxrl = install(wheel, Path.cwd())
-    job = "train ppo --env brax:inverted_pendulum --set checkpoint_every=2.5M --out run"
+    job = "train ppo --env brax:inverted_pendulum --num-seeds 3 --devices 1 --out run"
+    job += " --set checkpoint_every=3.1M --set eval_every=0"
     assert "Learning curve: run/curve.png" in jaxrl(job)
     summary = json.loads(Path("run/summary.json").read_text())
-    assert summary["eval_return"][0] >= 950
+    assert min(summary["eval_return"]) >= 950
     assert (summary["devices"], summary["physics"], summary["dense_layers"]) == (1, *["kernel"] * 2)
 
     # As a kill would leave it.

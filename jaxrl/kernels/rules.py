@@ -602,5 +602,6 @@ RULES: dict[str, Rule] = {
     "device_put": lambda _, *arrays: arrays,
     "optimization_barrier": lambda _, *arrays: arrays,
     "pvary": lambda _, x: x,
+    "reshard": lambda _, x: x,
     "stop_gradient": lambda _, x: x,
 }

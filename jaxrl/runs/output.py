@@ -120,10 +120,15 @@ class RunOutput:
         if self.folder and distributed.is_leader():
             with self.folder.writing("the summary"):
                 if self.name is None:
-                    with replacing(self.folder.curve) as file:
-                        run.plot().savefig(file, format="png")
+                    self.draw_curve(run)
                 write_json(self.folder.summary, run.summary)
         return run
+
+    def draw_curve(self, run: Run) -> None:
+        """Writes the learning curve into the run's folder."""
+        assert self.folder
+        with replacing(self.folder.curve) as file:
+            run.plot().savefig(file, format="png")
 
     def _add_last_scores(self, progress: Progress) -> None:
         """A callback ends a run after its last rows were logged, perhaps without an evaluation."""

@@ -76,7 +76,7 @@ def test_the_public_checks_pass(variant):
     assert jaxrl.testing.check_agent(agent, env_id) is None
 
 
-@pytest.mark.slow(in_ci="^(td3|flashsac|ppo-categorical|maddpg|add-ons)")
+@pytest.mark.slow(in_ci="^(flashsac|ppo-categorical|add-ons)")
 @pytest.mark.parametrize("case", EVERY, indirect=True, scope="module")
 def test_scan_and_vmap_give_what_single_calls_give(case):
     keys = jax.random.split(KEY, (2, 3))

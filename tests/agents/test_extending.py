@@ -209,7 +209,7 @@ def test_the_devices_of_a_users_agent_draw_noise_of_their_own():
     assert len(np.unique(jax.vmap(draw, axis_name=jaxrl.REPLICA_AXIS)(jnp.arange(4)))) == 8
 
 
-@pytest.mark.slow(in_ci="dqn|ppo|pqn|^sac|td3")
+@pytest.mark.slow(in_ci="dqn|ppo|^sac")
 @pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name != "ddpg"])
 def test_meta_gradients_agree_with_finite_differences(algorithm):
     """Through three updates, so that the target networks depend on the rewards too.

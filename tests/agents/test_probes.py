@@ -77,7 +77,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation_and_a_termination_do
     )
 
 
-@pytest.mark.slow
+@pytest.mark.slow(in_ci="ppo|td3")
 @pytest.mark.parametrize("algorithm", ["ppo", "sac", "td3"])
 def test_narrow_and_wide_action_bounds_learn_alike(algorithm):
     def best_action(bound):

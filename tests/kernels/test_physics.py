@@ -156,7 +156,7 @@ def assert_blow_ups_show(fused, plain, state, action):
     np.testing.assert_array_equal(is_seen(fused), is_seen(plain))
 
 
-@pytest.mark.slow(in_ci="positional|HopperHop")
+@pytest.mark.slow(in_ci="HopperHop")
 @pytest.mark.parametrize("task", ["hopper/positional", "hopper/generalized", "HopperHop"])
 def test_a_step_with_contacts_is_as_exact_as_xlas_and_a_blow_up_shows(task):
     fused = agreement.Simulator(task, kernel=True)

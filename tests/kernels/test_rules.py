@@ -46,8 +46,8 @@ def assert_agree(ours, theirs):
 
 
 def test_every_rule_has_cases():
-    # The test of `shard_map` needs `pvary`. Only some versions of JAX have the rest, for idioms.
-    others = {"pvary", "empty2", "fmuladd", "log2", "one_minus_square", "polynomial"}
+    # The test of `shard_map` needs the first two. The idioms have the rest, on some JAX.
+    others = {"pvary", "reshard", "empty2", "fmuladd", "log2", "one_minus_square", "polynomial"}
     assert CASES.keys() == RULES.keys() - others
 
 

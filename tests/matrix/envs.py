@@ -49,8 +49,9 @@ class Hop(Slide):
         return super().step(np.float32([action]))
 
 
-gymnasium.register("Slide-v0", Slide, max_episode_steps=20)
-gymnasium.register("Hop-v0", Hop, max_episode_steps=20)
+# By name, or every worker of every test would import this module, and JAX with it.
+gymnasium.register("Slide-v0", f"{__name__}:Slide", max_episode_steps=20)
+gymnasium.register("Hop-v0", f"{__name__}:Hop", max_episode_steps=20)
 
 
 class Agreement(pettingzoo.ParallelEnv):

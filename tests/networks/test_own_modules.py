@@ -31,8 +31,8 @@ OWN = {name: {"actor": Network(), "critic": Network()} for name in DISTINCT} | {
 }
 
 
-# test_modes.py trains MADDPG's in CI.
-@pytest.mark.slow(in_ci="^(?!maddpg)")
+# In CI, test_modes.py trains MADDPG's, and a stored run SAC's.
+@pytest.mark.slow(in_ci="^(?!maddpg|sac)")
 @pytest.mark.parametrize("algorithm", OWN)
 def test_own_modules_and_optimizer_train(algorithm):
     agent = small(algorithm, **OWN[algorithm], optimizer=kernels_only, update_every=16)

@@ -12,6 +12,7 @@ from jaxrl.runs.progress import Progress
 from tests.probes import counter, small
 from tests.runs.tools import logged_rows, resume, saved_arrays, train
 
+pytestmark = pytest.mark.curves
 CADENCE = {"steps": 400, "log_every": 50, "eval_every": 100}
 
 

@@ -92,7 +92,7 @@ class Switch(Tagged):
         super().__init__(pay=5.0 if generous else 1.0)
 
 
-gymnasium.register("Switch-v0", Switch, max_episode_steps=3, disable_env_checker=True)
+gymnasium.register("Switch-v0", f"{__name__}:Switch", max_episode_steps=3, disable_env_checker=True)
 
 
 @pytest.mark.slow

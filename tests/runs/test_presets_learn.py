@@ -40,10 +40,3 @@ def mean_return(policy, env_id):
 def test_the_preset_solves_its_task_with_every_seed(algorithm, env_id, bar):
     run = jaxrl.train(algorithm, env_id, num_seeds=SEEDS, devices=1, eval_every=0, progress=False)
     assert min(mean_return(run.policy(seed), env_id) for seed in run.seeds) >= bar
-
-
-def test_ppo_balances_braxs_pendulum_with_every_seed():
-    settings = {"num_seeds": SEEDS, "devices": 1, "eval_every": 0, "progress": False}
-    task = "brax:inverted_pendulum"
-    run = jaxrl.train("ppo", task, preset=f"{task},quick", **settings)
-    assert min(run.summary["eval_return"]) >= 950

@@ -14,6 +14,7 @@ import jaxrl
 from tests.probes import DISTINCT, Probe, flat, small
 from tests.runs.tools import train
 
+pytestmark = pytest.mark.curves
 OBS = np.random.default_rng(0).normal(size=(5, 3))
 
 

@@ -65,7 +65,7 @@ def test_counters_pass_32_bits_and_restart_no_schedule(start):
     assert len(np.unique(end.memory.storage.action[:1000])) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.slow(in_ci="ppo")
 @pytest.mark.parametrize("algorithm", DISTINCT)
 def test_vmapped_seeds_match_single_runs_and_a_seed_repeats(algorithm):
     train = jaxrl.make_train(small(algorithm), "Pendulum-v1", steps=128, num_envs=2)
@@ -77,7 +77,7 @@ def test_vmapped_seeds_match_single_runs_and_a_seed_repeats(algorithm):
     chex.assert_trees_all_close(second, alone.agent, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(in_ci="td3")
 @pytest.mark.parametrize("algorithm", DISTINCT)
 def test_a_learning_rate_can_be_swept_under_vmap(algorithm):
     def losses(rate):
