@@ -24,6 +24,7 @@ ON_NEWEST := \
 	tests/envs/test_model_fields.py \
 	tests/memory/test_replay.py \
 	tests/runs/test_stored_formats.py::test_a_stored_run_opens_acts_and_goes_on \
+	tests/runs/test_videos.py \
 	tests/cli/test_command.py
 
 .PHONY: demo test test-slow test-newest test-lowest test-warp test-all matrix lint notebooks api benchmark
@@ -38,12 +39,12 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -n auto -m "slow and not exhaustive and not warp"
 
-# JAX is upgraded apart from the rest, since gymnax would hold it back.
+# JAX and MuJoCo are upgraded apart from the rest, since gymnax and the Fetch tasks hold them back.
 test-newest: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python "$$(.ci/newest-python)" .venv-newest
 	$(BIN)/uv pip install --quiet --python .venv-newest --editable '.[dev]'
-	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade jax
-	.venv-newest/bin/python -c 'import jax, sys; print("Python", sys.version, "JAX", jax.__version__)'
+	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade jax 'mujoco<4' 'mujoco-mjx<4'
+	.venv-newest/bin/python -c 'import jax, mujoco, sys; print(sys.version, jax.__version__, mujoco.__version__)'
 	.venv-newest/bin/python $(PYTEST) -m "not slow or newest" $(ON_NEWEST)
 
 # The tests' own tools have no bounds, and keep their pins. The command's tests read ONNX files.

@@ -1,7 +1,6 @@
 """Brax's environments, without its wrappers, which cache resets and lose final observations."""
 
 import inspect
-import warnings
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -10,7 +9,7 @@ from jaxrl._platform.patches import patch_brax
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
 from jaxrl.envs.physics import KERNEL, PhysicsEnv
-from jaxrl.envs.quiet import UNMAINTAINED, quiet_mujoco
+from jaxrl.envs.quiet import quiet_mujoco, without_simulators_notices
 
 Backend = Literal["generalized", "spring", "positional", "mjx"]
 _EPISODE_STEPS = 1000
@@ -108,8 +107,7 @@ def make(name: str, given: dict[str, Any]) -> BraxEnv:
         for key, value in given.items()
         if key != KERNEL
     }
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", UNMAINTAINED)
+    with without_simulators_notices():
         try:
             env = env_class(**given)
         except (ValueError, NotImplementedError) as error:

@@ -216,19 +216,23 @@ class DerivedConstants:
         }
 
     def _anchor_corrections(self, fields: Any, points: Any, xp: Any) -> Any:
-        """What to add to `eq_data`, so that the two anchors of a `connect` meet at `qpos0`."""
+        """What to add to `eq_data`, so that the two anchors of an equality meet at `qpos0`."""
         import mujoco
 
         model = self._model
         connects = model.eq_type == int(mujoco.mjtEq.mjEQ_CONNECT)
-        connects &= model.eq_objtype == int(mujoco.mjtObj.mjOBJ_BODY)
-        if not connects.any():
+        # Later versions of MuJoCo have a twelfth column, which marks a weld without a `relpose`.
+        welds = (model.eq_type == int(mujoco.mjtEq.mjEQ_WELD)) & model.eq_data[:, 11:].any(axis=1)
+        follows = (connects | welds) & (model.eq_objtype == int(mujoco.mjtObj.mjOBJ_BODY))
+        if not follows.any():
             return np.zeros_like(model.eq_data)
-        first, second = np.where(connects, [model.eq_obj1id, model.eq_obj2id], 0)
+        bodies = np.where(follows, [model.eq_obj1id, model.eq_obj2id], 0)
+        # A weld's first anchor lies in its second body.
+        first, second = np.where(welds, bodies[::-1], bodies)
         anchors = points.origins[first] + self._rotated(first, fields.eq_data[:, :3], xp)
         frames = self._data.xmat.reshape(-1, 3, 3)[second]
         local = xp.einsum("exa,ex->ea", frames, anchors - points.origins[second])
-        corrections = connects[:, None] * (local - fields.eq_data[:, 3:6])
+        corrections = follows[:, None] * (local - fields.eq_data[:, 3:6])
         return xp.pad(corrections, [(0, 0), (3, model.eq_data.shape[1] - 6)])
 
     def _sizes(self, fields: Any, points: Any, xp: Any) -> tuple[Any, Any, Any]:

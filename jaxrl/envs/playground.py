@@ -15,7 +15,7 @@ from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.types import Key
 from jaxrl.core.values import SIZE, read_like, read_value
 from jaxrl.envs.physics import KERNEL, PhysicsEnv, with_model
-from jaxrl.envs.quiet import quiet_mujoco
+from jaxrl.envs.quiet import quiet_mujoco, without_simulators_notices
 
 # Playground's names for `max_episode_steps` and `action_repeat`.
 _LIMIT, _REPEAT = "episode_length", "action_repeat"
@@ -89,6 +89,7 @@ def settings(name: str) -> list[str]:
     return [*config_entries(_playground().registry.get_default_config(name)), KERNEL]
 
 
+@without_simulators_notices()
 def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
     """Builds an environment from settings that may still be text."""
     registry = _playground().registry

@@ -21,11 +21,21 @@ def quiet_mujoco() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_simulators_notices() -> Iterator[None]:
-    """Brax and MJX use what NumPy and MJX itself have deprecated. A user's own code still warns."""
-    with warnings.catch_warnings():
-        for category in (DeprecationWarning, FutureWarning):
-            warnings.filterwarnings("ignore", category=category, module=r"(brax|mujoco)\.")
-        yield
+    """Brax, Playground and MJX use what NumPy and MuJoCo have deprecated. Other warnings pass."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "is deprecated" not in record.getMessage()
+
+    logger = logging.getLogger("mujoco")
+    logger.addFilter(is_news)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", UNMAINTAINED)
+            for category in (DeprecationWarning, FutureWarning):
+                warnings.filterwarnings("ignore", category=category, module=r"(brax|mujoco)\.")
+            yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 def log_mujoco_warnings() -> None:

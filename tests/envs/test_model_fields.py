@@ -90,7 +90,11 @@ def test_every_field_of_the_model_is_what_mj_set_const_gives(factors):
         kind = field.partition("_")[0].replace("jnt", "joint")
         getattr(changed, field)[getattr(model, kind)(element).id if element else ...] *= factor
     mujoco.mj_setConst(changed, mujoco.MjData(changed))
-    for name, wanted in named_floats(mjx.put_model(changed, impl="jax")).items():
+    fields_in_mujoco = named_floats(mjx.put_model(changed, impl="jax"))
+    # Later versions of MuJoCo leave the statistics as compiled. They scale tolerances and pictures.
+    if changed.stat.meaninertia == model.stat.meaninertia:
+        fields_in_mujoco = {x: y for x, y in fields_in_mujoco.items() if not x.startswith("stat.")}
+    for name, wanted in fields_in_mujoco.items():
         np.testing.assert_allclose(found[name], wanted, rtol=2e-4, atol=1e-6, err_msg=name)
     assert not np.allclose(changed.actuator_acc0, model.actuator_acc0, rtol=0.1)
 

@@ -15,8 +15,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.exhaustive, pytest.mark.newest]
 
 
 @pytest.mark.parametrize("task", robots.all_tasks())
-def test_a_tasks_step_and_reset_have_a_rule_for_every_primitive(task):
+def test_a_tasks_step_and_reset_have_a_rule_for_every_primitive(task, caplog):
     env = physics_of(robots.make(task))
     state, _ = jax.eval_shape(env.reset, KEY, None)
     jax.eval_shape(env.step, state, np.zeros(env.spec.action_shape, np.float32), KEY, None)
     assert env.runs_on() == "kernel"
+    assert "deprecated" not in caplog.text

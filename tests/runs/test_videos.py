@@ -86,7 +86,7 @@ def projected(view, point, frame=0):
 def frames_of(content):
     with av.open(io.BytesIO(content)) as file:
         (stream,) = file.streams
-        assert (stream.codec_context.name, stream.pix_fmt) == ("h264", "yuv420p")
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt) == ("h264", "yuv420p")
         frames = list(file.decode())
     return [frame.to_ndarray(format="rgb24") for frame in frames], [x.time for x in frames]
 
@@ -298,6 +298,7 @@ def test_braxs_own_backends_show_the_episodes_model():
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 def test_a_goal_task_shows_its_goal_as_large_as_its_tolerance():
     env = jaxrl.make_env("brax:goal_reacher", backend="spring", kernel=False, tolerance=0.05)
     scene, state = first_scene(env)

@@ -147,7 +147,7 @@ class Scene:
         if item.material not in self._mean_texels:
             texture = self.texture(item)
             mean = np.ones(3) if texture is None else texture.mean(axis=(0, 1)) / 255
-            self._mean_texels[item.material] = np.append(mean, 1)
+            self._mean_texels[item.material] = np.array([*mean, 1])
         return np.asarray(item.rgba * self._mean_texels[item.material])
 
     def _fill(self, frame: int) -> None:
@@ -178,7 +178,7 @@ class Scene:
         if not jointed:
             robot = self._still(model.stat.center, model.stat.extent)
         if (goal := self._goal) is not None:
-            goals = goals.joined(self._still(np.append(goal.place, 0), goal.radius))
+            goals = goals.joined(self._still(np.array([*goal.place, 0]), goal.radius))
 
         # What stands still is scenery if it is large or collides, and otherwise may mark a goal.
         largest = 3 * np.median(robot.bound().radii)

@@ -83,7 +83,7 @@ def read_replay_file(path: Path, spec: EnvSpec, length: int, num_envs: int) -> T
     matches = jax.tree.map(
         lambda x, y: (x[:-1] == y[1:]).all(axis=tuple(range(1, x.ndim))), next_obs, obs
     )
-    goes_on = np.append(np.all(jax.tree.leaves(matches), axis=0), False)
+    goes_on = np.append(np.all(jax.tree.leaves(matches), axis=0), np.False_)
     rows: dict[str, Any] = {
         "obs": obs,
         "action": spec.from_env_action(checked("action")),

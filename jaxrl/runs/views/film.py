@@ -97,12 +97,12 @@ class _Mp4:
         self._rate = 1 / Fraction(frame_seconds).limit_denominator(1000)
         self._file = io.BytesIO()
         self._container = av.open(self._file, "w", format="mp4")
-        # The defaults take four times as long, for a somewhat smaller file.
-        options = {"preset": "superfast", "bf": "0"}
+        # The defaults take several times as long, for a smaller file.
+        options = {"preset": "ultrafast", "crf": "27"}
         self._stream = self._container.add_stream("h264", self._rate, options)
         # The encoder then works while the next picture is drawn.
         self._stream.codec_context.thread_type = "FRAME"
-        self._stream.pix_fmt = "yuv420p"
+        self._stream.codec_context.pix_fmt = "yuv420p"
         self._last: np.ndarray | None = None
 
     def add(self, pixels: np.ndarray) -> None:
@@ -113,7 +113,8 @@ class _Mp4:
         if np.any(padding):
             pixels = np.pad(pixels, [*padding, (0, 0)], "edge")
         if self._last is None:
-            self._stream.height, self._stream.width = pixels.shape[:2]
+            codec = self._stream.codec_context
+            codec.height, codec.width = pixels.shape[:2]
         self._last = pixels
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
         self._container.mux(self._stream.encode(frame))
