@@ -152,7 +152,7 @@ class _Job:
 
     def _start(self, *, progress: bool) -> None:
         cell = self.cell
-        settings = cell.settings_of_new_runs() | {
+        settings: dict[str, Any] = cell.settings_of_new_runs() | {
             "seed": self.seeds.start,
             "num_seeds": len(self.seeds),
         }
