@@ -16,9 +16,10 @@ ON_LOWEST := \
 	tests/cli/test_command.py::test_bad_input_gets_one_line_before_anything_compiles \
 	tests/cli/test_command.py::test_a_run_reports_exports_and_is_never_overwritten
 # What reads JAX's traces or internals, the agents and the loop, and saving, resuming and the command.
-# Flax's NNX cannot be imported on JAX 0.12, so the file that uses it is left out.
+# Flax's NNX cannot be imported on JAX 0.12, and the Fetch tasks need MuJoCo 3.11.
 ON_NEWEST := \
 	--ignore tests/networks/test_nnx.py \
+	--deselect tests/agents/add_ons/test_joining.py::test_every_preset_is_valid \
 	$(addprefix tests/,export kernels networks platform training) \
 	$(addprefix tests/agents/,test_contract.py test_deterministic.py test_ppo.py add_ons/test_joining.py) \
 	tests/envs/test_model_fields.py \

@@ -302,7 +302,7 @@ def test_braxs_own_backends_show_the_episodes_model():
 def test_a_goal_task_shows_its_goal_as_large_as_its_tolerance():
     env = jaxrl.make_env("brax:goal_reacher", backend="spring", kernel=False, tolerance=0.05)
     scene, state = first_scene(env)
-    pixel, scale = projected(scene.view, np.append(state.goal, 0))
+    pixel, scale = projected(scene.view, np.array([*state.goal, 0]))
     green = where(Rasterizer(scene).draw(0), GREEN, margin=20)
     np.testing.assert_allclose(green.mean(axis=0), pixel, atol=0.02 * scale)
     assert np.ptp(green[:, 0]) == pytest.approx(0.1 * scale, rel=0.15)
