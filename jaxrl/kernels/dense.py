@@ -1,7 +1,6 @@
 """A stack of dense layers: plain matmuls, or on a CPU one call forward and one backward."""
 
 import functools
-import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,11 +15,12 @@ from jax.interpreters import ad, batching, mlir
 from jaxrl._platform.precision import Precision, matmul
 from jaxrl._platform.transposes import Arrays, Binary, bilinear, jvp_through, linear, varying_alike
 from jaxrl.kernels import dense_plans, matmuls
-from jaxrl.kernels.dense_plans import Batch, Indices
+from jaxrl.kernels.dense_plans import Batch, Indices, Kept, Stack, Weights
 from jaxrl.kernels.graph import NoKernelError
+from jaxrl.kernels.matmuls import LAYER_NORM_EPSILON
 
-# An `[in, out]` kernel and its bias.
-Layer = tuple[jax.Array, jax.Array]
+# An `[in, out]` kernel and its bias; then, with LayerNorm, its scale and its shift.
+Layer = tuple[jax.Array, ...]
 
 
 def apply_layers(
@@ -30,14 +30,25 @@ def apply_layers(
     precision: Precision,
     use_kernel: bool = True,
 ) -> jax.Array:
-    """Maps `[batch, in]` to `[batch, out]`, with `jax.nn`'s activation between the layers."""
-    weights = list(itertools.chain.from_iterable(layers))
-    if not (use_kernel and _suits_kernel([x, *weights], precision)):
-        return _outputs(x, weights, activation, precision)[-1]
+    """Maps `[batch, in]` to `[batch, out]`, with `jax.nn`'s activation between the layers.
+
+    Either all hidden layers have LayerNorm before their activation, or none.
+    """
+    stack = Stack(activation, layer_norm=len(layers[0]) > 2)
+    weights = _flat(layers)
+    widths = [x.shape[1], *(len(layer[1]) for layer in layers)]
+    if not (use_kernel and _suits_kernel([x, *weights], widths, precision)):
+        return _outputs(x, weights, stack, precision)[-1]
     if activation in dense_plans.ACTIVATIONS or len(layers) == 1:
-        return _stack(activation, precision, *varying_alike([x, *weights]))
-    hidden = getattr(jax.nn, activation)(apply_layers(x, layers[:1], activation, precision))
+        return _stack(stack, precision, *varying_alike([x, *weights]))
+    kernel, bias, *norm = layers[0]
+    hidden = activate(apply_layers(x, [(kernel, bias)], activation, precision), norm, activation)
     return apply_layers(hidden, layers[1:], activation, precision)
+
+
+def activate(x: jax.Array, norm: Arrays, activation: str) -> jax.Array:
+    """What follows a hidden layer's matmul. `norm` has LayerNorm's scale and shift, or nothing."""
+    return _hidden_outputs(x, norm, activation)[-1]
 
 
 def runs_on(precision: Precision, use_kernel: bool) -> str:
@@ -62,7 +73,7 @@ def _has_kernel(precision: Precision) -> bool:
     return jax.default_backend() == "cpu" and precision != "bfloat16"
 
 
-def _suits_kernel(arrays: Arrays, precision: Precision) -> bool:
+def _suits_kernel(arrays: Arrays, widths: Sequence[int], precision: Precision) -> bool:
     if not _has_kernel(precision):
         return False
     # A kernel is opaque to XLA's partitioner.
@@ -70,19 +81,34 @@ def _suits_kernel(arrays: Arrays, precision: Precision) -> bool:
         return False
     if not all(isinstance(size, int) for array in arrays for size in array.shape):
         return False
-    widths = [arrays[0].shape[1], *(len(bias) for bias in arrays[2::2])]
     is_float32 = all(array.dtype == jnp.float32 for array in arrays)
     return is_float32 and dense_plans.are_possible(len(arrays[0]), widths)
 
 
-def _outputs(x: jax.Array, weights: Arrays, activation: str, precision: Precision) -> Arrays:
-    """Those of every layer. `weights` has each kernel followed by its bias."""
-    outputs = []
-    for index in range(0, len(weights), 2):
-        x = _product(precision)(x, weights[index]) + weights[index + 1][None]
-        x = getattr(jax.nn, activation)(x) if index + 2 < len(weights) else x
-        outputs.append(x)
-    return outputs
+def _flat(layers: Sequence[Sequence[Any]]) -> list[jax.Array]:
+    return [part for layer in layers for part in layer if part is not None]
+
+
+def _outputs(x: jax.Array, weights: Arrays, stack: Stack, precision: Precision) -> Arrays:
+    """What every layer gives, in the order of `dense_plans.forward`."""
+    *hidden, last = stack.layers(Weights, weights)
+    outputs = [x]
+    for kernel, bias, *norm in hidden:
+        x = _product(precision)(outputs[-1], kernel) + bias[None]
+        outputs += _hidden_outputs(x, _flat([norm]), stack.activation)
+    return [*outputs[1:], _product(precision)(outputs[-1], last.kernel) + last.bias[None]]
+
+
+def _hidden_outputs(x: jax.Array, norm: Arrays, activation: str) -> Arrays:
+    function = getattr(jax.nn, activation)
+    if not norm:
+        return [function(x)]
+    scale, shift = norm
+    mean = x.mean(axis=1, keepdims=True)
+    variance = jnp.maximum(jnp.square(x).mean(axis=1, keepdims=True) - jnp.square(mean), 0.0)
+    inverse_std = jax.lax.rsqrt(variance + LAYER_NORM_EPSILON)
+    standardized = (x - mean) * inverse_std
+    return [standardized, inverse_std, function(standardized * scale[None] + shift[None])]
 
 
 @functools.cache
@@ -98,29 +124,34 @@ def _product(precision: Precision) -> Binary:
 # The plain forms of the two operations, which `dense_plans` describes.
 
 
-def _forward(x: jax.Array, *weights: jax.Array, activation: str, keeps_hidden: bool) -> Arrays:
-    outputs = _outputs(x, weights, activation, None)
+def _forward(x: jax.Array, *weights: jax.Array, stack: Stack, keeps_hidden: bool) -> Arrays:
+    outputs = _outputs(x, weights, stack, None)
     return outputs if keeps_hidden else outputs[-1:]
 
 
-def _backward(delta: jax.Array, *kept: jax.Array, activation: str, wanted: Indices) -> Arrays:
-    inputs, transposed = _halves(kept)
+def _backward(delta: jax.Array, *kept: jax.Array, stack: Stack, wanted: Indices) -> Arrays:
     pulled = {}
-    for layer in reversed(range(len(inputs))):
-        pulled[1 + 2 * layer] = inputs[layer].T @ delta
-        pulled[2 + 2 * layer] = delta.sum(axis=0)
-        delta = delta @ transposed[layer]
-        delta = _times_slope(delta, inputs[layer], activation) if layer else delta
-    pulled[0] = delta
-    return [pulled[index] for index in wanted]
+    for index, layer in reversed(list(enumerate(stack.layers(Kept, kept)))):
+        if layer.scale is not None:
+            pulled[index, "scale"] = (delta * layer.standardized).sum(axis=0)
+            pulled[index, "shift"] = delta.sum(axis=0)
+            delta = _standardizing_jvp(delta * layer.scale[None], layer)
+        pulled[index, "kernel"] = layer.input.T @ delta
+        pulled[index, "bias"] = delta.sum(axis=0)
+        delta = delta @ layer.kernel
+        delta = _activation_vjp(delta, layer.input, stack.activation) if index else delta
+    return [pulled[stack.locate(index)] if index else delta for index in wanted]
 
 
-def _times_slope(x: jax.Array, output: jax.Array, activation: str) -> jax.Array:
+def _activation_vjp(x: jax.Array, output: jax.Array, activation: str) -> jax.Array:
     return jnp.where(output > 0, x, 0.0) if activation == "relu" else x * (1 - output**2)
 
 
-def _halves(arrays: Arrays) -> tuple[Arrays, Arrays]:
-    return arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
+def _standardizing_jvp(x: jax.Array, layer: Kept) -> jax.Array:
+    """The Jacobian of standardising a row is symmetric, so this is its VJP too."""
+    along = (x * layer.standardized).mean(axis=1, keepdims=True)
+    projected: jax.Array = x - x.mean(axis=1, keepdims=True) - layer.standardized * along
+    return projected * jnp.asarray(layer.inverse_std)
 
 
 def _run(
@@ -135,43 +166,51 @@ def _run(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _stack(activation: str, precision: Precision, *arrays: jax.Array) -> jax.Array:
-    return _run(_forward, precision, *arrays, activation=activation, keeps_hidden=False)[0]
+def _stack(stack: Stack, precision: Precision, *arrays: jax.Array) -> jax.Array:
+    return _run(_forward, precision, *arrays, stack=stack, keeps_hidden=False)[0]
 
 
-def _stack_jvp(
-    activation: str, precision: Precision, arrays: Arrays, tangents: Sequence[Any]
-) -> Any:
-    *hidden, output = _run(_forward, precision, *arrays, activation=activation, keeps_hidden=True)
-    moving = tuple(i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero))
-    push, pull = _derivatives(activation, precision, moving)
-    kept = [arrays[0], *hidden, *arrays[1::2]]
-    return output, linear(push, pull, [tangents[index] for index in moving], kept)
+def _stack_jvp(stack: Stack, precision: Precision, arrays: Arrays, tangents: Sequence[Any]) -> Any:
+    x, *weights = arrays
+    outputs = iter(_run(_forward, precision, *arrays, stack=stack, keeps_hidden=True))
+    kept = []
+    for layer in stack.layers(Weights, weights):
+        of_norm = () if layer.scale is None else (layer.scale, next(outputs), next(outputs))
+        kept.append(Kept(x, layer.kernel, *of_norm))
+        x = next(outputs)
+    moving = tuple(i for i, each in enumerate(tangents) if not isinstance(each, SymbolicZero))
+    push, pull = _derivatives(stack, precision, moving)
+    return x, linear(push, pull, [tangents[index] for index in moving], _flat(kept))
 
 
 _stack.defjvp(_stack_jvp, symbolic_zeros=True)
 
 
 @functools.cache
-def _derivatives(activation: str, precision: Precision, moving: Indices) -> tuple[Any, Any]:
-    """The JVP and the VJP for the arrays at `moving`, given the layers' inputs and kernels."""
+def _derivatives(stack: Stack, precision: Precision, moving: Indices) -> tuple[Any, Any]:
+    """The JVP and the VJP for the arrays at `moving`, given the layers' `Kept`."""
 
     def push(tangents: Arrays, kept: Arrays) -> jax.Array:
-        given = dict(zip(moving, tangents, strict=True))
-        change = given.get(0, jnp.zeros_like(kept[0]))
-        for layer, (x, kernel) in enumerate(zip(*_halves(kept), strict=True)):
-            change = (_times_slope(change, x, activation) if layer else change) @ kernel
-            if 1 + 2 * layer in given:
-                change += x @ given[1 + 2 * layer]
-            if 2 + 2 * layer in given:
-                change += given[2 + 2 * layer][None]
+        given = {stack.locate(i): x for i, x in zip(moving, tangents, strict=True) if i}
+        change = tangents[0] if 0 in moving else jnp.zeros_like(kept[0])
+        for index, layer in enumerate(stack.layers(Kept, kept)):
+            change = _activation_vjp(change, layer.input, stack.activation) if index else change
+            change = change @ layer.kernel
+            if (index, "kernel") in given:
+                change += layer.input @ given[index, "kernel"]
+            if (index, "bias") in given:
+                change += given[index, "bias"][None]
+            if layer.scale is not None:
+                change = _standardizing_jvp(change, layer) * layer.scale[None]
+            if (index, "scale") in given:
+                change += layer.standardized * given[index, "scale"][None]
+            if (index, "shift") in given:
+                change += given[index, "shift"][None]
         return change
 
     def pull(cotangent: jax.Array, kept: Arrays) -> Arrays:
-        inputs, kernels = _halves(kept)
-        transposed = [kernel.T for kernel in kernels]
-        arrays = cotangent, *inputs, *transposed
-        return _run(_backward, precision, *arrays, activation=activation, wanted=moving)
+        layers = [layer._replace(kernel=layer.kernel.T) for layer in stack.layers(Kept, kept)]
+        return _run(_backward, precision, cotangent, *_flat(layers), stack=stack, wanted=moving)
 
     return push, pull
 

@@ -7,14 +7,28 @@ axes `batch`.
 
 import itertools
 from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 
 from jaxrl._platform.transposes import Arrays
-from jaxrl.kernels.matmuls import SCRATCH, TILE_ROWS, Call, Finish, Matmul, Matrix, padded, strip
+from jaxrl.kernels.matmuls import (
+    SCRATCH,
+    TILE_ROWS,
+    Call,
+    Finish,
+    Matmul,
+    Matrix,
+    Normalize,
+    NormalizeVjp,
+    Work,
+    padded,
+    strip,
+)
 
 Batch = tuple[int, ...]
-# Into a stack's arrays: its input, and then each kernel followed by its bias.
+# Into a stack's arrays: its input, and then each layer's `Weights`.
 Indices = tuple[int, ...]
 
 ACTIVATIONS = {"relu": Finish.RELU, "tanh": Finish.TANH}
@@ -29,6 +43,45 @@ _WORK_PER_BLOCK = 200_000
 _MOST_BLOCKS = 8
 
 
+class Weights(NamedTuple):
+    """A layer's `[in, out]` kernel and its bias, and the parameters of any LayerNorm."""
+
+    kernel: Any
+    bias: Any
+    scale: Any = None
+    shift: Any = None
+
+
+class Kept(NamedTuple):
+    """What a layer's backward pass reads. The last three are of its LayerNorm, if it has one."""
+
+    input: Any
+    kernel: Any
+    scale: Any = None
+    standardized: Any = None
+    inverse_std: Any = None
+
+
+Parts = TypeVar("Parts", Weights, Kept)
+
+
+class Stack(NamedTuple):
+    """What follows each layer but the last: any LayerNorm, and then `jax.nn`'s activation."""
+
+    activation: str
+    layer_norm: bool
+
+    def layers(self, kind: type[Parts], flat: Sequence[Any]) -> list[Parts]:
+        """Groups a flat list of the layers' parts."""
+        size = len(kind._fields) if self.layer_norm else 2
+        return [kind(*flat[first : first + size]) for first in range(0, len(flat), size)]
+
+    def locate(self, index: int) -> tuple[int, str]:
+        """The layer and the field of `Weights` at one of the `Indices`."""
+        layer, field = divmod(index - 1, len(Weights._fields) if self.layer_norm else 2)
+        return layer, Weights._fields[field]
+
+
 def are_possible(rows: int, widths: Sequence[int]) -> bool:
     """Says whether the kernel takes so many rows through these widths, the input's included."""
     largest = max(rows, _MOST_BLOCKS * max(widths[1:])) * padded(max(widths))
@@ -36,74 +89,100 @@ def are_possible(rows: int, widths: Sequence[int]) -> bool:
     return fits and rows >= _FEWEST_ROWS and all(widths)
 
 
-def forward(arrays: Arrays, batch: Batch, *, activation: str, keeps_hidden: bool) -> Arrays:
-    """From the stack's arrays: the hidden layers' outputs if they are kept, and the last one's."""
+def forward(arrays: Arrays, batch: Batch, *, stack: Stack, keeps_hidden: bool) -> Arrays:
+    """From the stack's arrays: what the hidden layers give, if that is kept, and then the output.
+
+    With LayerNorm, a hidden layer gives its `standardized` and its `inverse_std` before its output.
+    """
     call = Call(arrays, batch)
     x, *weights = call.arguments
-    kernels = weights[::2]
-    widths = [x.columns, *(kernel.columns for kernel in kernels)]
+    layers = stack.layers(Weights, weights)
+    widths = [x.columns, *(layer.kernel.columns for layer in layers)]
     blocks = _cut(x.rows, widths)
-    rows = x.rows if keeps_hidden else _most_rows(blocks)
-    make_hidden = call.result if keeps_hidden else call.scratch
-    outputs = [
-        *(make_hidden(rows, width) for width in widths[1:-1]),
-        call.result(x.rows, widths[-1], depth=widths[-2]),
-    ]
+    activation = ACTIVATIONS.get(stack.activation, Finish.NONE)
+    unread = call.scratch(1, 1).repeated(x.rows)
 
-    def one_pass(span: range) -> list[Matmul]:
-        views = [_rows(matrix, span) for matrix in (x, *outputs)]
-        return [
-            Matmul(
-                left=views[layer],
-                right=kernel,
-                result=views[layer + 1],
-                start=weights[2 * layer + 1].repeated(len(span)),
-                finish=Finish.NONE if kernel is kernels[-1] else ACTIVATIONS[activation],
-            )
-            for layer, kernel in enumerate(kernels)
-        ]
+    def make_hidden(width: int) -> tuple[Matrix, Matrix, Matrix]:
+        if not keeps_hidden:
+            output = call.scratch(_most_rows(blocks), width)
+            return output, unread, output
+        if stack.layer_norm:
+            return call.result(x.rows, width), call.column(x.rows), call.result(x.rows, width)
+        output = call.result(x.rows, width)
+        return output, unread, output
+
+    hidden = [make_hidden(width) for width in widths[1:-1]]
+    last = call.result(x.rows, widths[-1], depth=widths[-2])
+
+    def one_pass(span: range) -> list[Work]:
+        work: list[Work] = []
+        below = _rows(x, span)
+        for layer, matrices in zip(layers, hidden, strict=False):
+            sums, inverse_std, output = (_rows(matrix, span) for matrix in matrices)
+            bias = layer.bias.repeated(len(span))
+            if stack.layer_norm:
+                work.append(Matmul(below, layer.kernel, sums, bias))
+                work.append(
+                    Normalize(sums, layer.scale, layer.shift, inverse_std, output, activation)
+                )
+            else:
+                work.append(Matmul(below, layer.kernel, output, bias, activation))
+            below = output
+        kernel, bias, *_ = layers[-1]
+        return [*work, Matmul(below, kernel, _rows(last, span), bias.repeated(len(span)))]
 
     return call.run([[x for span in block for x in one_pass(span)] for block in blocks])
 
 
-def backward(arrays: Arrays, batch: Batch, *, activation: str, wanted: Indices) -> Arrays:
+def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> Arrays:
     """The cotangents of the `wanted` arrays of the stack.
 
-    `arrays` has the output's cotangent, then each layer's input, then each transposed kernel.
+    `arrays` has the output's cotangent, and then each layer's `Kept`, with its kernel transposed.
     """
     call = Call([*arrays, jnp.ones((*batch, 1), jnp.float32)], batch)
     last, *kept, one = call.arguments
-    inputs, transposed = kept[: len(kept) // 2], kept[len(kept) // 2 :]
+    layers = stack.layers(Kept, kept)
+    inputs = [layer.input for layer in layers]
     blocks = _cut(last.rows, [*(x.columns for x in inputs), last.columns])
-    # The cotangents of the layers' outputs, from before their activations.
+    # The cotangents of the layers' matmuls.
     deltas = [*(call.scratch(_most_rows(blocks), x.columns) for x in inputs[1:]), last]
     of_input = None
     if 0 in wanted:
         of_input = call.result(last.rows, inputs[0].columns, depth=deltas[0].columns)
+    of_norms = [call.result(2 * len(blocks), x.columns) for x in inputs[1:] if stack.layer_norm]
 
     # A weight's gradient is left.T @ right, or the transpose of that where it fills tiles better.
-    gradients = []
-    for index in (index for index in wanted if index):
-        layer, is_bias = divmod(index - 1, 2)
-        left = one.repeated(last.rows) if is_bias else inputs[layer]
+    places = [stack.locate(index) for index in wanted if index]
+    products = {}
+    for layer, field in (place for place in places if place[1] in ("kernel", "bias")):
+        left = one.repeated(last.rows) if field == "bias" else inputs[layer]
         right = deltas[layer]
-        is_flipped = _tiles(right, left) < _tiles(left, right) and not is_bias
+        is_flipped = _tiles(right, left) < _tiles(left, right) and field == "kernel"
         left, right = (right, left) if is_flipped else (left, right)
         by_block = call.result(len(blocks) * left.columns, right.columns)
-        gradients.append((left, right, by_block, is_bias, is_flipped))
+        products[layer, field] = left, right, by_block, is_flipped
 
-    def one_pass(block: int, span: range) -> list[Matmul]:
-        work = []
-        for layer in range(len(inputs) - 1, 0, -1):
-            above, below, gate = (
-                _rows(x, span) for x in (deltas[layer], deltas[layer - 1], inputs[layer])
+    def one_pass(block: int, span: range) -> list[Work]:
+        work: list[Work] = []
+        continues = span != blocks[block][0]
+        for index in reversed(range(len(layers) - 1)):
+            layer, above = layers[index : index + 2]
+            delta, delta_above = (_rows(x, span) for x in deltas[index : index + 2])
+            slope = _SLOPES[stack.activation]
+            work.append(
+                Matmul(delta_above, above.kernel, delta, None, slope, _rows(above.input, span))
             )
-            work.append(Matmul(above, transposed[layer], below, None, _SLOPES[activation], gate))
+            if stack.layer_norm:
+                standardized, inverse_std = (_rows(x, span) for x in layer[-2:])
+                sums = of_norms[index].between(2 * block, 2 * block + 2)
+                work.append(
+                    NormalizeVjp(standardized, layer.scale, sums, inverse_std, delta, continues)
+                )
         if of_input:
-            work.append(Matmul(_rows(deltas[0], span), transposed[0], _rows(of_input, span)))
-        for left, right, by_block, *_ in gradients:
+            work.append(Matmul(_rows(deltas[0], span), layers[0].kernel, _rows(of_input, span)))
+        for left, right, by_block, _ in products.values():
             own = by_block.between(block * left.columns, (block + 1) * left.columns)
-            so_far = None if span == blocks[block][0] else own
+            so_far = own if continues else None
             work.append(Matmul(_rows(left, span).transposed(), _rows(right, span), own, so_far))
         return work
 
@@ -111,11 +190,19 @@ def backward(arrays: Arrays, batch: Batch, *, activation: str, wanted: Indices) 
         [[x for span in spans for x in one_pass(block, span)] for block, spans in enumerate(blocks)]
     )
     pulled = [results.pop(0)] if of_input else []
-    for result, (*_, is_bias, is_flipped) in zip(results, gradients, strict=True):
-        first, *rest = jnp.split(result, len(blocks), axis=-2)
-        total = sum(rest, first)
-        pulled.append(total[..., 0, :] if is_bias else total.mT if is_flipped else total)
-    return pulled
+    totals = [_sum_of_blocks(result, len(blocks)) for result in results]
+    gradients = {}
+    for layer in range(len(of_norms)):
+        gradients[layer, "scale"], gradients[layer, "shift"] = jnp.unstack(totals.pop(0), axis=-2)
+    for total, ((layer, field), (*_, is_flipped)) in zip(totals, products.items(), strict=True):
+        total = total.mT if is_flipped else total
+        gradients[layer, field] = total[..., 0, :] if field == "bias" else total
+    return [*pulled, *(gradients[place] for place in places)]
+
+
+def _sum_of_blocks(by_block: jax.Array, count: int) -> jax.Array:
+    first, *rest = jnp.split(by_block, count, axis=-2)
+    return sum(rest, first)
 
 
 def _cut(rows: int, widths: Sequence[int]) -> list[list[range]]:
@@ -138,7 +225,8 @@ def _most_rows(blocks: Sequence[Sequence[range]]) -> int:
 
 
 def _rows_in_scratch(widths: Sequence[int]) -> int:
-    return SCRATCH // max(sum(padded(width) + strip() for width in widths[1:-1]), 1)
+    # One row is for numbers that nothing reads.
+    return (SCRATCH - strip()) // max(sum(padded(width) + strip() for width in widths[1:-1]), 1)
 
 
 def _rows(matrix: Matrix, span: range) -> Matrix:

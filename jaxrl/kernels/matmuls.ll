@@ -6,6 +6,7 @@
 ; Element (i, j) is at offset + i * row_stride + j * column_stride in the buffer.
 %Matrix = type { i32, i32, i32, i32 }             ; buffer, offset, row_stride, column_stride
 ; result = finish(start + left @ right, gate). Only `left` has a column stride other than 1.
+; The last field is the `_Operation`. Those of `layer_norm.ll` give the matrices other meanings.
 %Matmul = type { %Matrix, %Matrix, %Matrix, %Matrix, %Matrix, [6 x i32] }
 %Place = type { ptr, i64, i64 }                   ; data, row_stride, column_stride
 
@@ -115,20 +116,27 @@ entry:
   %depth = call i64 @field(ptr %sizes, i64 2)
   %start_columns = call i64 @field(ptr %sizes, i64 3)
   %finish = call i64 @field(ptr %sizes, i64 4)
-  %narrow = call i64 @field(ptr %sizes, i64 5)
+  %operation = call i64 @field(ptr %sizes, i64 5)
   %left = call %Place @locate(ptr %frame, i64 %copy, ptr %panel, ptr %matmul, i64 0)
   %right = call %Place @locate(ptr %frame, i64 %copy, ptr %panel, ptr %matmul, i64 1)
   %start = call %Place @locate(ptr %frame, i64 %copy, ptr %panel, ptr %matmul, i64 2)
   %gate = call %Place @locate(ptr %frame, i64 %copy, ptr %panel, ptr %matmul, i64 3)
   %result = call %Place @locate(ptr %frame, i64 %copy, ptr %panel, ptr %matmul, i64 4)
-  %is_narrow = icmp ne i64 %narrow, 0
+  %is_narrow = icmp eq i64 %operation, 1
   %odd_rows = urem i64 %rows, $height
   %whole_rows = sub i64 %rows, %odd_rows
   %odd_left = call %Place @moved(%Place %left, i64 %whole_rows, i64 0)
   %step = select i1 %is_narrow, i64 1, i64 $width
+  switch i64 %operation, label %test [i64 2, label %normalize  i64 3, label %normalize_vjp]
+normalize:
+  call void @normalize(%Place %left, %Place %right, %Place %start, %Place %gate, %Place %result, i64 %rows, i64 %columns)
   br label %test
+normalize_vjp:
+  %continues = icmp ne i64 %start_columns, 0
+  call void @normalize_vjp(%Place %left, %Place %right, %Place %start, %Place %gate, %Place %result, i64 %rows, i64 %columns, i1 %continues)
+  br label %done
 test:
-  %column = phi i64 [0, %entry], [%next_column, %dots], [%next_column, %tiles]
+  %column = phi i64 [0, %entry], [0, %normalize], [%next_column, %dots], [%next_column, %activate]
   %next_column = add i64 %column, %step
   %exists = icmp ult i64 %column, %columns
   br i1 %exists, label %strip, label %done
@@ -138,7 +146,7 @@ strip:
   %result.strip = call %Place @moved(%Place %result, i64 0, i64 %column)
   %left_over = sub i64 %columns, %column
   %of_start = call i64 @llvm.usub.sat(i64 %start_columns, i64 %column)
-  br i1 %is_narrow, label %dots, label %tiles
+  switch i64 %operation, label %activate [i64 0, label %tiles  i64 1, label %dots]
 dots:
   call void @dots(%Place %left, %Place %right.strip, %Place %start.strip, %Place %result.strip, ptr %panel, i64 %rows, i64 %depth, i64 %of_start)
   br label %test
@@ -148,6 +156,8 @@ tiles:
   %odd_start = call %Place @moved(%Place %start.strip, i64 %whole_rows, i64 0)
   %odd_result = call %Place @moved(%Place %result.strip, i64 %whole_rows, i64 0)
   call void @tiles(%Place %odd_left, %Place %odd_start, %Place %odd_result, ptr %panel, i64 %odd_rows, i64 %depth, i64 %of_start)
+  br label %activate
+activate:
   %gate.strip = call %Place @moved(%Place %gate, i64 0, i64 %column)
   call void @finish(i64 %finish, %Place %result.strip, %Place %gate.strip, i64 %rows, i64 %left_over)
   br label %test

@@ -25,6 +25,8 @@ _DEPTH = 256
 # The numbers that a thread can keep beside its panel.
 SCRATCH = 2**19
 _NARROW = 4
+# Flax's.
+LAYER_NORM_EPSILON = 1e-6
 _TANH_NUMERATOR = 1.0, 0.134467948, 0.00357431273, 2.19391142e-05, 1.52924462e-08
 _TANH_DENOMINATOR = 1.0, 0.467801241, 0.0261748016, 0.000341571763, 8.54768855e-07
 
@@ -37,6 +39,13 @@ class Finish(enum.IntEnum):
     TANH = 2
     RELU_SLOPE = 3
     TANH_SLOPE = 4
+
+
+class _Operation(enum.IntEnum):
+    TILES = 0
+    DOTS = 1
+    NORMALIZE = 2
+    NORMALIZE_VJP = 3
 
 
 class Matrix(NamedTuple):
@@ -75,6 +84,35 @@ class Matmul(NamedTuple):
     gate: Matrix | None = None
 
 
+class Normalize(NamedTuple):
+    """Standardises the rows of `x` in place; then result = finish(x * scale + shift)."""
+
+    x: Matrix
+    scale: Matrix
+    shift: Matrix
+    inverse_std: Matrix
+    result: Matrix
+    finish: Finish
+
+
+class NormalizeVjp(NamedTuple):
+    """Pulls `delta` back through `Normalize`, in place.
+
+    The two rows of `sums` get the gradients of the scale and the shift, added to what they hold
+    if it `continues`.
+    """
+
+    standardized: Matrix
+    scale: Matrix
+    sums: Matrix
+    inverse_std: Matrix
+    delta: Matrix
+    continues: bool
+
+
+Work = Matmul | Normalize | NormalizeVjp
+
+
 class Call:
     """Collects the buffers of one call. All arrays start with the same axes `batch`."""
 
@@ -105,14 +143,15 @@ class Call:
         `depth` of a matmul without a transpose or a finish, it is made of dot products instead.
         """
         by_dots = columns <= _NARROW and depth is not None and depth % strip() == 0
-        stride = columns if by_dots else padded(columns)
-        buffer = 1 + len(self._arguments) + len(self._results)
-        self._results.append(Matrix(buffer, 0, stride, 1, rows, columns))
-        return self._results[-1]
+        return self._add_result(rows, columns, columns if by_dots else padded(columns))
 
-    def run(self, blocks: Sequence[Sequence[Matmul]]) -> list[jax.Array]:
-        """The results. A block's matmuls run in their order, and blocks in any."""
-        entries = [[entry for matmul in block for entry in _entries(matmul)] for block in blocks]
+    def column(self, rows: int) -> Matrix:
+        """Adds a result with one number for each row."""
+        return self._add_result(rows, 1, 1)
+
+    def run(self, blocks: Sequence[Sequence[Work]]) -> list[jax.Array]:
+        """The results. A block's work runs in its order, and blocks in any."""
+        entries = [[entry for work in block for entry in _entries(work)] for block in blocks]
         table = np.zeros((len(blocks), max(map(len, entries)), len(entries[0][0])), np.int32)
         for index, block in enumerate(entries):
             table[index, : len(block)] = block
@@ -127,6 +166,11 @@ class Call:
             array.reshape(*self._batch, matrix.rows, -1)[..., : matrix.columns]
             for array, matrix in zip(results, self._results, strict=True)
         ]
+
+    def _add_result(self, rows: int, columns: int, stride: int) -> Matrix:
+        buffer = 1 + len(self._arguments) + len(self._results)
+        self._results.append(Matrix(buffer, 0, stride, 1, rows, columns))
+        return self._results[-1]
 
 
 @functools.cache
@@ -144,25 +188,45 @@ def padded(columns: int) -> int:
 def prepare(width: int) -> str:
     """Compiles the one kernel that serves all shapes, and gives its name as a target of XLA."""
     lines = []
-    for line in native.source("matmuls.ll").splitlines():
+    for line in (native.source("matmuls.ll") + native.source("layer_norm.ll")).splitlines():
         rows = range(TILE_ROWS if "$row" in line else 1)
         lines += [line.replace("$row", str(row)) for row in rows]
-    coefficients = {
-        f"{name}{power}": f"splat (float {float(np.float32(value)):.17e})"
+    constants = {
+        f"{name}{power}": f"splat (float {_literal(value)})"
         for name, values in (("p", _TANH_NUMERATOR), ("q", _TANH_DENOMINATOR))
         for power, value in enumerate(values)
     }
-    code = string.Template("\n".join(lines)).substitute(coefficients, width=width, height=TILE_ROWS)
+    constants["epsilon"] = _literal(LAYER_NORM_EPSILON)
+    code = string.Template("\n".join(lines)).substitute(constants, width=width, height=TILE_ROWS)
     handler = native.handler(scratch_bytes=4 * (_DEPTH * width + SCRATCH), blocks_per_thread=1)
     name = f"jaxrl_matmuls_{width}"
     native.register(name, native.object_code(f"{handler}\n{code}"))
     return name
 
 
-def _entries(matmul: Matmul) -> list[list[int]]:
-    """Its rows of the table, as `%Matmul`. A deep one adds to its own result, panel by panel."""
+def _literal(value: float) -> str:
+    return f"{float(np.float32(value)):.17e}"
+
+
+def _entries(work: Work) -> list[list[int]]:
+    """The work's rows of the table, as `%Matmul`."""
+    if isinstance(work, Normalize):
+        return [_entry(work[:5], 0, 0, work.finish, _Operation.NORMALIZE)]
+    if isinstance(work, NormalizeVjp):
+        return [_entry(work[:5], 0, work.continues, Finish.NONE, _Operation.NORMALIZE_VJP)]
+    return _panels(work)
+
+
+def _entry(matrices: Sequence[Matrix], *sizes: int) -> list[int]:
+    result = matrices[-1]
+    places = [field for matrix in matrices for field in matrix[:4]]
+    return [*places, result.rows, result.columns, *sizes]
+
+
+def _panels(matmul: Matmul) -> list[list[int]]:
+    """A deep matmul adds to its own result, panel by panel."""
     result = matmul.result
-    by_dots = result.row_stride < strip()
+    operation = _Operation.DOTS if result.row_stride < strip() else _Operation.TILES
     entries = []
     for first in range(0, matmul.right.rows, _DEPTH):
         left = matmul.left.transposed().between(first, first + _DEPTH).transposed()
@@ -171,6 +235,5 @@ def _entries(matmul: Matmul) -> list[list[int]]:
         finish = matmul.finish if first + _DEPTH >= matmul.right.rows else Finish.NONE
         matrices = left, right, start or result.repeated(0), matmul.gate or result, result
         start_columns = start.columns if start else 0
-        sizes = result.rows, result.columns, right.rows, start_columns, finish, by_dots
-        entries.append([*(field for matrix in matrices for field in matrix[:4]), *sizes])
+        entries.append(_entry(matrices, right.rows, start_columns, finish, operation))
     return entries

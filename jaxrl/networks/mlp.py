@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._platform.precision import Precision
-from jaxrl.kernels.dense import Layer, apply_layers
+from jaxrl.kernels.dense import Layer, activate, apply_layers
 
 # All of `jax.nn` that work on each number by itself.
 Activation = Literal[
@@ -70,18 +70,17 @@ def dense_layers(
     x = jnp.concatenate([each.astype(jnp.float32) for each in inputs], axis=1)
     widths = *hidden, outputs
     gains = *[None if output_gain is None else HIDDEN_GAIN] * len(hidden), output_gain
-    if not (beside or style.layer_norm):
-        sizes = zip((x.shape[1], *hidden), widths, gains, strict=True)
-        layers = [Dense(width, gain)(fan_in) for fan_in, width, gain in sizes]
+    norms = [LayerNorm()(width) if style.layer_norm else () for width in hidden]
+    if not beside:
+        sizes = zip((x.shape[1], *hidden), widths, gains, (*norms, ()), strict=True)
+        layers = [(*Dense(width, gain)(fan_in), *norm) for fan_in, width, gain, norm in sizes]
         return style.apply(x, layers)
 
     for index, (width, gain) in enumerate(zip(widths, gains, strict=True)):
-        if beside:
-            x = jnp.concatenate([x, beside[index]], axis=1)
+        x = jnp.concatenate([x, beside[index]], axis=1)
         x = style.apply(x, [Dense(width, gain)(x.shape[1])])
         if index < len(hidden):
-            x = nn.LayerNorm()(x) if style.layer_norm else x
-            x = getattr(jax.nn, style.activation)(x)
+            x = activate(x, norms[index], style.activation)
     return x
 
 
@@ -124,6 +123,15 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, fan_in: int) -> Layer:
         return kernel_and_bias(self, (fan_in, self.width), self.gain)
+
+
+class LayerNorm(nn.Module):
+    """Holds the parameters of an `nn.LayerNorm`, under its names."""
+
+    @nn.compact
+    def __call__(self, width: int) -> Layer:
+        scale = self.param("scale", nn.initializers.ones, (width,), jnp.float32)
+        return scale, self.param("bias", nn.initializers.zeros, (width,), jnp.float32)
 
 
 def orthogonal(gain: float) -> Callable[..., jax.Array]:

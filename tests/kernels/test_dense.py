@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,19 +25,25 @@ from tests.probes import KEY, Flicker, small
 from tests.runs.tools import resume, train
 
 
-def draw(widths, rows, batch=()):
+def draw(widths, rows, batch=(), layer_norm=False):
     random = np.random.default_rng(0)
 
     def normal(*shape):
         return random.normal(size=(*batch, *shape)).astype(np.float32)
 
     pairs = itertools.pairwise(widths)
-    return normal(rows, widths[0]), [(normal(i, o) / i**0.5, normal(o)) for i, o in pairs]
+    x, layers = normal(rows, widths[0]), [(normal(i, o) / i**0.5, normal(o)) for i, o in pairs]
+    for index, width in enumerate(widths[1:-1] if layer_norm else []):
+        layers[index] += normal(width), normal(width)
+    return x, layers
 
 
 def plain(x, layers, activation, precision=None):
-    for kernel, bias in layers[:-1]:
-        x = getattr(jax.nn, activation)(x @ kernel + bias)
+    for kernel, bias, *norm in layers[:-1]:
+        x = x @ kernel + bias
+        if norm:
+            x = nn.LayerNorm().apply({"params": {"scale": norm[0], "bias": norm[1]}}, x)
+        x = getattr(jax.nn, activation)(x)
     return x @ layers[-1][0] + layers[-1][1]
 
 
@@ -74,12 +81,43 @@ def test_outputs_and_gradients_are_those_of_plain_layers(widths, rows, activatio
     chex.assert_trees_all_close(jax.jit(ours)(x, layers), expected, rtol=1e-4, atol=2e-5)
 
 
+@pytest.mark.parametrize(
+    ("widths", "rows", "activation", "wanted"),
+    [
+        ([7, 128, 128, 128, 1], 256, "relu", (0, 1)),
+        ([300, 270, 17, 3], 2051, "tanh", (1,)),
+        ([3, 33, 6], 9, "relu", (0,)),
+        ([5, 33, 40, 4], 40, "swish", (0, 1)),
+    ],
+)
+def test_layer_norm_is_flaxs_in_the_kernel_and_without(widths, rows, activation, wanted):
+    x, layers = draw(widths, rows, layer_norm=True)
+    ours = with_gradients(apply_layers, activation, wanted)
+    assert kernel_calls(ours, x, layers) == (2 if activation != "swish" else 6)
+    expected = jax.jit(with_gradients(plain, activation, wanted))(x, layers)
+    exported = jax.export.export(jax.jit(ours))(x, layers)
+    for found in jax.jit(ours)(x, layers), exported.call(x, layers):
+        chex.assert_trees_all_close(found, expected, rtol=1e-4, atol=2e-5)
+    output = jax.jit(lambda: apply_layers(x, layers, activation, None))()
+    np.testing.assert_allclose(output, expected[0][1], rtol=1e-4, atol=2e-5)
+
+
+def test_layer_norm_has_flaxs_forward_derivatives():
+    arguments = draw([4, 20, 12, 2], 16, layer_norm=True)
+
+    def change(apply):
+        return jax.jvp(lambda *both: apply(*both, "tanh", None), arguments, arguments)
+
+    found, expected = (jax.jit(change, static_argnums=0)(x) for x in (apply_layers, plain))
+    chex.assert_trees_all_close(found, expected, rtol=1e-4, atol=2e-5)
+
+
 @pytest.mark.parametrize("lanes", [4, 16])
 def test_any_vector_width_works(lanes, monkeypatch, request):
     monkeypatch.setattr(native, "lanes", lambda: lanes)
     matmuls.strip.cache_clear()
     request.addfinalizer(matmuls.strip.cache_clear)
-    arguments = draw([5, 37, 64, 2], 300)
+    arguments = draw([5, 37, 64, 2], 300, layer_norm=True)
     ours = jax.jit(with_gradients(apply_layers, "tanh"))
     assert f"jaxrl_matmuls_{2 * lanes}" in ours.lower(*arguments).as_text()
     expected = jax.jit(with_gradients(plain, "tanh"))(*arguments)
