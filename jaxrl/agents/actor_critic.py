@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxrl import losses
 from jaxrl.agents.distributional import (
     DistributionalSettings,
+    Reduction,
     atoms,
     categorical_loss,
     categorical_target,
@@ -51,7 +52,11 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
         "critic_atoms", "value_min", "value_max", "num_critics",
     )  # fmt: skip
 
-    num_critics: int = static(2, "Number of critics; the target takes their minimum.", COUNT)
+    num_critics: int = static(2, "Number of critics.", COUNT)
+    critic_reduction: Reduction = static("min", "Combines the critics' values: `min` or `mean`.")
+    noise_steps: int | None = static(
+        None, "Most steps for which exploration holds its noise. Default: new at each step.", COUNT
+    )
     random_warmup: bool = static(True, "Acts uniformly at random during `warmup_steps`.")
     random_actions: float | None = traced(
         None, "Probability of a uniformly random action while exploring.", FRACTION
@@ -96,6 +101,12 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
             losses.categorical_mean(outputs, atoms(self)) if self.critic_atoms else outputs[..., 0]
         )
 
+    def reduce_critics(self, q_values: jax.Array) -> jax.Array:
+        """For a loss: `[batch]` values from `[critic, batch]` ones, by `critic_reduction`."""
+        if self.critic_reduction == "mean":
+            return q_values.mean(axis=0)
+        return losses.clipped_double_q(q_values)
+
     def distributional_target(
         self, state: State, batch: Batch, next_action: jax.Array, bonus: jax.Array | None = None
     ) -> jax.Array:
@@ -110,7 +121,7 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
         logits = self.apply_critics(
             state, state.critic_target, batch.next_obs, next_action, logits=True
         )
-        return categorical_target(logits, atoms(self), backup)
+        return categorical_target(logits, atoms(self), backup, self.critic_reduction)
 
     def distributional_loss(
         self, params: PyTree, state: State, batch: Batch, target: jax.Array

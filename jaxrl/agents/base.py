@@ -33,6 +33,7 @@ from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation, Style, activation_name
 from jaxrl.ops import replicas
 from jaxrl.ops.schedules import Decay, as_schedule, decay_factor
+from jaxrl.ops.statistics import EPSILON
 
 State = TypeVar("State", bound=AgentState)
 
@@ -58,6 +59,7 @@ class Agent(Settings, Generic[State], abc.ABC):
     network_settings: ClassVar[tuple[str, ...]] = (
         "hidden", "critic_hidden", "activation", "cnn", "cnn_features", "cnn_activation",
         "layer_norm", "critic_layer_norm", "normalize_obs", "normalize_reward",
+        "normalizer_epsilon",
     )  # fmt: skip
     # The settings that take a Flax module.
     module_settings: ClassVar[tuple[str, ...]] = ("actor", "critic")
@@ -108,6 +110,15 @@ class Agent(Settings, Generic[State], abc.ABC):
     normalize_obs: bool = static(False, "Standardises observations, clipped to ±5.")
     normalize_reward: bool = static(
         False, "Divides rewards by the standard deviation of the discounted return."
+    )
+    normalizer_epsilon: float = static(
+        EPSILON, "Added to the variances of observations and returns.", POSITIVE
+    )
+    short_episodes: int | None = static(
+        None,
+        "Truncates the training episodes of three environments in four, after 0.5 to 1.5 times "
+        "this many actions.",
+        SIZE,
     )
     actor: AnyModule | None = static(None, "A Flax module in place of the default actor.")
     critic: AnyModule | None = static(None, "A Flax module in place of the default critic.")
@@ -231,7 +242,12 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     def init_normalizer(self, spec: EnvSpec) -> Normalizer:
         """For a subclass's `init`: the state's `normalizer`, as the settings ask for it."""
-        return Normalizer.create(spec, obs=self.normalize_obs, reward=self.normalize_reward)
+        return Normalizer.create(
+            spec,
+            obs=self.normalize_obs,
+            reward=self.normalize_reward,
+            epsilon=self.normalizer_epsilon,
+        )
 
     def init_learner(self, params: PyTree, *, is_critic: bool = False) -> Learner:
         """For a subclass's `init`: parameters with the state of the agent's optimiser."""

@@ -37,7 +37,7 @@ class DDPG(DeterministicAgent):
             target = self.distributional_target(fixed, batch, next_action)
         else:
             next_q = self.apply_critics(state, fixed.critic_target, batch.next_obs, next_action)
-            target = losses.td_target(batch.reward, batch.discount, next_q.min(axis=0))
+            target = losses.td_target(batch.reward, batch.discount, self.reduce_critics(next_q))
             target = self.clip_target(state, target)
 
         critic, critic_metrics = self.minimize(

@@ -6,7 +6,8 @@ from jax.typing import ArrayLike
 
 from jaxrl.agents.actor_critic import ActorCriticAgent, ActorCriticState
 from jaxrl.agents.driving import DrivingActorSettings, cosine, saturation
-from jaxrl.agents.exploration import ActionNoise, add_noise, initial_noise
+from jaxrl.agents.exploration import ActionNoise, add_noise, initial_held_noise, initial_noise
+from jaxrl.core.errors import InputError
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree
 from jaxrl.networks.modes import for_acting
@@ -23,6 +24,11 @@ class DeterministicState(ActorCriticState):
 class DeterministicAgent(ActionNoise, DrivingActorSettings, ActorCriticAgent[DeterministicState]):
     """A tanh actor with a target network and additive exploration noise."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.noise_steps and self.noise == "ou":
+            raise InputError("noise_steps holds Gaussian noise; with noise=ou, set it to none")
+
     def init(self, key: Key, spec: EnvSpec) -> DeterministicState:
         """Initialises the networks; the targets start as copies."""
         shared = self.init_networks(key, spec)
@@ -33,7 +39,9 @@ class DeterministicAgent(ActionNoise, DrivingActorSettings, ActorCriticAgent[Det
         )
 
     def init_carry(self, num_envs: int, spec: EnvSpec | None = None) -> PyTree:
-        """OU noise at rest, `[env, action_size]`. Gaussian noise has nothing to remember."""
+        """OU noise at rest, or held noise. Plain Gaussian noise has nothing to remember."""
+        if self.noise_steps:
+            return initial_held_noise(spec, num_envs)
         return initial_noise(self, spec, num_envs)
 
     def act(
@@ -56,7 +64,7 @@ class DeterministicAgent(ActionNoise, DrivingActorSettings, ActorCriticAgent[Det
             action += cosine(self, len(action), step, self.warmup_steps)
             # The cosine takes the place of a random warm-up, which would hide it.
             step = None
-        action, carry = add_noise(self, action, carry, noise_key, state.updates)
+        action, carry = add_noise(self, action, carry, noise_key, state.updates, self.noise_steps)
         return self.mix_in_random(action, warmup_key, step), (), carry
 
     def actor_penalty(self, pre_tanh: jax.Array) -> ArrayLike:

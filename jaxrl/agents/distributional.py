@@ -1,6 +1,7 @@
 """Distributional critics for DDPG, TD3 and SAC, as in FastTD3 (arXiv:2505.22642)."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Settings, static, traced
 from jaxrl.core.types import Metrics
 from jaxrl.core.values import SIZE, Range
+
+Reduction = Literal["min", "mean"]
 
 
 class DistributionalSettings(Settings):
@@ -44,7 +47,10 @@ def atoms(settings: DistributionalSettings) -> jax.Array:
 
 
 def categorical_target(
-    next_logits: jax.Array, atoms: jax.Array, backup: Callable[[jax.Array], jax.Array]
+    next_logits: jax.Array,
+    atoms: jax.Array,
+    backup: Callable[[jax.Array], jax.Array],
+    reduction: Reduction = "min",
 ) -> jax.Array:
     """`[batch, atom]` probabilities, from the critic with the lowest mean in each row.
 
@@ -52,9 +58,13 @@ def categorical_target(
         next_logits: `[critic, batch, atom]`, from the target critics.
         atoms: `[atom]` returns.
         backup: Maps `[batch]` next values to `[batch]` TD targets.
+        reduction: With "mean", the critics' mixture takes the place of the lowest.
     """
-    lowest = losses.categorical_mean(next_logits, atoms).argmin(axis=0)
-    probs = jax.nn.softmax(next_logits[lowest, jnp.arange(len(lowest))])
+    if reduction == "mean":
+        probs = jax.nn.softmax(next_logits).mean(axis=0)
+    else:
+        lowest = losses.categorical_mean(next_logits, atoms).argmin(axis=0)
+        probs = jax.nn.softmax(next_logits[lowest, jnp.arange(len(lowest))])
     returns = jax.vmap(backup, 1, 1)(jnp.broadcast_to(atoms, probs.shape))
     return losses.categorical_projection(returns, probs, atoms)
 

@@ -53,6 +53,11 @@ class ActionNoise(Settings):
     noise_scale: float | None = traced(
         None, "Sigma of the exploration noise. Default: 0.1, or 0.2 for OU.", NON_NEGATIVE
     )
+    min_noise_scale: float | None = traced(
+        None,
+        "Gives each environment its own sigma, evenly from `noise_scale` down to this.",
+        NON_NEGATIVE,
+    )
     ou_theta: float = traced(0.15, "Mean-reversion rate of OU noise, per step.", FRACTION)
     noise_decay: float = traced(
         0.0, "Linear decay of the exploration noise per update, from a factor of 1.", FRACTION
@@ -93,16 +98,32 @@ def initial_noise(settings: ActionNoise, spec: EnvSpec | None, *leading: int) ->
 
 
 def add_noise(
-    settings: ActionNoise, action: jax.Array, carry: PyTree, key: Key, updates: Clock
+    settings: ActionNoise,
+    action: jax.Array,
+    carry: PyTree,
+    key: Key,
+    updates: Clock,
+    held_steps: int | None = None,
 ) -> tuple[jax.Array, PyTree]:
-    """The noisy actions in [-1, 1], and the next carry."""
+    """The noisy `[env, ...]` actions in [-1, 1], and the next carry."""
+    sigma = _sigma(settings, action)
     if settings.noise == "ou":
-        sigma = or_default(settings.noise_scale, 0.2)
         noise = carry = ornstein_uhlenbeck(carry, key, settings.ou_theta, sigma)
+    elif held_steps:
+        noise, carry = held_noise(carry, key, held_steps)
+        noise *= sigma
     else:
-        noise = gaussian(action, key, or_default(settings.noise_scale, 0.1))
+        noise = gaussian(action, key, sigma)
     factor = linear_decay(updates.as_float(), settings.noise_decay, settings.noise_floor)
     return jnp.clip(action + factor * noise, -1, 1), carry
+
+
+def _sigma(settings: ActionNoise, action: jax.Array) -> ArrayLike:
+    sigma = or_default(settings.noise_scale, 0.2 if settings.noise == "ou" else 0.1)
+    if settings.min_noise_scale is None:
+        return sigma
+    ladder = jnp.linspace(sigma, settings.min_noise_scale, len(action), dtype=jnp.float32)
+    return jnp.expand_dims(ladder, range(1, action.ndim))
 
 
 def initial_held_noise(spec: EnvSpec | None, num_envs: int) -> tuple[jax.Array, jax.Array]:

@@ -10,18 +10,17 @@ from jax.typing import ArrayLike
 
 from jaxrl import losses
 from jaxrl.agents.distributional import atoms, categorical_loss, categorical_target
-from jaxrl.agents.exploration import held_noise, initial_held_noise
 from jaxrl.agents.learner import Learner
 from jaxrl.agents.normalizer import ReturnScale
-from jaxrl.agents.sac import SAC, SACState
+from jaxrl.agents.sac import SAC, SACState, State, no_actor_metrics, when_due
 from jaxrl.core.errors import InputError
-from jaxrl.core.settings import static, traced
+from jaxrl.core.settings import traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree, Transition
-from jaxrl.core.values import COUNT, FRACTION, SIZE, or_default
+from jaxrl.core.values import FRACTION, or_default
 from jaxrl.networks.default import Network
 from jaxrl.networks.flags import TRAINING
-from jaxrl.networks.modes import for_acting, in_mode
+from jaxrl.networks.modes import in_mode
 from jaxrl.networks.residual import ResidualNetwork, project
 from jaxrl.ops.distributions import SquashedGaussian
 
@@ -31,10 +30,9 @@ _ENTROPY_PER_DIMENSION = 0.5 * math.log(2 * math.pi * math.e * 0.15**2)
 
 
 class FlashSACState(SACState):
-    """The state of FlashSAC. `actor_metrics` are those of the actor's last step."""
+    """The state of FlashSAC."""
 
     return_scale: ReturnScale
-    actor_metrics: Metrics
 
 
 class FlashSAC(SAC):
@@ -53,6 +51,8 @@ class FlashSAC(SAC):
     batch_size: int = 512
     tau: float = 0.01
     temperature: float = 0.01
+    policy_delay: int = 2
+    noise_steps: int | None = 16
     critic_atoms: int | None = 101
     value_min: float | None = -5.0
     value_max: float | None = 5.0
@@ -60,8 +60,6 @@ class FlashSAC(SAC):
     target_entropy: float | None = traced(
         None, "Entropy that the temperature is tuned for. Default: -0.478 times the action's size."
     )
-    policy_delay: int = static(2, "Critic updates per update of the actor and temperature.", SIZE)
-    noise_steps: int = static(16, "Most steps for which exploration holds its noise.", COUNT)
     final_rate: float = traced(
         0.5, "Fraction of the learning rates at which `learning_rate_decay` ends.", FRACTION
     )
@@ -81,35 +79,9 @@ class FlashSAC(SAC):
             actor=self._project(state.actor, is_critic=False),
             critic=critic,
             critic_target=jax.tree.map(jnp.copy, critic.params),
+            actor_metrics=no_actor_metrics(),
         )
-        metrics = {name: jnp.zeros((), jnp.float32) for name in ("actor_loss", "entropy")}
-        return FlashSACState(
-            **vars(state), return_scale=ReturnScale.create(), actor_metrics=metrics
-        )
-
-    def init_carry(self, num_envs: int, spec: EnvSpec | None = None) -> PyTree:
-        """The `[env, action_size]` noise, and the `[env]` steps for which it is still held."""
-        return initial_held_noise(spec, num_envs)
-
-    def act(
-        self,
-        state: SACState,
-        obs: PyTree,
-        carry: PyTree,
-        key: Key,
-        *,
-        step: ArrayLike | None = None,
-        explore: bool = True,
-    ) -> tuple[jax.Array, PyTree, PyTree]:
-        """Samples the policy with noise that it holds, or acts uniformly during the warm-up."""
-        params = for_acting(state.actor.params, key, explore=explore)
-        policy = self.policy(state, params, state.see(obs))
-        if not explore:
-            return policy.mode(), (), carry
-        noise_key, warmup_key = jax.random.split(key)
-        noise, carry = held_noise(carry, noise_key, self.noise_steps)
-        action = jnp.tanh(policy.mean + jnp.exp(policy.log_std) * noise)
-        return self.mix_in_random(action, warmup_key, step), (), carry
+        return FlashSACState(**vars(state), return_scale=ReturnScale.create())
 
     def observe(self, state: FlashSACState, transitions: Transition) -> FlashSACState:  # type: ignore[override]
         return_scale = state.return_scale.observe(transitions)
@@ -126,10 +98,10 @@ class FlashSAC(SAC):
         reward_scale = state.return_scale.divisor(bound=jnp.abs(atoms(self)).max())
         actor_key, next_key, target_key = jax.random.split(self.replica_key(key), 3)
 
-        state = jax.lax.cond(
+        state, actor_metrics = when_due(
             state.updates.is_multiple_of(self.policy_delay),
             lambda: self._update_actor(state, batch, actor_key, key, step),
-            lambda: state,
+            state,
         )
         temperature = self.current_temperature(state)
 
@@ -144,7 +116,9 @@ class FlashSAC(SAC):
 
         targets = in_mode(TRAINING, state.critic_target, target_key)
         logits = self.apply_critics(state, targets, obs, action, logits=True)
-        target = categorical_target(logits[:, len(next_action) :], atoms(self), backup)
+        target = categorical_target(
+            logits[:, len(next_action) :], atoms(self), backup, self.critic_reduction
+        )
         both = batch._replace(obs=obs, action=action)
         critic, metrics = self.minimize(
             lambda params: self.critic_loss(params, fixed, both, target),
@@ -162,7 +136,7 @@ class FlashSAC(SAC):
         critic_target = losses.polyak(state.critic_target, critic.params, tau)
         state = state.replace(critic=critic, critic_target=critic_target, updates=updates)
         scales = {"temperature": temperature, "reward_scale": reward_scale}
-        return state, metrics | state.actor_metrics | scales
+        return state, metrics | actor_metrics | scales
 
     def critic_loss(
         self, params: PyTree, state: SACState, batch: Batch, target: jax.Array
@@ -195,31 +169,14 @@ class FlashSAC(SAC):
         return decayed + self.final_rate * jnp.subtract(initial, decayed)
 
     def _update_actor(
-        self, state: FlashSACState, batch: Batch, noise_key: Key, key: Key, step: ArrayLike | None
-    ) -> FlashSACState:
-        fixed = self.in_inference_mode(state, key)
-        actor, metrics = self.minimize(
-            lambda params: self.actor_loss(params, fixed, batch, noise_key),
-            state.actor,
-            step,
-            name="actor_loss",
-            key=key,
-        )
-        if "entropy" not in metrics:
-            raise InputError("FlashSAC's actor_loss must report the `entropy`")
-        metrics = {name: metrics[name] for name in state.actor_metrics}
-        state = state.replace(actor=self._project(actor, is_critic=False), actor_metrics=metrics)
-        if not self.tune_temperature:
-            return state
-        size = state.spec.action_space.size
-        excess = metrics["entropy"] - or_default(self.target_entropy, _ENTROPY_PER_DIMENSION * size)
-        log_temperature, _ = self.minimize(
-            lambda log_alpha: (jnp.exp(log_alpha) * excess, {}),
-            state.log_temperature,
-            step,
-            learning_rate=self.learning_rate_at(step),
-        )
-        return state.replace(log_temperature=log_temperature)
+        self, state: State, batch: Batch, noise_key: Key, key: Key, step: ArrayLike | None
+    ) -> tuple[State, Metrics]:
+        state, metrics = super()._update_actor(state, batch, noise_key, key, step)
+        return state.replace(actor=self._project(state.actor, is_critic=False)), metrics
+
+    def _temperature_loss(self, log_alpha: jax.Array, entropy: jax.Array, size: int) -> jax.Array:
+        wanted = or_default(self.target_entropy, _ENTROPY_PER_DIMENSION * size)
+        return jnp.exp(log_alpha) * (entropy - wanted)
 
     def _project(self, learner: Learner, *, is_critic: bool) -> Learner:
         """The user's modules stay as they are."""

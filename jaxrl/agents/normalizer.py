@@ -13,7 +13,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACHIEVED_GOAL, ACTION_MASK, DESIRED_GOAL, Batch, PyTree, Transition
 from jaxrl.networks.inputs import is_image
 from jaxrl.ops import replicas
-from jaxrl.ops.statistics import RunningMoments
+from jaxrl.ops.statistics import EPSILON, RunningMoments
 from jaxrl.ops.trees import merge_leading_axes, select
 
 OBS_CLIP = 5.0
@@ -37,9 +37,10 @@ class Normalizer(struct.PyTreeNode):
     obs: PyTree
     returns: RunningMoments | None
     passes_rewards: bool = struct.field(pytree_node=False, default=False, kw_only=True)
+    epsilon: float = struct.field(pytree_node=False, default=EPSILON, kw_only=True)
 
     @classmethod
-    def create(cls, spec: EnvSpec, *, obs: bool, reward: bool) -> Self:
+    def create(cls, spec: EnvSpec, *, obs: bool, reward: bool, epsilon: float = EPSILON) -> Self:
         """One that has seen nothing."""
 
         def moments(space: ArraySpace) -> RunningMoments | None:
@@ -50,7 +51,7 @@ class Normalizer(struct.PyTreeNode):
         of_obs = map_space(moments, spec.observation_space) if obs else None
         if obs and spec.has_part(ACTION_MASK):
             of_obs = {**(of_obs or {}), ACTION_MASK: None}
-        return cls(of_obs, RunningMoments.create(()) if reward else None)
+        return cls(of_obs, RunningMoments.create(()) if reward else None, epsilon=epsilon)
 
     def observe(self, transitions: Transition) -> Self:
         """Takes statistics from the valid rows of `[time, env]` transitions."""
@@ -82,8 +83,8 @@ class Normalizer(struct.PyTreeNode):
 
     def mean_and_std(self, moments: RunningMoments) -> tuple[jax.Array, jax.Array]:
         """What standardises the part of an observation that has these moments."""
-        std = jnp.maximum(moments.std, GOAL_TASK_LEAST_STD) if self._has_goals() else moments.std
-        return moments.mean, std
+        std = moments.std_with(self.epsilon)
+        return moments.mean, jnp.maximum(std, GOAL_TASK_LEAST_STD) if self._has_goals() else std
 
     def normalize_reward(self, reward: jax.Array) -> jax.Array:
         """Scales rewards of any shape."""
@@ -91,7 +92,7 @@ class Normalizer(struct.PyTreeNode):
             return reward
         # Until a sparse reward is found, all returns are 0 and give no scale.
         has_scale = (self.returns.variance > 0) | (self.returns.mean != 0)
-        scale = jnp.where(has_scale, self.returns.std, 1.0)
+        scale = jnp.where(has_scale, self.returns.std_with(self.epsilon), 1.0)
         return jnp.clip(reward / scale, -REWARD_CLIP, REWARD_CLIP)
 
     def normalize(self, data: Experience) -> Experience:

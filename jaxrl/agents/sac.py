@@ -1,19 +1,22 @@
 """Soft actor-critic."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl import losses
 from jaxrl.agents.actor_critic import ActorCriticAgent, ActorCriticState
+from jaxrl.agents.exploration import held_noise, initial_held_noise
 from jaxrl.agents.learner import Learner
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
-from jaxrl.core.values import POSITIVE, or_default
+from jaxrl.core.values import POSITIVE, SIZE, or_default
 from jaxrl.networks.modes import for_acting
 from jaxrl.ops.distributions import SquashedGaussian
 
@@ -22,9 +25,16 @@ _LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class SACState(ActorCriticState):
-    """The state of SAC."""
+    """The state of SAC. With a `policy_delay`, `actor_metrics` are of the actor's last step."""
 
     log_temperature: Learner
+    actor_metrics: Metrics | None = struct.field(default=None, kw_only=True)
+
+    def learned(self) -> PyTree:
+        return ActorCriticState.learned(self.replace(actor_metrics=None))
+
+
+State = TypeVar("State", bound=SACState)
 
 
 class SAC(ActorCriticAgent[SACState]):
@@ -44,11 +54,17 @@ class SAC(ActorCriticAgent[SACState]):
     target_entropy: float | None = traced(
         None, "Entropy that the temperature is tuned for. Default: minus the action's size."
     )
+    policy_delay: int = static(1, "Critic updates per update of the actor and temperature.", SIZE)
 
     def init(self, key: Key, spec: EnvSpec) -> SACState:
         """Initialises the networks; the critics' targets start as copies."""
         log_temperature = self.init_learner(jnp.log(jnp.asarray(self.temperature, jnp.float32)))
-        return SACState(**vars(self.init_networks(key, spec)), log_temperature=log_temperature)
+        state = SACState(**vars(self.init_networks(key, spec)), log_temperature=log_temperature)
+        return state.replace(actor_metrics=no_actor_metrics()) if self.policy_delay > 1 else state
+
+    def init_carry(self, num_envs: int, spec: EnvSpec | None = None) -> PyTree:
+        """With `noise_steps`: the `[env, action_size]` noise, and the `[env]` steps left to it."""
+        return initial_held_noise(spec, num_envs) if self.noise_steps else ()
 
     def act(
         self,
@@ -66,7 +82,11 @@ class SAC(ActorCriticAgent[SACState]):
         if not explore:
             return policy.mode(), (), carry
         sample_key, warmup_key = jax.random.split(key)
-        action, _ = policy.sample_and_log_prob(sample_key)
+        if self.noise_steps:
+            noise, carry = held_noise(carry, sample_key, self.noise_steps)
+            action = jnp.tanh(policy.mean + jnp.exp(policy.log_std) * noise)
+        else:
+            action, _ = policy.sample_and_log_prob(sample_key)
         return self.mix_in_random(action, warmup_key, step), (), carry
 
     def update(
@@ -85,7 +105,7 @@ class SAC(ActorCriticAgent[SACState]):
             target = self.distributional_target(fixed, batch, next_action, entropy_bonus)
         else:
             next_q = self.apply_critics(state, fixed.critic_target, batch.next_obs, next_action)
-            soft_value = losses.clipped_double_q(next_q) + entropy_bonus
+            soft_value = self.reduce_critics(next_q) + entropy_bonus
             target = losses.td_target(batch.reward, batch.discount, soft_value)
 
         critic, critic_metrics = self.minimize(
@@ -99,35 +119,44 @@ class SAC(ActorCriticAgent[SACState]):
         )
         state = state.replace(critic=critic, updates=state.updates.add(1))
 
+        def update_actor() -> tuple[SACState, Metrics]:
+            return self._update_actor(state, batch, actor_key, key, step)
+
+        is_due = state.updates.is_multiple_of(self.policy_delay)
+        after, actor_metrics = when_due(is_due, update_actor, state)
+
+        tau = jnp.where(state.updates.is_multiple_of(self.target_delay), self.tau, 0.0)
+        after = after.replace(critic_target=losses.polyak(state.critic_target, critic.params, tau))
+        return after, critic_metrics | actor_metrics | {"temperature": temperature}
+
+    def _update_actor(
+        self, state: State, batch: Batch, noise_key: Key, key: Key, step: ArrayLike | None
+    ) -> tuple[State, Metrics]:
+        """One gradient step of the actor and the temperature."""
         fixed = self.in_inference_mode(state, key)
-        actor, actor_metrics = self.minimize(
-            lambda params: self.actor_loss(params, fixed, batch, actor_key),
+        actor, metrics = self.minimize(
+            lambda params: self.actor_loss(params, fixed, batch, noise_key),
             state.actor,
             step,
             name="actor_loss",
             key=key,
         )
-        metrics = critic_metrics | actor_metrics | {"temperature": temperature}
-
-        log_temperature = state.log_temperature
-        if self.tune_temperature:
-            if "entropy" not in metrics:
-                raise InputError("to tune the temperature, actor_loss must report the `entropy`")
-            wanted = or_default(self.target_entropy, -float(state.spec.action_space.size))
-            log_temperature, _ = self.minimize(
-                lambda log_alpha: (log_alpha * (metrics["entropy"] - wanted), {}),
-                log_temperature,
-                step,
-                learning_rate=self.learning_rate_at(step),
-            )
-
-        tau = jnp.where(state.updates.is_multiple_of(self.target_delay), self.tau, 0.0)
-        state = state.replace(
-            actor=actor,
-            log_temperature=log_temperature,
-            critic_target=losses.polyak(state.critic_target, critic.params, tau),
+        state = state.replace(actor=actor)
+        if not self.tune_temperature:
+            return state, metrics
+        if "entropy" not in metrics:
+            raise InputError("to tune the temperature, actor_loss must report the `entropy`")
+        size = state.spec.action_space.size
+        log_temperature, _ = self.minimize(
+            lambda log_alpha: (self._temperature_loss(log_alpha, metrics["entropy"], size), {}),
+            state.log_temperature,
+            step,
+            learning_rate=self.learning_rate_at(step),
         )
-        return state, metrics
+        return state.replace(log_temperature=log_temperature), metrics
+
+    def _temperature_loss(self, log_alpha: jax.Array, entropy: jax.Array, size: int) -> jax.Array:
+        return log_alpha * (entropy - or_default(self.target_entropy, -float(size)))
 
     def critic_loss(
         self, params: PyTree, state: SACState, batch: Batch, target: jax.Array
@@ -150,7 +179,7 @@ class SAC(ActorCriticAgent[SACState]):
     ) -> tuple[jax.Array, Metrics]:
         action, log_prob = policy.sample_and_log_prob(key)
         q_values = self.apply_critics(state, state.critic.params, batch.obs, action)
-        loss = self.current_temperature(state) * log_prob - losses.clipped_double_q(q_values)
+        loss = self.current_temperature(state) * log_prob - self.reduce_critics(q_values)
         return loss + self.action_cost(action), {"entropy": -log_prob.mean()}
 
     def policy(self, state: SACState, params: PyTree, obs: PyTree) -> SquashedGaussian:
@@ -163,3 +192,24 @@ class SAC(ActorCriticAgent[SACState]):
         if self.tune_temperature:
             return jnp.exp(state.log_temperature.params)
         return jnp.asarray(self.temperature, jnp.float32)
+
+
+def no_actor_metrics() -> Metrics:
+    """The `actor_metrics` before a delayed actor's first step."""
+    return {name: jnp.zeros((), jnp.float32) for name in ("actor_loss", "entropy")}
+
+
+def when_due(
+    is_due: jax.Array, update_actor: Callable[[], tuple[State, Metrics]], state: State
+) -> tuple[State, Metrics]:
+    """A delayed actor's step, or else the `state` with the metrics of its last step."""
+    last = state.actor_metrics
+    if last is None:
+        return update_actor()
+
+    def update_and_keep_metrics() -> State:
+        after, metrics = update_actor()
+        return after.replace(actor_metrics={name: metrics.get(name, jnp.nan) for name in last})
+
+    after = jax.lax.cond(is_due, update_and_keep_metrics, lambda: state)
+    return after, after.actor_metrics

@@ -42,7 +42,7 @@ class TD3(DeterministicAgent):
             target = self.distributional_target(fixed, batch, next_action)
         else:
             next_q = self.apply_critics(state, fixed.critic_target, batch.next_obs, next_action)
-            next_value = losses.clipped_double_q(next_q)
+            next_value = self.reduce_critics(next_q)
             target = losses.td_target(batch.reward, batch.discount, next_value)
             target = self.clip_target(state, target)
 

@@ -118,7 +118,8 @@ class TanhGaussian(Gaussian):
 
 def _log_tanh_slope(raw: jax.Array) -> jax.Array:
     """log(1 - tanh^2), in a form that stays finite where the tanh rounds to 1."""
-    return 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
+    # XLA's `softplus` and `log1p` take several times as long on a CPU.
+    return 2 * (jnp.log(1 + jnp.abs(jnp.tanh(raw))) - jnp.abs(raw))
 
 
 class Beta(NamedTuple):

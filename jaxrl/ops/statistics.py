@@ -13,7 +13,9 @@ from jaxrl.core.types import PyTree
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import zero_unless
 
-_EPSILON = 1e-8
+EPSILON = 1e-8
+# Some roundings of a float32.
+_LEAST_RELATIVE_STD = 1e-6
 
 
 def masked_mean(values: jax.Array, valid: jax.Array) -> jax.Array:
@@ -41,7 +43,7 @@ def standardize(values: jax.Array, valid: jax.Array) -> jax.Array:
     anchor = replicas.maximum(jnp.where(valid.any(), values[valid.argmax()], -jnp.inf))
     values = values - jnp.where(jnp.isneginf(anchor), 0, anchor)
     centred = values - masked_mean(values, valid)
-    return centred * jax.lax.rsqrt(masked_mean(centred**2, valid) + _EPSILON**2)
+    return centred * jax.lax.rsqrt(masked_mean(centred**2, valid) + EPSILON**2)
 
 
 def compensated_add(
@@ -76,7 +78,11 @@ class RunningMoments(struct.PyTreeNode):
     @property
     def std(self) -> jax.Array:
         """The standard deviation, kept above 0."""
-        return jnp.sqrt(self.variance + _EPSILON)
+        return self.std_with(EPSILON)
+
+    def std_with(self, epsilon: float) -> jax.Array:
+        """The root of the variance plus `epsilon`, and more than the rounding of a constant."""
+        return jnp.maximum(jnp.sqrt(self.variance + epsilon), _LEAST_RELATIVE_STD * abs(self.mean))
 
     def update(self, values: jax.Array, valid: jax.Array) -> Self:
         """Adds the valid rows of `[batch, *shape]` values."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
@@ -17,7 +18,7 @@ from jaxrl.core.protocols import Environment
 from jaxrl.core.reward_terms import reward_terms
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, Key, PyTree, Transition
-from jaxrl.envs.checked import checked_step, example_action
+from jaxrl.envs.checked import checked_step, example_action, time_limit
 from jaxrl.envs.vector import VectorEnv
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import select, take, zero_unless
@@ -98,12 +99,22 @@ class Collector:
     def _make_envs(self) -> VectorEnv:
         return VectorEnv(self._env, replicas.share("num_envs", self._num_envs))
 
+    def _short_limits(self, agent: Agent[Any], envs: VectorEnv) -> jax.Array | None:
+        """The `[env]` time limits under `short_episodes`. They differ, so that phases mix."""
+        if agent.short_episodes is None:
+            return None
+        places = np.arange(self._num_envs)
+        limits = np.ceil(agent.short_episodes * (0.5 + places / self._num_envs))
+        limits = np.where(places % 4, limits, np.inf).clip(max=time_limit(self._env))
+        return jnp.asarray(limits, jnp.int32).reshape(-1, envs.num_envs)[replicas.index()]
+
     def _collect(
         self, agent: Agent[Any], agent_state: AgentState, state: CollectorState, key: Key
     ) -> Collected:
         """Steps every environment `agent.update_every` times."""
         envs = self._make_envs()
         fresh_carry = agent.init_carry(envs.num_envs, envs.spec)
+        limits = self._short_limits(agent, envs)
 
         def step(state: CollectorState, keys: Key) -> tuple[CollectorState, Any]:
             act_key, step_key, reset_key = keys
@@ -119,6 +130,10 @@ class Collector:
             episodes, ended, transition, report = envs.transit(
                 state.episodes, action, step_key, state.params
             )
+            if limits is not None:
+                is_cut = transition.valid & (episodes.length >= limits)
+                transition = transition._replace(truncated=transition.truncated | is_cut)
+                ended |= is_cut
             state = _restart(envs, state.replace(episodes=episodes), ended, reset_key, goals)
             terms = reward_terms(report["info"])
             report["reward_sums"] = jax.tree.map(jnp.add, state.reward_sums, terms)
@@ -141,6 +156,9 @@ class Collector:
         keys = jax.vmap(step_keys, (None, 0))(key, jnp.arange(agent.update_every))
         state, (transitions, report) = jax.lax.scan(step, state, keys)
         finished = transitions.terminated | transitions.truncated
+        if limits is not None:
+            # Short episodes would bias the statistics, even those that end before their cut.
+            finished &= (limits >= time_limit(self._env))[None]
         returns, lengths = report["episode_return"], report["episode_length"]
         sums = episode_sums(envs.spec, finished, returns, lengths, ~transitions.valid)
         info = report["info"]

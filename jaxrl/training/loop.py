@@ -64,6 +64,8 @@ class Loop:
         agent.check_sizes(num_envs)
         if agent.chooses_goals:
             check_takes_goals(env, type(agent).__name__)
+        if agent.short_episodes and isinstance(env, HostEnv):
+            raise InputError("short_episodes needs a pure-JAX environment; set it to none")
         lapack.prevent_hangs()
         self.env = env
         self.num_envs = num_envs

@@ -30,7 +30,12 @@ class MultiAgent(OffPolicyAgent[State]):
     plays_several: ClassVar[bool] = True
 
     def init_normalizer(self, spec: EnvSpec) -> GroupNormalizer:
-        return GroupNormalizer.create(spec, obs=self.normalize_obs, reward=self.normalize_reward)
+        return GroupNormalizer.create(
+            spec,
+            obs=self.normalize_obs,
+            reward=self.normalize_reward,
+            epsilon=self.normalizer_epsilon,
+        )
 
     def _multi_agent_spec(self, spec: EnvSpec | None) -> MultiAgentSpec:
         if spec is None:

@@ -10,6 +10,7 @@ from flax import struct
 from jaxrl.agents.normalizer import Normalizer
 from jaxrl.core.multi_agent import ACTING, GONE, GROUPS, STATUS, MultiAgentSpec
 from jaxrl.core.types import Batch, PyTree, Transition
+from jaxrl.ops.statistics import EPSILON
 from jaxrl.ops.trees import merge_leading_axes, zero_unless
 
 
@@ -23,9 +24,9 @@ class GroupNormalizer(Normalizer):
     groups: dict[str, Normalizer]
 
     @classmethod
-    def create(cls, spec: Any, *, obs: bool, reward: bool) -> Self:
+    def create(cls, spec: Any, *, obs: bool, reward: bool, epsilon: float = EPSILON) -> Self:
         groups = {
-            name: Normalizer.create(group.spec, obs=obs, reward=reward)
+            name: Normalizer.create(group.spec, obs=obs, reward=reward, epsilon=epsilon)
             for name, group in spec.groups.items()
         }
         return cls(None, None, spec, groups)
