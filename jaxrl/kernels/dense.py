@@ -138,7 +138,7 @@ def _backward(delta: jax.Array, *kept: jax.Array, stack: Stack, wanted: Indices)
             delta = _standardizing_jvp(delta * layer.scale[None], layer)
         pulled[index, "kernel"] = layer.input.T @ delta
         pulled[index, "bias"] = delta.sum(axis=0)
-        delta = delta @ layer.kernel
+        delta = delta @ layer.kernel.T
         delta = _activation_vjp(delta, layer.input, stack.activation) if index else delta
     return [pulled[stack.locate(index)] if index else delta for index in wanted]
 
@@ -209,8 +209,7 @@ def _derivatives(stack: Stack, precision: Precision, moving: Indices) -> tuple[A
         return change
 
     def pull(cotangent: jax.Array, kept: Arrays) -> Arrays:
-        layers = [layer._replace(kernel=layer.kernel.T) for layer in stack.layers(Kept, kept)]
-        return _run(_backward, precision, cotangent, *_flat(layers), stack=stack, wanted=moving)
+        return _run(_backward, precision, cotangent, *kept, stack=stack, wanted=moving)
 
     return push, pull
 

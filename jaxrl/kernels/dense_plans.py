@@ -137,7 +137,7 @@ def forward(arrays: Arrays, batch: Batch, *, stack: Stack, keeps_hidden: bool) -
 def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> Arrays:
     """The cotangents of the `wanted` arrays of the stack.
 
-    `arrays` has the output's cotangent, and then each layer's `Kept`, with its kernel transposed.
+    `arrays` has the output's cotangent, and then each layer's `Kept`.
     """
     call = Call([*arrays, jnp.ones((*batch, 1), jnp.float32)], batch)
     last, *kept, one = call.arguments
@@ -170,7 +170,14 @@ def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> 
             delta, delta_above = (_rows(x, span) for x in deltas[index : index + 2])
             slope = _SLOPES[stack.activation]
             work.append(
-                Matmul(delta_above, above.kernel, delta, None, slope, _rows(above.input, span))
+                Matmul(
+                    delta_above,
+                    above.kernel.transposed(),
+                    delta,
+                    None,
+                    slope,
+                    _rows(above.input, span),
+                )
             )
             if stack.layer_norm:
                 standardized, inverse_std = (_rows(x, span) for x in layer[-2:])
@@ -179,7 +186,9 @@ def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> 
                     NormalizeVjp(standardized, layer.scale, sums, inverse_std, delta, continues)
                 )
         if of_input:
-            work.append(Matmul(_rows(deltas[0], span), layers[0].kernel, _rows(of_input, span)))
+            work.append(
+                Matmul(_rows(deltas[0], span), layers[0].kernel.transposed(), _rows(of_input, span))
+            )
         for left, right, by_block, _ in products.values():
             own = by_block.between(block * left.columns, (block + 1) * left.columns)
             so_far = own if continues else None

@@ -1,5 +1,5 @@
 ; For `matmuls.ll`: LayerNorm along the rows of a matrix, forward and backward.
-; The matrix that is changed in place comes from tiles: rows of whole vectors, padded with zeros.
+; `x` and `delta` have rows of whole vectors. The padding of `x` is 0, and the scale's hides `delta`'s.
 
 define internal void @normalize(%Place %x, %Place %scale, %Place %shift, %Place %inverse_std, %Place %output, i64 %rows, i64 %columns) {
 entry:

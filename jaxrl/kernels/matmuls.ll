@@ -1,11 +1,11 @@
 ; For `handler.ll`: a block is a list of matmuls, which `matmuls.py` writes into the first argument.
-; That file fills in the names with a dollar sign, and repeats each line that has a row in its names.
+; That file fills in the names with a dollar sign, and repeats a line for each `row` or `four`.
 
 %Vector = type <$width x float>
 %Mask = type <$width x i1>
 ; Element (i, j) is at offset + i * row_stride + j * column_stride in the buffer.
 %Matrix = type { i32, i32, i32, i32 }             ; buffer, offset, row_stride, column_stride
-; result = finish(start + left @ right, gate). Only `left` has a column stride other than 1.
+; result = finish(start + left @ right, gate). Only `left` and `right` may be transposed.
 ; The last field is the `_Operation`. Those of `layer_norm.ll` give the matrices other meanings.
 %Matmul = type { %Matrix, %Matrix, %Matrix, %Matrix, %Matrix, [6 x i32] }
 %Place = type { ptr, i64, i64 }                   ; data, row_stride, column_stride
@@ -100,7 +100,9 @@ define internal %Place @moved(%Place %place, i64 %rows, i64 %columns) {
   %data = extractvalue %Place %place, 0
   %stride = extractvalue %Place %place, 1
   %skipped = mul i64 %rows, %stride
-  %offset = add i64 %skipped, %columns
+  %column_stride = extractvalue %Place %place, 2
+  %across = mul i64 %columns, %column_stride
+  %offset = add i64 %skipped, %across
   %corner = getelementptr float, ptr %data, i64 %offset
   %moved = insertvalue %Place %place, ptr %corner, 0
   ret %Place %moved
@@ -171,7 +173,12 @@ entry:
   %mask = call %Mask @llvm.get.active.lane.mask(i32 0, i32 %count)
   %data = extractvalue %Place %right, 0
   %stride = extractvalue %Place %right, 1
-  br label %each
+  %column_stride = extractvalue %Place %right, 2
+  %is_transposed = icmp ne i64 %column_stride, 1
+  br i1 %is_transposed, label %transposed, label %each
+transposed:
+  call void @pack_transposed(ptr %data, i64 %column_stride, ptr %panel, i64 %depth, i64 %columns)
+  br label %done
 each:
   %k = phi i64 [0, %entry], [%next, %each]
   %offset = mul i64 %k, %stride
@@ -182,6 +189,48 @@ each:
   %next = add i64 %k, 1
   %has_more = icmp ult i64 %next, %depth
   br i1 %has_more, label %each, label %done
+done:
+  ret void
+}
+
+; Four columns by four steps of the depth at a time. Columns beyond the last repeat it.
+define internal void @pack_transposed(ptr %data, i64 %stride, ptr %panel, i64 %depth, i64 %columns) {
+entry:
+  %count = trunc i64 %depth to i32
+  %last = sub i64 %columns, 1
+  br label %across
+across:
+  %first = phi i64 [0, %entry], [%next_first, %advance]
+  %wanted.$four = add i64 %first, $four
+  %column.$four = call i64 @llvm.umin(i64 %wanted.$four, i64 %last)
+  %offset.$four = mul i64 %column.$four, %stride
+  %source.$four = getelementptr float, ptr %data, i64 %offset.$four
+  %corner = getelementptr float, ptr %panel, i64 %first
+  br label %down
+down:
+  %k = phi i64 [0, %across], [%next_k, %down]
+  %done_so_far = trunc i64 %k to i32
+  %mask = call <4 x i1> @llvm.get.active.lane.mask(i32 %done_so_far, i32 %count)
+  %part.at.$four = getelementptr float, ptr %source.$four, i64 %k
+  %part.$four = call <4 x float> @llvm.masked.load(ptr %part.at.$four, i32 4, <4 x i1> %mask, <4 x float> zeroinitializer)
+  %left.low = shufflevector <4 x float> %part.0, <4 x float> %part.1, <4 x i32> <i32 0, i32 4, i32 1, i32 5>
+  %left.high = shufflevector <4 x float> %part.0, <4 x float> %part.1, <4 x i32> <i32 2, i32 6, i32 3, i32 7>
+  %right.low = shufflevector <4 x float> %part.2, <4 x float> %part.3, <4 x i32> <i32 0, i32 4, i32 1, i32 5>
+  %right.high = shufflevector <4 x float> %part.2, <4 x float> %part.3, <4 x i32> <i32 2, i32 6, i32 3, i32 7>
+  %line.0 = shufflevector <4 x float> %left.low, <4 x float> %right.low, <4 x i32> <i32 0, i32 1, i32 4, i32 5>
+  %line.1 = shufflevector <4 x float> %left.low, <4 x float> %right.low, <4 x i32> <i32 2, i32 3, i32 6, i32 7>
+  %line.2 = shufflevector <4 x float> %left.high, <4 x float> %right.high, <4 x i32> <i32 0, i32 1, i32 4, i32 5>
+  %line.3 = shufflevector <4 x float> %left.high, <4 x float> %right.high, <4 x i32> <i32 2, i32 3, i32 6, i32 7>
+  %lines = getelementptr %Vector, ptr %corner, i64 %k
+  %line.at.$four = getelementptr %Vector, ptr %lines, i64 $four
+  store <4 x float> %line.$four, ptr %line.at.$four, align 16
+  %next_k = add i64 %k, 4
+  %goes_down = icmp ult i64 %next_k, %depth
+  br i1 %goes_down, label %down, label %advance
+advance:
+  %next_first = add i64 %first, 4
+  %goes_across = icmp ult i64 %next_first, $width
+  br i1 %goes_across, label %across, label %done
 done:
   ret void
 }

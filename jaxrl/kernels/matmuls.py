@@ -8,6 +8,7 @@ sum is fixed, so a result does not depend on the threads.
 import enum
 import functools
 import math
+import re
 import string
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -59,7 +60,7 @@ class Matrix(NamedTuple):
     columns: int
 
     def transposed(self) -> Self:
-        """Only the left operand of a matmul may be."""
+        """Only the operands of a matmul may be transposed."""
         strides = {"row_stride": self.column_stride, "column_stride": self.row_stride}
         return self._replace(rows=self.columns, columns=self.rows, **strides)
 
@@ -189,8 +190,8 @@ def prepare(width: int) -> str:
     """Compiles the one kernel that serves all shapes, and gives its name as a target of XLA."""
     lines = []
     for line in (native.source("matmuls.ll") + native.source("layer_norm.ll")).splitlines():
-        rows = range(TILE_ROWS if "$row" in line else 1)
-        lines += [line.replace("$row", str(row)) for row in rows]
+        count = TILE_ROWS if "$row" in line else 4 if "$four" in line else 1
+        lines += [re.sub(r"\$(row|four)", str(index), line) for index in range(count)]
     constants = {
         f"{name}{power}": f"splat (float {_literal(value)})"
         for name, values in (("p", _TANH_NUMERATOR), ("q", _TANH_DENOMINATOR))
