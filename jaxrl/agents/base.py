@@ -361,9 +361,13 @@ class Agent(Settings, Generic[State], abc.ABC):
         decay = getattr(self, setting)
         if decay is None:
             return value
+        return decay_factor(decay, self._progress(setting, step)) * value
+
+    def _progress(self, setting: str, step: ArrayLike | None) -> ArrayLike:
+        """The share of `schedule_steps` that so many steps are, for the schedule of a `setting`."""
         if step is None or self.schedule_steps is None:
             raise InputError(f"{setting} needs schedule_steps and update(..., step=...)")
-        return decay_factor(decay, step / self.schedule_steps) * value
+        return step / self.schedule_steps
 
     def replica_key(self, key: Key) -> Key:
         """For noise in `update`: a key under which each device's rows get noise of their own."""

@@ -12,12 +12,12 @@ from jaxrl import losses
 from jaxrl.agents.distributional import atoms, categorical_loss, categorical_target
 from jaxrl.agents.learner import Learner
 from jaxrl.agents.normalizer import ReturnScale
-from jaxrl.agents.sac import SAC, SACState, State, no_actor_metrics, when_due
+from jaxrl.agents.sac import SAC, SACState, State, no_actor_metrics
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree, Transition
-from jaxrl.core.values import FRACTION, or_default
+from jaxrl.core.values import FRACTION
 from jaxrl.networks.default import Network
 from jaxrl.networks.flags import TRAINING
 from jaxrl.networks.modes import in_mode
@@ -25,8 +25,6 @@ from jaxrl.networks.residual import ResidualNetwork, project
 from jaxrl.ops.distributions import SquashedGaussian
 
 _LEAST_LOG_STD, _MOST_LOG_STD = -10.0, 2.0
-# The entropy of a Gaussian with a standard deviation of 0.15.
-_ENTROPY_PER_DIMENSION = 0.5 * math.log(2 * math.pi * math.e * 0.15**2)
 
 
 class FlashSACState(SACState):
@@ -45,6 +43,8 @@ class FlashSAC(SAC):
 
     default_network: ClassVar[type[Network]] = ResidualNetwork
     halting_schedules: ClassVar[tuple[str, ...]] = ()
+    # The entropy of a Gaussian with a standard deviation of 0.15.
+    default_entropy_per_action: ClassVar[float] = 0.5 * math.log(2 * math.pi * math.e * 0.15**2)
 
     hidden: tuple[int, ...] = (128, 128)
     critic_hidden: tuple[int, ...] | None = (256, 256)
@@ -98,10 +98,8 @@ class FlashSAC(SAC):
         reward_scale = state.return_scale.divisor(bound=jnp.abs(atoms(self)).max())
         actor_key, next_key, target_key = jax.random.split(self.replica_key(key), 3)
 
-        state, actor_metrics = when_due(
-            state.updates.is_multiple_of(self.policy_delay),
-            lambda: self._update_actor(state, batch, actor_key, key, step),
-            state,
+        state, actor_metrics = self._when_due(
+            lambda: self._update_actor(state, batch, actor_key, key, step), state
         )
         temperature = self.current_temperature(state)
 
@@ -174,9 +172,8 @@ class FlashSAC(SAC):
         state, metrics = super()._update_actor(state, batch, noise_key, key, step)
         return state.replace(actor=self._project(state.actor, is_critic=False)), metrics
 
-    def _temperature_loss(self, log_alpha: jax.Array, entropy: jax.Array, size: int) -> jax.Array:
-        wanted = or_default(self.target_entropy, _ENTROPY_PER_DIMENSION * size)
-        return jnp.exp(log_alpha) * (entropy - wanted)
+    def _temperature_loss(self, log_alpha: jax.Array, excess_entropy: jax.Array) -> jax.Array:
+        return jnp.exp(log_alpha) * excess_entropy
 
     def _project(self, learner: Learner, *, is_critic: bool) -> Learner:
         """The user's modules stay as they are."""

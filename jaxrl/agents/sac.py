@@ -19,6 +19,7 @@ from jaxrl.core.types import Batch, Key, Metrics, PyTree
 from jaxrl.core.values import POSITIVE, SIZE, or_default
 from jaxrl.networks.modes import for_acting
 from jaxrl.ops.distributions import SquashedGaussian
+from jaxrl.ops.schedules import decay_factor
 
 # The authors' bounds.
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -46,6 +47,7 @@ class SAC(ActorCriticAgent[SACState]):
     """
 
     outputs_per_action: ClassVar[int] = 2
+    default_entropy_per_action: ClassVar[float] = -1.0
 
     temperature: float = traced(
         1.0, "Entropy coefficient alpha; its initial value, if it is tuned.", POSITIVE
@@ -54,7 +56,14 @@ class SAC(ActorCriticAgent[SACState]):
     target_entropy: float | None = traced(
         None, "Entropy that the temperature is tuned for. Default: minus the action's size."
     )
+    final_target_entropy: float | None = traced(
+        None, "Moves the target entropy linearly to this, over `schedule_steps`."
+    )
     policy_delay: int = static(1, "Critic updates per update of the actor and temperature.", SIZE)
+
+    @property
+    def has_schedule(self) -> bool:
+        return super().has_schedule or self.final_target_entropy is not None
 
     def init(self, key: Key, spec: EnvSpec) -> SACState:
         """Initialises the networks; the critics' targets start as copies."""
@@ -122,41 +131,11 @@ class SAC(ActorCriticAgent[SACState]):
         def update_actor() -> tuple[SACState, Metrics]:
             return self._update_actor(state, batch, actor_key, key, step)
 
-        is_due = state.updates.is_multiple_of(self.policy_delay)
-        after, actor_metrics = when_due(is_due, update_actor, state)
+        after, actor_metrics = self._when_due(update_actor, state)
 
         tau = jnp.where(state.updates.is_multiple_of(self.target_delay), self.tau, 0.0)
         after = after.replace(critic_target=losses.polyak(state.critic_target, critic.params, tau))
         return after, critic_metrics | actor_metrics | {"temperature": temperature}
-
-    def _update_actor(
-        self, state: State, batch: Batch, noise_key: Key, key: Key, step: ArrayLike | None
-    ) -> tuple[State, Metrics]:
-        """One gradient step of the actor and the temperature."""
-        fixed = self.in_inference_mode(state, key)
-        actor, metrics = self.minimize(
-            lambda params: self.actor_loss(params, fixed, batch, noise_key),
-            state.actor,
-            step,
-            name="actor_loss",
-            key=key,
-        )
-        state = state.replace(actor=actor)
-        if not self.tune_temperature:
-            return state, metrics
-        if "entropy" not in metrics:
-            raise InputError("to tune the temperature, actor_loss must report the `entropy`")
-        size = state.spec.action_space.size
-        log_temperature, _ = self.minimize(
-            lambda log_alpha: (self._temperature_loss(log_alpha, metrics["entropy"], size), {}),
-            state.log_temperature,
-            step,
-            learning_rate=self.learning_rate_at(step),
-        )
-        return state.replace(log_temperature=log_temperature), metrics
-
-    def _temperature_loss(self, log_alpha: jax.Array, entropy: jax.Array, size: int) -> jax.Array:
-        return log_alpha * (entropy - or_default(self.target_entropy, -float(size)))
 
     def critic_loss(
         self, params: PyTree, state: SACState, batch: Batch, target: jax.Array
@@ -193,23 +172,63 @@ class SAC(ActorCriticAgent[SACState]):
             return jnp.exp(state.log_temperature.params)
         return jnp.asarray(self.temperature, jnp.float32)
 
+    def _when_due(
+        self, update_actor: Callable[[], tuple[State, Metrics]], state: State
+    ) -> tuple[State, Metrics]:
+        """The actor's step on every `policy_delay`-th update; else the metrics of its last step."""
+        last = state.actor_metrics
+        if last is None and self.policy_delay > 1:
+            raise InputError("policy_delay needs a state from the init of an agent that has it")
+        if last is None:
+            return update_actor()
+
+        def update_and_keep_metrics() -> State:
+            after, metrics = update_actor()
+            return after.replace(
+                actor_metrics={name: metrics.get(name, last[name]) for name in last}
+            )
+
+        is_due = state.updates.is_multiple_of(self.policy_delay)
+        after = jax.lax.cond(is_due, update_and_keep_metrics, lambda: state)
+        return after, after.actor_metrics
+
+    def _update_actor(
+        self, state: State, batch: Batch, noise_key: Key, key: Key, step: ArrayLike | None
+    ) -> tuple[State, Metrics]:
+        """One gradient step of the actor and the temperature."""
+        fixed = self.in_inference_mode(state, key)
+        actor, metrics = self.minimize(
+            lambda params: self.actor_loss(params, fixed, batch, noise_key),
+            state.actor,
+            step,
+            name="actor_loss",
+            key=key,
+        )
+        state = state.replace(actor=actor)
+        if not self.tune_temperature:
+            return state, metrics
+        if "entropy" not in metrics:
+            raise InputError("to tune the temperature, actor_loss must report the `entropy`")
+        excess = metrics["entropy"] - self._target_entropy_at(step, state.spec.action_space.size)
+        log_temperature, _ = self.minimize(
+            lambda log_alpha: (self._temperature_loss(log_alpha, excess), {}),
+            state.log_temperature,
+            step,
+            learning_rate=self.learning_rate_at(step),
+        )
+        return state.replace(log_temperature=log_temperature), metrics
+
+    def _temperature_loss(self, log_alpha: jax.Array, excess_entropy: jax.Array) -> jax.Array:
+        return log_alpha * excess_entropy
+
+    def _target_entropy_at(self, step: ArrayLike | None, size: int) -> ArrayLike:
+        initial = or_default(self.target_entropy, self.default_entropy_per_action * size)
+        if self.final_target_entropy is None:
+            return initial
+        left = decay_factor("linear", self._progress("final_target_entropy", step))
+        return self.final_target_entropy + left * (initial - self.final_target_entropy)
+
 
 def no_actor_metrics() -> Metrics:
     """The `actor_metrics` before a delayed actor's first step."""
     return {name: jnp.zeros((), jnp.float32) for name in ("actor_loss", "entropy")}
-
-
-def when_due(
-    is_due: jax.Array, update_actor: Callable[[], tuple[State, Metrics]], state: State
-) -> tuple[State, Metrics]:
-    """A delayed actor's step, or else the `state` with the metrics of its last step."""
-    last = state.actor_metrics
-    if last is None:
-        return update_actor()
-
-    def update_and_keep_metrics() -> State:
-        after, metrics = update_actor()
-        return after.replace(actor_metrics={name: metrics.get(name, jnp.nan) for name in last})
-
-    after = jax.lax.cond(is_due, update_and_keep_metrics, lambda: state)
-    return after, after.actor_metrics

@@ -128,20 +128,39 @@ def _environment(env_id: str) -> None:
     if physics or param_paths(params):
         rows.append(("env.randomize.NAME", "LOW,HIGH: draws a parameter or a factor each episode."))
     _section("Settings", rows)
-    _presets(env_id=f"{family_of(env)}:*" if is_own(env_id) else env_id, spec=env.spec)
+    _presets(env_id=f"{family_of(env)}:*" if is_own(env_id) else env_id, env=env)
 
 
-def _presets(algorithm: str | None = None, env_id: str | None = None, spec: Any = None) -> None:
-    from jaxrl.runs.presets import all_presets, preset
+def _presets(algorithm: str | None = None, env_id: str | None = None, env: Any = None) -> None:
+    from jaxrl.runs.presets import all_presets
 
     chosen = {
         f"{name} {task}": settings
         for name, tasks in all_presets().items()
-        for task, settings in ({env_id: preset(name, env_id)} if env_id else tasks).items()
-        if settings and algorithm in (None, name) and (spec is None or _can_play(name, spec))
+        for task, settings in (_preset_of(name, env_id, env) if env_id else tasks).items()
+        if settings and algorithm in (None, name)
     }
     rows = [(name, " ".join(map(_assignment, own, own.values()))) for name, own in chosen.items()]
     _section("Presets", rows)
+
+
+def _preset_of(algorithm: str, env_id: str, env: Any) -> dict[str, dict[str, Any]]:
+    """What a run on the environment starts from, by the name of the preset."""
+    from jaxrl.envs.wrappers import ActionRepeat
+    from jaxrl.runs.general_preset import GeneralPreset, suite_action_repeat
+    from jaxrl.runs.presets import GENERAL, chosen_preset
+
+    found = chosen_preset(True, algorithm, env_id, {})
+    if not (found and _can_play(algorithm, env.spec)):
+        return {}
+    if not isinstance(found, GeneralPreset):
+        return {env_id: found}
+    if "+" in algorithm:
+        return {}
+    repeat = suite_action_repeat(env_id, env)
+    if repeat == 1:
+        return {GENERAL: found.fit(env, {})}
+    return {GENERAL: found.fit(ActionRepeat(env, repeat), {}) | {"env.action_repeat": repeat}}
 
 
 def _can_play(algorithm: str, spec: Any) -> bool:

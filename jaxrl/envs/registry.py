@@ -31,7 +31,7 @@ from jaxrl.envs.randomization import (
     refuse_unused_factors,
     vary,
 )
-from jaxrl.envs.wrappers import ActionRepeat, TimeLimit, Wrapper, steps_per_action
+from jaxrl.envs.wrappers import ACTION_REPEAT, ActionRepeat, TimeLimit, Wrapper, steps_per_action
 from jaxrl.ops.trees import named_leaves
 
 # Whatever `make_env` takes.
@@ -40,7 +40,7 @@ EnvLike = Any
 # In order of wrapping: the limit counts the environment's own steps.
 _WRAPPERS: dict[str, Any] = {
     "max_episode_steps": TimeLimit,
-    "action_repeat": ActionRepeat,
+    ACTION_REPEAT: ActionRepeat,
     HISTORY: History,
 }
 # Those that jaxrl applies itself, whoever builds the environment.
@@ -231,7 +231,7 @@ def _missing_wrappers(env: Environment, inherited: dict[str, Any]) -> dict[str, 
 
 def _wrapped(env: Environment, settings: dict[str, Any]) -> Environment:
     if isinstance(env, playground.PlaygroundEnv) and env.action_repeat > 1:
-        settings = {"action_repeat": env.action_repeat} | settings
+        settings = {ACTION_REPEAT: env.action_repeat} | settings
     for name, wrapper in _WRAPPERS.items():
         if name in settings:
             count = read_value(name, settings[name], int, SIZE)

@@ -13,6 +13,8 @@ from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.envs.checked import checked_step, time_limit
 from jaxrl.ops.trees import select
 
+ACTION_REPEAT = "action_repeat"
+
 
 class Wrapper(Environment):
     """Passes everything on to `env`."""

@@ -17,7 +17,9 @@ from jaxrl.envs.own_code import folders_of, is_own, make_importable
 from jaxrl.envs.randomization import require_randomized
 from jaxrl.envs.registry import EnvLike, env_settings, make_env
 from jaxrl.envs.traits import traits
+from jaxrl.envs.wrappers import ACTION_REPEAT
 from jaxrl.runs.config import Config, RunSettings, read_env_settings, split_settings
+from jaxrl.runs.general_preset import GeneralPreset, suite_action_repeat
 from jaxrl.runs.presets import ENV_PREFIX, chosen_preset
 from jaxrl.training.plan import with_schedule
 from jaxrl.training.scores import scored_agents
@@ -31,8 +33,8 @@ def resolve(
 ) -> tuple[Config, AnyEnv]:
     """Applies defaults, then the preset, then `settings`.
 
-    An agent object gets no preset, and neither does a run with the setting `preset=False`. A `py:`
-    environment gets its family's, as an environment object does with `preset=True`.
+    An agent object gets no preset, and neither does a run with the setting `preset=False`. Where
+    no preset is tuned to the task, a pure-JAX environment gets the algorithm's general one.
     """
     env_id = env if isinstance(env, str) else None
     settings = dict(settings)
@@ -53,11 +55,19 @@ def resolve(
     built = None
     if isinstance(algorithm, str):
         task = env_id
-        if is_own(env) or (env_id is None and is_asked):
+        if is_own(env) or env_id is None:
             built = build(env, **read_env_settings(for_env))
-            task = f"{family_of(built)}:*"
-        tuned = _preset_for(agent, choice, task, settings)
-        settings = (tuned if built is None else _without_env_settings(tuned)) | settings
+            task = f"{family_of(built)}:*" if is_asked or is_own(env) else None
+        found = chosen_preset(choice, built_in_kin(agent) or algorithm_name(agent), task, settings)
+        changed = _changed_defaults(agent)
+        if isinstance(found, GeneralPreset):
+            given = changed | _given_values(agent, settings)
+            if built is None:
+                built, repeat = _with_suite_repeat(str(env_id), read_env_settings(for_env), build)
+                settings = repeat | settings
+            agent.check_spec(built.spec)
+            found = found.fit(built, given)
+        settings = {name: x for name, x in found.items() if name not in changed} | settings
     agent, run, for_env = resolve_changes(agent, RunSettings(), settings)
     built = build(env, **for_env) if built is None else built
     named = [algorithm, env, *for_env.values()]
@@ -81,19 +91,28 @@ def _import_path(settings: dict[str, Any]) -> tuple[str, ...]:
     return folders
 
 
-def _preset_for(
-    agent: Agent[Any], choice: Any, task: str | None, settings: dict[str, Any]
-) -> dict[str, Any]:
-    """A user's agent gets that of the algorithm it inherits from, where it keeps the defaults."""
+def _changed_defaults(agent: Agent[Any]) -> dict[str, Any]:
+    """Where a user's agent differs from the algorithm that it inherits from. No preset applies."""
     kin = built_in_kin(agent)
-    found = chosen_preset(choice, kin or algorithm_name(agent), task, settings)
     defaults = make_agent(kin).as_dict() if kin else {}
-    changed = {name for name, default in defaults.items() if getattr(agent, name) != default}
-    return {name: value for name, value in found.items() if name not in changed}
+    return {x: getattr(agent, x) for x, default in defaults.items() if getattr(agent, x) != default}
 
 
-def _without_env_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if not name.startswith(ENV_PREFIX)}
+def _given_values(agent: Agent[Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the agent and the run among `settings`, read and checked."""
+    agent, run, _ = resolve_changes(agent, RunSettings(), settings)
+    return {name: x for name, x in (agent.as_dict() | run.as_dict()).items() if name in settings}
+
+
+def _with_suite_repeat(
+    env_id: str, for_env: dict[str, Any], build: Callable[..., AnyEnv]
+) -> tuple[AnyEnv, dict[str, Any]]:
+    """An ID's environment under a general preset, and any setting that its suite adds."""
+    built = build(env_id, **for_env)
+    repeat = suite_action_repeat(env_id, built)
+    if repeat == 1 or ACTION_REPEAT in for_env:
+        return built, {}
+    return build(env_id, **for_env, action_repeat=repeat), {ENV_PREFIX + ACTION_REPEAT: repeat}
 
 
 def resolve_changes(

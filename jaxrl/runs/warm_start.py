@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import make_agent, stored_name
 from jaxrl.core.errors import InputError
 from jaxrl.core.spec import check_compatible
@@ -31,7 +32,7 @@ def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, An
     if source is None:
         return {}
     agent = make_agent(algorithm)
-    stored = _stored_config(RunFolder(source), stored_name(algorithm))
+    stored = _with_defaults(_stored_config(RunFolder(source), stored_name(algorithm)), agent)
     names = *agent.network_settings, "env.history"
     inherited = {name: stored[name] for name in names if not has_objects(stored.get(name, {}))}
     return inherited | ({"random_warmup": False} if "random_warmup" in stored else {})
@@ -76,6 +77,11 @@ def _stored_config(source: RunFolder, algorithm: str) -> dict[str, Any]:
     return stored
 
 
+def _with_defaults(stored: dict[str, Any], agent: Agent[Any]) -> dict[str, Any]:
+    """A setting that is newer than the source has its default there."""
+    return {field.name: encode_value(field.default) for field in dataclasses.fields(agent)} | stored
+
+
 def _read_networks(
     source: RunFolder, config: Config, trainer: Trainer, places: np.ndarray
 ) -> tuple[dict[str, np.ndarray], list[Statistics]]:
@@ -83,11 +89,8 @@ def _read_networks(
 
     The source's seeds are dealt out in turn to the `places`.
     """
-    stored = _stored_config(source, config.algorithm)
+    stored = _with_defaults(_stored_config(source, config.algorithm), config.agent)
     current = encode_config(config)
-    # A setting that is newer than the source has its default there.
-    defaults = {field.name: field.default for field in dataclasses.fields(config.agent)}
-    stored = {name: encode_value(default) for name, default in defaults.items()} | stored
     for name in config.agent.network_settings:
         if stored.get(name) != current[name]:
             raise InputError(

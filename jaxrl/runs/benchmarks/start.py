@@ -23,11 +23,12 @@ from jaxrl.runs.benchmarks.plan import Request, plan_cells, read_request
 from jaxrl.runs.comparison.collect import collect
 from jaxrl.runs.comparison.result import Comparison
 from jaxrl.runs.fingerprints import keeping_fingerprints
+from jaxrl.runs.general_preset import SIZES
 from jaxrl.runs.resume import resume
 from jaxrl.runs.storage.files import write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import encode_value, has_objects
-from jaxrl.runs.train import train
+from jaxrl.runs.train import configure, train
 from jaxrl.training import distributed
 
 # The subfolder with the tables and pictures.
@@ -159,7 +160,9 @@ class _Job:
         if cell.seconds and "steps" not in settings:
             # All seeds get the same steps, so that they stay one experiment.
             fit = functools.partial(_steps_within, cell.seconds, cell, settings)
-            settings["steps"] = cell.fitted_steps(fit)
+            settings = (
+                _sizes_of_pilot(cell, settings) | settings | {"steps": cell.fitted_steps(fit)}
+            )
         train(cell.algorithm, cell.env, out=self.path, progress=progress, **settings)
 
     def _resume(self, *, progress: bool) -> None:
@@ -208,6 +211,13 @@ def _steps_within(seconds: float, cell: Cell, settings: dict[str, Any]) -> int:
     is_timed = np.isfinite(speeds)
     steps = pilot.metrics["steps"][0, is_timed]
     return extrapolate(steps, steps / speeds[is_timed], _TRAINING_SHARE * seconds)
+
+
+def _sizes_of_pilot(cell: Cell, settings: dict[str, Any]) -> dict[str, Any]:
+    """A general preset's sizes would follow the fitted steps, and change the pilot's pace."""
+    config, _ = configure(cell.algorithm, cell.env, None, settings | {"steps": _ENDLESS})
+    values = config.agent.as_dict() | config.run.as_dict()
+    return {name: values[name] for name in SIZES if name in values}
 
 
 def extrapolate(steps: np.ndarray, seconds: np.ndarray, until: float) -> int:

@@ -16,6 +16,7 @@ from jaxrl.core.text import as_typed
 from jaxrl.core.values import read_path
 from jaxrl.envs.families import full_id
 from jaxrl.envs.randomization import is_randomization
+from jaxrl.envs.wrappers import ACTION_REPEAT
 from jaxrl.runs.benchmarks.cell import FAILURE_FILE, read_record
 from jaxrl.runs.config import RunSettings
 from jaxrl.runs.fingerprints import Fingerprints
@@ -61,6 +62,11 @@ class Result:
     task: str
     env_id: str | None
     physics: dict[str, str]
+
+    @property
+    def action_repeat(self) -> int:
+        """How many of the environment's steps an action lasts."""
+        return _action_repeat(self.experiment.runs[0].config)
 
     def by_seed(self, name: str) -> np.ndarray:
         """A `[seed]` entry of the summaries. That of a whole run stands for each of its seeds."""
@@ -168,8 +174,9 @@ def _describe(
         for key, value in config.items()
         if key.startswith(ENV_PREFIX) and not (key in CHANGE_NO_TASK or _is_of_method(key, summary))
     }
+    limit = spec["max_episode_steps"]
     # A config leaves out what the environment chose by default.
-    physics["max_episode_steps"] = _shown(spec["max_episode_steps"])
+    physics["max_episode_steps"] = _shown(limit and limit * _action_repeat(config))
     if "backend" in summary:
         physics["backend"] = summary["backend"]
     if _is_evaluated_randomized(summary):
@@ -191,7 +198,14 @@ def _describe(
 def _is_of_method(key: str, summary: dict[str, Any]) -> bool:
     """Says whether an `env.` setting changes how the agent learns, but not what it is scored on."""
     name = key.removeprefix(ENV_PREFIX)
-    return name == "history" or (is_randomization(name) and not _is_evaluated_randomized(summary))
+    if is_randomization(name):
+        return not _is_evaluated_randomized(summary)
+    return name in ("history", ACTION_REPEAT)
+
+
+def _action_repeat(config: Mapping[str, Any]) -> int:
+    """The `env.action_repeat` of a stored config."""
+    return int(config.get(ENV_PREFIX + ACTION_REPEAT) or 1)
 
 
 def _is_evaluated_randomized(summary: dict[str, Any]) -> bool:

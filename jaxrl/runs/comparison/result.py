@@ -236,6 +236,7 @@ class Comparison:
                 len(x["seeds"]) for x in result.summaries if x.get("stopped_by") == "max_seconds"
             ),
             "steps": round(result.by_seed("steps").mean()),
+            "action_repeat": result.action_repeat,
             "seconds": float(result.by_seed("wall_seconds").mean()),
             "compile_seconds": float(result.by_seed("compile_seconds").mean()),
             "dropped_episodes": sum(sum(x.get(DROPPED, ())) for x in result.summaries),

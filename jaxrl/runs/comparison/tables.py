@@ -76,7 +76,8 @@ def _returns(comparison: "Comparison") -> Table:
 def _budgets(comparison: "Comparison") -> Table:
     def cell(row: dict[str, Any]) -> str:
         seconds = row["seconds"] + row["compile_seconds"]
-        return f"{row['seeds']} × {_abbreviated(row['steps'])}, {seconds:,.0f} s"
+        repeat = f" (repeat {row['action_repeat']})" if row["action_repeat"] > 1 else ""
+        return f"{row['seeds']} × {_abbreviated(row['steps'])}{repeat}, {seconds:,.0f} s"
 
     return Table("Seeds × steps, and seconds a run with compilation", _by_task(comparison, cell))
 
