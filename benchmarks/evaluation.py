@@ -12,17 +12,13 @@ from unittest import mock
 import jaxrl
 from benchmarks.kept_runs import FIRST_SEED
 from jaxrl.runs import waiting
-from jaxrl.runs.presets import ACCELERATOR, all_presets
+from jaxrl.runs.presets import ACCELERATOR, GENERAL
+from jaxrl.runs.stored_config import encode_config
+from jaxrl.runs.train import configure
 from jaxrl.training.trainer import Trainer
 
 ON_A_CPU = ["brax:inverted_pendulum", "brax:hopper", "brax:ant", "playground:CheetahRun"]
-# algorithm, task, preset
-ON_A_GPU = [
-    ("ppo", "brax:ant", "brax:ant"),
-    ("ppo", "brax:hopper", "brax:hopper"),
-    ("ppo", "playground:CheetahRun", "playground:*"),
-    ("td3", "brax:ant", "brax:ant"),
-]
+ON_A_GPU = [("ppo", "brax:ant"), ("ppo", "playground:CheetahRun"), ("td3", "brax:ant")]
 FEW_ENVS = 8
 
 
@@ -50,12 +46,13 @@ def time_row(task):
     return f"| {task} | {evaluations} | {seconds:.2f} | {training:.1f} | {seconds / training:.1%} |"
 
 
-def steps_row(algorithm, task, name):
-    name = f"{name},{ACCELERATOR}"
-    preset = all_presets()[algorithm][name]
+def steps_row(algorithm, task):
+    name = f"{GENERAL},{ACCELERATOR}"
+    preset = encode_config(configure(algorithm, task, None, {"preset": name})[0])
     factor = preset["num_envs"] // FEW_ENVS
-    sizes = ("steps", "num_envs", "batch_size", "eval_every", "warmup_steps")
+    sizes = ("steps", "num_envs", "batch_size", "warmup_steps")
     settings = {size: preset[size] // factor for size in sizes if size in preset}
+    settings["eval_every"] = settings["steps"] // 10
     settings |= {"hidden": (16,), "critic_hidden": (16,), "eval_episodes": 4}
     # A CPU's clock must not cut the batch short.
     with recorded_calls() as calls, mock.patch.object(waiting, "_LONGEST_WAIT", float("inf")):

@@ -145,9 +145,8 @@ def compare_returns(ours, xla):
     return abs(ours.mean() - xla.mean()) / max(error, 1e-5 * abs(xla.mean()), 1e-12)
 
 
-def train(task, env, steps):
-    family = robots.id_and_settings(task)[0].partition(":")[0]
-    settings = {"preset": f"{family}:*", "eval_every": 0, "eval_episodes": 1}
+def train(env, steps):
+    settings = {"eval_every": 0, "eval_episodes": 1}
     return jaxrl.train("ppo", env, steps=steps, progress=False, **settings).policy()
 
 
@@ -155,7 +154,7 @@ def check(task, steps=204_800):
     """Returns a row of the table, and whether the task passes."""
     fused = Simulator(task, kernel=True)
     plain = Simulator(task, kernel=False)
-    policy = train(task, fused.env, steps)
+    policy = train(fused.env, steps)
     limit = fused.env.spec.max_episode_steps
     ours = fused.play(policy, limit)
     xla = plain.play(policy, limit)

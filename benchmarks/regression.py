@@ -10,7 +10,21 @@ import tarfile
 import tempfile
 
 from benchmarks.peers import HERE, hardware, run_worker
-from benchmarks.works import WORKS
+from benchmarks.works import TD3
+from benchmarks.works import WORKS as WORKS_WITH_PEERS
+
+# The sizes of SAC's general preset. The actor steps in every update, as in any earlier commit.
+SAC = TD3 | {
+    "algorithm": "sac",
+    "num_envs": 128,
+    "updates_per_step": 3,
+    "hidden": [128] * 2,
+    "critic_hidden": [128] * 4,
+    "critic_layer_norm": True,
+    "num_critics": 1,
+    "n_step": 3,
+}
+WORKS = WORKS_WITH_PEERS | {"SAC": (SAC, {"jaxrl": 256_000})}
 
 
 def unpack(commit, folder):

@@ -1,7 +1,7 @@
 """Writes the robots' tables and curves of docs/results.md, by `jaxrl benchmark` and `compare`.
 
-It takes six hours of one core. Start it once for each core, under `taskset`: the processes share the
-runs in --out, and the same command goes on after a kill. --tables-only writes what has finished.
+It takes six hours of one core. Start it once for each core, under `taskset`: the processes share
+the runs in --out, and the command goes on after a kill. --tables-only writes what has finished.
 """
 
 import argparse

@@ -14,7 +14,7 @@ job = read_job()
 # As the command does.
 speed_up_process()
 provide_cpu_devices(job["env"], job)
-agent_class = {"td3": jaxrl.TD3, "ppo": jaxrl.PPO}[job.pop("algorithm")]
+agent_class = {"td3": jaxrl.TD3, "sac": jaxrl.SAC, "ppo": jaxrl.PPO}[job.pop("algorithm")]
 env, timed_steps, warmup_steps = job.pop("env"), job.pop("steps"), job.get("warmup_steps", 0)
 del job["library"]
 if env.startswith("brax:"):

@@ -61,7 +61,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 def train(
     algorithm: str | None, env: str | None, config: str | None, out: str | None, **flags: Any
 ) -> None:
-    """Train ALGO, such as ppo, ddpg+her or py:module:Name, from the task's tuned preset.
+    """Train ALGO, such as ppo, ddpg+her or py:module:Name, from the task's or a general preset.
 
     ALGO and --env may come from the config, as `algorithm` and `env`.
     """

@@ -33,9 +33,9 @@ _SMALLEST_MINIBATCH = 64
 # By the user's setting, the preset's that would contradict it or change its meaning.
 _GIVE_WAY = {
     "actor": ("initial_log_std",),
+    "critic": ("num_critics",),
     "head": ("initial_log_std",),
     "hidden": ("critic_hidden",),
-    "layer_norm": ("critic_layer_norm",),
     "noise": ("noise_steps", "noise_scale", "min_noise_scale"),
     "noise_scale": ("min_noise_scale",),
     "target_entropy": ("final_target_entropy",),

@@ -58,8 +58,9 @@ def resolve(
         if is_own(env) or env_id is None:
             built = build(env, **read_env_settings(for_env))
             task = f"{family_of(built)}:*" if is_asked or is_own(env) else None
-        found = chosen_preset(choice, built_in_kin(agent) or algorithm_name(agent), task, settings)
         changed = _changed_defaults(agent)
+        kin = built_in_kin(agent) or algorithm_name(agent)
+        found = chosen_preset(choice, kin, task, changed | settings)
         if isinstance(found, GeneralPreset):
             given = changed | _given_values(agent, settings)
             if built is None:

@@ -55,8 +55,8 @@ def train(
 
     Args:
         algorithm: A name that `jaxrl list algorithms` shows, such as "ppo" or "td3+her", or
-            "py:module:Name", which starts from the task's preset; or an agent, which is taken as
-            it is.
+            "py:module:Name", which starts from the task's preset or the general one; or an agent,
+            which is taken as it is.
         env: An ID such as "Pendulum-v1" or "brax:hopper", or anything else that `make_env` takes.
         config: A TOML, YAML or JSON file of settings, which may also name the two above.
         out: A folder for the run. Without one, nothing is written.

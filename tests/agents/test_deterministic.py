@@ -57,6 +57,30 @@ def test_smoothing_clips_the_noise_and_then_the_action():
     assert targets(target_noise_clip=7) == pytest.approx(1)
 
 
+def test_the_target_may_take_the_critics_mean():
+    agent, state = linear(jaxrl.TD3, target_noise=0, critic_reduction="mean")
+    state = state.replace(critic_target=({"v": jnp.float32(2)}, {"v": jnp.float32(6)}))
+    # The target is 1 + 0.5 * 4 * 2, and both critics give 3.
+    assert agent.update(state, BATCH, KEY)[1]["critic_loss"] == pytest.approx(2 * (5 - 3) ** 2)
+
+
+@pytest.mark.parametrize("noise_steps", [None, 4])
+def test_each_environment_has_its_own_sigma_and_may_hold_its_noise(noise_steps):
+    noise = {"noise_scale": 0.2, "min_noise_scale": 0.05, "noise_steps": noise_steps}
+    agent, state = linear(jaxrl.TD3, **noise, random_warmup=False)
+    _, rows, _ = gather(agent, counter(ends_on=None, limit=9000), 4, 9000, state=state)
+    actions = np.asarray(rows.action[..., 0])
+    np.testing.assert_allclose(actions.std(axis=0), [0.2, 0.15, 0.1, 0.05], rtol=0.04)
+    # A draw lasts sum(1 / k) / sum(1 / k^2) = 1.463 steps on average.
+    repeats = (actions[1:] == actions[:-1]).mean()
+    assert repeats == pytest.approx(1 - 1 / 1.463 if noise_steps else 0, abs=0.01)
+
+
+def test_ou_noise_is_not_held():
+    with pytest.raises(jaxrl.InputError, match="with noise=ou"):
+        jaxrl.DDPG(noise="ou", noise_steps=4)
+
+
 def test_saturation_costs_nothing_within_one_and_pulls_the_actor_back():
     assert saturation(jnp.array([[0.5, -1.0], [3.0, -2.0]])).tolist() == [0, (4 + 1) / 2]
 

@@ -19,6 +19,12 @@ def test_each_row_takes_the_whole_distribution_with_the_least_mean_through_the_b
     np.testing.assert_allclose(target, [low, [0, 0.5, 0, 0, 0.5]], atol=1e-6)
 
 
+def test_the_critics_mean_is_their_mixture():
+    outputs = logits([0.5, 0, 0, 0.5, 0], [0, 0, 1, 0, 0])
+    target = categorical_target(outputs, ATOMS, lambda value: value, "mean")
+    np.testing.assert_allclose(target, [[0.25, 0, 0.5, 0.25, 0]], atol=1e-6)
+
+
 def test_the_loss_sums_the_critics_cross_entropies():
     outputs, target = logits([0.2] * 5, [0.5, 0.5, 0, 0, 0]), jnp.array([[0.5, 0.5, 0, 0, 0]])
     loss, metrics = categorical_loss(outputs, target, ATOMS)

@@ -8,7 +8,7 @@ import scipy.stats
 
 import jaxrl
 from jaxrl.ops.distributions import SquashedGaussian
-from tests.probes import KEY, UNIT, Probe, fit, small
+from tests.probes import KEY, UNIT, Probe, fit, flat, small
 
 SPEC = jaxrl.EnvSpec(UNIT, jaxrl.Box(-1, 1, (2,)))
 
@@ -52,6 +52,46 @@ def test_one_update_by_hand(tunes):
     np.testing.assert_allclose(after.actor.params["value"][2:], -5 + 0.01 * 0.5, atol=1e-5)
     rise = after.log_temperature.params - np.log(0.5)
     assert rise == pytest.approx(tunes * 0.01 * (-2 - entropy), abs=1e-3)
+
+
+def constant_agent(**settings):
+    networks = {"actor": Constant((0.0, 0.0, -5.0, -5.0)), "critic": Constant((0.0,))}
+    return jaxrl.SAC(**networks, optimizer=optax.sgd, learning_rate=0.5, **settings)
+
+
+ROWS = jnp.ones((50_000, 1))
+BATCH = jaxrl.Batch(ROWS, jnp.zeros((50_000, 2)), ROWS[:, 0], 0.5 * ROWS[:, 0], ROWS)
+
+
+@pytest.mark.parametrize(("reduction", "value"), [("min", 4), ("mean", 5.5)])
+def test_the_target_takes_the_critics_minimum_or_their_mean(reduction, value):
+    agent = constant_agent(critic_reduction=reduction, temperature=1e-9)
+    targets = {"value": jnp.array([7.0])}, {"value": jnp.array([4.0])}
+    state = agent.init(KEY, SPEC).replace(critic_target=targets)
+    after, _ = jax.jit(agent.update)(state, BATCH, KEY)
+    assert after.critic.params[0]["value"][0] == pytest.approx(1 + 0.5 * value, abs=1e-3)
+
+
+def test_a_delayed_actor_and_its_temperature_step_on_every_third_update():
+    agent = constant_agent(policy_delay=3, temperature=0.01)
+    state, update, moved, entropies = agent.init(KEY, SPEC), jax.jit(agent.update), [], []
+    for _ in range(6):
+        before, (state, metrics) = state, update(state, BATCH, KEY)
+        parts = ("actor", "log_temperature", "critic_target")
+        moved.append([(flat(vars(state)[x]) != flat(vars(before)[x])).any() for x in parts])
+        entropies.append(float(metrics["entropy"]))
+    assert moved == 2 * [[False, False, True], [False, False, True], [True, True, True]]
+    assert entropies[2] == entropies[3] == entropies[4] == pytest.approx(-7.16, abs=0.02)
+    with pytest.raises(jaxrl.InputError, match="policy_delay needs a state"):
+        jax.eval_shape(agent.update, constant_agent().init(KEY, SPEC), BATCH, KEY)
+
+
+def test_the_target_entropy_moves_to_its_final_value():
+    agent = constant_agent(target_entropy=1, final_target_entropy=-3, schedule_steps=100)
+    state, update = agent.init(KEY, SPEC), jax.jit(agent.update)
+    for step, wanted in (0, 1), (25, 0), (200, -3):
+        after, metrics = update(state, BATCH, KEY, step=float(step))
+        assert after.log_temperature.params == pytest.approx(0.5 * (wanted - metrics["entropy"]))
 
 
 @pytest.mark.slow

@@ -172,22 +172,21 @@ def test_what_is_not_there_is_refused_by_name(arguments, message, project, capsy
 
 @pytest.mark.filterwarnings("ignore:Brax System")
 @pytest.mark.parametrize("device", ["", ",accelerator"])
-def test_own_code_gets_its_familys_preset_for_the_device(device, monkeypatch):
+def test_own_code_gets_its_familys_or_the_general_preset_for_the_device(device, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu" if device else "cpu")
-    wanted = all_presets()["ppo"][f"brax:*{device}"]
+    wanted = all_presets()["flashsac"][f"brax:*{device}"]["num_envs"]
     cart = jaxrl.make_env(robots.Cart(backend="spring"), kernel=False)
 
     def num_envs(algorithm, env, **settings):
         return configure(algorithm, env, None, settings)[0].run.num_envs
 
-    assert (
-        num_envs("ppo", "py:tests.robots:Cart", **{"env.backend": "spring"}) == wanted["num_envs"]
-    )
-    assert num_envs("ppo", cart, preset=True) == wanted["num_envs"]
-    assert num_envs("ppo", cart, preset="brax:*") == wanted["num_envs"]
-    assert num_envs("ppo", cart) == 1
-    agent = configure("py:my_robot:Mine", cart, None, {"preset": True})[0].agent
-    assert (agent.learning_rate, agent.batch_size) == (wanted["learning_rate"], 4)
+    assert num_envs("flashsac", "py:tests.robots:Cart", **{"env.backend": "spring"}) == wanted
+    assert num_envs("flashsac", cart, preset=True) == wanted
+    assert num_envs("flashsac", cart, preset="brax:*") == wanted
+    assert num_envs("flashsac", cart) == 1
+    assert num_envs("ppo", cart) == (2048 if device else 256)
+    agent = configure("py:my_robot:Mine", cart, None, {})[0].agent
+    assert (agent.learning_rate, agent.batch_size) == (1.5e-3, 4)
 
 
 @pytest.mark.parametrize("name", ["Puck", "PassingOn", "WithoutDefault"])

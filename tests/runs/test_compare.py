@@ -114,7 +114,6 @@ def test_the_bootstrap_draws_seeds_within_each_task():
     [
         ({"limit": 20}, "max_episode_steps=20"),
         ({"env.gravity": 12.0}, "gravity=12"),
-        ({"env.action_repeat": 2}, "action_repeat=2"),
         ({"summary": {"backend": "spring"}}, "backend=spring"),
         ({"summary": {"eval_model": "randomized"}}, "eval_model=randomized"),
     ],
@@ -134,6 +133,14 @@ def test_a_history_or_randomised_training_gets_another_column(change, tmp_path):
     fake(tmp_path / "b", [2], seed=1, summary={"eval_model": "nominal"}, **change)
     found = jaxrl.compare(tmp_path)
     assert (found.shared_tasks, len(found.algorithms)) == (["Pendulum-v1"], 2)
+
+
+def test_an_action_repeat_keeps_the_row_and_shows_in_the_budgets(tmp_path):
+    fake(tmp_path / "a", [1], limit=200)
+    fake(tmp_path / "b", [2], algorithm="sac", limit=50, **{"env.action_repeat": 4})
+    found = jaxrl.compare(tmp_path)
+    assert (found.shared_tasks, found.algorithms) == (["Pendulum-v1"], ["ppo", "sac"])
+    assert found.to_markdown().count("(repeat 4)") == 1
 
 
 def test_runs_on_environment_objects_are_not_pooled(tmp_path):

@@ -20,7 +20,8 @@ PRESETS = all_presets()
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "env_id"), [(name, env) for name, tasks in PRESETS.items() for env in tasks]
+    ("algorithm", "env_id"),
+    [(name, env) for name, tasks in PRESETS.items() for env in tasks if env != "general"],
 )
 def test_every_preset_makes_a_loop(algorithm, env_id, monkeypatch):
     if env_id.endswith(",accelerator"):
@@ -46,9 +47,9 @@ def test_every_preset_makes_a_loop(algorithm, env_id, monkeypatch):
 
 
 def test_a_preset_inherits_from_its_own_algorithm_another_and_shared_parts():
-    hopper = PRESETS["ddpg"]["brax:hopper"]
-    assert (hopper["n_step"], hopper["learning_rate"], hopper["noise_scale"]) == (12, 1e-3, 0.2)
-    assert hopper.keys() == PRESETS["td3"]["brax:*"].keys() | {"critic_layer_norm"}
+    ddpg = PRESETS["ddpg"]["general"]
+    assert (ddpg["n_step"], ddpg["noise_scale"], ddpg["short_episodes"]) == (4, 0.6, 200)
+    assert ddpg.keys() == PRESETS["td3"]["general"].keys()
     assert "shared" not in PRESETS
 
 
@@ -67,8 +68,8 @@ def test_gymnasiums_tasks_find_their_presets_by_any_name():
 
 
 def test_a_preset_is_lent_by_name_without_its_environments_settings():
-    config, _ = resolve("ppo", "Pendulum-v1", {"preset": "brax:hopper"})
-    assert (config.run.steps, config.env_settings) == (PRESETS["ppo"]["brax:hopper"]["steps"], {})
+    config, _ = resolve("ppo", "Pendulum-v1", {"preset": "brax:pusher"})
+    assert (config.run.steps, config.env_settings) == (PRESETS["ppo"]["brax:pusher"]["steps"], {})
     config, _ = resolve("td3", "Driving-v0", {"preset": "Driving-v0,env.resolution=full"})
     assert (config.agent.cnn_features, config.env_settings) == (0, {"resolution": "full"})
     with pytest.raises(jaxrl.InputError, match="did you mean Driving-v0"):
@@ -131,5 +132,5 @@ def test_a_spec_survives_strict_json(spec):
     ],
 )
 def test_a_presets_head_and_its_entropy_bonus_give_way_to_the_users(given, keeps):
-    found = chosen_preset(True, "ppo", "playground:CheetahRun", given)
+    found = chosen_preset("playground:CheetahRun,quick", "ppo", None, given)
     assert ("head" in found, "entropy_coef" in found, found["clip_range"]) == (keeps, keeps, 0.3)

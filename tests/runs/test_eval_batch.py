@@ -9,6 +9,9 @@ import pytest
 
 from jaxrl.runs import waiting
 from jaxrl.runs.presets import ACCELERATOR, all_presets
+from jaxrl.runs.train import configure
+from jaxrl.training import plan
+from jaxrl.training.loop import Loop
 from jaxrl.training.trainer import Trainer
 from tests.probes import small
 from tests.runs.tools import assert_same_run, logged_rows, resume, train
@@ -79,7 +82,16 @@ def test_under_an_accelerators_preset_one_call_plays_all_evaluations_in_a_tenth_
     presets = [x for tasks in all_presets().values() for y, x in tasks.items() if ACCELERATOR in y]
     # That is for one environment, as of Gymnasium, which is evaluated in Python.
     presets.remove(all_presets()["flashsac"]["*,accelerator"])
-    assert len(presets) > 10
+    assert len(presets) > 3
     for preset in presets:
         assert preset["steps"] <= (preset["eval_batch"] - 1) * preset["eval_every"]
         assert preset["steps"] / preset["num_envs"] > 10 * 1000
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "td3", "ddpg"])
+def test_so_it_does_under_a_general_preset_for_an_accelerator(algorithm):
+    config, env = configure(algorithm, "Pendulum-v1", None, {"preset": "general,accelerator"})
+    run, loop = config.run, Loop(config.agent, env, config.run.num_envs)
+    every = plan.default_eval_every(loop, run.steps, run.eval_episodes)
+    assert len([0, *plan.marks(loop, run.steps, every)]) <= run.eval_batch
+    assert run.steps / run.num_envs > 10 * 1000

@@ -190,7 +190,7 @@ def test_an_own_environment_is_drawn_by_its_own_method():
 
 def test_list_shows_settings_with_help_environments_and_presets(capsys):
     everything = " ".join(command(capsys, "list").split())
-    for part in ("ddpg DDPG (", "gae_lambda=0.95", "Discount factor.", "brax:ant", "ppo brax:*"):
+    for part in ("ddpg DDPG (", "gae_lambda=0.95", "Discount factor.", "brax:ant", "ppo general"):
         assert part in everything
     assert "+her Hindsight" in everything
     assert "gae_lambda" not in command(capsys, "list", "TD3")
@@ -198,4 +198,7 @@ def test_list_shows_settings_with_help_environments_and_presets(capsys):
     presets = command(capsys, "list", "Tag-v0").partition("Presets")[2]
     assert "maddpg Tag-v0" in presets
     assert "+her" not in presets
+    assert "general" not in presets
+    presets = command(capsys, "list", "plant:cartpole").partition("Presets")[2]
+    assert "sac general" in presets
     assert "did you mean presets" in command(capsys, "list", "preset", status=2)

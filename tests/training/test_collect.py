@@ -82,3 +82,17 @@ def test_one_nan_is_dropped_counted_and_reset(algorithm, settings):
     assert is_finite((state.agent, state.memory, state.collector, metrics["critic_loss"]))
     assert int(state.agent.normalizer.obs.count) == 8 * 64 - 1
     assert state.collector.episodes.length.tolist() == [64, 64, 64, 24, 64, 64, 64, 64]
+
+
+def test_short_episodes_are_truncated_at_their_own_limits_and_stay_out_of_the_statistics():
+    agent = small("td3", short_episodes=4)
+    _, rows, means = gather(agent, counter(ends_on=None, limit=12), num_envs=8, steps=12)
+    assert rows.next_obs.max(axis=0)[:, 0].tolist() == [12, 3, 3, 4, 12, 5, 5, 6]
+    assert rows.truncated.sum(axis=0).tolist() == [1, 4, 4, 3, 1, 2, 2, 2]
+    assert not rows.terminated.any()
+    assert (means["episodes"], means["episode_return"]) == (2, 12)
+
+
+def test_short_episodes_are_refused_in_python():
+    with pytest.raises(jaxrl.InputError, match="short_episodes needs a pure-JAX"):
+        Loop(small("ppo", short_episodes=4), jaxrl.make_env("gym:CartPole-v1"), 1)
