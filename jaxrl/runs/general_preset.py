@@ -32,9 +32,7 @@ _EVAL_BATCH = 11
 _SMALLEST_MINIBATCH = 64
 # By the user's setting, the preset's that would contradict it or change its meaning.
 _GIVE_WAY = {
-    "actor": ("initial_log_std",),
     "critic": ("num_critics",),
-    "head": ("initial_log_std",),
     "hidden": ("critic_hidden",),
     "noise": ("noise_steps", "noise_scale", "min_noise_scale"),
     "noise_scale": ("min_noise_scale",),
@@ -63,7 +61,8 @@ class GeneralPreset(NamedTuple):
         unfit = {name for setting in given for name in _GIVE_WAY.get(setting, ())}
         if isinstance(env, HostEnv) or env.spec.has_part(DESIRED_GOAL):
             unfit.add("short_episodes")
-        if isinstance(env.spec.action_space, Choices):
+        if isinstance(env.spec.action_space, Choices) or "head" not in self.settings:
+            # The user's actor or head may have replaced the one that the noise was tuned to.
             unfit |= {"head", "initial_log_std"}
         settings = {name: x for name, x in self.settings.items() if name not in unfit}
         settings |= _for_duration(settings, _steps_per_tuned_action(env))

@@ -94,7 +94,7 @@ def test_every_command_works_from_the_folder_alone(project, capsys):
         assert run.best().evaluate().tolist() == [[30]]
 
         for line in (
-            "resume run --steps 16",
+            "resume run --steps 16 --set schedule_steps=16",
             "render run --out a.mp4",
             "export run",
             "train --config run --out again",

@@ -162,6 +162,7 @@ def test_sizes_that_work_without_a_preset_work_with_it_and_win(algorithm, given,
         ("ppo", {"hidden": [8]}, {"critic_hidden": None}),
         ("ppo", {"head": "gaussian"}, {"initial_log_std": 0, "entropy_coef": 0}),
         ("td3", {"critic": nn.Dense(1)}, {"num_critics": 2}),
+        ("ppo", {"head": "tanh_gaussian"}, {"initial_log_std": 0.5}),
         ("sac+icm", {}, {"n_step": 1}),
     ],
 )
