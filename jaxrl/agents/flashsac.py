@@ -13,6 +13,7 @@ from jaxrl.agents.distributional import atoms, categorical_loss, categorical_tar
 from jaxrl.agents.learner import Learner
 from jaxrl.agents.normalizer import ReturnScale
 from jaxrl.agents.sac import SAC, SACState, State, no_actor_metrics
+from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import traced
 from jaxrl.core.spec import EnvSpec
@@ -31,6 +32,10 @@ class FlashSACState(SACState):
     """The state of FlashSAC."""
 
     return_scale: ReturnScale
+
+    def learned(self) -> PyTree:
+        # Unlike SAC's state, this one has `actor_metrics` under any settings.
+        return AgentState.learned(self)
 
 
 class FlashSAC(SAC):
