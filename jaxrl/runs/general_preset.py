@@ -16,7 +16,7 @@ from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.suites import SUITES
 from jaxrl.envs.wrappers import steps_per_action, unwrapped
 
-Settings = dict[str, Any]
+Values = dict[str, Any]
 
 # The settings that set the speed of a step, and that follow `steps`.
 SIZES = "num_envs", "update_every", "updates_per_step", "batch_size"
@@ -50,11 +50,11 @@ class GeneralPreset(NamedTuple):
         is_asked: Whether the user has named it. Only then does a Python environment get it.
     """
 
-    settings: Settings
+    settings: Values
     on_accelerator: bool
     is_asked: bool
 
-    def fit(self, env: AnyEnv, given: Mapping[str, Any]) -> Settings:
+    def fit(self, env: AnyEnv, given: Mapping[str, Any]) -> Values:
         """The settings for `env`, beside the `given` values of the agent and the run."""
         if isinstance(env, HostEnv) and not self.is_asked:
             return {}
@@ -92,24 +92,24 @@ def _steps_per_tuned_action(env: AnyEnv) -> int:
     return min(max(int(_ACTION_SECONDS / seconds / steps_per_action(env)), 1), _MOST_STRETCH)
 
 
-def _for_duration(settings: Settings, stretch: int) -> Settings:
+def _for_duration(settings: Values, stretch: int) -> Values:
     """Keeps the horizons as long in seconds, where steps are `stretch` times shorter."""
     decays = settings.keys() & {"gamma", "gae_lambda"}
     lengths = dict.fromkeys(("n_step", "noise_steps", "short_episodes"), stretch)
     return _scaled(settings, lengths) | {x: round(settings[x] ** (1 / stretch), 5) for x in decays}
 
 
-def _for_actions(settings: Settings, size: int) -> Settings:
+def _for_actions(settings: Values, size: int) -> Values:
     """Entropy adds up over the dimensions. Wide noise on many of them would hide each's effect."""
     factors = {"target_entropy": size, "final_target_entropy": size, "initial_log_std": 1 / size}
     return {x: round(settings[x] * factors[x], 3) for x in factors if x in settings}
 
 
-def _scaled(settings: Settings, factors: Mapping[str, float]) -> Settings:
+def _scaled(settings: Values, factors: Mapping[str, float]) -> Values:
     return {x: math.ceil(settings[x] * factors[x]) for x in factors if x in settings}
 
 
-def _sizes(preset: Settings, spec: EnvSpec, given: Mapping[str, Any]) -> Settings:
+def _sizes(preset: Values, spec: EnvSpec, given: Mapping[str, Any]) -> Values:
     """A run of a quarter of the steps has half the environments, and so half the updates."""
     observed = sum(space.size for space in array_spaces(spec.observation_space).values())
     smallness = min(_SMALL_OBSERVATION / observed, 1)
@@ -135,7 +135,7 @@ def _sizes(preset: Settings, spec: EnvSpec, given: Mapping[str, Any]) -> Setting
     }
 
 
-def _rollout_sizes(preset: Settings, usual_envs: int, given: Mapping[str, Any]) -> Settings:
+def _rollout_sizes(preset: Values, usual_envs: int, given: Mapping[str, Any]) -> Values:
     """Keeps the size of the rollout and its number of minibatches, which must tile it."""
     rows = usual_envs * preset["update_every"]
     length = given.get("sequence_length") or 1
