@@ -137,9 +137,9 @@ def test_a_history_or_randomised_training_gets_another_column(change, tmp_path):
 
 def test_an_action_repeat_keeps_the_row_and_shows_in_the_budgets(tmp_path):
     fake(tmp_path / "a", [1], limit=200)
-    fake(tmp_path / "b", [2], algorithm="sac", limit=50, **{"env.action_repeat": 4})
+    fake(tmp_path / "b", [2], algorithm="td3", limit=50, **{"env.action_repeat": 4})
     found = jaxrl.compare(tmp_path)
-    assert (found.shared_tasks, found.algorithms) == (["Pendulum-v1"], ["ppo", "sac"])
+    assert (found.shared_tasks, found.algorithms) == (["Pendulum-v1"], ["ppo", "td3"])
     assert found.to_markdown().count("(repeat 4)") == 1
 
 
