@@ -13,6 +13,8 @@ Compilation = Future[jax.stages.Compiled]
 _LEVEL = "xla_backend_optimization_level"
 # LLVM's higher levels take a sixth of the compilation. They gain 2% in speed, but 6% on JAX 0.12.
 _CPU_LEVEL = 3 if jax.__version_info__ >= (0, 12) else 1
+# XLA stops at 256 bits. With AVX-512, Adam's step then takes twice as long.
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 # As an option, unlike as a flag, the list cannot add WHILE and CONDITIONAL to XLA's own.
 _CUDA_GRAPHS: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": (
@@ -46,9 +48,10 @@ def compile_in_threads(
 def compiler_options(platform: str, *, runs_once: bool = False) -> dict[str, Any]:
     """Those that suit a platform, less what `XLA_FLAGS` sets and what this XLA does not know."""
     flags = os.environ.get("XLA_FLAGS", "")
-    if platform == "cpu" and _LEVEL not in flags:
+    if platform == "cpu":
         is_plain = runs_once or jax.config.values["jax_disable_most_optimizations"]
-        return {_LEVEL: 0 if is_plain else _CPU_LEVEL}
+        options = {_LEVEL: 0 if is_plain else _CPU_LEVEL, **_WIDE_VECTORS}
+        return {name: x for name, x in options.items() if name not in flags}
     if platform == "gpu" and not runs_once:
         return {
             name: x for name, x in _CUDA_GRAPHS.items() if name not in flags and _knows(name, x)

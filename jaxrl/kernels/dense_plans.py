@@ -33,6 +33,8 @@ Indices = tuple[int, ...]
 
 ACTIVATIONS = {"relu": Finish.RELU, "tanh": Finish.TANH}
 _SLOPES = {"relu": Finish.RELU_SLOPE, "tanh": Finish.TANH_SLOPE}
+# The rows of a `NormalizeVjp`'s sums.
+_OF_NORM = "scale", "shift", "bias"
 # A pass copies the weights, which fewer rows would not repay.
 _FEWEST_ROWS = 8
 # Few enough for the activations to stay in the second-level cache.
@@ -102,16 +104,21 @@ def forward(arrays: Arrays, batch: Batch, *, stack: Stack, keeps_hidden: bool) -
     activation = ACTIVATIONS.get(stack.activation, Finish.NONE)
     unread = call.scratch(1, 1).repeated(x.rows)
 
-    def make_hidden(width: int) -> tuple[Matrix, Matrix, Matrix]:
+    # Layers that are not kept take turns in two places, which stay in the cache.
+    widest = max(widths[1:-1], default=0)
+    turns = [call.scratch(_most_rows(blocks), widest) for _ in range(2)]
+
+    def make_hidden(index: int, width: int) -> tuple[Matrix, Matrix, Matrix]:
         if not keeps_hidden:
-            output = call.scratch(_most_rows(blocks), width)
-            return output, unread, output
+            first, second = (matrix._replace(columns=width) for matrix in turns)
+            output = second if stack.layer_norm or index % 2 else first
+            return first, unread, output
         if stack.layer_norm:
             return call.result(x.rows, width), call.column(x.rows), call.result(x.rows, width)
         output = call.result(x.rows, width)
         return output, unread, output
 
-    hidden = [make_hidden(width) for width in widths[1:-1]]
+    hidden = [make_hidden(*layer) for layer in enumerate(widths[1:-1])]
     last = call.result(x.rows, widths[-1], depth=widths[-2])
 
     def one_pass(span: range) -> list[Work]:
@@ -149,12 +156,14 @@ def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> 
     of_input = None
     if 0 in wanted:
         of_input = call.result(last.rows, inputs[0].columns, depth=deltas[0].columns)
-    of_norms = [call.result(2 * len(blocks), x.columns) for x in inputs[1:] if stack.layer_norm]
+    normalized = inputs[1:] if stack.layer_norm else []
+    of_norms = [call.result(len(blocks) * len(_OF_NORM), x.columns) for x in normalized]
+    summed = list(itertools.product(range(len(normalized)), _OF_NORM))
 
     # A weight's gradient is left.T @ right, or the transpose of that where it fills tiles better.
     places = [stack.locate(index) for index in wanted if index]
     products = {}
-    for layer, field in (place for place in places if place[1] in ("kernel", "bias")):
+    for layer, field in (place for place in places if place not in summed):
         left = one.repeated(last.rows) if field == "bias" else inputs[layer]
         right = deltas[layer]
         is_flipped = _tiles(right, left) < _tiles(left, right) and field == "kernel"
@@ -181,7 +190,7 @@ def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> 
             )
             if stack.layer_norm:
                 standardized, inverse_std = (_rows(x, span) for x in layer[-2:])
-                sums = of_norms[index].between(2 * block, 2 * block + 2)
+                sums = _of_block(of_norms[index], block, len(blocks))
                 work.append(
                     NormalizeVjp(standardized, layer.scale, sums, inverse_std, delta, continues)
                 )
@@ -190,7 +199,7 @@ def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> 
                 Matmul(_rows(deltas[0], span), layers[0].kernel.transposed(), _rows(of_input, span))
             )
         for left, right, by_block, _ in products.values():
-            own = by_block.between(block * left.columns, (block + 1) * left.columns)
+            own = _of_block(by_block, block, len(blocks))
             so_far = own if continues else None
             work.append(Matmul(_rows(left, span).transposed(), _rows(right, span), own, so_far))
         return work
@@ -200,13 +209,17 @@ def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> 
     )
     pulled = [results.pop(0)] if of_input else []
     totals = [_sum_of_blocks(result, len(blocks)) for result in results]
-    gradients = {}
-    for layer in range(len(of_norms)):
-        gradients[layer, "scale"], gradients[layer, "shift"] = jnp.unstack(totals.pop(0), axis=-2)
+    sums = [row for _ in of_norms for row in jnp.unstack(totals.pop(0), axis=-2)]
+    gradients = dict(zip(summed, sums, strict=True))
     for total, ((layer, field), (*_, is_flipped)) in zip(totals, products.items(), strict=True):
         total = total.mT if is_flipped else total
         gradients[layer, field] = total[..., 0, :] if field == "bias" else total
     return [*pulled, *(gradients[place] for place in places)]
+
+
+def _of_block(by_block: Matrix, block: int, count: int) -> Matrix:
+    rows = by_block.rows // count
+    return by_block.between(block * rows, (block + 1) * rows)
 
 
 def _sum_of_blocks(by_block: jax.Array, count: int) -> jax.Array:
@@ -234,8 +247,9 @@ def _most_rows(blocks: Sequence[Sequence[range]]) -> int:
 
 
 def _rows_in_scratch(widths: Sequence[int]) -> int:
+    strides = [padded(width) + strip() for width in widths[1:-1]] or [strip()]
     # One row is for numbers that nothing reads.
-    return (SCRATCH - strip()) // max(sum(padded(width) + strip() for width in widths[1:-1]), 1)
+    return (SCRATCH - strip()) // max(sum(strides), 2 * max(strides))
 
 
 def _rows(matrix: Matrix, span: range) -> Matrix:

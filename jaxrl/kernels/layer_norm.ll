@@ -1,7 +1,7 @@
 ; For `matmuls.ll`: LayerNorm along the rows of a matrix, forward and backward.
 ; `x` and `delta` have rows of whole vectors. The padding of `x` is 0, and the scale's hides `delta`'s.
 
-define internal void @normalize(%Place %x, %Place %scale, %Place %shift, %Place %inverse_std, %Place %output, i64 %rows, i64 %columns) {
+define internal void @normalize(%Place %x, %Place %scale, %Place %shift, %Place %inverse_std, %Place %output, i64 %rows, i64 %columns, %Vector %floor) {
 entry:
   %x.data = extractvalue %Place %x, 0
   %x.stride = extractvalue %Place %x, 1
@@ -66,7 +66,9 @@ apply:
   %scales = call %Vector @llvm.masked.load(ptr %scale.at, i32 4, %Mask %mask, %Vector zeroinitializer)
   %shift.at = getelementptr float, ptr %shift.data, i64 %j
   %shifts = call %Vector @llvm.masked.load(ptr %shift.at, i32 4, %Mask %mask, %Vector zeroinitializer)
-  %y = call %Vector @llvm.fmuladd(%Vector %standardized, %Vector %scales, %Vector %shifts)
+  %shifted = call %Vector @llvm.fmuladd(%Vector %standardized, %Vector %scales, %Vector %shifts)
+  %is_below = fcmp olt %Vector %shifted, %floor
+  %y = select %Mask %is_below, %Vector %floor, %Vector %shifted
   %output.at = getelementptr float, ptr %outputs, i64 %j
   store %Vector %y, ptr %output.at, align 4
   %next_j = add i64 %j, $width
@@ -81,7 +83,7 @@ done:
 }
 
 ; With g = delta * scale and z standardised: delta = (g - mean(g) - z * mean(g * z)) * inverse_std.
-; The two rows of `sums` take in delta * z and delta. They start at 0, unless `continues`.
+; The rows of `sums` take in delta * z, delta and the new delta. They start at 0, unless `continues`.
 define internal void @normalize_vjp(%Place %standardized, %Place %scale, %Place %sums, %Place %inverse_std, %Place %delta, i64 %rows, i64 %columns, i1 %continues) {
 entry:
   %z.data = extractvalue %Place %standardized, 0
@@ -90,6 +92,7 @@ entry:
   %of_scale.data = extractvalue %Place %sums, 0
   %sums.stride = extractvalue %Place %sums, 1
   %of_shift.data = getelementptr float, ptr %of_scale.data, i64 %sums.stride
+  %of_bias.data = getelementptr float, ptr %of_shift.data, i64 %sums.stride
   %inverse_std.data = extractvalue %Place %inverse_std, 0
   %inverse_std.stride = extractvalue %Place %inverse_std, 1
   %delta.data = extractvalue %Place %delta, 0
@@ -104,6 +107,8 @@ clear:
   store %Vector zeroinitializer, ptr %of_scale.zero, align 4
   %of_shift.zero = getelementptr float, ptr %of_shift.data, i64 %i
   store %Vector zeroinitializer, ptr %of_shift.zero, align 4
+  %of_bias.zero = getelementptr float, ptr %of_bias.data, i64 %i
+  store %Vector zeroinitializer, ptr %of_bias.zero, align 4
   %next_i = add i64 %i, $width
   %clears_more = icmp ult i64 %next_i, %columns
   br i1 %clears_more, label %clear, label %each
@@ -168,6 +173,10 @@ apply:
   %projected = call %Vector @llvm.fmuladd(%Vector %z.again, %Vector %slopes, %Vector %centred)
   %pulled = fmul %Vector %projected, %factors
   store %Vector %pulled, ptr %g.at, align 4
+  %of_bias.at = getelementptr float, ptr %of_bias.data, i64 %j
+  %of_bias = load %Vector, ptr %of_bias.at, align 4
+  %next_of_bias = fadd %Vector %of_bias, %pulled
+  store %Vector %next_of_bias, ptr %of_bias.at, align 4
   %next_j = add i64 %j, $width
   %applies_more = icmp ult i64 %next_j, %columns
   br i1 %applies_more, label %apply, label %advance

@@ -129,9 +129,12 @@ entry:
   %whole_rows = sub i64 %rows, %odd_rows
   %odd_left = call %Place @moved(%Place %left, i64 %whole_rows, i64 0)
   %step = select i1 %is_narrow, i64 1, i64 $width
+  %is_relu = icmp eq i64 %finish, 1
+  %is_gated = icmp eq i64 %finish, 3
+  %floor = select i1 %is_relu, %Vector zeroinitializer, %Vector splat (float 0xFFF0000000000000)
   switch i64 %operation, label %test [i64 2, label %normalize  i64 3, label %normalize_vjp]
 normalize:
-  call void @normalize(%Place %left, %Place %right, %Place %start, %Place %gate, %Place %result, i64 %rows, i64 %columns)
+  call void @normalize(%Place %left, %Place %right, %Place %start, %Place %gate, %Place %result, i64 %rows, i64 %columns, %Vector %floor)
   br label %test
 normalize_vjp:
   %continues = icmp ne i64 %start_columns, 0
@@ -146,6 +149,7 @@ strip:
   %right.strip = call %Place @moved(%Place %right, i64 0, i64 %column)
   %start.strip = call %Place @moved(%Place %start, i64 0, i64 %column)
   %result.strip = call %Place @moved(%Place %result, i64 0, i64 %column)
+  %gate.strip = call %Place @moved(%Place %gate, i64 0, i64 %column)
   %left_over = sub i64 %columns, %column
   %of_start = call i64 @llvm.usub.sat(i64 %start_columns, i64 %column)
   switch i64 %operation, label %activate [i64 0, label %tiles  i64 1, label %dots]
@@ -154,14 +158,14 @@ dots:
   br label %test
 tiles:
   call void @pack(%Place %right.strip, ptr %panel, i64 %depth, i64 %left_over)
-  call void @tiles(%Place %left, %Place %start.strip, %Place %result.strip, ptr %panel, i64 %whole_rows, i64 %depth, i64 %of_start)
+  call void @tiles(%Place %left, %Place %start.strip, %Place %gate.strip, %Place %result.strip, ptr %panel, i64 %whole_rows, i64 %depth, i64 %of_start, i64 %left_over, %Vector %floor, i1 %is_gated)
   %odd_start = call %Place @moved(%Place %start.strip, i64 %whole_rows, i64 0)
   %odd_result = call %Place @moved(%Place %result.strip, i64 %whole_rows, i64 0)
-  call void @tiles(%Place %odd_left, %Place %odd_start, %Place %odd_result, ptr %panel, i64 %odd_rows, i64 %depth, i64 %of_start)
+  %odd_gate = call %Place @moved(%Place %gate.strip, i64 %whole_rows, i64 0)
+  call void @tiles(%Place %odd_left, %Place %odd_start, %Place %odd_gate, %Place %odd_result, ptr %panel, i64 %odd_rows, i64 %depth, i64 %of_start, i64 %left_over, %Vector %floor, i1 %is_gated)
   br label %activate
 activate:
-  %gate.strip = call %Place @moved(%Place %gate, i64 0, i64 %column)
-  call void @finish(i64 %finish, %Place %result.strip, %Place %gate.strip, i64 %rows, i64 %left_over)
+  call void @finish_tanh(i64 %finish, %Place %result.strip, %Place %gate.strip, i64 %rows, i64 %left_over)
   br label %test
 done:
   ret void
@@ -235,14 +239,19 @@ done:
   ret void
 }
 
-; Any number of whole tiles, or one whose rows beyond the last repeat it. `columns` is of `start`.
-define internal void @tiles(%Place %left, %Place %start, %Place %result, ptr %panel, i64 %rows, i64 %depth, i64 %columns) {
+; Any number of whole tiles, or one whose rows beyond the last repeat it.
+; A ReLU or its slope is applied here, while the sums are in registers. NaN stays NaN.
+define internal void @tiles(%Place %left, %Place %start, %Place %gate, %Place %result, ptr %panel, i64 %rows, i64 %depth, i64 %start_columns, i64 %columns, %Vector %floor, i1 %is_gated) {
 entry:
   %is_empty = icmp eq i64 %rows, 0
   br i1 %is_empty, label %done, label %prepare
 prepare:
+  %start_count = trunc i64 %start_columns to i32
+  %mask = call %Mask @llvm.get.active.lane.mask(i32 0, i32 %start_count)
   %count = trunc i64 %columns to i32
-  %mask = call %Mask @llvm.get.active.lane.mask(i32 0, i32 %count)
+  %gate_mask = call %Mask @llvm.get.active.lane.mask(i32 0, i32 %count)
+  %gate.data = extractvalue %Place %gate, 0
+  %gate.stride = extractvalue %Place %gate, 1
   %left.data = extractvalue %Place %left, 0
   %left.stride = extractvalue %Place %left, 1
   %left.step = extractvalue %Place %left, 2
@@ -283,12 +292,27 @@ add:
   %next_along = getelementptr float, ptr %along, i64 %left.step
   %next_k = add i64 %k, 1
   %adds_more = icmp ne i64 %next_k, %depth
-  br i1 %adds_more, label %add, label %store
+  br i1 %adds_more, label %add, label %finish
+finish:
+  br i1 %is_gated, label %relu_slope, label %relu
+relu:
+  %is_below.$row = fcmp olt %Vector %next_sum.$row, %floor
+  %rectified.$row = select %Mask %is_below.$row, %Vector %floor, %Vector %next_sum.$row
+  br label %store
+relu_slope:
+  %gate.row.$row = add i64 %first, %row.$row
+  %gate.offset.$row = mul i64 %gate.row.$row, %gate.stride
+  %gate.at.$row = getelementptr float, ptr %gate.data, i64 %gate.offset.$row
+  %gate.$row = call %Vector @llvm.masked.load(ptr %gate.at.$row, i32 4, %Mask %gate_mask, %Vector zeroinitializer)
+  %is_open.$row = fcmp ogt %Vector %gate.$row, zeroinitializer
+  %passed.$row = select %Mask %is_open.$row, %Vector %next_sum.$row, %Vector zeroinitializer
+  br label %store
 store:
+  %y.$row = phi %Vector [%rectified.$row, %relu], [%passed.$row, %relu_slope]
   %result.skipped = mul i64 %first, %result.stride
   %result.corner = getelementptr float, ptr %result.data, i64 %result.skipped
   %result.at.$row = getelementptr float, ptr %result.corner, i64 %result.offset.$row
-  store %Vector %next_sum.$row, ptr %result.at.$row, align 4
+  store %Vector %y.$row, ptr %result.at.$row, align 4
   %next_first = add i64 %first, $height
   %has_more = icmp ult i64 %next_first, %rows
   br i1 %has_more, label %tile, label %done
@@ -351,8 +375,8 @@ done:
   ret void
 }
 
-; Applies an activation, or multiplies by its slope where it has given `gate`. NaN stays NaN.
-define internal void @finish(i64 %kind, %Place %result, %Place %gate.place, i64 %rows, i64 %columns) {
+; Applies a tanh, or multiplies by its slope where it has given `gate`. NaN stays NaN.
+define internal void @finish_tanh(i64 %kind, %Place %result, %Place %gate.place, i64 %rows, i64 %columns) {
 entry:
   %count = trunc i64 %columns to i32
   %mask = call %Mask @llvm.get.active.lane.mask(i32 0, i32 %count)
@@ -360,18 +384,14 @@ entry:
   %stride = extractvalue %Place %result, 1
   %gates = extractvalue %Place %gate.place, 0
   %gate_stride = extractvalue %Place %gate.place, 1
-  %is_linear = icmp eq i64 %kind, 0
-  br i1 %is_linear, label %done, label %each
+  %is_slope = icmp eq i64 %kind, 4
+  switch i64 %kind, label %done [i64 2, label %each  i64 4, label %each]
 each:
-  %index = phi i64 [0, %entry], [%next, %store]
+  %index = phi i64 [0, %entry], [0, %entry], [%next, %store]
   %offset = mul i64 %index, %stride
   %x.at = getelementptr float, ptr %strip, i64 %offset
   %x = load %Vector, ptr %x.at, align 4
-  switch i64 %kind, label %slope [i64 1, label %relu  i64 2, label %tanh]
-relu:
-  %is_negative = fcmp olt %Vector %x, zeroinitializer
-  %rectified = select %Mask %is_negative, %Vector zeroinitializer, %Vector %x
-  br label %store
+  br i1 %is_slope, label %slope, label %tanh
 tanh:
   ; t P(t^2) / Q(t^2), fitted on [0, 8] to a relative error of 7e-9, and kept within [-1, 1].
   %is_high = fcmp ogt %Vector %x, splat (float 8.0)
@@ -398,19 +418,12 @@ slope:
   %gate.offset = mul i64 %index, %gate_stride
   %gate.at = getelementptr float, ptr %gates, i64 %gate.offset
   %gate = call %Vector @llvm.masked.load(ptr %gate.at, i32 4, %Mask %mask, %Vector zeroinitializer)
-  %is_relu = icmp eq i64 %kind, 3
-  br i1 %is_relu, label %relu_slope, label %tanh_slope
-relu_slope:
-  %is_open = fcmp ogt %Vector %gate, zeroinitializer
-  %passed = select %Mask %is_open, %Vector %x, %Vector zeroinitializer
-  br label %store
-tanh_slope:
   %negated = fneg %Vector %gate
   %factor = call %Vector @llvm.fmuladd(%Vector %negated, %Vector %gate, %Vector splat (float 1.0))
   %scaled = fmul %Vector %x, %factor
   br label %store
 store:
-  %y = phi %Vector [%rectified, %relu], [%squashed, %tanh], [%passed, %relu_slope], [%scaled, %tanh_slope]
+  %y = phi %Vector [%squashed, %tanh], [%scaled, %slope]
   store %Vector %y, ptr %x.at, align 4
   %next = add i64 %index, 1
   %has_more = icmp ult i64 %next, %rows

@@ -99,8 +99,8 @@ class Normalize(NamedTuple):
 class NormalizeVjp(NamedTuple):
     """Pulls `delta` back through `Normalize`, in place.
 
-    The two rows of `sums` get the gradients of the scale and the shift, added to what they hold
-    if it `continues`.
+    The rows of `sums` get the gradients of the scale, the shift and the bias in `x`, added to what
+    they hold if it `continues`.
     """
 
     standardized: Matrix

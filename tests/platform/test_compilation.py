@@ -18,7 +18,7 @@ def test_xla_takes_loops_and_branches_into_cuda_graphs(tmp_path):
 def test_the_users_own_flags_win(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", f"--{COMMANDS}= --xla_backend_optimization_level=3")
     assert COMMANDS not in compiler_options("gpu")
-    assert compiler_options("cpu") == {}
+    assert list(compiler_options("cpu")) == ["xla_cpu_prefer_vector_width"]
 
 
 @pytest.mark.parametrize("unknown", [{"xla_gpu_no_such_option": 1}, {COMMANDS: "NO_SUCH_COMMAND"}])
