@@ -63,6 +63,7 @@ def kernel_calls(function, *arguments, platform="cpu"):
 @settings(max_examples=12)
 @example([300, 270, 17, 1], 601, "relu", (0, 1))
 @example([4, 288, 3], 64, "relu", (0, 1))
+@example([4, 40, 70, 9, 3], 31, "relu", (0, 1))
 @example([32, 3], 700, "relu", (0, 1))
 @example([3, 32], 701, "relu", (0, 1))
 @example([3, 64, 64, 2], 2051, "tanh", (1,))
@@ -79,6 +80,8 @@ def test_outputs_and_gradients_are_those_of_plain_layers(widths, rows, activatio
     assert kernel_calls(ours, x, layers)
     expected = jax.jit(with_gradients(plain, activation, wanted))(x, layers)
     chex.assert_trees_all_close(jax.jit(ours)(x, layers), expected, rtol=1e-4, atol=2e-5)
+    output = jax.jit(lambda: apply_layers(x, layers, activation, None))()
+    np.testing.assert_allclose(output, expected[0][1], rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +89,7 @@ def test_outputs_and_gradients_are_those_of_plain_layers(widths, rows, activatio
     [
         ([7, 128, 128, 128, 1], 256, "relu", (0, 1)),
         ([300, 270, 17, 3], 2051, "tanh", (1,)),
-        ([3, 33, 6], 9, "relu", (0,)),
+        ([3, 70, 33, 6], 9, "relu", (0,)),
         ([5, 33, 40, 4], 40, "swish", (0, 1)),
     ],
 )

@@ -318,6 +318,16 @@ def test_a_budget_in_seconds_sets_the_steps_and_schedules_of_all_seeds(tmp_path)
 
 
 @pytest.mark.slow
+def test_a_budget_in_seconds_keeps_the_general_presets_sizes_that_the_pilot_had(tmp_path):
+    settings = {"seconds": 1, "num_seeds": 1, "eval_episodes": 3, "progress": False}
+    jaxrl.benchmark("ppo", "MountainCarContinuous-v0", out=tmp_path, **settings)
+    config = jaxrl.load(next(tmp_path.glob("*/ppo/seed-*"))).config
+    # By the preset's rule, so few steps would have fewer environments.
+    assert config["steps"] < 2_400_000
+    assert (config["num_envs"], config["batch_size"]) == (256, 512)
+
+
+@pytest.mark.slow
 def test_two_processes_share_a_folder_and_one_is_killed(tmp_path):
     (tmp_path / "tiny.json").write_text(json.dumps(TINY | {"algorithm": "ppo", "eval_episodes": 3}))
     arguments = ["benchmark", str(tmp_path / "tiny.json"), "--env", "Pendulum-v1", "--steps", "64"]
