@@ -140,10 +140,8 @@ def held_noise(carry: PyTree, key: Key, longest: int) -> tuple[jax.Array, PyTree
     """
     noise, steps_left = carry
     noise_key, length_key = jax.random.split(key)
-    cumulative = np.cumsum(np.arange(1.0, longest + 1) ** -2)
-    edges = jnp.asarray(cumulative[:-1] / cumulative[-1], jnp.float32)
-    # `categorical` would draw a number for each length.
-    repeats = (jax.random.uniform(length_key, (len(noise), 1)) >= edges[None]).sum(axis=1)
+    logits = jnp.asarray(-2 * np.log(np.arange(1, longest + 1)), jnp.float32)
+    repeats = jax.random.categorical(length_key, jnp.broadcast_to(logits, (len(noise), longest)))
     is_due = steps_left == 0
     noise = jnp.where(is_due[:, None], gaussian(noise, noise_key, 1.0), noise)
     return noise, (noise, jnp.where(is_due, repeats.astype(jnp.int32), steps_left - 1))
