@@ -22,7 +22,7 @@ import jaxrl
 from benchmarks import robots
 from jaxrl.cli.startup import speed_up_process
 from jaxrl.envs.brax_family import physics_of
-from jaxrl.kernels import cuda
+from jaxrl.kernels.simulator import cuda
 
 MAX_ERROR_RATIO = 3
 # Chaos makes the two paths' episodes independent, so chance alone often exceeds one standard error.

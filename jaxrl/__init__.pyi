@@ -40,7 +40,7 @@ from .core.types import TimeStep as TimeStep
 from .core.types import Transition as Transition
 from .envs.registry import make_env as make_env
 from .envs.vector import VectorEnv as VectorEnv
-from .kernels.fuse import fuse as fuse
+from .kernels.simulator.fuse import fuse as fuse
 from .memory.base import Memory as Memory
 from .memory.prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
 from .memory.replay import ReplayBuffer as ReplayBuffer

@@ -21,7 +21,7 @@ from jaxrl.core.values import read_value
 from jaxrl.envs.model_fields import ModelFields
 from jaxrl.envs.quiet import without_simulators_notices
 from jaxrl.envs.task_reads import task_reads
-from jaxrl.kernels.fuse import fuse_or_report
+from jaxrl.kernels.simulator.fuse import fuse_or_report
 from jaxrl.ops.tracing import used_inputs
 from jaxrl.ops.trees import host_zeros
 

@@ -1,1 +1,1 @@
-"""Compiles a function of one environment's small arrays into one kernel for all environments."""
+"""Native code that is generated from Python: for simulators, and for dense layers."""

@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 from jaxrl.kernels import builder
 from jaxrl.kernels.builder import Processor
-from jaxrl.kernels.graph import BuildError, NoKernelError
+from jaxrl.kernels.errors import BuildError, NoKernelError
 
 # XLA's handlers are never unregistered, so their code must stay.
 _ENGINES: dict[str, Any] = {}

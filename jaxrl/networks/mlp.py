@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._platform.precision import Precision
-from jaxrl.kernels.dense import Layer, activate, apply_layers
+from jaxrl.kernels.dense.layers import Layer, activate, apply_layers
 
 # All of `jax.nn` that work on each number by itself.
 Activation = Literal[

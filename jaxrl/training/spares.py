@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxrl._platform.keys import fused
 from jaxrl.core.types import Key, PyTree
 from jaxrl.envs.vector import Episodes, Starts, VectorEnv, block_size, most_urgent
-from jaxrl.kernels.program import Program
+from jaxrl.kernels.simulator.program import Program
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.packing import Packing
 from jaxrl.ops.trees import is_key, put_rows, take

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jaxrl.kernels import cpu
+from jaxrl.kernels.simulator import cpu
 from tests.kernels.test_fuse import forget
 
 

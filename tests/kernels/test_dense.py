@@ -18,8 +18,10 @@ from hypothesis import strategies as st
 
 import jaxrl
 from jaxrl.agents.registry import make_agent
-from jaxrl.kernels import dense, matmuls, native
-from jaxrl.kernels.dense import apply_layers
+from jaxrl.kernels import native
+from jaxrl.kernels.dense import layers as dense
+from jaxrl.kernels.dense import matmuls
+from jaxrl.kernels.dense.layers import apply_layers
 from tests.kernels.test_rules import primitives
 from tests.probes import KEY, Flicker, small
 from tests.runs.tools import resume, train

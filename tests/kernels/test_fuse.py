@@ -12,9 +12,10 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxrl
 from benchmarks.kernel_agreement import assemble
-from jaxrl.kernels import builder, cache, cpu, cuda, fuse, graph, native, schedule
-from jaxrl.kernels.program import Program
-from jaxrl.kernels.rules import RULES
+from jaxrl.kernels import builder, native
+from jaxrl.kernels.simulator import cache, cpu, cuda, fuse, graph, schedule
+from jaxrl.kernels.simulator.program import Program
+from jaxrl.kernels.simulator.rules import RULES
 from tests.kernels.test_rules import as_numbers, assert_agree, draw
 
 pytestmark = pytest.mark.filterwarnings("error:XLA runs")

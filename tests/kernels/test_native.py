@@ -11,8 +11,11 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.kernels import builder, cpu, dense, matmuls, native
-from jaxrl.kernels.program import Program
+from jaxrl.kernels import builder, native
+from jaxrl.kernels.dense import layers as dense
+from jaxrl.kernels.dense import matmuls
+from jaxrl.kernels.simulator import cpu
+from jaxrl.kernels.simulator.program import Program
 from tests.kernels.test_dense import draw, kernel_calls, plain
 from tests.kernels.test_fuse import of_many_rules
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.kernels.graph import Graph
-from jaxrl.kernels.rules import RULES, evaluate, flatten, is_key
+from jaxrl.kernels.simulator.graph import Graph
+from jaxrl.kernels.simulator.rules import RULES, evaluate, flatten, is_key
 from tests.kernels.cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("error:XLA runs")

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import jaxrl
-from jaxrl.kernels import schedule
+from jaxrl.kernels.simulator import schedule
 
 pytestmark = pytest.mark.filterwarnings("error:XLA runs")
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxrl._platform.convolution import convolve
-from jaxrl.kernels.dense import apply_layers
+from jaxrl.kernels.dense.layers import apply_layers
 from tests.probes import KEY
 
 

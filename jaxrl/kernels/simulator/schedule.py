@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jaxrl.kernels.graph import Node, Scope
+from jaxrl.kernels.simulator.graph import Node, Scope
 
 _SEGMENT_LENGTH = 400
 # Receives what nobody reads.

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._platform.transposes import Arrays
-from jaxrl.kernels.matmuls import (
+from jaxrl.kernels.dense.matmuls import (
     SCRATCH,
     TILE_ROWS,
     Call,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jaxrl.kernels.graph import UINT, Array, Node, array_of, key_of
+from jaxrl.kernels.simulator.graph import UINT, Array, Node, array_of, key_of
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.kernels.errors import NoKernelError
+
 FLOAT = "float32"
 INT = "int32"
 UINT = "uint32"
@@ -25,14 +27,6 @@ MAX_NODES = 600_000
 
 # A NumPy array of nodes.
 Array = np.ndarray[Any, np.dtype[Any]]
-
-
-class NoKernelError(Exception):
-    """The function is left to XLA. The message says why."""
-
-
-class BuildError(NoKernelError):
-    """LLVM has failed. The cause may pass, as a lack of memory does, so no cache keeps it."""
 
 
 @dataclasses.dataclass(eq=False)

@@ -5,8 +5,16 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxrl.kernels.graph import BOOL, FLOAT, INT, UINT, Node
-from jaxrl.kernels.schedule import UNUSED_SLOT, Assign, Enter, Leave, Matmul, Schedule, Segment
+from jaxrl.kernels.simulator.graph import BOOL, FLOAT, INT, UINT, Node
+from jaxrl.kernels.simulator.schedule import (
+    UNUSED_SLOT,
+    Assign,
+    Enter,
+    Leave,
+    Matmul,
+    Schedule,
+    Segment,
+)
 
 _SCALARS = {FLOAT: "float", INT: "i32", UINT: "i32", BOOL: "i1"}
 

@@ -8,8 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.kernels import indexing, maths
-from jaxrl.kernels.graph import BOOL, FLOAT, INT, Array, Graph, Node, array_of, equal, where
+from jaxrl.kernels.simulator import indexing, maths
+from jaxrl.kernels.simulator.graph import (
+    BOOL,
+    FLOAT,
+    INT,
+    Array,
+    Graph,
+    Node,
+    array_of,
+    equal,
+    where,
+)
 
 # A matmul with this many multiplications is a loop, unless it is narrow or mostly zeros.
 _LOOP_FROM = 1000

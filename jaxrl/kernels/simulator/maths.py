@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from jaxrl.kernels.graph import FLOAT, INT, UINT, Node, Operand, equal, fma, is_nan, where
+from jaxrl.kernels.simulator.graph import FLOAT, INT, UINT, Node, Operand, equal, fma, is_nan, where
 
 _SIGN_BIT = 0x8000_0000
 _SMALLEST_NORMAL = 2.0**-126

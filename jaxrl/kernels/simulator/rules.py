@@ -12,8 +12,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxrl.kernels import indexing, linalg, masks, maths, threefry
-from jaxrl.kernels.graph import (
+from jaxrl.kernels.errors import NoKernelError
+from jaxrl.kernels.simulator import indexing, linalg, masks, maths, threefry
+from jaxrl.kernels.simulator.graph import (
     BOOL,
     DTYPES,
     INT,
@@ -23,7 +24,6 @@ from jaxrl.kernels.graph import (
     Array,
     Graph,
     Node,
-    NoKernelError,
     array_of,
     each,
     equal,

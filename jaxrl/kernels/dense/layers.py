@@ -14,10 +14,10 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxrl._platform.precision import Precision, matmul
 from jaxrl._platform.transposes import Arrays, Binary, bilinear, jvp_through, linear, varying_alike
-from jaxrl.kernels import dense_plans, matmuls
-from jaxrl.kernels.dense_plans import Batch, Indices, Kept, Stack, Weights
-from jaxrl.kernels.graph import NoKernelError
-from jaxrl.kernels.matmuls import LAYER_NORM_EPSILON
+from jaxrl.kernels.dense import matmuls, plans
+from jaxrl.kernels.dense.matmuls import LAYER_NORM_EPSILON
+from jaxrl.kernels.dense.plans import Batch, Indices, Kept, Stack, Weights
+from jaxrl.kernels.errors import NoKernelError
 
 # An `[in, out]` kernel and its bias; then, with LayerNorm, its scale and its shift.
 Layer = tuple[jax.Array, ...]
@@ -39,7 +39,7 @@ def apply_layers(
     widths = [x.shape[1], *(len(layer[1]) for layer in layers)]
     if not (use_kernel and _suits_kernel([x, *weights], widths, precision)):
         return _outputs(x, weights, stack, precision)[-1]
-    if activation in dense_plans.ACTIVATIONS or len(layers) == 1:
+    if activation in plans.ACTIVATIONS or len(layers) == 1:
         return _stack(stack, precision, *varying_alike([x, *weights]))
     kernel, bias, *norm = layers[0]
     hidden = activate(apply_layers(x, [(kernel, bias)], activation, precision), norm, activation)
@@ -82,7 +82,7 @@ def _suits_kernel(arrays: Arrays, widths: Sequence[int], precision: Precision) -
     if not all(isinstance(size, int) for array in arrays for size in array.shape):
         return False
     is_float32 = all(array.dtype == jnp.float32 for array in arrays)
-    return is_float32 and dense_plans.are_possible(len(arrays[0]), widths)
+    return is_float32 and plans.are_possible(len(arrays[0]), widths)
 
 
 def _flat(layers: Sequence[Sequence[Any]]) -> list[jax.Array]:
@@ -232,7 +232,7 @@ def _as_plain(
 def _as_planned(
     *arrays: jax.Array, batch: Batch, plain: Any, precision: Precision, static: Any
 ) -> Any:
-    plan: Any = dense_plans.forward if plain is _forward else dense_plans.backward
+    plan: Any = plans.forward if plain is _forward else plans.backward
     return plan(arrays, batch, **dict(static))
 
 

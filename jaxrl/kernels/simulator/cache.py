@@ -7,15 +7,14 @@ import hashlib
 import json
 import uuid
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import llvmlite
 
-from jaxrl.kernels.graph import BuildError, NoKernelError
-from jaxrl.kernels.program import Interface, Plan, Program
+from jaxrl.kernels.errors import BuildError, NoKernelError
+from jaxrl.kernels.simulator.program import Interface, Plan, Program
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _IN_MEMORY: dict[str, bytes] = {}
@@ -60,9 +59,9 @@ def _build(program: Program, compile_plan: Callable[[Plan], bytes]) -> bytes:
 
 @functools.cache
 def _compiler_digest() -> str:
-    """Of this package's source, so that no change of it can meet an old kernel."""
-    files = [file for file in resources.files(__package__).iterdir() if file.is_file()]
-    source = b"".join(file.read_bytes() for file in sorted(files, key=lambda file: file.name))
+    """A hash of all source in `kernels/`, so that a changed compiler never meets an old kernel."""
+    files = sorted(Path(__file__).parents[1].rglob("*"))
+    source = b"".join(file.read_bytes() for file in files if file.suffix in (".py", ".ll"))
     return hashlib.sha256(source).hexdigest()
 
 

@@ -8,7 +8,7 @@ import operator
 
 import numpy as np
 
-from jaxrl.kernels.graph import BOOL, FLOAT, Array, Graph, each, where
+from jaxrl.kernels.simulator.graph import BOOL, FLOAT, Array, Graph, each, where
 
 
 def convert(graph: Graph, array: Array, dtype: str) -> Array:

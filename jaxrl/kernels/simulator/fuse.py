@@ -12,11 +12,11 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxrl._platform.transposes import jvp_through
-from jaxrl.kernels import cpu, cuda
-from jaxrl.kernels.cache import Kernel
-from jaxrl.kernels.graph import NoKernelError
-from jaxrl.kernels.program import Program
-from jaxrl.kernels.rules import is_key
+from jaxrl.kernels.errors import NoKernelError
+from jaxrl.kernels.simulator import cpu, cuda
+from jaxrl.kernels.simulator.cache import Kernel
+from jaxrl.kernels.simulator.program import Program
+from jaxrl.kernels.simulator.rules import is_key
 from jaxrl.ops.tracing import expanded
 
 _LAUNCHERS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}

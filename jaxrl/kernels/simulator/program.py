@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
-from jaxrl.kernels.graph import UINT, Graph, NoKernelError
-from jaxrl.kernels.rules import RULES, check_type, evaluate, flatten, is_key, unflatten
-from jaxrl.kernels.schedule import UNUSED_SLOT, Schedule, schedule
+from jaxrl.kernels.errors import NoKernelError
+from jaxrl.kernels.simulator.graph import UINT, Graph
+from jaxrl.kernels.simulator.rules import RULES, check_type, evaluate, flatten, is_key, unflatten
+from jaxrl.kernels.simulator.schedule import UNUSED_SLOT, Schedule, schedule
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,11 +11,11 @@ import llvmlite.binding as llvm
 import numpy as np
 from jax import lax
 
-from jaxrl.kernels.cache import Kernel, cached_kernel
-from jaxrl.kernels.emit import emit
-from jaxrl.kernels.graph import NoKernelError
-from jaxrl.kernels.program import Plan, Program
-from jaxrl.kernels.schedule import UNUSED_SLOT
+from jaxrl.kernels.errors import NoKernelError
+from jaxrl.kernels.simulator.cache import Kernel, cached_kernel
+from jaxrl.kernels.simulator.emit import emit
+from jaxrl.kernels.simulator.program import Plan, Program
+from jaxrl.kernels.simulator.schedule import UNUSED_SLOT
 
 # One warp, so that few environments still spread over many multiprocessors.
 BLOCK = 32

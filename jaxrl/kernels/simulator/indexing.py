@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxrl.kernels import maths
-from jaxrl.kernels.graph import (
+from jaxrl.kernels.errors import NoKernelError
+from jaxrl.kernels.simulator import maths
+from jaxrl.kernels.simulator.graph import (
     BOOL,
     FLOAT,
     INT,
     Array,
     Node,
-    NoKernelError,
     array_of,
     equal,
     is_nan,

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import jax
 
 from jaxrl.kernels import native
-from jaxrl.kernels.cache import Kernel, cached_kernel
-from jaxrl.kernels.emit import emit, table
-from jaxrl.kernels.graph import NoKernelError
-from jaxrl.kernels.program import Plan, Program
+from jaxrl.kernels.errors import NoKernelError
+from jaxrl.kernels.simulator.cache import Kernel, cached_kernel
+from jaxrl.kernels.simulator.emit import emit, table
+from jaxrl.kernels.simulator.program import Plan, Program
 
 # Waking a thread takes about as long as this many vector operations.
 _OPERATIONS_PER_THREAD = 60_000
@@ -36,7 +36,7 @@ def _compile(plan: Plan) -> bytes:
     blocks_per_thread = 1 + _OPERATIONS_PER_THREAD // (plan.operations + 1)
     parts = [
         native.handler(plan.schedule.num_slots * 4 * width, blocks_per_thread),
-        native.source("cpu.ll"),
+        native.source("simulator/cpu.ll"),
         f"@lanes = private constant i64 {width}",
         table("inputs", (n for slots in plan.input_slots for n in (len(slots), *slots))),
         table("outputs", (n for slots in plan.output_slots for n in (len(slots), *slots))),

@@ -189,7 +189,8 @@ def padded(columns: int) -> int:
 def prepare(width: int) -> str:
     """Compiles the one kernel that serves all shapes, and gives its name as a target of XLA."""
     lines = []
-    for line in (native.source("matmuls.ll") + native.source("layer_norm.ll")).splitlines():
+    templates = native.source("dense/matmuls.ll") + native.source("dense/layer_norm.ll")
+    for line in templates.splitlines():
         count = TILE_ROWS if "$row" in line else 4 if "$four" in line else 1
         lines += [re.sub(r"\$(row|four)", str(index), line) for index in range(count)]
     constants = {

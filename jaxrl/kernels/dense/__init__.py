@@ -1,0 +1,1 @@
+"""The CPU's kernel for a stack of dense layers."""
