@@ -18,8 +18,8 @@ import numpy as np
 from benchmarks import robots
 from benchmarks.peers import hardware, with_cache_in
 from benchmarks.stopwatch import LOG, timed_rows, train_command
+from jaxrl._platform.machine import usable_cores
 from jaxrl.cli.startup import speed_up_process
-from jaxrl.core.machine import usable_cores
 from jaxrl.envs.brax_family import physics_of
 
 # As in PPO's presets.

@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 
 import jaxrl
-from jaxrl.envs.quiet import quiet_mujoco
+from jaxrl._platform.quiet import quiet_mujoco
 
 _ANY_BACKEND = [
     "ant",

@@ -1,1 +1,1 @@
-"""Workarounds for XLA and for other libraries, which users' code must never notice."""
+"""The process, the machine and its files, and workarounds for XLA and other libraries."""

@@ -77,9 +77,9 @@ def control(
 @best_option
 def export(folder: str, format_: str | None, out: str | None, seed: int | None, best: bool) -> None:
     """Export a run's policy as ONNX, or as text for the ReachNN and POLAR verifiers."""
+    from jaxrl._platform.files import check_file
     from jaxrl.export.reachnn import for_reachnn
     from jaxrl.export.writing import read_format, suffix
-    from jaxrl.runs.storage.files import check_file
 
     default = Path(folder, "policy" + suffix((format_ or "onnx").lower()))
     path = check_file(default if out is None else out)

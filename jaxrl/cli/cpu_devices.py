@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import Any
 
-from jaxrl.core.machine import usable_cores
+from jaxrl._platform.machine import usable_cores
 from jaxrl.core.values import SIZE, read_value
 
 # Each is a thread with a copy of every program.

@@ -11,11 +11,11 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from jaxrl._platform.interrupts import interruptible
+from jaxrl._platform.streams import make_output_expendable
 from jaxrl.cli.startup import speed_up_process
 from jaxrl.cli.watchdog import start_watchdog
 from jaxrl.core.errors import EnvError, InputError, RunError
-from jaxrl.core.interrupts import interruptible
-from jaxrl.core.streams import make_output_expendable
 from jaxrl.core.text import printable
 
 # A shell reports a process that a signal has ended as this plus the signal's number.

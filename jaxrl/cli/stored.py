@@ -75,7 +75,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Evaluate a run's policies on whole episodes."""
-    from jaxrl.runs.storage.files import to_json
+    from jaxrl._platform.files import to_json
     from jaxrl.training.scores import DROPPED, describe_dropped
 
     if grid:
@@ -117,7 +117,7 @@ def _evaluate_grid(
     as_json: bool,
     options: dict[str, Any],
 ) -> None:
-    from jaxrl.runs.storage.files import to_json
+    from jaxrl._platform.files import to_json
     from jaxrl.runs.views.drawing import check_picture
 
     check_picture(picture)

@@ -144,7 +144,7 @@ def _join_and_read(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _provide_as_before(place: "RunFolder", settings: dict[str, Any]) -> None:
     """The same devices make a resume exact."""
-    from jaxrl.runs.storage.files import read_json
+    from jaxrl._platform.files import read_json
     from jaxrl.runs.sweeps.record import Record
 
     if place.sweep.exists():

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 
-from jaxrl.core.interrupts import CtrlC
+from jaxrl._platform.interrupts import CtrlC
 
 # For the command to end by itself, which also closes environments and removes partial files.
 _GRACE_SECONDS = 1.0

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.interrupts import interruptible
 from jaxrl._platform.keys import fused
 from jaxrl.control.lessons import Teacher, check_lesson_fits, record_lesson
 from jaxrl.control.student import Lesson, Student, StudentState
 from jaxrl.core.errors import InputError, RunError, refuse_unknown
 from jaxrl.core.functions import traced_shape
-from jaxrl.core.interrupts import interruptible
 from jaxrl.core.spaces import Choices, zeros
 from jaxrl.core.spec import EnvSpec, check_compatible
 from jaxrl.core.types import Key, PyTree

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._platform.keys import fused
+from jaxrl._platform.machine import free_memory
 from jaxrl.control.student import Lesson
 from jaxrl.core.errors import InputError
-from jaxrl.core.machine import free_memory
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import array_spaces
 from jaxrl.core.types import Key, PyTree

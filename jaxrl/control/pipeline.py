@@ -8,6 +8,9 @@ from typing import Any
 
 import jax
 
+from jaxrl._platform.files import check_empty_folder
+from jaxrl._platform.interrupts import interruptible
+from jaxrl._platform.streams import expendable
 from jaxrl.control.assessment import assess
 from jaxrl.control.combining import Mixing, Switching
 from jaxrl.control.controllers import lqr
@@ -17,13 +20,10 @@ from jaxrl.control.recipe import read_recipe
 from jaxrl.control.result import STUDENTS, PipelineResult
 from jaxrl.control.stage import safest
 from jaxrl.core.errors import InputError
-from jaxrl.core.interrupts import interruptible
-from jaxrl.core.streams import expendable
 from jaxrl.core.values import SEED, read_value
 from jaxrl.envs.plants.built_in import make_plant
 from jaxrl.envs.plants.plant import Plant
 from jaxrl.runs.signals import StopSignals
-from jaxrl.runs.storage.files import check_empty_folder
 
 _EXPERTS = 2
 

@@ -6,10 +6,10 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from jaxrl._platform.patches import patch_brax
+from jaxrl._platform.quiet import quiet_mujoco, without_simulators_notices
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
 from jaxrl.envs.physics import KERNEL, PhysicsEnv
-from jaxrl.envs.quiet import quiet_mujoco, without_simulators_notices
 
 Backend = Literal["generalized", "spring", "positional", "mjx"]
 _EPISODE_STEPS = 1000

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.quiet import quiet_mujoco
 from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.types import Key, PyTree
 from jaxrl.envs.derived_constants import SOLVER_CONSTANTS, SOURCES, DerivedConstants
-from jaxrl.envs.quiet import quiet_mujoco
 from jaxrl.envs.unused_rows import takes_geom_size, why_unused
 from jaxrl.ops.trees import named_floats, named_leaves, replace_leaves
 

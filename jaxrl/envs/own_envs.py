@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
+from jaxrl._platform.quiet import UNMAINTAINED, log_mujoco_warnings
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import read_like, read_value
 from jaxrl.envs import playground
 from jaxrl.envs.host.creators import Arguments, build_first
 from jaxrl.envs.model_fields import may_be_field
 from jaxrl.envs.own_code import import_object, is_pythons
-from jaxrl.envs.quiet import UNMAINTAINED, log_mujoco_warnings
 from jaxrl.envs.randomization import is_randomization, param_paths
 
 # The arguments of a class in Playground's style.

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._platform.precision import at_full_precision
+from jaxrl._platform.quiet import without_simulators_notices
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import Box, zeros
@@ -19,7 +20,6 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import read_value
 from jaxrl.envs.model_fields import ModelFields
-from jaxrl.envs.quiet import without_simulators_notices
 from jaxrl.envs.task_reads import task_reads
 from jaxrl.kernels.simulator.fuse import fuse_or_report
 from jaxrl.ops.tracing import used_inputs

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._platform.patches import patch_playground
+from jaxrl._platform.quiet import quiet_mujoco, without_simulators_notices
 from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.types import Key
 from jaxrl.core.values import SIZE, read_like, read_value
 from jaxrl.envs.physics import KERNEL, PhysicsEnv, with_model
-from jaxrl.envs.quiet import quiet_mujoco, without_simulators_notices
 
 # Playground's names for `max_episode_steps` and `action_repeat`.
 _LIMIT, _REPEAT = "episode_length", "action_repeat"

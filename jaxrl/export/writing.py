@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl._platform.files import check_file, saving
 from jaxrl.core.errors import InputError, missing_extra, refuse_unknown
 from jaxrl.export.dense import DenseController
 from jaxrl.export.layers import as_dense
 from jaxrl.export.reachnn import for_reachnn
-from jaxrl.runs.storage.files import check_file, saving
 
 _FORMATS = ("onnx", "reachnn", "polar")
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import jax
 
+from jaxrl._platform.files import read_json
+from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
-from jaxrl.core.interrupts import interruptible
 from jaxrl.envs.own_code import is_own
 from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs.rows import read_rows
 from jaxrl.runs.run import Run
 from jaxrl.runs.storage.checkpoint import Checkpoint, read_newest
-from jaxrl.runs.storage.files import read_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import decode_without_agent
 

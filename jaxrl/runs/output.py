@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxrl._platform.files import replacing, write_json
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.envs.families import AnyEnv
@@ -17,7 +18,6 @@ from jaxrl.runs.logs.rows import Logger, Row, append_rows, as_metrics, write_row
 from jaxrl.runs.logs.tensorboard import open_tensorboard
 from jaxrl.runs.progress import CALLBACK, Progress
 from jaxrl.runs.run import Run
-from jaxrl.runs.storage.files import replacing, write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import encode_config
 from jaxrl.runs.views.curves import draw

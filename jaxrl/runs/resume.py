@@ -7,9 +7,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
-from jaxrl.core.interrupts import interruptible
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.config import Config

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 import jax
 import numpy as np
 
+from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.multi.match import Match, MatchState
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
-from jaxrl.core.interrupts import interruptible
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.types import PyTree

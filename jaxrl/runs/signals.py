@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Self
 
-from jaxrl.core.interrupts import Interruption
+from jaxrl._platform.interrupts import Interruption
 from jaxrl.training import distributed
 
 # By name, since Windows has no SIGHUP.

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.base import Agent
 from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.core.errors import InputError
-from jaxrl.core.interrupts import interruptible
 from jaxrl.core.values import read_value
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.registry import EnvLike

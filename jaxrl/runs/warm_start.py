@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl._platform.files import read_json
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import make_agent, stored_name
 from jaxrl.core.errors import InputError
@@ -18,7 +19,6 @@ from jaxrl.ops.trees import named_leaves, replace_leaves
 from jaxrl.runs.config import Config
 from jaxrl.runs.policy import check_normalizers
 from jaxrl.runs.storage.checkpoint import AGENT, Checkpoint, read_newest
-from jaxrl.runs.storage.files import read_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.storage.replay_file import read_replay_file
 from jaxrl.runs.stored_config import encode_config, encode_value, has_objects

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
 from jaxrl._platform.keys import fused, key_for
+from jaxrl._platform.machine import free_memory
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
-from jaxrl.core.machine import free_memory
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
 from jaxrl.core.values import SIZE, read_value

@@ -8,11 +8,11 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
+from jaxrl._platform.quiet import log_mujoco_warnings
 from jaxrl.core.errors import EnvError
 from jaxrl.core.reward_terms import is_reward_term
 from jaxrl.envs.host.normalizers import Normalizers, Statistics
 from jaxrl.envs.host.parallel import ParallelEnv, with_cut_agents
-from jaxrl.envs.quiet import log_mujoco_warnings
 
 GymEnv = gymnasium.Env[Any, Any]
 

@@ -20,8 +20,8 @@ from typing import IO, Any
 import cloudpickle
 import gymnasium
 
+from jaxrl._platform.streams import make_output_expendable
 from jaxrl.core.errors import EnvError, InputError
-from jaxrl.core.streams import make_output_expendable
 from jaxrl.envs.host.copies import Copies, GymEnv
 from jaxrl.envs.host.guard import SECONDS_TO_CLOSE, killing_afterwards, start_guard
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.envs.quiet import log_mujoco_warnings
+from jaxrl._platform.quiet import log_mujoco_warnings
 from jaxrl.envs.video.camera import HEIGHT, WIDTH
 from jaxrl.envs.video.episode import Episode
 from jaxrl.envs.video.scene import SHADOW_ALPHA, SUN, Scene

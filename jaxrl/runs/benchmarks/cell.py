@@ -12,6 +12,7 @@ from typing import Any
 import filelock
 import numpy as np
 
+from jaxrl._platform.files import read_json, write_json
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import algorithm_name, make_agent, stored_name
 from jaxrl.core.errors import InputError
@@ -25,7 +26,6 @@ from jaxrl.runs.config_file import read_config_file
 from jaxrl.runs.fingerprints import changed_object, objects_among, take_fingerprints
 from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.resolve import resolve_changes
-from jaxrl.runs.storage.files import read_json, write_json
 from jaxrl.runs.storage.folder import FORMAT_VERSION, RunFolder
 from jaxrl.runs.stored_config import encode_value, has_objects
 from jaxrl.runs.views.experiments import INCIDENTAL, stored_seeds

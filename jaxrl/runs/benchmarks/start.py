@@ -14,8 +14,9 @@ import filelock
 import jax
 import numpy as np
 
+from jaxrl._platform.files import write_json
+from jaxrl._platform.interrupts import interruptible
 from jaxrl.core.errors import InputError, RunError
-from jaxrl.core.interrupts import interruptible
 from jaxrl.core.text import printable
 from jaxrl.envs.registry import make_env
 from jaxrl.runs.benchmarks.cell import ATTEMPT_FILE, CLAIM_FILE, FAILURE_FILE, Cell, overlap
@@ -25,7 +26,6 @@ from jaxrl.runs.comparison.result import Comparison
 from jaxrl.runs.fingerprints import keeping_fingerprints
 from jaxrl.runs.general_preset import SIZES
 from jaxrl.runs.resume import resume
-from jaxrl.runs.storage.files import write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import encode_value, has_objects
 from jaxrl.runs.train import configure, train

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrl._platform.files import kind_of, read_bytes, read_json, refuse_url
 from jaxrl.agents.registry import is_known, make_agent
 from jaxrl.core.errors import InputError
 from jaxrl.core.text import as_typed
@@ -24,7 +25,6 @@ from jaxrl.runs.plot import read_history
 from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.resume import CHANGE_NO_TASK
 from jaxrl.runs.run import Run
-from jaxrl.runs.storage.files import kind_of, read_bytes, read_json, refuse_url
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.stored_config import OBJECT, encode_spec, encode_value, has_objects
 from jaxrl.runs.views.experiments import INCIDENTAL, Experiment, History, group

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from jaxrl._platform.files import check_file, saving, to_json
 from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.values import read_path, read_value
 from jaxrl.runs.comparison import figures, formats, statistics
 from jaxrl.runs.comparison.collect import Collection, collect
 from jaxrl.runs.comparison.normalize import check_reference, choose_scale, read_reference
 from jaxrl.runs.comparison.tables import notes, tables
-from jaxrl.runs.storage.files import check_file, saving, to_json
 from jaxrl.runs.views.drawing import check_picture, save
 from jaxrl.runs.views.experiments import score_of_seeds
 from jaxrl.training.scores import DROPPED

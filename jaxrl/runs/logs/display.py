@@ -12,7 +12,7 @@ import rich.progress
 from rich.console import Console
 from rich.table import Column
 
-from jaxrl.core.streams import expendable
+from jaxrl._platform.streams import expendable
 from jaxrl.core.text import printable
 from jaxrl.runs.logs.rows import Row
 from jaxrl.runs.progress import Progress

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl._platform.files import read_bytes, replacing, to_json
 from jaxrl.runs.progress import Progress
-from jaxrl.runs.storage.files import read_bytes, replacing, to_json
 
 Row = dict[str, Any]
 # Gets the rows of all running seeds at one point.

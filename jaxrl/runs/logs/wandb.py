@@ -5,10 +5,10 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, Self
 
+from jaxrl._platform.files import read_json, write_json
 from jaxrl.core.errors import RunError, missing_extra
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs.rows import Row, scalars
-from jaxrl.runs.storage.files import read_json, write_json
 from jaxrl.runs.storage.folder import SWEEP_FILE, RunFolder
 from jaxrl.runs.stored_config import encode_config
 

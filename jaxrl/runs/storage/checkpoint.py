@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxrl._platform.files import PARTIAL, read_json, sync, to_json, write_json
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
@@ -22,7 +23,6 @@ from jaxrl.ops.trees import host_zeros, is_key, named_leaves, replace_leaves
 from jaxrl.runs.config import Config
 from jaxrl.runs.progress import Progress
 from jaxrl.runs.storage.arrays import read_store, write_store
-from jaxrl.runs.storage.files import PARTIAL, read_json, sync, to_json, write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.training import distributed
 from jaxrl.training.footprint import SavedPart

@@ -11,13 +11,13 @@ from typing import Any
 
 import filelock
 
+from jaxrl._platform.files import read_json, refuse_url, write_json
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError, RunError
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import read_path
 from jaxrl.runs.config import Config
 from jaxrl.runs.storage.arrays import is_plain
-from jaxrl.runs.storage.files import read_json, refuse_url, write_json
 from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
 from jaxrl.training import distributed
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl._platform.files import check_file, saving
 from jaxrl.core.errors import InputError
 from jaxrl.core.spaces import ArraySpace, Box, Space, map_space
 from jaxrl.core.spec import EnvSpec
@@ -19,7 +20,6 @@ from jaxrl.memory.frames import Frames
 from jaxrl.memory.replay import Cursor, ReplayState, contents
 from jaxrl.ops.trees import named_leaves, replace_leaves
 from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint, read_newest
-from jaxrl.runs.storage.files import check_file, saving
 from jaxrl.runs.storage.folder import RunFolder
 
 # Our name first, then those of common offline datasets.

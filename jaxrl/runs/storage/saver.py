@@ -10,11 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from jaxrl._platform.files import sync
 from jaxrl.core.types import PyTree
 from jaxrl.runs.progress import Progress
 from jaxrl.runs.storage import checkpoint
 from jaxrl.runs.storage.checkpoint import oldest_first
-from jaxrl.runs.storage.files import sync
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.training import distributed
 

@@ -4,9 +4,9 @@ import dataclasses
 import shutil
 from typing import Any, Self
 
+from jaxrl._platform.files import read_json, write_json
 from jaxrl.core.errors import InputError
 from jaxrl.runs.fingerprints import Fingerprints
-from jaxrl.runs.storage.files import read_json, write_json
 from jaxrl.runs.storage.folder import FORMAT_VERSION, RunFolder
 from jaxrl.runs.sweeps.trials import Part
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxrl._platform.files import replacing, write_json
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
 from jaxrl.envs.registry import EnvLike
@@ -13,7 +14,6 @@ from jaxrl.runs.config import describe
 from jaxrl.runs.loading import load
 from jaxrl.runs.policy import Policy
 from jaxrl.runs.run import Run, as_selected
-from jaxrl.runs.storage.files import replacing, write_json
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.sweeps.record import BEST, PICTURE, RANKING, Record
 from jaxrl.runs.views import ranking as views

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
-from jaxrl.core.interrupts import interruptible
 from jaxrl.core.values import SEED, SIZE, read_value
 from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.digests import digest

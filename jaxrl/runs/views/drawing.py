@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxrl._platform.files import check_file, saving
 from jaxrl.core.errors import InputError
 from jaxrl.core.text import printable
-from jaxrl.runs.storage.files import check_file, saving
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from jaxrl._platform.files import check_file, saving
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
@@ -20,7 +21,6 @@ from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.envs.video.opengl import Renderer
 from jaxrl.envs.video.scene import Scene
 from jaxrl.envs.wrappers import steps_per_action, unwrapped, unwrapped_state
-from jaxrl.runs.storage.files import check_file, saving
 from jaxrl.runs.views.film import Film
 from jaxrl.runs.views.html import data_url
 from jaxrl.runs.views.simulator import Moment, draw_episode, make_episode, step_seconds
