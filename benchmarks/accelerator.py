@@ -22,7 +22,7 @@ from benchmarks import brax_trainers
 from benchmarks.brax_trainers import EnoughError
 from benchmarks.kept_runs import FIRST_SEED
 from jaxrl._platform.compilation import compiler_options
-from jaxrl.envs.brax_family import physics_of
+from jaxrl.envs.adapters.brax_family import physics_of
 from jaxrl.runs.presets import ACCELERATOR
 from jaxrl.runs.progress import this_machine
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jaxrl
-from jaxrl.envs.brax import Backend, names
+from jaxrl.envs.adapters.brax import Backend, names
 
 
 def check(name, backend):

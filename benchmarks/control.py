@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.kept_runs import FIRST_SEED
 from benchmarks.peers import hardware
-from jaxrl.envs.plants.built_in import PLANTS
+from jaxrl.envs.tasks.plants.built_in import PLANTS
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + 3)
 

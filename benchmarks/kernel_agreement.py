@@ -21,7 +21,7 @@ import numpy as np
 import jaxrl
 from benchmarks import robots
 from jaxrl.cli.startup import speed_up_process
-from jaxrl.envs.brax_family import physics_of
+from jaxrl.envs.adapters.brax_family import physics_of
 from jaxrl.kernels.simulator import cuda
 
 MAX_ERROR_RATIO = 3

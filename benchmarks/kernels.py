@@ -20,7 +20,7 @@ from benchmarks.peers import hardware, with_cache_in
 from benchmarks.stopwatch import LOG, timed_rows, train_command
 from jaxrl._platform.machine import usable_cores
 from jaxrl.cli.startup import speed_up_process
-from jaxrl.envs.brax_family import physics_of
+from jaxrl.envs.adapters.brax_family import physics_of
 
 # As in PPO's presets.
 ENVS = 128

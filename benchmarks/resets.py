@@ -49,7 +49,7 @@ def measure(task, num_envs, lengths):
 
     states = {length: start(1 / length if length else 0.0) for length in (None, *lengths)}
     seconds, episodes = ({length: [] for length in states} for _ in range(2))
-    # The first rounds compile, and lay in the spares.
+    # The first rounds compile, and fill the reset cache.
     for index in range(2 + REPEATS):
         for length, state in states.items():
             began = time.perf_counter()

@@ -11,9 +11,9 @@ from unittest import mock
 import jax
 
 from jaxrl.envs import registry
-from jaxrl.envs.brax_family import physics_of
+from jaxrl.envs.adapters.brax_family import physics_of
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.own_code import is_own
+from jaxrl.envs.user_code import is_own
 from jaxrl.runs import runner
 from jaxrl.runs.digests import digest
 from jaxrl.runs.stored_config import encode_config, has_objects

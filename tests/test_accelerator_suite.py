@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from benchmarks import accelerator
-from jaxrl.envs.classic import Pendulum
+from jaxrl.envs.tasks.classic import Pendulum
 
 
 @pytest.mark.slow

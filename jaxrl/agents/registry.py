@@ -20,7 +20,7 @@ from jaxrl.agents.pqn import PQN
 from jaxrl.agents.sac import SAC
 from jaxrl.agents.td3 import TD3
 from jaxrl.core.errors import InputError, refuse_unknown
-from jaxrl.envs import own_code
+from jaxrl.envs import user_code
 
 ALGORITHMS: dict[str, type[Agent[Any]]] = {
     "ddpg": DDPG,
@@ -41,10 +41,10 @@ ADD_ONS: dict[str, type[AddOn]] = {
 def make_agent(algorithm: str) -> Agent[Any]:
     """The agent of a name, with its default settings."""
     name, *add_ons = _split(algorithm)
-    if not own_code.is_own(name):
+    if not user_code.is_own(name):
         refuse_unknown("algorithm", [name], ALGORITHMS)
     refuse_unknown("add-on", add_ons, ADD_ONS)
-    agent = _own_agent(name) if own_code.is_own(name) else ALGORITHMS[name]()
+    agent = _own_agent(name) if user_code.is_own(name) else ALGORITHMS[name]()
     for add_on in add_ons:
         agent = ADD_ONS[add_on].join(agent)
     return agent
@@ -65,7 +65,7 @@ def algorithm_name(agent: Agent[Any]) -> str:
 
 def stored_name(algorithm: str) -> str:
     """The one spelling of a name that a run's config has."""
-    if own_code.is_own(algorithm):
+    if user_code.is_own(algorithm):
         return "+".join(_split(algorithm))
     return algorithm_name(make_agent(algorithm))
 
@@ -80,11 +80,11 @@ def built_in_kin(agent: Agent[Any]) -> str | None:
 
 def _own_agent(own_id: str) -> Agent[Any]:
     """From a class, an agent, or a function without arguments."""
-    found = own_code.import_object(own_id)
+    found = user_code.import_object(own_id)
     is_class = isinstance(found, type) and issubclass(found, Agent)
     if is_class and inspect.isabstract(found):
         raise InputError(f"{own_id} lacks {' and '.join(sorted(found.__abstractmethods__))}")
-    is_function = inspect.isfunction(found) and not own_code.is_pythons(found)
+    is_function = inspect.isfunction(found) and not user_code.is_pythons(found)
     if is_function:
         parameters = inspect.signature(found).parameters.values()
         is_function = all(x.default is not x.empty or x.kind is x.VAR_KEYWORD for x in parameters)
@@ -98,4 +98,4 @@ def _own_agent(own_id: str) -> Agent[Any]:
 
 def _split(algorithm: str) -> list[str]:
     parts = [part.strip() for part in algorithm.split("+")]
-    return [part if own_code.is_own(part) else part.lower() for part in parts]
+    return [part if user_code.is_own(part) else part.lower() for part in parts]

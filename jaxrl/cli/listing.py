@@ -48,7 +48,7 @@ def listing(topic: str | None) -> None:
 
 def _is_own_algorithm(topic: str) -> bool:
     from jaxrl.agents.base import Agent
-    from jaxrl.envs.own_code import import_object, is_own
+    from jaxrl.envs.user_code import import_object, is_own
 
     found = import_object(topic.partition("+")[0]) if is_own(topic) else None
     return isinstance(found, Agent) or (isinstance(found, type) and issubclass(found, Agent))
@@ -95,12 +95,12 @@ def _environments() -> None:
 
 def _environment(env_id: str) -> None:
     from jaxrl.core.settings import Settings
-    from jaxrl.envs.brax_family import backend_of, physics_of
+    from jaxrl.envs.adapters.brax_family import backend_of, physics_of
     from jaxrl.envs.families import family_of
-    from jaxrl.envs.model_fields import USUAL_FIELDS
-    from jaxrl.envs.own_code import is_own
+    from jaxrl.envs.physics.model_fields import USUAL_FIELDS
     from jaxrl.envs.randomization import param_paths
     from jaxrl.envs.registry import env_settings, make_env
+    from jaxrl.envs.user_code import is_own
 
     env = make_env(env_id)
     specs = {f"{name}: ": env.spec.agent_spec(name) for name in env.spec.agents} or {"": env.spec}

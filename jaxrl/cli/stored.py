@@ -195,9 +195,9 @@ def _open(
 ) -> tuple["jaxrl.Run", dict[str, Any]]:
     """The run, and the arguments for playing it."""
     from jaxrl.envs.families import full_id
-    from jaxrl.envs.own_code import make_importable
     from jaxrl.envs.randomization import is_randomization
     from jaxrl.envs.registry import remake_env
+    from jaxrl.envs.user_code import make_importable
     from jaxrl.runs.config import read_env_settings, split_settings
 
     for_agent, for_env, for_run = split_settings(settings)

@@ -21,8 +21,8 @@ from jaxrl.control.simulation import (
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import Key
 from jaxrl.core.values import SEED, SIZE, read_amplitudes, read_value
-from jaxrl.envs.plants.built_in import make_plant
-from jaxrl.envs.plants.plant import Plant
+from jaxrl.envs.tasks.plants.built_in import make_plant
+from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.export.dense import DenseController
 from jaxrl.export.layers import as_dense
 from jaxrl.ops.trees import take

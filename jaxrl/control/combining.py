@@ -14,8 +14,8 @@ from jaxrl.core.spaces import ArraySpace, Box, Discrete
 from jaxrl.core.spec import EnvSpec, check_compatible
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import POSITIVE, read_value
-from jaxrl.envs.plants.built_in import make_plant
-from jaxrl.envs.plants.plant import Plant, PlantState
+from jaxrl.envs.tasks.plants.built_in import make_plant
+from jaxrl.envs.tasks.plants.plant import Plant, PlantState
 from jaxrl.envs.wrappers import Wrapper
 from jaxrl.export.policies import env_action, single_policy
 from jaxrl.runs.policy import Policy

@@ -13,8 +13,8 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.functions import traced_shape
 from jaxrl.core.spaces import Box
 from jaxrl.core.values import NON_NEGATIVE, read_amplitudes, read_value
-from jaxrl.envs.plants.built_in import make_plant
-from jaxrl.envs.plants.plant import Plant
+from jaxrl.envs.tasks.plants.built_in import make_plant
+from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.export.dense import DenseController
 from jaxrl.export.policies import env_action, single_policy
 from jaxrl.runs.policy import Policy

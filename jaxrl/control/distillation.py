@@ -18,9 +18,9 @@ from jaxrl.core.spec import EnvSpec, check_compatible
 from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import SEED, read_value
 from jaxrl.envs.families import AnyEnv
-from jaxrl.envs.plants.built_in import PLANTS, make_plant
-from jaxrl.envs.plants.plant import Plant
 from jaxrl.envs.registry import EnvLike, make_env
+from jaxrl.envs.tasks.plants.built_in import PLANTS, make_plant
+from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.export.policies import agent_action, single_policy
 from jaxrl.ops.trees import take
 from jaxrl.runs.policy import Policy

@@ -11,8 +11,8 @@ from jaxrl.control.controllers import as_controller
 from jaxrl.control.simulation import check_paths_fit, draw_episodes, play_episode
 from jaxrl.core.types import Key
 from jaxrl.core.values import SEED, SIZE, read_value
-from jaxrl.envs.plants.built_in import make_plant
-from jaxrl.envs.plants.plant import Plant
+from jaxrl.envs.tasks.plants.built_in import make_plant
+from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.training.footprint import check_bytes_fit
 
 # Standard deviation of a move in the first and last round, relative to the width of `starts`.

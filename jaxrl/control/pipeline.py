@@ -21,8 +21,8 @@ from jaxrl.control.result import STUDENTS, PipelineResult
 from jaxrl.control.stage import safest
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import SEED, read_value
-from jaxrl.envs.plants.built_in import make_plant
-from jaxrl.envs.plants.plant import Plant
+from jaxrl.envs.tasks.plants.built_in import make_plant
+from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.runs.signals import StopSignals
 
 _EXPERTS = 2

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxrl.control.simulation import Trajectories
-from jaxrl.envs.plants.plant import Plant
+from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.runs.views.figure import Figure
 
 _COLUMNS = 4

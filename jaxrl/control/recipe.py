@@ -14,7 +14,7 @@ from jaxrl.control.stage import Stage
 from jaxrl.control.student_pair import Students
 from jaxrl.core.errors import InputError, refuse_unknown
 from jaxrl.core.values import FRACTION, POSITIVE, SIZE, read_value
-from jaxrl.envs.plants.plant import Plant, Reward
+from jaxrl.envs.tasks.plants.plant import Plant, Reward
 from jaxrl.training.footprint import TooLargeError, check_fits
 from jaxrl.training.loop import Loop
 from jaxrl.training.plan import with_schedule

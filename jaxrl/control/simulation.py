@@ -15,8 +15,8 @@ from jaxrl.control.controllers import Controller, as_controller
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import Key
 from jaxrl.core.values import SEED, read_value
-from jaxrl.envs.plants.built_in import make_plant
-from jaxrl.envs.plants.plant import Plant
+from jaxrl.envs.tasks.plants.built_in import make_plant
+from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.training.footprint import check_bytes_fit
 
 # What a controller sees of a state.

@@ -16,7 +16,7 @@ from jaxrl.control.simulation import draw_episodes, play_episode
 from jaxrl.core.errors import RunError
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import Key
-from jaxrl.envs.plants.plant import Plant
+from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.runs.policy import Policy
 from jaxrl.training.loop import Loop
 

@@ -11,7 +11,7 @@ from jaxrl.control.controllers import Controller
 from jaxrl.control.distillation import fit, watch
 from jaxrl.control.stage import VALIDATION_SEED
 from jaxrl.control.student import Student
-from jaxrl.envs.plants.plant import Plant
+from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.runs.policy import Policy
 
 

@@ -1,7 +1,8 @@
 """The errors that users are meant to read."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class InputError(ValueError):
@@ -43,3 +44,20 @@ def refuse_unknown(kind: str, names: Iterable[str], known: Iterable[str]) -> Non
     for name in names:
         if name not in known:
             raise unknown_name(kind, name, known)
+
+
+@contextlib.contextmanager
+def blaming_the_environment() -> Iterator[None]:
+    """Turns whatever the user's code raises into an `EnvError`, which keeps it as its cause."""
+    try:
+        yield
+    except (InputError, EnvError):
+        raise
+    except (Exception, SystemExit) as error:
+        # The first to unpack the result may be any of Gymnasium's wrappers.
+        if isinstance(error, ValueError) and "expected 5, got 4" in str(error):
+            raise EnvError(
+                "the environment's step returns four values; it must return five: "
+                "(obs, reward, terminated, truncated, info)"
+            ) from error
+        raise EnvError(f"the environment failed: {type(error).__name__}: {error}") from error

@@ -1,1 +1,1 @@
-"""Built-in environments, adapters and wrappers."""
+"""Environments: the registry, batches, wrappers and randomisation."""

@@ -5,20 +5,34 @@ from typing import Any, NamedTuple, cast
 
 from jaxrl.core.errors import unknown_name
 from jaxrl.core.protocols import Environment
-from jaxrl.envs import brax, brax_family, gymnax, own_code, playground
-from jaxrl.envs.bit_flip import BitFlip
-from jaxrl.envs.built_in import BuiltIn
-from jaxrl.envs.classic import CartPole, MountainCarContinuous, Pendulum
-from jaxrl.envs.driving.task import Driving
+from jaxrl.envs import user_code
+from jaxrl.envs.adapters import (
+    atari,
+    brax,
+    brax_family,
+    gym,
+    gymnax,
+    pettingzoo,
+    playground,
+    playground_family,
+)
 from jaxrl.envs.history import HostHistory
-from jaxrl.envs.host import atari, gym, pettingzoo
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.host.parallel_batch import ParallelEnvs
-from jaxrl.envs.matrix_games import Coordination, MatchingPennies, MatrixGame, PrisonersDilemma
-from jaxrl.envs.particles.tasks import SpeakerListener, Spread, Tag
-from jaxrl.envs.plants.built_in import PLANTS, make_plant
-from jaxrl.envs.plants.plant import Reward
-from jaxrl.envs.points import PointReach, PointUMaze, PointWindingMaze
+from jaxrl.envs.host.parallel import ParallelEnvs
+from jaxrl.envs.tasks.base import BuiltIn
+from jaxrl.envs.tasks.bit_flip import BitFlip
+from jaxrl.envs.tasks.classic import CartPole, MountainCarContinuous, Pendulum
+from jaxrl.envs.tasks.driving.task import Driving
+from jaxrl.envs.tasks.matrix_games import (
+    Coordination,
+    MatchingPennies,
+    MatrixGame,
+    PrisonersDilemma,
+)
+from jaxrl.envs.tasks.particles.tasks import SpeakerListener, Spread, Tag
+from jaxrl.envs.tasks.plants.built_in import PLANTS, make_plant
+from jaxrl.envs.tasks.plants.plant import Reward
+from jaxrl.envs.tasks.points import PointReach, PointUMaze, PointWindingMaze
 from jaxrl.envs.wrappers import unwrapped
 
 AnyEnv = Environment | HostEnv
@@ -70,7 +84,9 @@ FAMILIES = {
         lambda name, settings: make_plant(name).with_reward(**settings),
     ),
     "brax": Family(brax_family.names, brax_family.settings, brax_family.make),
-    "playground": Family(playground.names, playground.settings, playground.make),
+    "playground": Family(
+        playground_family.names, playground_family.settings, playground_family.make
+    ),
     "gymnax": Family(gymnax.names, gymnax.settings, gymnax.make),
     "gym": Family(gym.names, gym.settings, gym.make, is_compiled=False),
     "atari": Family(atari.names, atari.settings, atari.make, is_compiled=False),
@@ -85,7 +101,7 @@ def full_id(env_id: str) -> str:
 
 def is_compiled(env_id: str) -> bool:
     """Says whether an ID would be of a pure-JAX environment, without importing its family."""
-    if own_code.is_own(env_id):
+    if user_code.is_own(env_id):
         # Only its code could tell, and that may start JAX.
         return True
     family = FAMILIES.get("" if env_id in BUILT_INS else full_id(env_id).partition(":")[0])

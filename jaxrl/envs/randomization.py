@@ -16,13 +16,13 @@ from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import Settings, has_tracer
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE, read_value
-from jaxrl.envs import own_code
-from jaxrl.envs.brax_family import physics_of
-from jaxrl.envs.brax_goals import MODEL
-from jaxrl.envs.built_in import BuiltIn
+from jaxrl.envs import user_code
+from jaxrl.envs.adapters.brax_family import physics_of
 from jaxrl.envs.checked import checked_reset, checked_step
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.model_fields import DENSITY, RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
+from jaxrl.envs.physics.model_fields import DENSITY, RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
+from jaxrl.envs.tasks.base import BuiltIn
+from jaxrl.envs.tasks.brax_goals import MODEL
 from jaxrl.envs.wrappers import Wrapper, find_wrapper, unwrapped, without_wrapper
 from jaxrl.ops.trees import named_leaves, replace_leaves
 
@@ -268,8 +268,8 @@ def _read_randomization(
     prefix = f"{RANDOMIZE}."
     ranges = {x.removeprefix(prefix): settings[x] for x in settings if x.startswith(prefix)}
     function = settings.get(RANDOMIZATION_FN)
-    if own_code.is_own(function):
-        function = own_code.import_object(function)
+    if user_code.is_own(function):
+        function = user_code.import_object(function)
     if not (function is None or callable(function)):
         raise InputError(
             f"{RANDOMIZATION_FN} must be a function, or py:module:function, not {function!r}"

@@ -12,17 +12,16 @@ from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import has_tracer
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import SIZE, not_traceable, read_value
-from jaxrl.envs import brax, gymnax, own_code, playground
+from jaxrl.envs import user_code
+from jaxrl.envs.adapters import brax, gym, gymnax, pettingzoo, playground, playground_family
 from jaxrl.envs.checked import time_limit
 from jaxrl.envs.families import AnyEnv, find_family
 from jaxrl.envs.history import HISTORY, History, HostHistory
-from jaxrl.envs.host import gym, pettingzoo
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
-from jaxrl.envs.host.factories import first_copy
+from jaxrl.envs.host.creators import first_copy
 from jaxrl.envs.host.options import HostOptions
-from jaxrl.envs.model_fields import RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
-from jaxrl.envs.own_envs import Creator
-from jaxrl.envs.physics import KERNEL, PhysicsEnv
+from jaxrl.envs.physics.base import KERNEL, PhysicsEnv
+from jaxrl.envs.physics.model_fields import RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
 from jaxrl.envs.randomization import (
     RANDOMIZE,
     flat_ranges,
@@ -31,6 +30,7 @@ from jaxrl.envs.randomization import (
     refuse_unused_factors,
     vary,
 )
+from jaxrl.envs.user_envs import Creator
 from jaxrl.envs.wrappers import ACTION_REPEAT, ActionRepeat, TimeLimit, Wrapper, steps_per_action
 from jaxrl.ops.trees import named_leaves
 
@@ -48,7 +48,7 @@ COMMON_SETTINGS = (*HostOptions.names(), KERNEL, HISTORY)
 # By the module of the class that such an environment inherits from.
 _PHYSICS: dict[str, Callable[[Any, dict[str, Any]], PhysicsEnv]] = {
     "brax.envs.base": lambda env, given: brax.BraxEnv(env, given.get(KERNEL, True)),
-    "mujoco_playground._src.mjx_env": playground.adapt,
+    "mujoco_playground._src.mjx_env": playground_family.adapt,
 }
 
 
@@ -89,7 +89,7 @@ def remake_env(env: EnvLike, settings: dict[str, Any], inherited: dict[str, Any]
         env, settings = env.recipe
     # Building and trying out an environment may seed them.
     with keeping_global_generators():
-        if own_code.is_own(env):
+        if user_code.is_own(env):
             built, settings = _from_own_id(env, settings, inherited)
         elif isinstance(env, str):
             settings = _among(env_settings(env), inherited) | settings if inherited else settings
@@ -104,7 +104,7 @@ def remake_env(env: EnvLike, settings: dict[str, Any], inherited: dict[str, Any]
 
 def env_settings(env_id: str) -> list[str]:
     """The names of the settings that an ID takes, without a `py:` ID's `params`."""
-    if own_code.is_own(env_id):
+    if user_code.is_own(env_id):
         return [*Creator(env_id).settings, *_WRAPPERS]
     family, name = find_family(env_id)
     own = family.settings(name)
@@ -117,7 +117,7 @@ def traced_settings(env_id: str | None, env: AnyEnv) -> dict[str, float]:
     leaves = named_leaves(params)
     # A constructor may do anything with its arguments.
     arguments: dict[str, Any] = {}
-    if own_code.is_own(env_id):
+    if user_code.is_own(env_id):
         arguments, _ = Creator(env_id).split(param_paths(params), COMMON_SETTINGS)
     return {
         name: leaves[path]
@@ -158,7 +158,7 @@ def _from_own_id(
     creator = Creator(env_id)
     arguments, others = creator.split(settings, COMMON_SETTINGS)
     with contextlib.nullcontext() if has_tracer(arguments) else jax.core.eval_context():
-        env = playground.with_timestep(creator.build(arguments, _is_host), arguments)
+        env = playground_family.with_timestep(creator.build(arguments, _is_host), arguments)
     built, others = _from_code(env, others, inherited, f"{env_id} setting", creator.settings)
     return built, arguments | others
 

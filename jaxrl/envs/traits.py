@@ -7,7 +7,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.observations import describe_misfit
 from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import Settings
-from jaxrl.envs.brax_family import backend_of
+from jaxrl.envs.adapters.brax_family import backend_of
 from jaxrl.envs.history import History
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.wrappers import find_wrapper, steps_per_action, unwrapped

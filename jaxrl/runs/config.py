@@ -18,7 +18,6 @@ from jaxrl.core.values import (
     read_path,
 )
 from jaxrl.envs.families import AnyEnv, full_id
-from jaxrl.envs.own_code import make_importable
 from jaxrl.envs.randomization import (
     RANDOMIZE,
     flat_ranges,
@@ -28,6 +27,7 @@ from jaxrl.envs.randomization import (
 )
 from jaxrl.envs.registry import COMMON_SETTINGS, EnvLike, remake_env
 from jaxrl.envs.traits import traits
+from jaxrl.envs.user_code import make_importable
 from jaxrl.runs.presets import ENV_PREFIX
 
 

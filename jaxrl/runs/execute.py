@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl.core.errors import EnvError
-from jaxrl.envs.brax_family import backend_of
+from jaxrl.envs.adapters.brax_family import backend_of
 from jaxrl.ops.trees import take
 from jaxrl.runs.logs.display import ProgressDisplay
 from jaxrl.runs.logs.rows import Row

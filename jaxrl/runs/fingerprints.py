@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxrl.agents.base import Agent
 from jaxrl.core.spec import EnvSpec
-from jaxrl.envs.host import gym, pettingzoo
+from jaxrl.envs.adapters import gym, pettingzoo
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
-from jaxrl.envs.own_code import import_object, is_own
+from jaxrl.envs.user_code import import_object, is_own
 from jaxrl.runs.digests import digest
 from jaxrl.runs.progress import this_machine
 from jaxrl.runs.stored_config import encode_value, has_objects

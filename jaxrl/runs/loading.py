@@ -10,8 +10,8 @@ from jaxrl._platform.files import read_json
 from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
-from jaxrl.envs.own_code import is_own
 from jaxrl.envs.registry import EnvLike
+from jaxrl.envs.user_code import is_own
 from jaxrl.runs.config import Config
 from jaxrl.runs.logs.rows import read_rows
 from jaxrl.runs.run import Run

@@ -19,7 +19,7 @@ from jaxrl.core.spaces import ArraySpace, Box, Dict, map_space, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, PRIVILEGED, Key, PyTree
 from jaxrl.envs.families import AnyEnv
-from jaxrl.envs.host.masks import flat_mask, mask_size, with_mask
+from jaxrl.envs.host.arrays import flat_mask, mask_size, with_mask
 from jaxrl.envs.host.normalizers import OBSERVATIONS, Statistics
 from jaxrl.envs.traits import traits
 from jaxrl.networks.inputs import without_privileged

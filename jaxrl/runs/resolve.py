@@ -11,12 +11,12 @@ from jaxrl.agents.registry import ADD_ONS, algorithm_name, built_in_kin, make_ag
 from jaxrl.core.errors import InputError
 from jaxrl.core.peer_names import unknown_setting
 from jaxrl.core.values import read_value
-from jaxrl.envs.brax_family import backend_of
+from jaxrl.envs.adapters.brax_family import backend_of
 from jaxrl.envs.families import AnyEnv, family_of
-from jaxrl.envs.own_code import folders_of, is_own, make_importable
 from jaxrl.envs.randomization import require_randomized
 from jaxrl.envs.registry import EnvLike, env_settings, make_env
 from jaxrl.envs.traits import traits
+from jaxrl.envs.user_code import folders_of, is_own, make_importable
 from jaxrl.envs.wrappers import ACTION_REPEAT
 from jaxrl.runs.config import Config, RunSettings, read_env_settings, split_settings
 from jaxrl.runs.general_preset import GeneralPreset, suite_action_repeat

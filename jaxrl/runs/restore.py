@@ -40,13 +40,13 @@ def read_states(checkpoint: Checkpoint, trainer: Trainer, remedy: str) -> dict[s
     check_normalizers(checkpoint.progress.env_statistics, trainer.loop.env, "the networks")
     if states.memory is None:
         states = states.replace(memory=host_zeros(shapes.memory))
-    spares = host_zeros(shapes.collector.spares)
+    cached_starts = host_zeros(shapes.collector.cached_starts)
     # The episodes under way may be older than these sums.
     reward_sums = {
         name: x + np.nan if checkpoint.predates(f"state.collector.reward_sums.{name}") else x
         for name, x in states.collector.reward_sums.items()
     }
-    collector = states.collector.replace(spares=spares, reward_sums=reward_sums)
+    collector = states.collector.replace(cached_starts=cached_starts, reward_sums=reward_sums)
     collector = _with_model_constants(checkpoint, collector, trainer.loop.env)
     return stored | {"state": states.replace(collector=collector)}
 

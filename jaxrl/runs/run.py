@@ -16,11 +16,10 @@ from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.types import PyTree
 from jaxrl.core.values import SEED, or_default, read_path, read_value
-from jaxrl.envs.brax_family import backend_of
+from jaxrl.envs.adapters.brax_family import backend_of
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.normalizers import Statistics
-from jaxrl.envs.model_fields import RANDOMIZATION_FN
-from jaxrl.envs.own_code import make_importable
+from jaxrl.envs.physics.model_fields import RANDOMIZATION_FN
 from jaxrl.envs.randomization import (
     RANDOMIZE,
     is_randomization,
@@ -29,6 +28,7 @@ from jaxrl.envs.randomization import (
     require_randomized,
 )
 from jaxrl.envs.registry import EnvLike, remake_env
+from jaxrl.envs.user_code import make_importable
 from jaxrl.ops.trees import take
 from jaxrl.runs.config import Config, read_env_settings
 from jaxrl.runs.grid import GridScores, read_grid, score_grid

@@ -14,7 +14,7 @@ import numpy as np
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import EnvError, InputError, RunError
 from jaxrl.core.values import or_default
-from jaxrl.envs.brax_family import backend_of, physics_of
+from jaxrl.envs.adapters.brax_family import backend_of, physics_of
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.randomization import model_name, ranges_of

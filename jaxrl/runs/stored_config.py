@@ -24,8 +24,8 @@ from jaxrl.core.spaces import (
     array_spaces,
 )
 from jaxrl.core.spec import EnvSpec
-from jaxrl.envs.brax_family import has_spring
-from jaxrl.envs.own_code import is_own, make_importable
+from jaxrl.envs.adapters.brax_family import has_spring
+from jaxrl.envs.user_code import is_own, make_importable
 from jaxrl.networks.calls import name_of
 from jaxrl.runs.config import Config, RunSettings, split_settings
 from jaxrl.runs.presets import ENV_PREFIX

@@ -19,12 +19,12 @@ from jaxrl.core.reward_terms import reward_terms
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, Key, PyTree, Transition
 from jaxrl.envs.checked import checked_step, example_action, time_limit
+from jaxrl.envs.reset_cache import CachedStarts, ResetCache, for_run, initial_cache
 from jaxrl.envs.vector import VectorEnv
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import select, take, zero_unless
 from jaxrl.training.metrics import Count, Mean, MetricSums, maximum, minimum
 from jaxrl.training.scores import split_returns
-from jaxrl.training.spares import Spares, Stock, for_run, initial_spares
 
 SUCCESS_RATE = "success_rate"
 # Before the name of a reward term.
@@ -36,8 +36,8 @@ _GOAL_STREAM = 2**31 - 1
 class CollectorState(struct.PyTreeNode):
     """The step count, and `[env]` arrays. A Python environment has only the first two.
 
-    With `spares`, `restarts` counts each environment's episodes after its first. `reward_sums` has
-    the sum of each reward term over the episode so far, or NaN where that is not known.
+    With `cached_starts`, `restarts` counts each environment's episodes after its first.
+    `reward_sums` has each reward term's sum over the episode so far, or NaN where it is unknown.
     """
 
     steps: Clock
@@ -46,7 +46,7 @@ class CollectorState(struct.PyTreeNode):
     episodes: PyTree = None
     carry: PyTree = None
     restarts: Any = None
-    spares: Spares | None = None
+    cached_starts: CachedStarts | None = None
     reward_sums: dict[str, jax.Array] = struct.field(default_factory=dict)
 
 
@@ -78,16 +78,20 @@ class Collector:
             carry=agent.init_carry(envs.num_envs, envs.spec),
         )
         state = state.replace(reward_sums=_no_rewards(envs, state))
-        spares = initial_spares(envs, params, self._num_envs)
-        if spares is None:
+        cached_starts = initial_cache(envs, params, self._num_envs)
+        if cached_starts is None:
             return state
-        return state.replace(restarts=jnp.zeros(envs.num_envs, jnp.int32), spares=spares)
+        return state.replace(
+            restarts=jnp.zeros(envs.num_envs, jnp.int32), cached_starts=cached_starts
+        )
 
     def prepare(self, state: CollectorState, run_key: Key) -> CollectorState:
         """Call it before collecting from a state that may have been changed or restored."""
-        if state.spares is None:
+        if state.cached_starts is None:
             return state
-        return state.replace(spares=for_run(state.spares, self._make_envs(), run_key, state.params))
+        return state.replace(
+            cached_starts=for_run(state.cached_starts, self._make_envs(), run_key, state.params)
+        )
 
     def shapes(
         self, agent: Agent[Any], agent_state: AgentState, state: CollectorState, key: Key
@@ -187,15 +191,17 @@ def _no_rewards(envs: VectorEnv, state: CollectorState) -> dict[str, jax.Array]:
 def _restart(
     envs: VectorEnv, state: CollectorState, ended: jax.Array, key: Key, goals: jax.Array | None
 ) -> CollectorState:
-    """Starts new episodes: from `key`, or else from the spares."""
+    """Starts new episodes: from `key`, or else from the reset cache."""
     params = state.params
-    if state.spares is None:
+    if state.cached_starts is None:
         starts = envs.starts_from(key, params)
         return state.replace(episodes=envs.restart(state.episodes, ended, starts, params, goals))
-    spares, episodes = Stock(envs, params).restart(
-        state.spares, state.restarts, state.episodes, ended, params, goals
+    cached_starts, episodes = ResetCache(envs, params).restart(
+        state.cached_starts, state.restarts, state.episodes, ended, params, goals
     )
-    return state.replace(episodes=episodes, restarts=state.restarts + ended, spares=spares)
+    return state.replace(
+        episodes=episodes, restarts=state.restarts + ended, cached_starts=cached_starts
+    )
 
 
 def step_keys(key: Key, time: ArrayLike) -> Key:

@@ -99,8 +99,8 @@ class Loop:
         collect_key, _ = self.keys(state)
         key = jax.random.fold_in(collect_key, _RESTART_STREAM)
         fresh = self.collector.init(agent, state.agent, key)
-        # Spares are a cache, and may have been drawn by the other environment.
-        kept = state.collector.replace(spares=fresh.spares)
+        # The cached starts may have been drawn by the other environment.
+        kept = state.collector.replace(cached_starts=fresh.cached_starts)
         fresh = fresh.replace(steps=kept.steps)
         if fresh.restarts is not None and kept.restarts is not None:
             fresh = fresh.replace(restarts=kept.restarts)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.envs import brax as brax_family
-from jaxrl.envs.brax_family import backend_of
+from jaxrl.envs.adapters import brax as brax_family
+from jaxrl.envs.adapters.brax_family import backend_of
 from jaxrl.runs.config_file import read_config_file
 from jaxrl.runs.resolve import resolve
 from jaxrl.training.loop import Loop

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.envs.driving import sensors, world
-from jaxrl.envs.driving.world import Boxes, Car
+from jaxrl.envs.tasks.driving import sensors, world
+from jaxrl.envs.tasks.driving.world import Boxes, Car
 from tests.probes import KEY
 
 ENV = jaxrl.make_env("Driving-v0")

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.envs.goal_task import GoalState
+from jaxrl.envs.tasks.goal_task import GoalState
 from tests.probes import KEY, gather, small
 
 

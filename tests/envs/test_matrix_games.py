@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl
-from jaxrl.envs.matrix_games import MatrixGameParams
+from jaxrl.envs.tasks.matrix_games import MatrixGameParams
 from tests.probes import KEY
 
 

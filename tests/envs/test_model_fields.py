@@ -11,8 +11,8 @@ from brax.envs import Wrapper
 from mujoco import mjx
 
 import jaxrl
-from jaxrl.envs.brax_family import physics_of
-from jaxrl.envs.model_fields import ModelFields
+from jaxrl.envs.adapters.brax_family import physics_of
+from jaxrl.envs.physics.model_fields import ModelFields
 from jaxrl.envs.randomization import nominal
 from jaxrl.envs.registry import remake_env
 from jaxrl.ops.trees import named_floats

@@ -8,8 +8,8 @@ import pytest
 
 import jaxrl
 from jaxrl.core.spaces import as_space
-from jaxrl.envs.particles.physics import World
-from jaxrl.envs.particles.tasks import Conversation
+from jaxrl.envs.tasks.particles.physics import World
+from jaxrl.envs.tasks.particles.tasks import Conversation
 from tests.probes import KEY
 
 TWINS = {

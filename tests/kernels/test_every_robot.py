@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import robots
-from jaxrl.envs.brax_family import physics_of
+from jaxrl.envs.adapters.brax_family import physics_of
 from tests.probes import KEY
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive, pytest.mark.newest]

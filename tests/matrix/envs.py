@@ -7,7 +7,7 @@ import pettingzoo
 from gymnasium import spaces
 
 import jaxrl
-from jaxrl.envs.points import PointReach
+from jaxrl.envs.tasks.points import PointReach
 
 LINE = spaces.Box(-1, 1, (1,))
 

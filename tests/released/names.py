@@ -19,8 +19,8 @@ from jaxrl.cli.commands import command
 from jaxrl.control import distillation
 from jaxrl.control.recipe import read_recipe
 from jaxrl.envs.families import env_ids
-from jaxrl.envs.plants.built_in import PLANTS
 from jaxrl.envs.registry import env_settings
+from jaxrl.envs.tasks.plants.built_in import PLANTS
 from jaxrl.runs.config import RunSettings
 
 PATH = Path(__file__).with_name("names.toml")

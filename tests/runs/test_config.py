@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl
+from jaxrl.envs.adapters.gym import is_registered
 from jaxrl.envs.families import env_ids
-from jaxrl.envs.host.gym import is_registered
 from jaxrl.envs.registry import env_settings
 from jaxrl.runs.presets import all_presets, chosen_preset, preset
 from jaxrl.runs.resolve import resolve

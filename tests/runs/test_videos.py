@@ -18,11 +18,11 @@ from PIL import Image, ImageSequence
 
 import jaxrl
 from jaxrl.envs.host.rendering import prepare_rendering
-from jaxrl.envs.video.camera import HEIGHT, WIDTH, ZOOM
-from jaxrl.envs.video.episode import Episode, simulated_model
-from jaxrl.envs.video.opengl import Renderer
-from jaxrl.envs.video.rasterizer import Rasterizer
-from jaxrl.envs.video.scene import Scene
+from jaxrl.envs.rendering.camera import HEIGHT, WIDTH, ZOOM
+from jaxrl.envs.rendering.episode import Episode, simulated_model
+from jaxrl.envs.rendering.opengl import Renderer
+from jaxrl.envs.rendering.rasterizer import Rasterizer
+from jaxrl.envs.rendering.scene import Scene
 from jaxrl.envs.wrappers import unwrapped_state
 from jaxrl.runs.views.film import Film
 from jaxrl.runs.views.recording import record

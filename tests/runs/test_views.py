@@ -12,7 +12,7 @@ from PIL import Image
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.envs.canvas import BODY
+from jaxrl.envs.tasks.canvas import BODY
 from jaxrl.runs.views.curves import draw
 from jaxrl.runs.views.experiments import History, interquartile_mean, with_interval
 from tests.probes import Probe, counter, small

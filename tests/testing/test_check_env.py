@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.envs.families import env_ids
-from jaxrl.envs.points import PointReach
+from jaxrl.envs.tasks.points import PointReach
 from jaxrl.testing import check_env
 from tests.host_probes import Doors, vector
 from tests.matrix.envs import Agreement, Slide

@@ -9,7 +9,7 @@ import pytest
 
 import jaxrl
 from jaxrl.core.goals import RelabelRequest
-from jaxrl.envs.goal_task import GoalState, GoalTask
+from jaxrl.envs.tasks.goal_task import GoalState, GoalTask
 from jaxrl.training.host.trainer import HostTrainer
 from jaxrl.training.loop import Loop
 from jaxrl.training.trainer import Trainer

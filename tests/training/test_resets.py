@@ -1,4 +1,4 @@
-"""Resets in blocks, and spares: how much is drawn, and that every episode has its own start."""
+"""Resets in blocks, and the reset cache: how much is drawn, and that no start is used twice."""
 
 import contextlib
 
@@ -102,7 +102,7 @@ def test_spares_are_used_once_and_whatever_the_devices_or_seeds_beside(num_envs)
         trainer = Trainer(*placed(agent, Loop(agent, Lottery(0.3), num_envs), seeds, devices), 1)
         trainer.compile(with_init=True, meanwhile=lambda: None)
         states, _ = trainer.run_chunk(trainer.init(), trainer.empty_sums, 2, contextlib.nullcontext)
-        assert states.collector.spares is not None
+        assert states.collector.cached_starts is not None
         return starts(jax.device_get(states.memory))
 
     found = collect(2, 1)
@@ -116,7 +116,7 @@ def test_spares_of_another_key_or_other_parameters_are_not_used():
     agent = small("ppo", update_every=3, batch_size=36)
     run = jax.jit(jaxrl.make_train(agent, Lottery(1.0), steps=36, num_envs=12))
     state, _ = run(KEY)
-    assert state.collector.spares.ready.min() == 1
+    assert state.collector.cached_starts.ready.min() == 1
     same, other = run(KEY, state)[0].memory, run(jax.random.key(1), state)[0].memory
     assert (starts(same)[1:] != starts(other)[1:]).all()
     heavier = jaxrl.make_env(Lottery(1.0), params=1.0)
@@ -132,7 +132,7 @@ def test_a_resume_is_exact_though_checkpoints_hold_no_spares(tmp_path):
     with pytest.raises(StopHereError):
         train(agent, env, out=tmp_path / "cut", callback=stop_at(240), **settings)
     stored = checkpoint.Checkpoint(tmp_path / "cut" / "checkpoints" / "240")
-    assert not stored.has("state.collector.spares")
+    assert not stored.has("state.collector.cached_starts")
     resume(tmp_path / "cut", env=env)
     assert_same_run(tmp_path / "cut", whole)
 

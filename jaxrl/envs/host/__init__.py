@@ -1,1 +1,1 @@
-"""Environments that Python steps: Gymnasium's and Atari."""
+"""Batches of environments that Python steps, in this process or in workers."""

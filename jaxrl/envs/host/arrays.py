@@ -1,6 +1,7 @@
-"""Turns what Gymnasium's environments give into NumPy arrays of a spec, and actions back."""
+"""Converts between Gymnasium's values and arrays: observations, actions, masks and infos."""
 
-from collections.abc import Iterable, Sequence
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -8,9 +9,11 @@ import numpy as np
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.observations import cast_exactly, check_choices
-from jaxrl.core.spaces import ArraySpace, Space, map_space
+from jaxrl.core.spaces import ArraySpace, Choices, Dict, MultiBinary, Space, map_space
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import PyTree
+from jaxrl.core.types import ACTION_MASK, OBSERVATION, SUCCESS, PyTree
+
+_SCALARS = (float, numbers.Real, np.bool_)
 
 
 def stack(space: Space, observations: Sequence[Any]) -> PyTree:
@@ -67,3 +70,84 @@ def _cast(space: ArraySpace, values: Any, count: int) -> np.ndarray:
     if array.shape[1:] != space.shape or len(array) != count:
         raise ValueError(f"it observes the shape {array.shape[1:]} in {space}")
     return array
+
+
+def mask_size(spec: EnvSpec) -> int:
+    """The number of flags in a mask."""
+    assert isinstance(spec.action_space, Choices)
+    return sum(spec.action_space.counts)
+
+
+def with_mask_space(spec: EnvSpec) -> EnvSpec:
+    """The spec of observations that a mask has joined."""
+    space = spec.observation_space
+    parts = space.spaces if isinstance(space, Dict) else {OBSERVATION: space}
+    joined = Dict(parts | {ACTION_MASK: MultiBinary(mask_size(spec))})
+    return EnvSpec(joined, spec.action_space, spec.max_episode_steps)
+
+
+def with_mask(obs: Any, mask: Any) -> dict[str, Any]:
+    """An observation, or a batch of them, that a mask has joined."""
+    return {**(obs if isinstance(obs, Mapping) else {OBSERVATION: obs}), ACTION_MASK: mask}
+
+
+def flat_mask(mask: Any, size: int) -> np.ndarray:
+    """One copy's flags. Those of a MultiDiscrete may come as a tuple; `None` allows all."""
+    if mask is None:
+        return np.ones(size, np.int8)
+    parts = mask if isinstance(mask, tuple) else [mask]
+    return np.asarray(np.concatenate([np.ravel(part) for part in parts]) != 0, np.int8)
+
+
+def can_take_mask(spec: EnvSpec) -> bool:
+    """Says whether a mask from beside the observations has a use."""
+    return isinstance(spec.action_space, Choices) and not spec.has_part(ACTION_MASK)
+
+
+def scalars_of(infos: Mapping[int, Mapping[Any, Any]], count: int) -> dict[str, np.ndarray]:
+    """The scalars of single copies' possibly nested infos, by the copies' indices."""
+    columns: dict[str, np.ndarray] = {}
+
+    def enter(index: int, info: Mapping[Any, Any], prefix: str) -> None:
+        for key, value in info.items():
+            if (number := _as_number(key, value)) is not None:
+                if (name := f"{prefix}{key}") not in columns:
+                    columns[name] = np.array([np.nan] * count)
+                columns[name][index] = number
+            elif isinstance(value, Mapping):
+                enter(index, value, f"{prefix}{key}/")
+
+    for index, info in infos.items():
+        enter(index, info, "")
+    return columns
+
+
+def scalar_columns(info: Mapping[Any, Any], count: int) -> dict[str, np.ndarray]:
+    """The scalars of a vector environment's info, in which `_name` says who gave a `name`."""
+    columns: dict[str, np.ndarray] = {}
+    for key, value in info.items():
+        if str(key).startswith("_") or key in ("final_obs", "final_info"):
+            continue
+        found = {}
+        if isinstance(value, Mapping):
+            found = {f"{key}/{name}": x for name, x in scalar_columns(value, count).items()}
+        elif getattr(value, "shape", None) == (count,) and value.dtype.kind in "biuf":
+            found = {str(key): value}
+        elif getattr(value, "shape", ())[:1] == (count,):
+            # Gymnasium gathers NumPy's booleans as objects, and arrays in rows.
+            found = scalars_of({index: {key: item} for index, item in enumerate(value)}, count)
+        columns |= {
+            name: np.where(info.get(f"_{key}", True), x, np.nan) for name, x in found.items()
+        }
+    return columns
+
+
+def _as_number(key: Any, value: Any) -> Any:
+    """A scalar, or an array of one element. Several success flags give their mean."""
+    if isinstance(value, _SCALARS):
+        return value
+    is_success = key == SUCCESS and (hasattr(value, "shape") or isinstance(value, list | tuple))
+    if not (is_success or getattr(value, "shape", None) in ((), (1,), (1, 1))):
+        return None
+    array = np.asarray(value)
+    return array.mean() if array.size and array.dtype.kind in "biuf" else None

@@ -13,11 +13,9 @@ from jaxrl.core.errors import EnvError, InputError
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, PyTree
 from jaxrl.envs.host import arrays
+from jaxrl.envs.host.arrays import flat_mask, mask_size, scalar_columns, with_mask
 from jaxrl.envs.host.base import HostStep
-from jaxrl.envs.host.infos import scalar_columns
-from jaxrl.envs.host.masks import flat_mask, mask_size, with_mask
-from jaxrl.envs.host.normalizers import Statistics
-from jaxrl.envs.host.vector_normalizers import VectorNormalizers
+from jaxrl.envs.host.normalizers import Statistics, VectorNormalizers
 from jaxrl.ops.trees import take
 
 GymVector = VectorEnv[Any, Any, Any]

@@ -5,17 +5,15 @@ import contextlib
 import copy
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxrl.core.errors import EnvError, InputError
+from jaxrl.core.errors import EnvError, blaming_the_environment
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
+from jaxrl.envs.host.goal_rules import GoalRules
 from jaxrl.envs.host.normalizers import Statistics
-
-if TYPE_CHECKING:
-    from jaxrl.envs.host.goal_rules import GoalRules
 
 
 class HostStep(NamedTuple):
@@ -93,7 +91,7 @@ class HostEnv(abc.ABC):
     size: int | None = None
     is_borrowed = False
     dt: float | None = None
-    goal_rules: "GoalRules | None" = None
+    goal_rules: GoalRules | None = None
     stacked_frames = 0
     normalizers: tuple[str, ...] = ()
     standardization: dict[str, float | None] | None = None
@@ -131,23 +129,6 @@ class HostEnv(abc.ABC):
             raise
         with blaming_the_environment():
             vector.close(has_failed=False)
-
-
-@contextlib.contextmanager
-def blaming_the_environment() -> Iterator[None]:
-    """Turns whatever the user's code raises into an `EnvError`, which keeps it as its cause."""
-    try:
-        yield
-    except (InputError, EnvError):
-        raise
-    except (Exception, SystemExit) as error:
-        # The first to unpack the result may be any of Gymnasium's wrappers.
-        if isinstance(error, ValueError) and "expected 5, got 4" in str(error):
-            raise EnvError(
-                "the environment's step returns four values; it must return five: "
-                "(obs, reward, terminated, truncated, info)"
-            ) from error
-        raise EnvError(f"the environment failed: {type(error).__name__}: {error}") from error
 
 
 @contextlib.contextmanager

@@ -1,4 +1,7 @@
-"""Single Gymnasium environments in one process. Workers import this, so it does not import JAX."""
+"""Single Gymnasium or PettingZoo environments in one process.
+
+Workers import this module, so it does not import JAX.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -12,7 +15,6 @@ from jaxrl._platform.quiet import log_mujoco_warnings
 from jaxrl.core.errors import EnvError
 from jaxrl.core.reward_terms import is_reward_term
 from jaxrl.envs.host.normalizers import Normalizers, Statistics
-from jaxrl.envs.host.parallel import ParallelEnv, with_cut_agents
 
 GymEnv = gymnasium.Env[Any, Any]
 
@@ -138,3 +140,46 @@ def wrap(env: GymEnv, limit: int | None, repeat: int) -> GymEnv:
     """The limit counts the environment's own steps."""
     env = env if limit is None else gymnasium.wrappers.TimeLimit(env, limit)
     return env if repeat == 1 else ActionRepeat(env, repeat)
+
+
+class ParallelEnv(gymnasium.Env[Any, Any]):
+    """Steps all agents as one, so that time limits, repeats and workers need to know of none.
+
+    Agents go by their names as text. An observation has those who are left, each with its
+    observation, its info, and whether it acts on. The reward is an array in their order.
+    """
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.inner = make()
+        self._names = {str(agent): agent for agent in self.inner.possible_agents}
+        self.metadata = dict(getattr(self.inner, "metadata", {}))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        obs, infos = self.inner.reset(seed=seed)
+        return self._seen(obs, infos, self.inner.agents), {}
+
+    def step(self, action: dict[str, Any]) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        asked = {agent: action[str(agent)] for agent in self.inner.agents}
+        obs, rewards, terminated, truncated, infos = self.inner.step(asked)
+        is_over = not self.inner.agents
+        cut = [x for x in asked if truncated.get(x) and not terminated.get(x) and x in obs]
+        paid = {*asked, *self.inner.agents}
+        reward = np.array([rewards.get(x, 0.0) if x in paid else 0.0 for x in self._names.values()])
+        info = {str(agent): own for agent, own in infos.items()}
+        seen = self._seen(obs, infos, [*self.inner.agents, *cut])
+        return seen, reward.astype(float), is_over and not cut, is_over and bool(cut), info
+
+    def render(self) -> Any:
+        return self.inner.render()
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def _seen(self, obs: Any, infos: Any, agents: list[Any]) -> dict[str, tuple[Any, Any, bool]]:
+        acting = set(self.inner.agents)
+        return {str(x): (obs[x], infos.get(x, {}), x in acting) for x in agents}
+
+
+def with_cut_agents(obs: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+    """Keeps those who were truncated within a repeated action, or they would seem terminated."""
+    return {name: seen for name, seen in earlier.items() if not seen[2]} | obs

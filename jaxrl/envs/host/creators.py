@@ -1,11 +1,18 @@
-"""Builds the environment that an ID names, from the settings that its creator takes."""
+"""Gets copies of a user's environment: from an ID's creator, a function, or an object."""
 
+import contextlib
+import copy
+import gc
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType, MethodType
+from typing import Any, NamedTuple, TypeVar
 
-from jaxrl.core.errors import InputError, refuse_unknown
-from jaxrl.envs.host.base import blaming_the_environment
+from gymnasium.utils import EzPickle
+
+from jaxrl.core.errors import InputError, blaming_the_environment, refuse_unknown
+
+Env = TypeVar("Env")
 
 
 class Arguments(NamedTuple):
@@ -41,3 +48,79 @@ def build_first(env_id: str, build: Callable[[], Any], arguments: dict[str, Any]
                 raise
             cause = str(error).partition(" was raised from")[0]
             raise InputError(f"{env_id} cannot be built with {arguments}: {cause}") from error
+
+
+def first_copy(make: Callable[[], Any], is_host: Callable[[Any], bool]) -> tuple[Any, bool]:
+    """What `make` gives, and whether that is a host environment which it gives every time.
+
+    `lambda: env` builds nothing, and its object must not be closed. A function that does build may
+    start a simulator that exists only once, so a copy that nothing else holds is closed before
+    the next is built.
+    """
+    with blaming_the_environment():
+        first = make()
+        if not is_host(first) or isinstance(make, type):
+            return first, False
+        if _is_held_elsewhere(first):
+            # If a second cannot be built, the first was no object that is handed out.
+            with contextlib.suppress(Exception):
+                second = make()
+                if _layers(second)[-1] is _layers(first)[-1]:
+                    return first, True
+                second.close()
+            return first, False
+        first.close()
+        second = make()
+        return second, _layers(second)[-1] is _layers(first)[-1]
+
+
+def _is_held_elsewhere(env: Any) -> bool:
+    """Says whether anything but its own wrappers refers to it, and so could hand it out again."""
+    layers = _layers(env)
+    holders = [holder for layer in layers for holder in gc.get_referrers(layer)]
+    own = [layers, *layers, *(getattr(layer, "__dict__", None) for layer in layers)]
+    own_ids = set(map(id, own))
+    return any(
+        id(holder) not in own_ids and not isinstance(holder, FrameType | MethodType)
+        for holder in holders
+    )
+
+
+def _layers(env: Any) -> list[Any]:
+    """From the outermost wrapper to the environment itself."""
+    inner = getattr(env, "unwrapped", env)
+    layers = [env]
+    while layers[-1] is not inner:
+        layers.append(getattr(layers[-1], "env", inner))
+    return layers
+
+
+def copy_whole(env: Env, singles: Iterable[Any]) -> Env:
+    """`copy.deepcopy` of an environment that holds `singles`, with the changes made to them.
+
+    An `EzPickle`, such as a MuJoCo task, is only built anew from its arguments.
+    """
+    copies: dict[int, Any] = {}
+    twin = copy.deepcopy(env, copies)
+    for inner in (single.unwrapped for single in singles):
+        if not isinstance(inner, EzPickle):
+            continue
+        for name, value in vars(inner).items():
+            # A native handle, such as Box2D's world, stays as the constructor has made it.
+            with contextlib.suppress(Exception):
+                attempt = dict(copies)
+                vars(copies[id(inner)])[name] = copy.deepcopy(value, attempt)
+                copies = attempt
+    return twin
+
+
+@contextlib.contextmanager
+def copying() -> Iterator[None]:
+    """Explains why the user's object is copied, where that fails."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"eval_every needs a second environment, and this one cannot be copied ({error}); "
+            "pass a function that builds it"
+        ) from error

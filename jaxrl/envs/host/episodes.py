@@ -7,18 +7,19 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from jaxrl.core.errors import blaming_the_environment
 from jaxrl.core.observations import check_choices, unknown_choices
 from jaxrl.core.reward_terms import reward_terms
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, PyTree
-from jaxrl.envs.host.base import HostStep, HostVector, blaming_the_environment
+from jaxrl.envs.host.base import HostStep, HostVector
 
 # The per-agent fields come first.
 _REWARDS = 2
 _OLD_TIME_LIMIT = "TimeLimit.truncated"
 
 
-class Figures(NamedTuple):
+class StepScalars(NamedTuple):
     """The numbers of a step, in `[..., env]` arrays. They reach the device as rows of one array.
 
     Attributes:
@@ -45,7 +46,7 @@ class Figures(NamedTuple):
         return len(cls._fields) + _REWARDS * (math.prod(spec.reward_shape) - 1)
 
     @staticmethod
-    def pack(steps: Sequence["Figures"]) -> np.ndarray:
+    def pack(steps: Sequence["StepScalars"]) -> np.ndarray:
         """Packs the fields into one `[row, time, env]` array."""
         rows: Sequence[Any] = steps
         if steps[0].reward.ndim > 1:
@@ -84,7 +85,7 @@ class HostEpisodes:
 
     def step(
         self, actions: PyTree, wanted: np.ndarray | None = None, *, restarts: bool = True
-    ) -> tuple[HostStep, Figures]:
+    ) -> tuple[HostStep, StepScalars]:
         """Takes `[env, ...]` actions in the environment's own space."""
         with blaming_the_environment():
             step = _with_old_time_limit(self._vector.step(actions, wanted))
@@ -107,7 +108,7 @@ class HostEpisodes:
             self._total_reward = np.where(self.ended, 0.0, total_reward.T).T
             self._length = np.where(self.ended, 0.0, length)
         reward = step.score if step.reward is None else step.reward
-        return step, Figures(
+        return step, StepScalars(
             reward, total_reward, terminated, step.truncated, step.is_step, is_over, length
         )
 

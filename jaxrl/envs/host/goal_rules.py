@@ -9,10 +9,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from jaxrl.core.errors import EnvError, InputError
+from jaxrl.core.errors import EnvError, InputError, blaming_the_environment
 from jaxrl.core.goals import RelabelRequest, RelabelResult
 from jaxrl.core.spaces import ArraySpace
-from jaxrl.envs.host.base import blaming_the_environment
 from jaxrl.envs.host.normalizers import RETURNS
 from jaxrl.envs.host.options import HostOptions
 

@@ -1,50 +1,106 @@
-"""A PettingZoo parallel environment as one of Gymnasium's. Workers import this, but not JAX."""
+"""Batches of PettingZoo's parallel environments, with their agents stacked by group."""
 
+import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
 import numpy as np
 
-
-class ParallelEnv(gymnasium.Env[Any, Any]):
-    """Steps all agents as one, so that time limits, repeats and workers need to know of none.
-
-    Agents go by their names as text. An observation has those who are left, each with its
-    observation, its info, and whether it acts on. The reward is an array in their order.
-    """
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self.inner = make()
-        self._names = {str(agent): agent for agent in self.inner.possible_agents}
-        self.metadata = dict(getattr(self.inner, "metadata", {}))
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        obs, infos = self.inner.reset(seed=seed)
-        return self._seen(obs, infos, self.inner.agents), {}
-
-    def step(self, action: dict[str, Any]) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        asked = {agent: action[str(agent)] for agent in self.inner.agents}
-        obs, rewards, terminated, truncated, infos = self.inner.step(asked)
-        is_over = not self.inner.agents
-        cut = [x for x in asked if truncated.get(x) and not terminated.get(x) and x in obs]
-        paid = {*asked, *self.inner.agents}
-        reward = np.array([rewards.get(x, 0.0) if x in paid else 0.0 for x in self._names.values()])
-        info = {str(agent): own for agent, own in infos.items()}
-        seen = self._seen(obs, infos, [*self.inner.agents, *cut])
-        return seen, reward.astype(float), is_over and not cut, is_over and bool(cut), info
-
-    def render(self) -> Any:
-        return self.inner.render()
-
-    def close(self) -> None:
-        self.inner.close()
-
-    def _seen(self, obs: Any, infos: Any, agents: list[Any]) -> dict[str, tuple[Any, Any, bool]]:
-        acting = set(self.inner.agents)
-        return {str(x): (obs[x], infos.get(x, {}), x in acting) for x in agents}
+from jaxrl.core.errors import blaming_the_environment
+from jaxrl.core.multi_agent import ACTING, CUT, GONE, GROUPS, STATUS, MultiAgentSpec
+from jaxrl.core.spaces import map_space
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import ACTION_MASK, SUCCESS, PyTree
+from jaxrl.envs.host import arrays
+from jaxrl.envs.host.arrays import can_take_mask, flat_mask, mask_size, with_mask, with_mask_space
+from jaxrl.envs.host.base import HostVector
+from jaxrl.envs.host.copies import Copies, GymEnv
+from jaxrl.envs.host.rendering import prepare_rendering
+from jaxrl.envs.host.singles import CopiesVector, SingleEnvs
+from jaxrl.envs.host.workers import Workers
+from jaxrl.ops.trees import host_zeros
 
 
-def with_cut_agents(obs: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
-    """Keeps those who were truncated within a repeated action, or they would seem terminated."""
-    return {name: seen for name, seen in earlier.items() if not seen[2]} | obs
+class ParallelEnvs(SingleEnvs):
+    """Copies of a `ParallelEnv`."""
+
+    spec: MultiAgentSpec
+    # Many environments draw only if they are built to.
+    make_to_render: Callable[[], Any] | None = None
+
+    def start(self, count: int, *, to_render: bool) -> HostVector:
+        source = copy.copy(self)
+        if to_render and self.make_to_render:
+            vars(source).update(_make=self.make_to_render)
+        return SingleEnvs.start(source, count, to_render=to_render)
+
+    def _inspect(self, first: Any, limit: int | None) -> None:
+        inner = first.inner
+        with blaming_the_environment():
+            seen, _ = first.reset(seed=0)
+            agents = {str(agent): agent for agent in inner.possible_agents}
+            self.own_actions = {name: inner.action_space(x) for name, x in agents.items()}
+            spaces = {name: inner.observation_space(x) for name, x in agents.items()}
+        plain = MultiAgentSpec(spaces, self.own_actions)
+        has_masks = self._options.action_mask and any(ACTION_MASK in x[1] for x in seen.values())
+        self.masked = {x for x in agents if has_masks and can_take_mask(plain.agent_spec(x))}
+        for name, (obs, *_) in seen.items():
+            arrays.check_first_obs(plain.agent_spec(name), obs)
+        for name in self.masked:
+            spaces[name] = with_mask_space(plain.agent_spec(name)).observation_space
+        # By convention, an environment that ends its own episodes says when in `max_cycles`.
+        own = getattr(getattr(inner, "unwrapped", inner), "max_cycles", None)
+        if isinstance(own, int) and own > 0:
+            limit = min(math.ceil(own / self._options.action_repeat), limit or own)
+        self.spec = MultiAgentSpec(spaces, self.own_actions, limit)
+
+    def _vector(self, copies: Copies | Workers, count: int) -> CopiesVector:
+        return _ParallelVector(self, copies, count)
+
+
+class _ParallelVector(CopiesVector):
+    _env: ParallelEnvs
+
+    def _own_actions(self, actions: PyTree, indices: Any) -> dict[int, Any]:
+        by_agent = {
+            agent: arrays.single_actions(space, actions[agent], indices)
+            for agent, space in self._env.own_actions.items()
+        }
+        return {i: {agent: own[i] for agent, own in by_agent.items()} for i in indices}
+
+    def _scalars(self, infos: dict[int, Any]) -> dict[str, np.ndarray]:
+        """An episode's success is the mean of those that its agents report."""
+        for info in infos.values():
+            if reports := [
+                x[SUCCESS] for x in info.values() if isinstance(x, dict) and SUCCESS in x
+            ]:
+                info[SUCCESS] = float(np.mean(reports))
+        return super()._scalars(infos)
+
+    def _picture(self, env: GymEnv) -> Any:
+        adapter: Any = env.unwrapped
+        with prepare_rendering(getattr(adapter.inner, "unwrapped", adapter.inner)):
+            return env.render()
+
+    def _observations(self, results: dict[int, tuple[Any, ...]]) -> PyTree:
+        spec, copies = self._env.spec, [result[0] for result in results.values()]
+        by_agent = {
+            agent: arrays.stack(
+                own.observation_space, [self._of_agent(agent, own, seen) for seen in copies]
+            )
+            for agent, own in zip(spec.agents, map(spec.agent_spec, spec.agents), strict=True)
+        }
+        status = [
+            [(ACTING if seen[x][2] else CUT) if x in seen else GONE for x in spec.agents]
+            for seen in copies
+        ]
+        return {GROUPS: spec.stack(by_agent), STATUS: np.array(status, np.int32)}
+
+    def _of_agent(self, agent: str, spec: EnvSpec, seen: dict[str, Any]) -> Any:
+        if agent not in seen:
+            return map_space(host_zeros, spec.observation_space)
+        obs, info, _ = seen[agent]
+        if agent not in self._env.masked:
+            return obs
+        return with_mask(obs, flat_mask(info.get(ACTION_MASK), mask_size(spec)))

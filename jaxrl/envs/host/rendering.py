@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 
 from jaxrl.core.errors import InputError, missing_extra
-from jaxrl.envs.video.opengl import BACKEND, has_screen, working_backend
+from jaxrl.envs.rendering.opengl import BACKEND, has_screen, working_backend
 
 _MODE = "rgb_array"
 

@@ -10,14 +10,14 @@ from typing import Any
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from jaxrl.core.errors import InputError
+from jaxrl.core.errors import InputError, blaming_the_environment
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, DESIRED_GOAL
+from jaxrl.envs.host.arrays import can_take_mask, with_mask_space
 from jaxrl.envs.host.autoreset import Autoreset, GymVector, autoreset_mode
-from jaxrl.envs.host.base import HostEnv, HostVector, blaming_the_environment
-from jaxrl.envs.host.duplicates import copy_whole, copying
+from jaxrl.envs.host.base import HostEnv, HostVector
+from jaxrl.envs.host.creators import copy_whole, copying
 from jaxrl.envs.host.goal_rules import rules_of
-from jaxrl.envs.host.masks import can_take_mask, with_mask_space
 from jaxrl.envs.host.normalizers import (
     OBSERVATIONS,
     RETURNS,

@@ -10,9 +10,9 @@ from jaxrl.agents.registry import algorithm_name
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import POSITIVE, SIZE, read_value
 from jaxrl.envs.families import find_family, full_id
-from jaxrl.envs.own_code import import_object, is_own, make_importable
 from jaxrl.envs.registry import make_env
 from jaxrl.envs.suites import SUITES
+from jaxrl.envs.user_code import import_object, is_own, make_importable
 from jaxrl.runs.benchmarks.cell import Cell, folder_name
 from jaxrl.runs.config import RunSettings
 from jaxrl.runs.config_file import SUFFIXES, read_config_file

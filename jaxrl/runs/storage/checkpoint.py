@@ -54,7 +54,7 @@ class DamagedCheckpointError(InputError):
 
 def saved_part(states: RunState, *, with_memory: bool) -> RunState:
     """The part of the run states that a checkpoint holds."""
-    states = states.replace(collector=states.collector.replace(spares=None))
+    states = states.replace(collector=states.collector.replace(cached_starts=None))
     return states if with_memory else states.replace(memory=None)
 
 

@@ -14,12 +14,12 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import Key
 from jaxrl.core.values import read_value
-from jaxrl.envs.brax_family import physics_of
+from jaxrl.envs.adapters.brax_family import physics_of
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.normalizers import Statistics
-from jaxrl.envs.video.opengl import Renderer
-from jaxrl.envs.video.scene import Scene
+from jaxrl.envs.rendering.opengl import Renderer
+from jaxrl.envs.rendering.scene import Scene
 from jaxrl.envs.wrappers import steps_per_action, unwrapped, unwrapped_state
 from jaxrl.runs.views.film import Film
 from jaxrl.runs.views.html import data_url

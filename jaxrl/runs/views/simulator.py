@@ -8,12 +8,12 @@ import numpy as np
 
 from jaxrl.core.protocols import Environment
 from jaxrl.core.types import PyTree
-from jaxrl.envs.brax_family import physics_of
-from jaxrl.envs.brax_goals import BraxTask
-from jaxrl.envs.video.episode import Episode, Goal, simulated_model
-from jaxrl.envs.video.opengl import BACKEND, Renderer, named_backend
-from jaxrl.envs.video.rasterizer import Rasterizer
-from jaxrl.envs.video.scene import Scene
+from jaxrl.envs.adapters.brax_family import physics_of
+from jaxrl.envs.rendering.episode import Episode, Goal, simulated_model
+from jaxrl.envs.rendering.opengl import BACKEND, Renderer, named_backend
+from jaxrl.envs.rendering.rasterizer import Rasterizer
+from jaxrl.envs.rendering.scene import Scene
+from jaxrl.envs.tasks.brax_goals import BraxTask
 from jaxrl.envs.wrappers import unwrapped
 
 # A state and its parameters, as the environment inside all wrappers gets them.

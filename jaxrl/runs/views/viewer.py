@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.envs.video.scene import Item, Scene
+from jaxrl.envs.rendering.scene import Item, Scene
 from jaxrl.runs.views.html import data_url
 
 _BRAX_VIEWER = "https://cdn.jsdelivr.net/gh/google/brax@v{}/brax/visualizer/js/viewer.js"

@@ -10,11 +10,11 @@ from jaxrl.agents.state import AgentState
 from jaxrl.core.goals import RelabelRequest, RelabelResult
 from jaxrl.core.spaces import zeros
 from jaxrl.core.types import PyTree
-from jaxrl.envs.host.episodes import Figures
+from jaxrl.envs.host.episodes import StepScalars
 from jaxrl.memory.hindsight import Hindsight, Proposal
 from jaxrl.ops.packing import Packing
 from jaxrl.ops.trees import merge_leading_axes, take
-from jaxrl.training.host.collect import Draft, HostCollector
+from jaxrl.training.host.collect import HostCollector, PartialRollout
 from jaxrl.training.loop import Loop, RunState, update_keys
 from jaxrl.training.metrics import MetricSums
 from jaxrl.training.population import Population, over_seeds
@@ -29,12 +29,12 @@ class HostCalls:
 
     With a relabelling memory, `ask` comes before `learn`: it draws for all of an iteration's
     updates, so that Python computes their rewards in one call.
-    Within a chunk, the population, the states and the sums travel packed; the drafts always do. All
+    Within a chunk, the population, the states and the sums travel packed; the rollouts always do. All
     members share one batch of environments, in which each has `num_envs` copies in a row.
     """
 
     # These show only once `begin` and `enter` are traced.
-    _drafts: Packing
+    _rollouts: Packing
     _run: Packing
     _relabels: bool
 
@@ -59,18 +59,18 @@ class HostCalls:
             "enter": enter.trace(population, *split(shapes), sums),
         }
         run = calls["enter"].out_info
-        _, drafts = calls["begin"].out_info
+        _, rollouts = calls["begin"].out_info
 
         copies = layout.slots * self._loop.num_envs
         steps = self._loop.steps_per_iteration // self._loop.num_envs
         obs = jax.eval_shape(lambda: zeros(spec.observation_space, copies))
         is_fresh = jax.ShapeDtypeStruct((copies,), bool)
         act = layout.jit(self.act, (by_device,) * 4, by_device, donate=1)
-        calls["act"] = act.trace(run, drafts, obs, is_fresh)
+        calls["act"] = act.trace(run, rollouts, obs, is_fresh)
 
         next_obs = jax.eval_shape(lambda: zeros(spec.observation_space, steps, copies))
-        figures = jax.ShapeDtypeStruct((Figures.rows(spec), steps, copies), np.float32)
-        iteration = run, drafts, next_obs, figures
+        scalars = jax.ShapeDtypeStruct((StepScalars.rows(spec), steps, copies), np.float32)
+        iteration = run, rollouts, next_obs, scalars
         iteration_specs = by_device, by_device, layout.along(1), layout.along(2)
         relabelled = None
         if self._relabels:
@@ -88,9 +88,9 @@ class HostCalls:
     def begin(
         self, population: Population, rest: RunState, agents: AgentState
     ) -> tuple[RunState, Packed]:
-        """The states with all their episodes cut, and blank drafts."""
+        """The states with all their episodes cut, and blank rollouts."""
 
-        def cut(member: Population, state: RunState) -> tuple[RunState, Draft]:
+        def cut(member: Population, state: RunState) -> tuple[RunState, PartialRollout]:
             memory = self._loop.memory(member.agent, state)
             collector = state.collector.replace(
                 running_return=jnp.zeros_like(state.collector.running_return)
@@ -99,9 +99,9 @@ class HostCalls:
             self._relabels = isinstance(memory, Hindsight)
             return state, self._collector.blank(member.agent, state.agent)
 
-        states, drafts = over_seeds(cut, population, rest.replace(agent=agents))
-        self._drafts = Packing(drafts)
-        return states, self._drafts.pack(drafts)
+        states, rollouts = over_seeds(cut, population, rest.replace(agent=agents))
+        self._rollouts = Packing(rollouts)
+        return states, self._rollouts.pack(rollouts)
 
     def enter(
         self, population: Population, rest: RunState, agents: AgentState, sums: MetricSums
@@ -113,21 +113,21 @@ class HostCalls:
         return self._run.pack(run)
 
     def act(
-        self, run: Packed, drafts: Packed, obs: PyTree, is_fresh: jax.Array
+        self, run: Packed, rollouts: Packed, obs: PyTree, is_fresh: jax.Array
     ) -> tuple[Packed, PyTree]:
-        """The next drafts, and the actions of all copies."""
+        """The next rollouts, and the actions of all copies."""
         population, states, _ = self._run.unpack(run)
 
-        def act(member: Population, state: RunState, *rest: Any) -> tuple[Draft, PyTree]:
+        def act(member: Population, state: RunState, *rest: Any) -> tuple[PartialRollout, PyTree]:
             key, _ = self._loop.keys(state)
             return self._collector.act(member.agent, state.agent, state.collector, key, *rest)
 
         seen = self._by_seed((obs, is_fresh), axis=0)
-        after, actions = over_seeds(act, population, states, self._drafts.unpack(drafts), *seen)
-        return self._drafts.pack(after), merge_leading_axes(actions)
+        after, actions = over_seeds(act, population, states, self._rollouts.unpack(rollouts), *seen)
+        return self._rollouts.pack(after), merge_leading_axes(actions)
 
     def ask(
-        self, run: Packed, drafts: Packed, next_obs: PyTree, figures: jax.Array
+        self, run: Packed, rollouts: Packed, next_obs: PyTree, scalars: jax.Array
     ) -> tuple[Packed, Proposal, RelabelRequest]:
         """Stores an iteration, and draws for all its updates, along a first axis `[update]`."""
         loop = self._loop
@@ -148,19 +148,19 @@ class HostCalls:
 
             return state, *jax.vmap(propose)(jnp.arange(loop.updates_per_iteration))
 
-        answers = self._answers(drafts, next_obs, figures)
+        answers = self._answers(rollouts, next_obs, scalars)
         states, proposals, requests = over_seeds(ask, population, states, *answers)
         return self._run.pack((population, states, sums)), proposals, requests
 
     def learn(
         self,
         run: Packed,
-        drafts: Packed,
+        rollouts: Packed,
         next_obs: PyTree,
-        figures: jax.Array,
+        scalars: jax.Array,
         relabelled: tuple[Proposal, RelabelResult] | None,
     ) -> Packed:
-        """Ends an iteration, given its `[time, copy]` next observations and its packed figures."""
+        """Ends an iteration, given its `[time, copy]` next observations and its packed scalars."""
         loop = self._loop
         population, states, sums = self._run.unpack(run)
 
@@ -178,7 +178,7 @@ class HostCalls:
 
             return loop.learn(agent, state, sums, collected, sample)
 
-        answers = self._answers(drafts, next_obs, figures)
+        answers = self._answers(rollouts, next_obs, scalars)
         states, sums = over_seeds(learn, population, states, sums, relabelled, *answers)
         return self._run.pack((population, states, sums))
 
@@ -191,9 +191,13 @@ class HostCalls:
         population, states, sums = self._run.unpack(run)
         return states, over_seeds(diagnose_one, population, before, states, sums)
 
-    def _answers(self, drafts: Packed, next_obs: PyTree, figures: jax.Array) -> tuple[Any, ...]:
+    def _answers(self, rollouts: Packed, next_obs: PyTree, scalars: jax.Array) -> tuple[Any, ...]:
         """What the collector's `finish` takes, by seed."""
-        return self._drafts.unpack(drafts), self._by_seed(next_obs, 1), self._by_seed(figures, 2)
+        return (
+            self._rollouts.unpack(rollouts),
+            self._by_seed(next_obs, 1),
+            self._by_seed(scalars, 2),
+        )
 
     def _by_seed(self, batch: PyTree, axis: int) -> PyTree:
         """Splits the axis of all copies, and brings the seeds to the front."""

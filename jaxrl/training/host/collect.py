@@ -1,7 +1,7 @@
 """The device's side of collecting from Python environments: pure functions, of one seed each.
 
 A step sends its observations up and gets its actions back. All else that the agent needs of it
-stays on the device, in a `Draft`, or follows once per iteration.
+stays on the device, in a `PartialRollout`, or follows once per iteration.
 """
 
 from typing import Any
@@ -16,14 +16,14 @@ from jaxrl.agents.state import AgentState
 from jaxrl.core.counters import Clock, Shared
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, Transition
-from jaxrl.envs.host.episodes import Figures
+from jaxrl.envs.host.episodes import StepScalars
 from jaxrl.ops import replicas
 from jaxrl.ops.statistics import running_returns
 from jaxrl.ops.trees import finite_rows, select, zero_unless
 from jaxrl.training.collect import Collected, CollectorState, episode_sums, step_keys
 
 
-class Draft(struct.PyTreeNode):
+class PartialRollout(struct.PyTreeNode):
     """An iteration so far: its next row, the carry, and `[time, env]` obs, actions and extras."""
 
     row: Shared
@@ -56,17 +56,17 @@ class HostCollector:
         """The shapes of what an iteration collects."""
 
         def collect(agent: Agent[Any], agent_state: AgentState, state: Any) -> Collected:
-            draft = self.blank(agent, agent_state)
-            figures = jnp.zeros(
-                (Figures.rows(self._spec), agent.update_every, self.num_envs), jnp.float32
+            rollout = self.blank(agent, agent_state)
+            scalars = jnp.zeros(
+                (StepScalars.rows(self._spec), agent.update_every, self.num_envs), jnp.float32
             )
-            return self.finish(agent, state, draft, draft.written[0], figures)
+            return self.finish(agent, state, rollout, rollout.written[0], scalars)
 
         shapes: Collected = jax.eval_shape(collect, agent, agent_state, state)
         return shapes
 
-    def blank(self, agent: Agent[Any], agent_state: AgentState) -> Draft:
-        """A draft with nothing in it."""
+    def blank(self, agent: Agent[Any], agent_state: AgentState) -> PartialRollout:
+        """A rollout with nothing in it."""
         obs = self._spec.example_obs(self.num_envs)
         carry = agent.init_carry(self.num_envs, self._spec)
         action, extras, _ = jax.eval_shape(agent.act, agent_state, obs, carry, jax.random.key(0))
@@ -74,7 +74,7 @@ class HostCollector:
             lambda leaf: jnp.zeros((agent.update_every, *leaf.shape), leaf.dtype),
             (obs, action, extras),
         )
-        return Draft(Shared(jnp.zeros((), jnp.int32)), carry, written)
+        return PartialRollout(Shared(jnp.zeros((), jnp.int32)), carry, written)
 
     def act(
         self,
@@ -82,14 +82,14 @@ class HostCollector:
         agent_state: AgentState,
         state: CollectorState,
         key: Key,
-        draft: Draft,
+        rollout: PartialRollout,
         obs: PyTree,
         is_fresh: jax.Array,
-    ) -> tuple[Draft, PyTree]:
-        """Fills the draft's next row, and returns actions in the environment's own space."""
-        time = draft.row.value
+    ) -> tuple[PartialRollout, PyTree]:
+        """Fills the rollout's next row, and returns actions in the environment's own space."""
+        time = rollout.row.value
         fresh = agent.init_carry(self.num_envs, self._spec)
-        carry = select(is_fresh, fresh, draft.carry)
+        carry = select(is_fresh, fresh, rollout.carry)
         step = state.steps.add(time * self._all_envs).as_float()
         act_key = key_for(agent, step_keys(key, time)[0])
         action, extras, carry = agent.act(agent_state, obs, carry, act_key, step=step, explore=True)
@@ -98,39 +98,39 @@ class HostCollector:
             carry = select(finite_rows((obs, action)), carry, fresh)
         written = jax.tree.map(
             lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, time, 0),
-            draft.written,
+            rollout.written,
             (obs, action, extras),
         )
-        draft = Draft(Shared((time + 1) % agent.update_every), carry, written)
-        return draft, safe_env_action(self._spec, action)
+        rollout = PartialRollout(Shared((time + 1) % agent.update_every), carry, written)
+        return rollout, safe_env_action(self._spec, action)
 
     def finish(
         self,
         agent: Agent[Any],
         state: CollectorState,
-        draft: Draft,
+        rollout: PartialRollout,
         next_obs: PyTree,
         packed: jax.Array,
     ) -> Collected:
-        """Joins a full draft, `[time, env]` next observations and `[figure, time, env]` figures."""
-        obs, action, extras = draft.written
-        figures = Figures.unpack(packed, self._spec)
+        """Joins a full rollout, `[time, env]` next observations and `[row, time, env]` scalars."""
+        obs, action, extras = rollout.written
+        scalars = StepScalars.unpack(packed, self._spec)
         terminated, truncated, is_step = (
-            flag > 0 for flag in (figures.terminated, figures.truncated, figures.is_step)
+            flag > 0 for flag in (scalars.terminated, scalars.truncated, scalars.is_step)
         )
-        is_finite = jax.vmap(finite_rows)((obs, action, figures.reward, next_obs))
+        is_finite = jax.vmap(finite_rows)((obs, action, scalars.reward, next_obs))
         valid = is_step & is_finite
         ended = terminated | truncated | ~valid
-        returns = running_returns(figures.reward, ended, agent.gamma, state.running_return)
+        returns = running_returns(scalars.reward, ended, agent.gamma, state.running_return)
         transitions = Transition(
-            obs, action, figures.reward, next_obs, terminated, truncated, valid, extras, returns
+            obs, action, scalars.reward, next_obs, terminated, truncated, valid, extras, returns
         )
         state = CollectorState(
             state.steps.add(len(valid) * self._all_envs), zero_unless(~ended[-1], returns[-1])
         )
-        finished = valid & (figures.is_over > 0)
+        finished = valid & (scalars.is_over > 0)
         dropped = is_step & ~is_finite
-        sums = episode_sums(self._spec, finished, figures.total_reward, figures.length, dropped)
+        sums = episode_sums(self._spec, finished, scalars.total_reward, scalars.length, dropped)
         return state, zero_unless(valid, transitions), sums
 
 

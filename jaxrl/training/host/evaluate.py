@@ -13,15 +13,11 @@ import numpy as np
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
+from jaxrl.core.errors import blaming_the_environment
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import SUCCESS, Key, PyTree
 from jaxrl.core.values import SIZE, read_value
-from jaxrl.envs.host.base import (
-    HostEnv,
-    HostVector,
-    blaming_the_environment,
-    keeping_global_generators,
-)
+from jaxrl.envs.host.base import HostEnv, HostVector, keeping_global_generators
 from jaxrl.envs.host.episodes import HostEpisodes, draw_seeds
 from jaxrl.envs.host.normalizers import OBSERVATIONS
 from jaxrl.training import distributed
@@ -122,8 +118,8 @@ def film_on_host(
                 yield picture, time, total
             if is_last:
                 return
-            _, figures = under_way.step(player(under_way.obs), restarts=count > 1)
-            total = float(figures.total_reward[0].mean())
+            _, scalars = under_way.step(player(under_way.obs), restarts=count > 1)
+            total = float(scalars.total_reward[0].mean())
             is_last = under_way.ended[0] or time + 1 == limit
 
 
@@ -213,15 +209,15 @@ def _play_round(
     has_limit = spec.max_episode_steps is not None
     before: tuple[Any, Any] = np.zeros((len(playing), *spec.reward_shape)), {}
     for time in itertools.count(1):
-        step, figures = under_way.step(player(under_way.obs), playing)
-        after = figures.total_reward, step.reward_sums
+        step, scalars = under_way.step(player(under_way.obs), playing)
+        after = scalars.total_reward, step.reward_sums
         is_cut = not has_limit and time == _STEPS_WITHOUT_A_LIMIT
         for row in np.flatnonzero(playing & (under_way.ended | is_cut)).tolist():
             is_broken = bool(under_way.is_broken[row])
             total_reward, reward_sums = before if is_broken else after
             results[row] = _Episode(
                 total_reward=total_reward[row].tolist(),
-                length=float(figures.length[row]),
+                length=float(scalars.length[row]),
                 success=float(step.info[SUCCESS][row]) if SUCCESS in step.info else np.nan,
                 reward_sums={name: float(x[row]) for name, x in reward_sums.items()},
                 dropped=is_broken,

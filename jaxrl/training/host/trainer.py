@@ -9,16 +9,11 @@ import jax
 import numpy as np
 
 from jaxrl.agents.state import AgentState
-from jaxrl.core.errors import InputError
+from jaxrl.core.errors import InputError, blaming_the_environment
 from jaxrl.core.goals import RelabelRequest, RelabelResult
 from jaxrl.core.types import PyTree
-from jaxrl.envs.host.base import (
-    HostEnv,
-    HostStep,
-    blaming_the_environment,
-    keeping_global_generators,
-)
-from jaxrl.envs.host.episodes import Figures, HostEpisodes, draw_seeds
+from jaxrl.envs.host.base import HostEnv, HostStep, keeping_global_generators
+from jaxrl.envs.host.episodes import HostEpisodes, StepScalars, draw_seeds
 from jaxrl.envs.host.normalizers import Statistics, pooled
 from jaxrl.training import distributed
 from jaxrl.training.evaluate import host_players
@@ -83,7 +78,7 @@ class HostTrainer(Trainer):
                 self._vector.use_statistics([env_statistics[x] for x in owners], frozen=False)
         self._episodes = HostEpisodes(self._vector, np.array(seeds)[owners, self._places].tolist())
         begun: tuple[RunState, PyTree] = self._compiled("begin")(self._population, *split(states))
-        states, self._drafts = begun
+        states, self._rollouts = begun
         return states
 
     def close(self) -> None:
@@ -115,7 +110,7 @@ class HostTrainer(Trainer):
                 relabelled = None
                 if "ask" in self.traced:
                     ask = self._compiled("ask")
-                    packed, proposals, requests = ask(packed, self._drafts, *answers)
+                    packed, proposals, requests = ask(packed, self._rollouts, *answers)
                     relabelled = proposals, self._relabel(requests)
             except BaseException as error:
                 # The other processes are in the middle of this iteration, so nothing is whole.
@@ -123,7 +118,7 @@ class HostTrainer(Trainer):
                     raise
                 failure = error
                 break
-            packed = self._compiled("learn")(packed, self._drafts, *answers, relabelled)
+            packed = self._compiled("learn")(packed, self._rollouts, *answers, relabelled)
             done += 1
         states, diagnostics = self._compiled("leave")(packed, states.agent)
         result = self._fetch_result(diagnostics, done, failure)
@@ -160,21 +155,21 @@ class HostTrainer(Trainer):
         return results
 
     def _step_envs(self, packed: list[jax.Array], log: list[HostStep]) -> tuple[PyTree, Any]:
-        """An iteration's `[time, env]` next observations and `[figure, time, env]` figures."""
+        """An iteration's `[time, env]` next observations and `[row, time, env]` scalars."""
         act = self._compiled("act")
         layout = self.layout
         steps = []
-        figures = []
+        scalars = []
         for _ in range(self.loop.steps_per_iteration // self.loop.num_envs):
             seen = layout.put_own((self._episodes.obs, self._episodes.is_fresh), axis=0)
-            self._drafts, actions = act(packed, self._drafts, *seen)
+            self._rollouts, actions = act(packed, self._rollouts, *seen)
             step, numbers = self._episodes.step(jax.tree.map(layout.fetch_own, actions))
             steps.append(step)
-            figures.append(numbers)
+            scalars.append(numbers)
         # Without the observations, which can be large.
         log.extend(step._replace(obs=None) for step in steps)
         next_obs = jax.tree.map(lambda *parts: np.array(parts), *(step.obs for step in steps))
-        return layout.put_own(next_obs, axis=1), layout.put_own(Figures.pack(figures), axis=2)
+        return layout.put_own(next_obs, axis=1), layout.put_own(StepScalars.pack(scalars), axis=2)
 
 
 def _check_size(env: HostEnv, num_seeds: int, num_envs: int) -> None:

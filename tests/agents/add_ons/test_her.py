@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.envs.goal_task import goal_observations
+from jaxrl.envs.tasks.goal_task import goal_observations
 from tests.probes import KEY, UNIT, flat, small
 
 SPEC = jaxrl.EnvSpec(goal_observations(UNIT, UNIT), UNIT, 10)

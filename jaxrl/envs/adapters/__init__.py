@@ -1,0 +1,1 @@
+"""Other libraries' environments, with a file for each family."""

@@ -1,0 +1,45 @@
+"""The family `brax:`, of Brax's own environments and the goal tasks built on them."""
+
+from typing import Any
+
+from jaxrl.core.protocols import Environment
+from jaxrl.envs.adapters import brax
+from jaxrl.envs.physics.base import PhysicsEnv
+from jaxrl.envs.tasks.brax_goals import GOAL_TASKS, MODEL, BraxTask
+from jaxrl.envs.wrappers import unwrapped
+
+
+def names() -> list[str]:
+    """The names of jaxrl's goal tasks, and those in Brax's registry."""
+    return sorted([*GOAL_TASKS, *brax.names()])
+
+
+def settings(name: str) -> list[str]:
+    """A goal task's own come first."""
+    if name not in GOAL_TASKS:
+        return brax.settings(name)
+    own = [setting for setting in GOAL_TASKS[name].params.names() if setting != MODEL]
+    return [*own, *brax.settings(GOAL_TASKS[name].body)]
+
+
+def make(name: str, given: dict[str, Any]) -> Environment:
+    """Builds either kind from settings that may still be text."""
+    return GOAL_TASKS[name](given) if name in GOAL_TASKS else brax.make(name, given)
+
+
+def has_spring(name: str) -> bool:
+    """Says whether the task is known to run on the spring backend."""
+    return brax.has_spring(GOAL_TASKS[name].body if name in GOAL_TASKS else name)
+
+
+def physics_of(env: Any) -> PhysicsEnv | None:
+    """The Brax or Playground environment inside any other."""
+    inner = unwrapped(env)
+    inner = inner.physics if isinstance(inner, BraxTask) else inner
+    return inner if isinstance(inner, PhysicsEnv) else None
+
+
+def backend_of(env: Any) -> str | None:
+    """The backend of any environment that runs on Brax's physics."""
+    physics = physics_of(env)
+    return physics.backend if isinstance(physics, brax.BraxEnv) else None

@@ -1,0 +1,129 @@
+"""gymnax's environments, without the reset that its `step` pays for every time."""
+
+import dataclasses
+import importlib
+import inspect
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core.errors import InputError, missing_extra
+from jaxrl.core.protocols import Environment
+from jaxrl.core.settings import has_tracer
+from jaxrl.core.spaces import map_space, zeros
+from jaxrl.core.spec import EnvSpec
+from jaxrl.core.types import Key, PyTree, TimeStep
+from jaxrl.core.values import read_value
+from jaxrl.envs.tasks.canvas import figure_pixels, plane_pixels
+from jaxrl.ops.trees import replace_leaves
+
+_LIMIT = "max_steps_in_episode"
+
+
+class GymnaxEnv(Environment):
+    """Adapts what `gymnax.make` returns. The time limit moves from the parameters to the spec."""
+
+    def __init__(self, env: Any, params: Any) -> None:
+        if not hasattr(type(env), "is_truncated"):
+            raise InputError("the gymnax environment must be unwrapped, and of gymnax 1.0 or later")
+        self.gymnax_env, self._params = env, params
+        # The bounds must be concrete, also under a user's `jit`.
+        with jax.ensure_compile_time_eval():
+            spaces = env.observation_space(params), env.action_space(params)
+        self.spec = EnvSpec(*spaces, int(getattr(params, _LIMIT)))
+        # Shapes and loops may depend on the others.
+        fields = vars(params).items()
+        self.params = {name: x for name, x in fields if isinstance(x, float) or has_tracer(x)}
+
+    def reset(self, key: Key, params: PyTree) -> tuple[Any, PyTree]:
+        params = self._params.replace(**params)
+        obs, state = self.gymnax_env.reset_env(key, params)
+        # Some start a field as an integer or a Python float that their step makes something else.
+        action = zeros(self.spec.action_space)
+        stepped = jax.eval_shape(lambda: self.gymnax_env.step_env(key, state, action, params)[1])
+        return jax.tree.map(_like, state, stepped), self._shaped(obs)
+
+    def step(self, state: Any, action: jax.Array, key: Key, params: PyTree) -> tuple[Any, TimeStep]:
+        env = self.gymnax_env
+        params = self._params.replace(**params)
+        obs, after, reward, done, info = env.step_env(key, state, action, params)
+        terminated = _as_flag(done)
+        truncated = jnp.zeros((), bool)
+        # gymnax's own tasks keep the time limit out of `done`, and truncate for nothing else.
+        if not type(env).__module__.startswith("gymnax.") and hasattr(state, "time"):
+            # A `done` that would not also occur at step 0 is caused by the time limit.
+            is_late = _as_flag(after.time >= getattr(params, _LIMIT))
+            _, early, _, done_early, _ = env.step_env(key, _rewound(state), action, params)
+            terminated &= ~is_late | _as_flag(done_early)
+            truncated = _as_flag(env.is_truncated(after, params))
+            truncated &= ~is_late | _as_flag(env.is_truncated(early, params))
+            truncated |= _as_flag(done) & ~terminated
+        info = {name: value for name, value in info.items() if name != "discount"}
+        outcome = TimeStep(self._shaped(obs), jnp.reshape(reward, ()), terminated, truncated, info)
+        return jax.tree.map(_like, after, state), outcome
+
+    def render(self, state: Any, params: PyTree) -> np.ndarray:
+        """Its own figure if it draws one, and otherwise the planes of an observation in colours."""
+        params = self._params.replace(**params)
+        state = jax.tree.map(jnp.asarray, state)
+        if hasattr(self.gymnax_env, "render"):
+            return figure_pixels(self.gymnax_env.render(state, params)[0])
+        if len(getattr(self.spec.observation_space, "shape", ())) != 3:
+            raise InputError(f"gymnax cannot draw {self.gymnax_env.name}")
+        return plane_pixels(np.asarray(self.gymnax_env.get_obs(state)))
+
+    def _shaped(self, obs: PyTree) -> PyTree:
+        return map_space(
+            lambda part, x: jnp.reshape(x, part.shape), self.spec.observation_space, obs
+        )
+
+
+def names() -> list[str]:
+    """The names in gymnax's registry."""
+    return sorted(_gymnax().registered_envs)
+
+
+def settings(name: str) -> list[str]:
+    """The arguments of the environment's class, and its parameters."""
+    return list(_defaults(name))
+
+
+def make(name: str, given: dict[str, Any]) -> GymnaxEnv:
+    """Builds an environment from settings that may still be text."""
+    defaults = _defaults(name)
+    given = {key: read_value(key, value, type(defaults[key])) for key, value in given.items()}
+    fields = vars(_gymnax().make(name)[1])
+    env, params = _gymnax().make(name, **{key: given[key] for key in given if key not in fields})
+    return GymnaxEnv(env, params.replace(**{key: given[key] for key in given if key in fields}))
+
+
+def _defaults(name: str) -> dict[str, Any]:
+    env, params = _gymnax().make(name)
+    arguments = {key: x.default for key, x in inspect.signature(type(env)).parameters.items()}
+    fields = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
+    return {
+        key: value
+        for key, value in (arguments | fields).items()
+        if isinstance(value, bool | int | float) and key != _LIMIT
+    }
+
+
+def _as_flag(value: Any) -> jax.Array:
+    return jnp.asarray(value, bool).reshape(())
+
+
+def _rewound(state: Any) -> Any:
+    return replace_leaves(state, {"time": jnp.zeros_like(state.time)})
+
+
+def _like(value: Any, model: Any) -> jax.Array:
+    return jnp.asarray(value, model.dtype).reshape(model.shape)
+
+
+def _gymnax() -> Any:
+    try:
+        return importlib.import_module("gymnax")
+    except ImportError as error:
+        raise missing_extra("gymnax", "gymnax") from error

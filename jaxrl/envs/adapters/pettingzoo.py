@@ -1,0 +1,117 @@
+"""Takes a PettingZoo parallel environment as a name, a function or an object."""
+
+import contextlib
+import functools
+import importlib.util
+import pkgutil
+import re
+from collections.abc import Callable
+from typing import Any
+
+from jaxrl.core.errors import InputError, missing_extra, refuse_unknown, unknown_name
+from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.host.copies import ParallelEnv
+from jaxrl.envs.host.creators import Arguments, build_first
+from jaxrl.envs.host.options import HostOptions
+from jaxrl.envs.host.parallel import ParallelEnvs
+from jaxrl.envs.user_code import import_module
+
+OPTIONS = ["max_episode_steps", "action_repeat", "workers", "action_mask"]
+_EXAMPLE = "pettingzoo:mpe2.simple_spread_v4"
+_TURN_BASED = "is turn-based, but jaxrl takes parallel environments only"
+
+
+def is_pettingzoo(env: Any) -> bool:
+    """Says whether it has PettingZoo's interface, of either kind."""
+    is_theirs = any(base.__module__.startswith("pettingzoo.") for base in type(env).__mro__)
+    return is_theirs or hasattr(env, "possible_agents")
+
+
+def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> ParallelEnvs:
+    """Adapts the user's object, or else what `make` builds, taking ownership of `first`."""
+    with contextlib.nullcontext() if make is None else contextlib.closing(first):
+        refuse_unknown("setting for an environment object", given, OPTIONS)
+        if hasattr(first, "agent_iter"):
+            raise InputError(f"{first} {_TURN_BASED}, as from parallel_env()")
+        if not hasattr(first, "possible_agents"):
+            raise InputError(f"{first} must list all agents that it may have as possible_agents")
+        build = None if make is None else functools.partial(ParallelEnv, make)
+        return ParallelEnvs(ParallelEnv(lambda: first), build, HostOptions(**given))
+
+
+def names() -> list[str]:
+    """The modules of `mpe2`, and PettingZoo's registry. Any module with a `parallel_env` works."""
+    if (found := importlib.util.find_spec("mpe2")) is None:
+        raise missing_extra("mpe2", "pettingzoo")
+    modules = pkgutil.iter_modules(found.submodule_search_locations)
+    own = [f"mpe2.{module.name}" for module in modules if not module.ispkg and "_v" in module.name]
+    return [*own, *sorted(_pettingzoo().parallel_registry)]
+
+
+def settings(name: str) -> list[str]:
+    """The common settings, and the arguments that the environment names."""
+    return [*dict.fromkeys([*OPTIONS, *_arguments(_creators(name)).named])]
+
+
+def make(name: str, given: dict[str, Any]) -> HostEnv:
+    """Builds a module's `parallel_env`, or an ID of the registry."""
+    creators = _creators(name)
+    taken = _arguments(creators)
+    ours, arguments = taken.split(name, given, OPTIONS)
+    # Or else the environment's own limit would cut a longer one short.
+    if "max_cycles" in taken.named and (limit := HostOptions(**ours).max_episode_steps):
+        arguments.setdefault("max_cycles", limit)
+    build = functools.partial(creators[0], **arguments)
+    env = adapt(build_first(name, lambda: _if_parallel(name, build), arguments), build, ours)
+    if taken.takes_more or "render_mode" in taken.named:
+        drawn = functools.partial(build, render_mode="rgb_array")
+        env.make_to_render = functools.partial(ParallelEnv, drawn)
+    return env
+
+
+def _pettingzoo() -> Any:
+    try:
+        return importlib.import_module("pettingzoo")
+    except ModuleNotFoundError as error:
+        raise missing_extra("PettingZoo", "pettingzoo") from error
+
+
+def _creators(name: str) -> list[Any]:
+    """What builds it, and then what that passes its arguments on to, by convention."""
+    if {"/", "-"} & set(name):
+        return [_registered(name)]
+    package = name.partition(".")[0]
+    if package in ("mpe2", "pettingzoo") and importlib.util.find_spec(package) is None:
+        raise missing_extra(name, "pettingzoo")
+    module = import_module(name, _EXAMPLE)
+    if not hasattr(module, "parallel_env"):
+        fault = _TURN_BASED if hasattr(module, "env") else "has no parallel_env()"
+        raise InputError(f"{name} {fault}")
+    return [module.parallel_env, getattr(module, "raw_env", module.parallel_env)]
+
+
+def _registered(name: str) -> Any:
+    zoo, env_id = _pettingzoo(), re.sub(r"_v(?=\d+$)", "-v", name)
+    if env_id not in zoo.parallel_registry:
+        if env_id in zoo.aec_registry:
+            raise InputError(f"{name} {_TURN_BASED}")
+        raise unknown_name("PettingZoo environment", name, zoo.parallel_registry)
+    registration = zoo.parallel_registry[env_id]
+    if isinstance(registration.entry_point, str):
+        import_module(registration.entry_point.partition(":")[0], _EXAMPLE)
+    return registration.make
+
+
+def _if_parallel(name: str, build: Callable[[], Any]) -> Any:
+    try:
+        return build()
+    except AssertionError as error:
+        if "parallelizable" in str(error):
+            raise InputError(f"{name} {_TURN_BASED}") from error
+        raise
+
+
+def _arguments(creators: list[Any]) -> Arguments:
+    """Those of the first that names any."""
+    each = [*map(Arguments.of, creators)]
+    return next((arguments for arguments in each if arguments.named), each[-1])

@@ -1,0 +1,94 @@
+"""MuJoCo Playground's environments, without the wrappers that cache one initial state."""
+
+import contextlib
+import importlib
+import io
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxrl._platform.patches import patch_playground
+from jaxrl._platform.quiet import quiet_mujoco
+from jaxrl.core.errors import InputError, missing_extra
+from jaxrl.core.types import Key
+from jaxrl.envs.physics.base import PhysicsEnv
+
+# Playground's names for `max_episode_steps` and `action_repeat`.
+EPISODE_LENGTH, ACTION_REPEAT = "episode_length", "action_repeat"
+# The size of Warp's contact buffer, over all worlds.
+NACONMAX = "naconmax"
+
+
+class PlaygroundEnv(PhysicsEnv):
+    """Adapts an unwrapped `MjxEnv`, whose actions lie in [-1, 1].
+
+    An observation that is a dict stays one, so its `privileged_state` reaches the critics alone.
+
+    Attributes:
+        task: Its name in the registry, if it was made by that.
+    """
+
+    task: str | None = None
+
+    def __init__(self, env: Any, kernel: bool | str = True) -> None:
+        import_playground()
+        if _has_training_wrapper(env):
+            raise InputError(
+                "the Playground environment has its training wrappers, which hide episode ends; "
+                "pass what registry.load returns"
+            )
+        self.playground_env = env
+        self._config = vars(env.unwrapped).get("_config", {})
+        self.action_repeat: int = self._config.get(ACTION_REPEAT, 1)
+        super().__init__(env, self._config.get(EPISODE_LENGTH), kernel)
+
+    def model(self) -> tuple[Any, Any, str]:
+        return self.playground_env.mjx_model, self.playground_env.mj_model, "mjx"
+
+    def registered_randomizer(self) -> Callable[..., Any] | None:
+        """That of its task, or else the one that all tasks of its class have."""
+        found = set()
+        for suite in import_playground().locomotion, import_playground().manipulation:
+            for name, creator in suite._envs.items():  # noqa: SLF001 - No public list has them.
+                kind = getattr(creator, "func", creator)
+                is_kin = isinstance(kind, type) and isinstance(self.playground_env.unwrapped, kind)
+                if name == self.task or (self.task is None and is_kin):
+                    # It prints a line for a task that has none.
+                    with contextlib.redirect_stdout(io.StringIO()):
+                        found.add(suite.get_domain_randomizer(name))
+        return found.pop() if len(found) == 1 else None
+
+    def pose(self, state: Any) -> dict[str, Any]:
+        return {name: getattr(state.data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
+
+    def _info(self, state: Any) -> dict[str, Any]:
+        # The manipulation tasks report their reward terms under bare names.
+        terms = self._config.get("reward_config", {}).get("scales", {})
+        metrics = state.metrics.items()
+        return {f"reward/{name}" if name in terms else name: value for name, value in metrics}
+
+    def _own_key(self, key: Key) -> Key:
+        # Playground keeps the key in its state, and a checkpoint takes plain arrays best.
+        return jax.random.key_data(key)
+
+
+def _has_training_wrapper(env: Any) -> bool:
+    wrapper = import_playground().wrapper
+    training = wrapper.BraxAutoResetWrapper, wrapper.BraxDomainRandomizationVmapWrapper
+    while env is not env.unwrapped:
+        if isinstance(env, training) or type(env).__module__ == "brax.envs.wrappers.training":
+            return True
+        env = env.env
+    return False
+
+
+def import_playground() -> Any:
+    """The package `mujoco_playground`, patched for this version of JAX."""
+    try:
+        with quiet_mujoco():
+            playground = importlib.import_module("mujoco_playground")
+    except ImportError as error:
+        raise missing_extra("MuJoCo Playground", "playground") from error
+    patch_playground()
+    return playground

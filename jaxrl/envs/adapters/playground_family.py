@@ -1,0 +1,107 @@
+"""The family `playground:`: its IDs, their configs, and the choice between MJX and Warp."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax.numpy as jnp
+
+from jaxrl._platform.quiet import without_simulators_notices
+from jaxrl.core.errors import InputError
+from jaxrl.core.values import SIZE, read_like, read_value
+from jaxrl.envs.adapters.playground import (
+    ACTION_REPEAT,
+    EPISODE_LENGTH,
+    NACONMAX,
+    PlaygroundEnv,
+    import_playground,
+)
+from jaxrl.envs.adapters.warp import WarpEnv, prepare_warp
+from jaxrl.envs.physics.base import KERNEL, with_model
+
+_IMPL, _SIM_DT = "impl", "sim_dt"
+
+
+def names() -> list[str]:
+    """The names in Playground's suites, since its registry's list lacks users' environments."""
+    playground = import_playground()
+    suites = playground.dm_control_suite, playground.locomotion, playground.manipulation
+    return sorted(name for suite in suites for name in suite.ALL_ENVS)
+
+
+def settings(name: str) -> list[str]:
+    """The entries of the environment's config, nested ones with dots, and ours."""
+    return [*config_entries(import_playground().registry.get_default_config(name)), KERNEL]
+
+
+@without_simulators_notices()
+def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
+    """Builds an environment from settings that may still be text."""
+    registry = import_playground().registry
+    kernel = read_value(KERNEL, given.get(KERNEL, True), bool)
+    overrides = read_overrides(registry.get_default_config(name), given)
+    try:
+        loaded = with_timestep(registry.load(name, config_overrides=overrides), given)
+        env = adapt(loaded, given | {KERNEL: kernel})
+    except InputError:
+        raise
+    except (ValueError, NotImplementedError) as error:
+        raise InputError(f"playground:{name} cannot be built with {given}: {error}") from error
+    env.task = name
+    return env
+
+
+def adapt(env: Any, given: Mapping[str, Any]) -> PlaygroundEnv:
+    """Adapts an `MjxEnv` on either of MJX's implementations."""
+    if getattr(getattr(env, "mjx_model", None), "impl", None) != _warp_impl():
+        return PlaygroundEnv(env, given.get(KERNEL, True))
+    return WarpEnv(env, read_value(NACONMAX, given.get(NACONMAX), int | None, SIZE))
+
+
+def with_timestep(env: Any, given: Mapping[str, Any]) -> Any:
+    """Any environment, with a `sim_dt` that was `given` as the timestep of its MJX model.
+
+    `MjxEnv` counts its substeps by `sim_dt`, but leaves it to each class to tell the model.
+    """
+    if _SIM_DT not in given or not (hasattr(env, "mjx_model") and hasattr(env, _SIM_DT)):
+        return env
+    model = env.mjx_model
+    if math.isclose(model.opt.timestep.item(), env.sim_dt, rel_tol=1e-6):
+        return env
+    timestep = jnp.full_like(model.opt.timestep, env.sim_dt)
+    return with_model(env, model, model.tree_replace({"opt.timestep": timestep}))
+
+
+def config_entries(config: Any) -> dict[str, Any]:
+    """The entries of a `ConfigDict` that are settings, by their dotted names."""
+
+    def flatten(config: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        for key, value in config.items():
+            is_nested = isinstance(value, Mapping)
+            entries |= flatten(value, f"{prefix}{key}.") if is_nested else {prefix + key: value}
+        return entries
+
+    entries = flatten(config.to_dict(), "")
+    ours = (EPISODE_LENGTH, ACTION_REPEAT, "vision")
+    return {key: value for key, value in entries.items() if not key.startswith(ours)}
+
+
+def read_overrides(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `config_overrides` among settings that may still be text."""
+    defaults = config_entries(config)
+    overrides = {
+        key: read_like(key, x, defaults[key]) for key, x in given.items() if key in defaults
+    }
+    if _IMPL in defaults:
+        # Playground's own default, Warp, is quick on an NVIDIA card only.
+        overrides[_IMPL] = read_value(_IMPL, given.get(_IMPL, "jax"), Literal["jax", "warp"])
+        if overrides[_IMPL] == "warp":
+            prepare_warp()
+    return overrides
+
+
+def _warp_impl() -> Any:
+    from mujoco import mjx
+
+    return mjx.Impl.WARP

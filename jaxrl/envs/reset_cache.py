@@ -1,0 +1,161 @@
+"""Initial states that are drawn ahead of their episodes, for a reset that runs a loop.
+
+Such a reset, like CheetahRun's 200 steps of physics, takes as long for one environment as for a
+full block. So an episode that ends without a cached start has a full block of them drawn.
+
+An initial state follows from the run's key, the environment's place and the episode's number, and
+not from when it was drawn. So checkpoints can leave the cache out.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from jaxrl._platform.keys import fused
+from jaxrl.core.types import Key, PyTree
+from jaxrl.envs.vector import Episodes, Starts, VectorEnv, block_size, most_urgent
+from jaxrl.kernels.simulator.program import Program
+from jaxrl.ops.branching import any_in_any_seed
+from jaxrl.ops.packing import Packing
+from jaxrl.ops.trees import is_key, put_rows, take
+
+# So few environments fill no more than the lanes of one vector.
+_FEW_ENVS = 8
+# Far from the high word of the step count, which training folds into the same key.
+_STREAM = 2**31 - 2
+
+
+class CachedStarts(struct.PyTreeNode):
+    """Every leaf starts with the axis `[env]`. All zeros are an empty cache.
+
+    Attributes:
+        keys: The data of each environment's key.
+        params: The parameters that the starts were drawn with, with keys as their data.
+        ready: How many starts are cached, for the episodes that come next.
+        starts: Packed, `[env, depth, ...]`. An episode's slot is its number modulo the depth.
+    """
+
+    keys: jax.Array
+    params: PyTree
+    ready: jax.Array
+    starts: list[jax.Array]
+
+
+class ResetCache:
+    """Fills the `CachedStarts` of a batch of environments, and starts episodes from them."""
+
+    def __init__(self, envs: VectorEnv, params: PyTree) -> None:
+        self._envs = envs
+        # An accelerator's block is large, and fills only if each environment may lack several.
+        self._depth = 2 if jax.default_backend() == "cpu" else 4
+        self._size = min(block_size(envs.num_envs), self._depth * envs.num_envs)
+        keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), envs.num_envs))
+        self._reset, starts = jax.make_jaxpr(envs.draw_starts, return_shape=True)(keys, params)
+        self._like = jax.eval_shape(functools.partial(take, index=0), starts)
+        self._packing = Packing(jax.eval_shape(_as_data, self._like))
+
+    def has_costly_reset(self) -> bool:
+        """Says whether the reset runs a loop."""
+        return _has_loop(self._reset.jaxpr)
+
+    def empty(self, params: PyTree) -> CachedStarts:
+        """An empty cache."""
+        count = self._envs.num_envs
+        packed = jax.eval_shape(lambda start: self._packing.pack(_as_data(start)), self._like)
+        return CachedStarts(
+            keys=jnp.zeros((count, 2), jnp.uint32),
+            params=jax.tree.map(jnp.zeros_like, _as_data(params)),
+            ready=jnp.zeros(count, jnp.int32),
+            starts=[jnp.zeros((count, self._depth, *x.shape), x.dtype) for x in packed],
+        )
+
+    def restart(
+        self,
+        cached: CachedStarts,
+        numbers: jax.Array,
+        episodes: Episodes,
+        ended: jax.Array,
+        params: PyTree,
+        goals: jax.Array | None,
+    ) -> tuple[CachedStarts, Episodes]:
+        """Starts episodes where `ended`. `numbers` has each environment's next episode number."""
+        cached = jax.lax.while_loop(
+            lambda cached: any_in_any_seed(ended & (cached.ready == 0)),
+            lambda cached: self._refill(cached, numbers, ended, params),
+            cached,
+        )
+
+        def starts(rows: jax.Array) -> Starts:
+            packed = take(cached.starts, (rows, numbers[rows] % self._depth))
+            unpacked: Starts = _with_keys(jax.vmap(self._packing.unpack)(packed), self._like)
+            return unpacked
+
+        episodes = self._envs.restart(episodes, ended, starts, params, goals)
+        return cached.replace(ready=cached.ready - ended), episodes
+
+    def _refill(
+        self, cached: CachedStarts, numbers: jax.Array, ended: jax.Array, params: PyTree
+    ) -> CachedStarts:
+        """Draws a block: first the starts that are needed now, then those needed soonest."""
+        ahead = jnp.arange(self._depth)[None]
+        urgency = self._depth - ahead + (ended[:, None] & (ahead == 0))
+        urgency = jnp.where(ahead >= cached.ready[:, None], urgency, 0)
+        chosen, is_missing = most_urgent(urgency.ravel(), self._size)
+        rows, ahead = jnp.divmod(chosen, self._depth)
+        number = numbers[rows] + ahead
+        keys = jax.vmap(jax.random.fold_in)(_as_key(cached.keys[rows]), number)
+        starts = self._envs.draw_starts(keys, take(params, rows))
+        packed = jax.vmap(self._packing.pack)(_as_data(starts))
+        return cached.replace(
+            ready=cached.ready.at[rows].add(is_missing.astype(jnp.int32)),
+            starts=put_rows(cached.starts, (rows, number % self._depth), packed, is_missing),
+        )
+
+
+def initial_cache(envs: VectorEnv, params: PyTree, num_envs: int) -> CachedStarts | None:
+    """An empty cache, or `None` if a run of `num_envs`, over all devices, gains nothing by one."""
+    if num_envs <= _FEW_ENVS:
+        return None
+    cache = ResetCache(envs, params)
+    return cache.empty(params) if cache.has_costly_reset() else None
+
+
+def for_run(cached: CachedStarts, envs: VectorEnv, run_key: Key, params: PyTree) -> CachedStarts:
+    """Keeps only the starts that were drawn from this key and with these parameters."""
+    words = jax.random.bits(jax.random.fold_in(fused(run_key), _STREAM), (2,), jnp.uint32)
+    key = _as_key(words)
+    keys = jax.random.key_data(envs.keys(key, jnp.arange(envs.num_envs)))
+    now = cached.replace(keys=keys, params=_as_data(params))
+    ready = cached.ready
+    pairs = (jax.tree.leaves((each.keys, each.params)) for each in (cached, now))
+    for old, new in zip(*pairs, strict=True):
+        ready = jnp.where((old == new).all(axis=range(1, old.ndim)), ready, 0)
+    return now.replace(ready=ready)
+
+
+def _has_loop(jaxpr: Jaxpr) -> bool:
+    for equation in jaxpr.eqns:
+        inner = list(jaxprs_in_params(equation.params))
+        inner += [x.jaxpr.jaxpr for x in equation.params.values() if isinstance(x, Program)]
+        if equation.primitive.name in ("while", "scan") or any(map(_has_loop, inner)):
+            return True
+    return False
+
+
+def _as_key(data: jax.Array) -> Key:
+    return fused(jax.random.wrap_key_data(data, impl="threefry2x32"))
+
+
+def _as_data(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, tree)
+
+
+def _with_keys(data: PyTree, like: PyTree) -> PyTree:
+    def wrap(leaf: jax.Array, kind: Any) -> jax.Array:
+        return jax.random.wrap_key_data(leaf, dtype=kind.dtype) if is_key(kind) else leaf
+
+    return jax.tree.map(wrap, data, like)
