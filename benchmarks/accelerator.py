@@ -23,7 +23,7 @@ from benchmarks.brax_trainers import EnoughError
 from benchmarks.kept_runs import FIRST_SEED
 from jaxrl._platform.compilation import compiler_options
 from jaxrl.envs.adapters.brax_family import physics_of
-from jaxrl.runs.presets import ACCELERATOR
+from jaxrl.runs.config.presets import ACCELERATOR
 from jaxrl.runs.progress import this_machine
 
 ALGORITHMS = {"td3": jaxrl.TD3, "sac": jaxrl.SAC, "ppo": jaxrl.PPO}

@@ -12,8 +12,8 @@ from unittest import mock
 import jaxrl
 from benchmarks.kept_runs import FIRST_SEED
 from jaxrl.runs import waiting
-from jaxrl.runs.presets import ACCELERATOR, GENERAL
-from jaxrl.runs.stored_config import encode_config
+from jaxrl.runs.config.presets import ACCELERATOR, GENERAL
+from jaxrl.runs.config.stored import encode_config
 from jaxrl.runs.train import configure
 from jaxrl.training.trainer import Trainer
 

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.kept_runs import FIRST_SEED, train_or_resume
 from benchmarks.peers import hardware
 from jaxrl.agents.registry import ADD_ONS, make_agent
-from jaxrl.runs.presets import preset
+from jaxrl.runs.config.presets import preset
 
 EPISODES = 200
 # task: (algorithm, baseline, environment, seeds)

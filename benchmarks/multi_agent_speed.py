@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.kept_runs import train_or_resume
 from benchmarks.peers import hardware
-from jaxrl.runs.presets import preset
+from jaxrl.runs.config.presets import preset
 
 COMPILED, HOST = "Spread-v0", "pettingzoo:mpe2.simple_spread_v4"
 NEVER = 10**9

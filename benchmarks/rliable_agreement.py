@@ -12,7 +12,7 @@ import numpy as np
 
 import jaxrl
 from benchmarks.peers import run_worker
-from jaxrl.runs.comparison import statistics
+from jaxrl.analysis import statistics
 
 THRESHOLDS = np.linspace(0, 1.5, 16)
 

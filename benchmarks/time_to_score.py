@@ -10,7 +10,7 @@ from benchmarks.kept_runs import FIRST_SEED
 from benchmarks.peers import HERE, print_machine, python_for
 from benchmarks.races import RACES
 from benchmarks.stopwatch import timed_rows, train_command
-from jaxrl.runs.presets import all_presets
+from jaxrl.runs.config.presets import all_presets
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + 3)
 # A peer is stopped at so many times our median.

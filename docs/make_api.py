@@ -7,13 +7,13 @@ from pathlib import Path
 import jaxrl
 from jaxrl.agents.ppo import Minibatch
 from jaxrl.agents.pqn import QMinibatch
+from jaxrl.analysis.video.recording import Recording
 from jaxrl.control.assessment import Assessment
 from jaxrl.control.result import PipelineResult
 from jaxrl.control.simulation import Trajectories
 from jaxrl.core.settings import Settings
 from jaxrl.envs.vector import Episodes
-from jaxrl.runs.grid import GridScores
-from jaxrl.runs.views.recording import Recording
+from jaxrl.runs.robustness import GridScores
 from jaxrl.training.loop import RunState
 
 PATH = Path(__file__).with_name("api.md")

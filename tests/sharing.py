@@ -15,8 +15,8 @@ from jaxrl.envs.adapters.brax_family import physics_of
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.user_code import is_own
 from jaxrl.runs import runner
-from jaxrl.runs.digests import digest
-from jaxrl.runs.stored_config import encode_config, has_objects
+from jaxrl.runs.config.stored import encode_config, has_objects
+from jaxrl.studies.digests import digest
 
 # A run's settings that no program depends on.
 _OUTSIDE_PROGRAMS = ("steps", "seed", "log_every", "checkpoint_every", "max_seconds")

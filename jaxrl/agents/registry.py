@@ -99,3 +99,9 @@ def _own_agent(own_id: str) -> Agent[Any]:
 def _split(algorithm: str) -> list[str]:
     parts = [part.strip() for part in algorithm.split("+")]
     return [part if user_code.is_own(part) else part.lower() for part in parts]
+
+
+def run_title(algorithm: str, env_id: str | None) -> str:
+    """A run's title, such as "TD3 on Pendulum-v1"."""
+    agent = type(make_agent(algorithm)).__name__ if is_known(algorithm) else algorithm
+    return f"{agent} on {env_id or 'a custom environment'}"

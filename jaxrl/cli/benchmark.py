@@ -42,9 +42,9 @@ def benchmark(
     An ALGO may also be a config file, such as wide.toml. The same command goes on after a kill,
     skips what is done, and can run in several processes that share the folder.
     """
-    from jaxrl.runs.benchmarks.plan import read_request
-    from jaxrl.runs.benchmarks.start import RESULTS, run_benchmark
     from jaxrl.runs.storage.folder import RunFolder
+    from jaxrl.studies.benchmarks.plan import read_request
+    from jaxrl.studies.benchmarks.start import RESULTS, run_benchmark
 
     settings = flags.pop("settings") | given(flags)
     request = read_request(algorithms or None, envs or None, config, settings)

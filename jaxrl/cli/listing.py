@@ -64,7 +64,7 @@ def _algorithms() -> None:
 
 def _settings(algorithms: list[str], add_ons: Iterable[str] = ()) -> None:
     from jaxrl.agents.registry import make_agent
-    from jaxrl.runs.config import RunSettings
+    from jaxrl.runs.config.settings import RunSettings
 
     _section("Settings of any run, with defaults", _describe(RunSettings()))
     for name in algorithms:
@@ -132,7 +132,7 @@ def _environment(env_id: str) -> None:
 
 
 def _presets(algorithm: str | None = None, env_id: str | None = None, env: Any = None) -> None:
-    from jaxrl.runs.presets import all_presets
+    from jaxrl.runs.config.presets import all_presets
 
     chosen = {
         f"{name} {task}": settings
@@ -147,8 +147,8 @@ def _presets(algorithm: str | None = None, env_id: str | None = None, env: Any =
 def _preset_of(algorithm: str, env_id: str, env: Any) -> dict[str, dict[str, Any]]:
     """What a run on the environment starts from, by the name of the preset."""
     from jaxrl.envs.wrappers import ActionRepeat
-    from jaxrl.runs.general_preset import GeneralPreset, suite_action_repeat
-    from jaxrl.runs.presets import GENERAL, chosen_preset
+    from jaxrl.runs.config.general_preset import GeneralPreset, suite_action_repeat
+    from jaxrl.runs.config.presets import GENERAL, chosen_preset
 
     found = chosen_preset(True, algorithm, env_id, {})
     if not (found and _can_play(algorithm, env.spec)):

@@ -9,7 +9,7 @@ import click
 from jaxrl.cli.options import show
 
 if TYPE_CHECKING:
-    from jaxrl.runs.sweeps.result import Sweep
+    from jaxrl.studies.sweeps.result import Sweep
 
 
 def report_run(summary: dict[str, Any], folder: Path) -> None:
@@ -22,7 +22,7 @@ def report_run(summary: dict[str, Any], folder: Path) -> None:
 
 def report_sweep(sweep: "Sweep", folder: Path) -> None:
     """Fails if no trial has a score, or a seed has diverged in every one."""
-    from jaxrl.runs.sweeps.record import BEST, PICTURE
+    from jaxrl.studies.sweeps.record import BEST, PICTURE
 
     if _is_leader():
         show(*repr(sweep).splitlines())

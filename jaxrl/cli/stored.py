@@ -118,7 +118,7 @@ def _evaluate_grid(
     options: dict[str, Any],
 ) -> None:
     from jaxrl._platform.files import to_json
-    from jaxrl.runs.views.drawing import check_picture
+    from jaxrl.analysis.plots.drawing import check_picture
 
     check_picture(picture)
     if options["env"] is not None:
@@ -198,7 +198,7 @@ def _open(
     from jaxrl.envs.randomization import is_randomization
     from jaxrl.envs.registry import remake_env
     from jaxrl.envs.user_code import make_importable
-    from jaxrl.runs.config import read_env_settings, split_settings
+    from jaxrl.runs.config.settings import read_env_settings, split_settings
 
     for_agent, for_env, for_run = split_settings(settings)
     if others := [*for_agent, *for_run]:

@@ -16,7 +16,7 @@ from jaxrl.cli.reports import report_run, report_sweep
 from jaxrl.core.errors import InputError
 
 if TYPE_CHECKING:
-    from jaxrl.runs.config import Config
+    from jaxrl.runs.config.settings import Config
     from jaxrl.runs.storage.folder import RunFolder
 
 _wave_size_option = click.option(
@@ -95,8 +95,8 @@ def sweep(
     algorithm: str | None, env: str | None, config: str | None, out: str | None, **flags: Any
 ) -> None:
     """Run a hyperparameter sweep of ALGO, with --num-seeds seeds per trial, and rank the trials."""
-    from jaxrl.runs.sweeps.start import plan_sweep, read_search, start_sweep
     from jaxrl.runs.train import free_folder
+    from jaxrl.studies.sweeps.start import plan_sweep, read_search, start_sweep
 
     for table in ("grid", "random"):
         for text in flags.pop(table):
@@ -121,7 +121,7 @@ def resume(folder: str, **flags: Any) -> None:
     """Continue a run or a sweep that was stopped or killed, or extend a finished run."""
     from jaxrl.runs.resume import resume_with
     from jaxrl.runs.storage.folder import RunFolder
-    from jaxrl.runs.sweeps.start import resume_sweep
+    from jaxrl.studies.sweeps.start import resume_sweep
 
     place, settings = RunFolder(folder), _join_and_read(flags)
     _provide_as_before(place, settings)
@@ -145,7 +145,7 @@ def _join_and_read(flags: dict[str, Any]) -> dict[str, Any]:
 def _provide_as_before(place: "RunFolder", settings: dict[str, Any]) -> None:
     """The same devices make a resume exact."""
     from jaxrl._platform.files import read_json
-    from jaxrl.runs.sweeps.record import Record
+    from jaxrl.studies.sweeps.record import Record
 
     if place.sweep.exists():
         record = Record.read(place)

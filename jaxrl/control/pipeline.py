@@ -23,7 +23,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.values import SEED, read_value
 from jaxrl.envs.tasks.plants.built_in import make_plant
 from jaxrl.envs.tasks.plants.plant import Plant
-from jaxrl.runs.signals import StopSignals
+from jaxrl.runs.stop_signals import StopSignals
 
 _EXPERTS = 2
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jaxrl.analysis.plots.figure import Figure
 from jaxrl.control.simulation import Trajectories
 from jaxrl.envs.tasks.plants.plant import Plant
-from jaxrl.runs.views.figure import Figure
 
 _COLUMNS = 4
 _DRAWN_EPISODES = 25

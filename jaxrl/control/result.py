@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from jaxrl._platform.files import check_empty_folder, saving, to_json
+from jaxrl.analysis.plots.figure import Figure, as_png
 from jaxrl.control.assessment import CONDITIONS, Assessment
 from jaxrl.control.portraits import draw_portraits
 from jaxrl.core.errors import InputError
 from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.export.writing import suffix, write_controller
-from jaxrl.runs.stored_config import encode_value
-from jaxrl.runs.views.figure import Figure, as_png
+from jaxrl.runs.config.stored import encode_value
 
 STUDENTS = ("direct student", "robust student")
 _FORMAT_VERSION = 1

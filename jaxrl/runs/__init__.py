@@ -1,1 +1,1 @@
-"""Whole runs: configuration, the driver, progress, folders and pictures."""
+"""One run: training, resuming, and its result."""

@@ -2,7 +2,7 @@
 
 from jaxrl.core.values import or_default
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.runs.config import RunSettings
+from jaxrl.runs.config.settings import RunSettings
 from jaxrl.training import plan
 from jaxrl.training.loop import Loop
 

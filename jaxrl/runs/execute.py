@@ -11,13 +11,13 @@ import numpy as np
 from jaxrl.core.errors import EnvError
 from jaxrl.envs.adapters.brax_family import backend_of
 from jaxrl.ops.trees import take
+from jaxrl.runs.config.presets import ENV_PREFIX
 from jaxrl.runs.logs.display import ProgressDisplay
 from jaxrl.runs.logs.rows import Row
 from jaxrl.runs.output import RunOutput
-from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.run import Run
 from jaxrl.runs.runner import Runner
-from jaxrl.runs.signals import Stop
+from jaxrl.runs.stop_signals import Stop
 from jaxrl.runs.storage import checkpoint
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.training import distributed

@@ -12,12 +12,12 @@ from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.envs.registry import EnvLike
 from jaxrl.envs.user_code import is_own
-from jaxrl.runs.config import Config
+from jaxrl.runs.config.settings import Config
+from jaxrl.runs.config.stored import decode_without_agent
 from jaxrl.runs.logs.rows import read_rows
 from jaxrl.runs.run import Run
 from jaxrl.runs.storage.checkpoint import Checkpoint, read_newest
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.stored_config import decode_without_agent
 
 
 @interruptible

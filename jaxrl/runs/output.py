@@ -10,19 +10,19 @@ import numpy as np
 
 from jaxrl._platform.files import replacing, write_json
 from jaxrl.agents.state import AgentState
+from jaxrl.analysis.experiments import History
+from jaxrl.analysis.plots.curves import draw
+from jaxrl.analysis.plots.goal_map import GoalMap, can_be_mapped
 from jaxrl.core.errors import InputError
 from jaxrl.envs.families import AnyEnv
-from jaxrl.runs.config import Config
+from jaxrl.runs.config.settings import Config
+from jaxrl.runs.config.stored import encode_config
 from jaxrl.runs.logs import wandb
 from jaxrl.runs.logs.rows import Logger, Row, append_rows, as_metrics, write_rows
 from jaxrl.runs.logs.tensorboard import open_tensorboard
 from jaxrl.runs.progress import CALLBACK, Progress
 from jaxrl.runs.run import Run
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.stored_config import encode_config
-from jaxrl.runs.views.curves import draw
-from jaxrl.runs.views.experiments import History
-from jaxrl.runs.views.goal_map import GoalMap, can_be_mapped
 from jaxrl.training import distributed
 
 if TYPE_CHECKING:
@@ -110,7 +110,8 @@ class RunOutput:
 
     @functools.cached_property
     def _goal_map(self) -> GoalMap:
-        return GoalMap(self.config, self.config.eval_env(self.env))
+        config = self.config
+        return GoalMap(config.agent, config.eval_env(self.env), config.run.seeds, config.title)
 
     def finish(self, agents: AgentState, best: AgentState, progress: Progress) -> Run:
         """Writes the summary, and outside a sweep the picture."""

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from jaxrl._platform.files import read_json
+from jaxrl.analysis.experiments import History, stored_seeds
+from jaxrl.analysis.plots.curves import draw
 from jaxrl.core.errors import InputError
 from jaxrl.runs.logs.rows import as_metrics, read_rows
 from jaxrl.runs.run import Run
 from jaxrl.runs.storage.checkpoint import read_newest
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.views.curves import draw
-from jaxrl.runs.views.experiments import History, stored_seeds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxrl.envs.host.normalizers import Statistics
-from jaxrl.runs.config import Config, RunSettings
+from jaxrl.runs.config.settings import Config, RunSettings
 
 _PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "brax", "mujoco", "orbax-checkpoint")
 # A value of `stopped_by`. The others are the names of settings.

@@ -12,19 +12,19 @@ from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.registry import EnvLike
-from jaxrl.runs.config import Config
+from jaxrl.runs.config.presets import ENV_PREFIX
+from jaxrl.runs.config.resolve import resolve_changes
+from jaxrl.runs.config.settings import Config
+from jaxrl.runs.config.stored import encode_config, was_cut_to_32_bits
 from jaxrl.runs.execute import finish_runs, train_runs
 from jaxrl.runs.loading import load
 from jaxrl.runs.logs.rows import read_rows
 from jaxrl.runs.output import Callback, RunOutput
-from jaxrl.runs.presets import ENV_PREFIX
 from jaxrl.runs.progress import CALLBACK
-from jaxrl.runs.resolve import resolve_changes
 from jaxrl.runs.run import Run
 from jaxrl.runs.runner import Runner
 from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint, oldest_first, read_newest, tidy
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.stored_config import encode_config, was_cut_to_32_bits
 from jaxrl.runs.train import single_runner
 from jaxrl.training import distributed, plan
 from jaxrl.training.sharding import still_available

@@ -11,6 +11,11 @@ import numpy as np
 from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.multi.match import Match, MatchState
 from jaxrl.agents.state import AgentState
+from jaxrl.analysis.experiments import History
+from jaxrl.analysis.html import run_page
+from jaxrl.analysis.plots.curves import draw
+from jaxrl.analysis.plots.goal_map import GoalMap
+from jaxrl.analysis.video.recording import Format, Recording, record
 from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import check_compatible
@@ -30,19 +35,14 @@ from jaxrl.envs.randomization import (
 from jaxrl.envs.registry import EnvLike, remake_env
 from jaxrl.envs.user_code import make_importable
 from jaxrl.ops.trees import take
-from jaxrl.runs.config import Config, read_env_settings
-from jaxrl.runs.grid import GridScores, read_grid, score_grid
+from jaxrl.runs.config.settings import Config, read_env_settings
+from jaxrl.runs.config.stored import encode_config
 from jaxrl.runs.logs.rows import Row, as_metrics
 from jaxrl.runs.policy import Policy, check_normalizers, standardizing
 from jaxrl.runs.progress import Progress
+from jaxrl.runs.robustness import GridScores, read_grid, score_grid
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.storage.replay_file import export_replay
-from jaxrl.runs.stored_config import encode_config
-from jaxrl.runs.views.curves import draw
-from jaxrl.runs.views.experiments import History
-from jaxrl.runs.views.goal_map import GoalMap
-from jaxrl.runs.views.html import run_page
-from jaxrl.runs.views.recording import Format, Recording, record
 from jaxrl.training import scores
 from jaxrl.training.evaluate import evaluate_population, evaluation_key, rate_seeds
 from jaxrl.training.footprint import check_bytes_fit, check_episodes_fit, tree_bytes
@@ -271,7 +271,8 @@ class Run:
 
     def plot_goals(self, path: str | Path | None = None) -> "Figure":
         """Draws where in the plane the first seeds succeed, and a curriculum's current goals."""
-        draw_map = GoalMap(self._config, self._choose_env(None))
+        config = self._config
+        draw_map = GoalMap(config.agent, self._choose_env(None), config.run.seeds, config.title)
         return draw_map(self.agent_state, None if self._is_best else self.summary["steps"], path)
 
     def plot(

@@ -24,11 +24,10 @@ from jaxrl.memory.replay import warn_if_frames_overflow
 from jaxrl.ops.trees import replace_rows
 from jaxrl.runs import divergence
 from jaxrl.runs.cadence import Cadence
-from jaxrl.runs.config import Config
+from jaxrl.runs.config.settings import Config
 from jaxrl.runs.logs.rows import Row, make_rows
 from jaxrl.runs.progress import CALLBACK, Progress, this_machine
-from jaxrl.runs.restore import read_states
-from jaxrl.runs.signals import Stop, StopSignals
+from jaxrl.runs.stop_signals import Stop, StopSignals
 from jaxrl.runs.storage.checkpoint import (
     Checkpoint,
     checkpoint_tree,
@@ -36,9 +35,10 @@ from jaxrl.runs.storage.checkpoint import (
     what_is_saved,
 )
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.restore import read_states
 from jaxrl.runs.storage.saver import Saver
+from jaxrl.runs.storage.warm_start import plan_warm_start
 from jaxrl.runs.waiting import Point, Waiting
-from jaxrl.runs.warm_start import plan_warm_start
 from jaxrl.training import distributed, plan
 from jaxrl.training.collect import SUCCESS_RATE
 from jaxrl.training.footprint import check_fits
@@ -394,7 +394,7 @@ class Runner:
     def _import_writers(self) -> None:
         """These take seconds, which would otherwise hold up training or the answer to a signal."""
         if self.folder:
-            for module in ("orbax.checkpoint", "tensorboardX", "jaxrl.runs.views.figure"):
+            for module in ("orbax.checkpoint", "tensorboardX", "jaxrl.analysis.plots.figure"):
                 importlib.import_module(module)
 
     def _is_save_due(self) -> bool:

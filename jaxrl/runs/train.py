@@ -14,18 +14,18 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.values import read_value
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.registry import EnvLike
-from jaxrl.runs.config import Config
-from jaxrl.runs.config_file import read_config_file
+from jaxrl.runs.config.file import read_config_file
+from jaxrl.runs.config.resolve import resolve
+from jaxrl.runs.config.settings import Config
+from jaxrl.runs.config.stored import encode_config, without_objects
 from jaxrl.runs.execute import make_runner, train_runs
 from jaxrl.runs.output import Callback, RunOutput
-from jaxrl.runs.resolve import resolve
 from jaxrl.runs.run import Run
 from jaxrl.runs.runner import Runner
-from jaxrl.runs.signals import StopSignals
+from jaxrl.runs.stop_signals import StopSignals
 from jaxrl.runs.storage.checkpoint import what_is_saved
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.stored_config import encode_config, without_objects
-from jaxrl.runs.warm_start import inherited_settings
+from jaxrl.runs.storage.warm_start import inherited_settings
 from jaxrl.training import distributed
 from jaxrl.training.footprint import check_fits
 from jaxrl.training.loop import Loop

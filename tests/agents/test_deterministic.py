@@ -10,7 +10,7 @@ import pytest
 import jaxrl
 from jaxrl.agents.driving import saturation
 from jaxrl.core.counters import Clock
-from jaxrl.runs.presets import preset
+from jaxrl.runs.config.presets import preset
 from tests.probes import KEY, UNIT, counter, flat, gather, small
 
 SPEC = jaxrl.EnvSpec(UNIT, UNIT, 10)

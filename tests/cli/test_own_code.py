@@ -10,7 +10,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.runs.presets import all_presets
+from jaxrl.runs.config.presets import all_presets
 from jaxrl.runs.train import configure
 from tests import robots
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import jaxrl
 from jaxrl.core.spaces import map_space
 from jaxrl.core.spec import check_compatible
-from jaxrl.runs.stored_config import decode_spec, encode_spec
+from jaxrl.runs.config.stored import decode_spec, encode_spec
 from tests.multi_probes import Relay
 
 UNIT, PAIR = jaxrl.Box(-1, 1, (1,)), jaxrl.Discrete(2)

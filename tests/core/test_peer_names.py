@@ -3,8 +3,8 @@ import pytest
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS, make_agent
 from jaxrl.core import peer_names
-from jaxrl.runs.config import RunSettings
-from jaxrl.runs.resolve import resolve
+from jaxrl.runs.config.resolve import resolve
+from jaxrl.runs.config.settings import RunSettings
 
 
 @pytest.mark.parametrize(

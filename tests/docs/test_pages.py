@@ -5,7 +5,7 @@ import pytest
 
 from docs import make_api
 from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
-from jaxrl.runs.config import RunSettings
+from jaxrl.runs.config.settings import RunSettings
 from jaxrl.runs.train import configure
 from notebooks.execute import ROBOT
 from tests.docs.pages import PAGES, ROOT, blocks

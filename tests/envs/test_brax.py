@@ -13,8 +13,8 @@ import pytest
 import jaxrl
 from jaxrl.envs.adapters import brax as brax_family
 from jaxrl.envs.adapters.brax_family import backend_of
-from jaxrl.runs.config_file import read_config_file
-from jaxrl.runs.resolve import resolve
+from jaxrl.runs.config.file import read_config_file
+from jaxrl.runs.config.resolve import resolve
 from jaxrl.training.loop import Loop
 from tests.probes import KEY, gather, small
 from tests.runs.store import STORED

@@ -15,7 +15,7 @@ from gymnax.environments.classic_control import pendulum
 import jaxrl
 from jaxrl.envs.checked import checked_reset, checked_step
 from jaxrl.envs.host.episodes import HostEpisodes
-from jaxrl.runs.resolve import resolve
+from jaxrl.runs.config.resolve import resolve
 from tests.probes import KEY, Probe, gather, small
 
 AGENT = small("ppo")

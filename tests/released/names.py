@@ -21,7 +21,7 @@ from jaxrl.control.recipe import read_recipe
 from jaxrl.envs.families import env_ids
 from jaxrl.envs.registry import env_settings
 from jaxrl.envs.tasks.plants.built_in import PLANTS
-from jaxrl.runs.config import RunSettings
+from jaxrl.runs.config.settings import RunSettings
 
 PATH = Path(__file__).with_name("names.toml")
 HEADER = "# What has been released. Written by names.py; never edit it to make a test pass."

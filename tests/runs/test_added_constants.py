@@ -8,7 +8,7 @@ import numpy as np
 import jaxrl
 from jaxrl.envs.vector import Episodes
 from jaxrl.ops.trees import host_zeros
-from jaxrl.runs.restore import _with_model_constants
+from jaxrl.runs.storage.restore import _with_model_constants
 from jaxrl.training.collect import CollectorState
 from tests.probes import KEY
 

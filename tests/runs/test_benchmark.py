@@ -18,10 +18,10 @@ import jaxrl
 from jaxrl.cli.main import main
 from jaxrl.envs.families import env_ids
 from jaxrl.envs.suites import SUITES
-from jaxrl.runs.benchmarks import start
-from jaxrl.runs.benchmarks.cell import Cell, folder_name
-from jaxrl.runs.benchmarks.plan import read_request
-from jaxrl.runs.resolve import resolve
+from jaxrl.runs.config.resolve import resolve
+from jaxrl.studies.benchmarks import start
+from jaxrl.studies.benchmarks.cell import Cell, folder_name
+from jaxrl.studies.benchmarks.plan import read_request
 from tests.probes import counter, small
 from tests.runs.store import STORED
 from tests.runs.tools import StopHereError, assert_same_run, contents, stop_at, train

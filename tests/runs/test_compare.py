@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxrl
+from jaxrl.analysis import statistics
 from jaxrl.cli.main import main
-from jaxrl.runs.comparison import formats, statistics
+from jaxrl.studies.comparison import formats
 from jaxrl.training.scores import DROPPED
 
 STORED = Path(__file__).parent / "stored" / "0a4e118"

@@ -10,9 +10,9 @@ import jaxrl
 from jaxrl.envs.adapters.gym import is_registered
 from jaxrl.envs.families import env_ids
 from jaxrl.envs.registry import env_settings
-from jaxrl.runs.presets import all_presets, chosen_preset, preset
-from jaxrl.runs.resolve import resolve
-from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
+from jaxrl.runs.config.presets import all_presets, chosen_preset, preset
+from jaxrl.runs.config.resolve import resolve
+from jaxrl.runs.config.stored import decode_config, decode_spec, encode_config, encode_spec
 from jaxrl.training.loop import Loop
 from tests.probes import SINGLE, task_for
 

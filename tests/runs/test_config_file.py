@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl
-from jaxrl.runs.config_file import read_config_file
-from jaxrl.runs.stored_config import encode_config
+from jaxrl.runs.config.file import read_config_file
+from jaxrl.runs.config.stored import encode_config
 from jaxrl.runs.train import configure
 
 SETTINGS = {
@@ -101,7 +101,7 @@ def test_flags_beat_the_file_which_beats_the_preset(tmp_path):
 def test_a_saved_config_gets_no_preset_and_its_schedule_follows_new_steps(tmp_path, monkeypatch):
     config = load(None, jaxrl.TD3(learning_rate_decay="linear"), "Pendulum-v1")
     (tmp_path / "config.json").write_text(json.dumps(encode_config(config)))
-    monkeypatch.setattr("jaxrl.runs.presets.preset", lambda *_: {"env.gravity": 1})
+    monkeypatch.setattr("jaxrl.runs.config.presets.preset", lambda *_: {"env.gravity": 1})
     assert load(tmp_path) == config
     assert load(tmp_path, steps="1M").agent.schedule_steps == 1_000_000
 

@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.analysis.plots import goal_map
+from jaxrl.analysis.video import recording
 from jaxrl.cli.main import main
 from jaxrl.control import linear, run_pipeline
 from jaxrl.control.result import PipelineResult
 from jaxrl.export import write_controller
-from jaxrl.runs.views import goal_map, recording
 from tests.probes import small
 from tests.runs.tools import contents, train
 

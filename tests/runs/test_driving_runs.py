@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import jaxrl
-from jaxrl.runs.resolve import resolve
+from jaxrl.runs.config.resolve import resolve
 from jaxrl.training.loop import Loop
 from tests.docs.pages import run_python
 from tests.probes import KEY, Flicker, is_finite, small

@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.runs.config import RunSettings
+from jaxrl.runs.config.settings import RunSettings
 from jaxrl.runs.progress import Progress
 from tests.probes import counter, small
 from tests.runs.tools import logged_rows, resume, saved_arrays, train

@@ -9,8 +9,8 @@ import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.runs.presets import all_presets
-from jaxrl.runs.resolve import resolve
+from jaxrl.runs.config.presets import all_presets
+from jaxrl.runs.config.resolve import resolve
 from tests.host_probes import Tagged
 from tests.probes import counter, small
 from tests.runs.tools import contents, resume, train

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxrl.runs import waiting
-from jaxrl.runs.presets import ACCELERATOR, all_presets
+from jaxrl.runs.config.presets import ACCELERATOR, all_presets
 from jaxrl.runs.train import configure
 from jaxrl.training import plan
 from jaxrl.training.loop import Loop

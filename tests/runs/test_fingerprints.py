@@ -17,7 +17,7 @@ import pytest
 from flax import linen
 
 import jaxrl
-from jaxrl.runs.fingerprints import take_fingerprints
+from jaxrl.studies.fingerprints import take_fingerprints
 
 
 class Holder:

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 import jaxrl
 from benchmarks.small_tasks import Stage
 from benchmarks.untuned import mean_return
-from jaxrl.runs.general_preset import suite_action_repeat
-from jaxrl.runs.presets import all_presets
-from jaxrl.runs.stored_config import encode_config
+from jaxrl.runs.config.general_preset import suite_action_repeat
+from jaxrl.runs.config.presets import all_presets
+from jaxrl.runs.config.stored import encode_config
 from jaxrl.runs.train import configure
 from jaxrl.training.loop import Loop
 from tests.probes import UNIT, Probe, counter

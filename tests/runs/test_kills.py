@@ -9,7 +9,7 @@ import time
 import pytest
 
 import jaxrl
-from jaxrl.runs.signals import Stop, StopSignals
+from jaxrl.runs.stop_signals import Stop, StopSignals
 from jaxrl.training.trainer import Trainer
 from tests.probes import small, task_for
 from tests.runs.tools import assert_same_run, resume, saved_steps, train

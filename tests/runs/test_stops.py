@@ -14,9 +14,9 @@ import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.runs.signals import Stop, StopSignals
+from jaxrl.runs.stop_signals import Stop, StopSignals
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.sweeps.record import Record
+from jaxrl.studies.sweeps.record import Record
 from tests import stop_probes
 from tests.probes import small
 from tests.runs.tools import saved_steps, train

@@ -11,13 +11,20 @@ from hypothesis import strategies as st
 
 import jaxrl
 from jaxrl.cli.main import main
+from jaxrl.runs.config.choices import read_choices
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.sweeps.record import Record
-from jaxrl.runs.sweeps.result import Sweep
-from jaxrl.runs.sweeps.search import read_choices, trial_settings
-from jaxrl.runs.sweeps.start import plan_sweep, read_search
-from jaxrl.runs.sweeps.trials import Part, building_once, group_trials, plan_waves, swept_settings
-from jaxrl.runs.sweeps.waves import SweepPlan
+from jaxrl.studies.sweeps.record import Record
+from jaxrl.studies.sweeps.result import Sweep
+from jaxrl.studies.sweeps.search import trial_settings
+from jaxrl.studies.sweeps.start import plan_sweep, read_search
+from jaxrl.studies.sweeps.trials import (
+    Part,
+    building_once,
+    group_trials,
+    plan_waves,
+    swept_settings,
+)
+from jaxrl.studies.sweeps.waves import SweepPlan
 
 
 def plan(settings, config=None):

@@ -17,6 +17,10 @@ from brax.io import mjcf
 from PIL import Image, ImageSequence
 
 import jaxrl
+from jaxrl.analysis.video.film import Film
+from jaxrl.analysis.video.recording import record
+from jaxrl.analysis.video.simulator import draw_episode, make_episode
+from jaxrl.analysis.video.viewer import viewer_page
 from jaxrl.envs.host.rendering import prepare_rendering
 from jaxrl.envs.rendering.camera import HEIGHT, WIDTH, ZOOM
 from jaxrl.envs.rendering.episode import Episode, simulated_model
@@ -24,10 +28,6 @@ from jaxrl.envs.rendering.opengl import Renderer
 from jaxrl.envs.rendering.rasterizer import Rasterizer
 from jaxrl.envs.rendering.scene import Scene
 from jaxrl.envs.wrappers import unwrapped_state
-from jaxrl.runs.views.film import Film
-from jaxrl.runs.views.recording import record
-from jaxrl.runs.views.simulator import draw_episode, make_episode
-from jaxrl.runs.views.viewer import viewer_page
 from tests.probes import small
 from tests.robots import PUCK
 

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import jaxrl
+from jaxrl.analysis.experiments import History
+from jaxrl.analysis.plots.curves import draw
+from jaxrl.analysis.statistics import interquartile_mean, with_interval
 from jaxrl.cli.main import main
 from jaxrl.envs.tasks.canvas import BODY
-from jaxrl.runs.views.curves import draw
-from jaxrl.runs.views.experiments import History, interquartile_mean, with_interval
 from tests.probes import Probe, counter, small
 from tests.runs.tools import train
 
@@ -38,7 +39,7 @@ def command(capsys, *arguments, status=0):
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=30))
 def test_the_interquartile_mean_is_scipys(values):
     expected = scipy.stats.trim_mean(values, 0.25)
-    assert interquartile_mean(np.array(values)) == pytest.approx(expected, abs=1e-6)
+    assert interquartile_mean([np.array(values)]) == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_interval_is_scipys_and_ignores_an_outlier():

@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.table import Column
 
 from jaxrl._platform.streams import expendable
+from jaxrl.analysis.html import as_block, as_picture, escaped
 from jaxrl.core.text import printable
 from jaxrl.runs.logs.rows import Row
 from jaxrl.runs.progress import Progress
-from jaxrl.runs.views.html import as_block, as_picture, escaped
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

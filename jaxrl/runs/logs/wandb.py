@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from jaxrl._platform.files import read_json, write_json
 from jaxrl.core.errors import RunError, missing_extra
-from jaxrl.runs.config import Config
+from jaxrl.runs.config.settings import Config
+from jaxrl.runs.config.stored import encode_config
 from jaxrl.runs.logs.rows import Row, scalars
 from jaxrl.runs.storage.folder import SWEEP_FILE, RunFolder
-from jaxrl.runs.stored_config import encode_config
 
 
 def check_installed() -> None:

@@ -20,7 +20,7 @@ from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
 from jaxrl.ops.trees import host_zeros, is_key, named_leaves, replace_leaves
-from jaxrl.runs.config import Config
+from jaxrl.runs.config.settings import Config
 from jaxrl.runs.progress import Progress
 from jaxrl.runs.storage.arrays import read_store, write_store
 from jaxrl.runs.storage.folder import RunFolder

@@ -16,9 +16,9 @@ from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError, RunError
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import read_path
-from jaxrl.runs.config import Config
+from jaxrl.runs.config.settings import Config
+from jaxrl.runs.config.stored import decode_config, decode_spec, encode_config, encode_spec
 from jaxrl.runs.storage.arrays import is_plain
-from jaxrl.runs.stored_config import decode_config, decode_spec, encode_config, encode_spec
 from jaxrl.training import distributed
 
 FORMAT_VERSION = 1

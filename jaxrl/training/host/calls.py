@@ -29,8 +29,8 @@ class HostCalls:
 
     With a relabelling memory, `ask` comes before `learn`: it draws for all of an iteration's
     updates, so that Python computes their rewards in one call.
-    Within a chunk, the population, the states and the sums travel packed; the rollouts always do. All
-    members share one batch of environments, in which each has `num_envs` copies in a row.
+    Within a chunk, the population, the states and the sums travel packed; the rollouts always do.
+    All members share one batch of environments, in which each has `num_envs` copies in a row.
     """
 
     # These show only once `begin` and `enter` are traced.

@@ -6,8 +6,8 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.registry import algorithm_name, make_agent
-from jaxrl.runs.config import split_settings
-from jaxrl.runs.presets import all_presets, chosen_preset, preset
+from jaxrl.runs.config.presets import all_presets, chosen_preset, preset
+from jaxrl.runs.config.settings import split_settings
 from jaxrl.runs.train import configure
 
 

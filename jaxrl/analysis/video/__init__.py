@@ -1,0 +1,1 @@
+"""Episodes as MP4, GIF or HTML."""

@@ -1,0 +1,188 @@
+"""All that defines a run: its own settings, its agent's and its environment's."""
+
+import dataclasses
+from typing import Any
+
+from jaxrl.agents.base import Agent
+from jaxrl.agents.registry import algorithm_name, run_title
+from jaxrl.core.errors import InputError
+from jaxrl.core.settings import Settings, static
+from jaxrl.core.values import (
+    NON_NEGATIVE,
+    POSITIVE,
+    SEED,
+    SIZE,
+    Range,
+    or_default,
+    read_literal,
+    read_path,
+)
+from jaxrl.envs.families import AnyEnv, full_id
+from jaxrl.envs.randomization import (
+    RANDOMIZE,
+    flat_ranges,
+    is_randomization,
+    is_randomized,
+    nominal,
+)
+from jaxrl.envs.registry import COMMON_SETTINGS, EnvLike, remake_env
+from jaxrl.envs.traits import traits
+from jaxrl.envs.user_code import make_importable
+from jaxrl.runs.config.presets import ENV_PREFIX
+
+
+class RunSettings(Settings):
+    """The settings that belong to a run, whatever its agent."""
+
+    steps: int = static(100_000, "Environment steps per seed, over all environments.", POSITIVE)
+    stop_at_return: float | None = static(
+        None, "Ends the run once every seed has reached this evaluation return."
+    )
+    max_seconds: float | None = static(
+        None, "Ends the run after this wall-clock time, without compilation.", POSITIVE
+    )
+    seed: int = static(0, "The first random seed.", SEED)
+    num_seeds: int = static(1, "Independent runs, with consecutive seeds.", SIZE)
+    num_envs: int = static(1, "Parallel environments per seed.", SIZE)
+    train_episode_steps: int | None = static(
+        None, "Truncates training episodes after this many actions, but not evaluations.", SIZE
+    )
+    devices: int | None = static(
+        None, "Devices to shard the seeds over, or with one seed, for data parallelism.", SIZE
+    )
+    eval_every: int | None = static(
+        None,
+        "Steps between evaluations; 0 evaluates at the end only. Default: up to ten a run.",
+        NON_NEGATIVE,
+    )
+    eval_episodes: int = static(32, "Deterministic episodes per evaluation and seed.", SIZE)
+    eval_batch: int = static(
+        1,
+        "Evaluations that wait for each other, and are then played side by side.",
+        Range(1, 100, "between 1 and 100"),
+    )
+    eval_agents: tuple[str, ...] = static(
+        (), "With several agents, those whose mean is the evaluation's return. Default: all."
+    )
+    eval_randomized: bool = static(
+        False, "Evaluates with the domain randomisation of training, not on the nominal model."
+    )
+    log_every: int | None = static(None, "Steps per logged row. Default: 20 to 100 rows.", SIZE)
+    checkpoint_every: int | None = static(
+        None,
+        "Steps between checkpoints; 0 saves at the end only. Default: about every 30 seconds.",
+        NON_NEGATIVE,
+    )
+    keep_checkpoints: int = static(3, "How many of the newest checkpoints are kept.", SIZE)
+    checkpoint_replay: bool = static(True, "Whether checkpoints hold the replay buffer.")
+    init_from: str | None = static(None, "A run whose networks and normalisers to start from.")
+    replay_from: str | None = static(
+        None, "An `.npz` file of transitions to fill the replay buffer with."
+    )
+    wandb_project: str | None = static(None, "A Weights & Biases project to log to.")
+    import_path: tuple[str, ...] = static(
+        (), "Folders to find `py:` modules in, if Python does not. Default: where they were found."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # So that the saved config means the same from any working directory.
+        for name in ("init_from", "replay_from"):
+            if (path := getattr(self, name)) is not None:
+                object.__setattr__(self, name, str(read_path(path).absolute()))
+
+    @property
+    def seeds(self) -> range:
+        """The seeds, in the order of every `[seed]` axis."""
+        return range(self.seed, self.seed + self.num_seeds)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """All that defines a run.
+
+    `env_id` is `None` where the environment came as an object. `lost_env_settings` names those
+    that were objects, of which a folder holds the names only. `algorithm_id` is set where the
+    algorithm came as `py:module:Name`.
+    """
+
+    agent: Agent[Any]
+    env_id: str | None
+    env_settings: dict[str, Any]
+    run: RunSettings
+    lost_env_settings: tuple[str, ...] = ()
+    algorithm_id: str | None = None
+
+    @property
+    def algorithm(self) -> str:
+        """The agent's name on the command line, or else its class's name."""
+        return self.algorithm_id or algorithm_name(self.agent)
+
+    @property
+    def title(self) -> str:
+        """Names the run in pictures and on the terminal."""
+        return run_title(self.algorithm, self.env_id)
+
+    def make_env(self, own: EnvLike = None, **changes: Any) -> Any:
+        """Builds a stored run's environment, or wraps the user's `own` as it was in training."""
+        # A changed parameter is no longer drawn.
+        ranges = {f"{RANDOMIZE}.{name}" for name in changes}
+        settings = {x: self.env_settings[x] for x in self.env_settings if x not in ranges} | changes
+        named = self.env_id if own is None else own
+        make_importable([named, *settings.values()], self.run.import_path)
+        lost = [name for name in self.lost_env_settings if name not in changes]
+        if own is not None and not isinstance(own, str):
+            # Those of an object were applied by jaxrl; those of an ID may be its arguments.
+            applied = changes if self.env_id else settings
+            again = {name: applied[name] for name in applied.keys() - {*COMMON_SETTINGS, *lost}}
+            return remake_env(own, again, settings)
+        if lost:
+            raise InputError(
+                f"the run's {ENV_PREFIX}{lost[0]} was an object of your own; "
+                "open it in Python, with an environment that has it as env="
+            )
+        if own is None and self.env_id is None:
+            raise InputError("the run used your own environment; open it in Python, with env=")
+        kept = {name: x for name, x in settings.items() if name not in changes}
+        return remake_env(own or self.env_id, settings, kept)
+
+    def eval_env(self, env: AnyEnv, randomized: bool | None = None) -> AnyEnv:
+        """The run's environment as it is evaluated, by default as `eval_randomized` says."""
+        return env if or_default(randomized, self.run.eval_randomized) else nominal(env)
+
+    def is_own_id(self, env: EnvLike) -> bool:
+        """Says whether it is the ID of the run's environment."""
+        if not (isinstance(env, str) and self.env_id):
+            return False
+        return full_id(env) == full_id(self.env_id)
+
+    def settings_missing_in(self, env: AnyEnv) -> list[str]:
+        """Those of the run's ID that an environment object does not show to have."""
+        if self.env_id is None:
+            return []
+        shown = traits(env).settings
+        return [
+            f"{ENV_PREFIX}{name}={value}"
+            for name, value in self.env_settings.items()
+            if not (name in COMMON_SETTINGS or self.lost_env_settings or shown.get(name) == value)
+            and not (is_randomization(name) and is_randomized(env))
+        ]
+
+
+def read_env_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Reads text as what it spells: an environment would take "false" for true."""
+    flat = flat_ranges(settings)
+    return {name: read_literal(x) if isinstance(x, str) else x for name, x in flat.items()}
+
+
+def split_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+    """Sorts flat settings into the agent's, the environment's and the run's."""
+    for_agent, for_env, for_run = {}, {}, {}
+    for name, value in settings.items():
+        if name.startswith(ENV_PREFIX):
+            for_env[name.removeprefix(ENV_PREFIX)] = value
+        elif name in RunSettings.names():
+            for_run[name] = value
+        else:
+            for_agent[name] = value
+    return for_agent, for_env, for_run

@@ -1,0 +1,218 @@
+"""A run's config and its environment's spec as plain JSON. Of code, it holds names only."""
+
+import dataclasses
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+
+from jaxrl.agents.base import Agent
+from jaxrl.agents.registry import algorithm_name, is_known, make_agent
+from jaxrl.core.errors import InputError
+from jaxrl.core.multi_agent import MultiAgentSpec
+from jaxrl.core.settings import Schedule
+from jaxrl.core.spaces import (
+    ArraySpace,
+    Box,
+    Dict,
+    Discrete,
+    MultiBinary,
+    MultiDiscrete,
+    Space,
+    Tuple,
+    array_spaces,
+)
+from jaxrl.core.spec import EnvSpec
+from jaxrl.envs.adapters.brax_family import has_spring
+from jaxrl.envs.user_code import is_own, make_importable
+from jaxrl.networks.calls import name_of
+from jaxrl.runs.config.presets import ENV_PREFIX
+from jaxrl.runs.config.settings import Config, RunSettings, split_settings
+
+# Stands where a setting was an object, such as a Flax module, that JSON cannot hold.
+OBJECT = "python_object"
+_BACKEND = f"{ENV_PREFIX}backend"
+_SPACES: dict[str, type[Space]] = {
+    kind.__name__: kind for kind in (Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple)
+}
+
+
+def encode_config(config: Config) -> dict[str, Any]:
+    """One flat mapping, with the names that `--set` takes."""
+    env_settings = {ENV_PREFIX + name: value for name, value in config.env_settings.items()}
+    settings = config.run.as_dict() | config.agent.as_dict() | env_settings
+    encoded = {name: encode_value(value) for name, value in settings.items()}
+    # The preset is applied already; a rerun must not pick up another.
+    task = {"algorithm": config.algorithm, "env": config.env_id, "preset": False}
+    return task | encoded
+
+
+def with_backend(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored config that names its Brax backend. The first release left out `generalized`."""
+    family, _, name = str(stored.get("env")).partition(":")
+    if family == "brax" and _BACKEND not in stored and has_spring(name):
+        return stored | {_BACKEND: "generalized"}
+    return stored
+
+
+def decode_without_agent(stored: dict[str, Any]) -> Config:
+    """All of a config that needs none of the user's code. Its `agent` is `None`."""
+    _, for_env, for_run = split_settings(with_backend(stored))
+    algorithm_id = stored["algorithm"] if is_own(stored["algorithm"]) else None
+    lost = tuple(name for name, value in for_env.items() if has_objects(value))
+    agent: Any = None
+    return Config(agent, stored["env"], for_env, RunSettings(**for_run), lost, algorithm_id)
+
+
+def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
+    """Rebuilds a config. `agent` supplies the class and the objects that could not be stored."""
+    config = decode_without_agent(stored)
+    for_agent = split_settings(stored)[0]
+    algorithm, algorithm_id = for_agent.pop("algorithm"), config.algorithm_id
+    del for_agent["env"]
+    for_agent.pop("preset", None)
+    objects = [name for name, value in for_agent.items() if isinstance(value, dict)]
+    make_importable([algorithm] if agent is None else [], config.run.import_path)
+    if not (is_known(algorithm) or algorithm_id) and agent is None:
+        raise InputError(f"the run used {algorithm}; open it in Python, with one as agent=")
+    base = make_agent(algorithm) if agent is None else agent
+    if not algorithm_id and algorithm_name(base) != algorithm:
+        raise InputError(f"the run used {algorithm}, but the agent given is {algorithm_name(base)}")
+    # Acting needs no learning rate.
+    unknown = {
+        name: Schedule(None, for_agent[name][OBJECT])
+        for name in objects
+        if name.endswith("learning_rate") and not _has_object(base, name)
+    }
+    base = base.replace(**unknown)
+    if missing := [name for name in objects if not _has_object(base, name)]:
+        raise InputError(
+            f"the run used your own {' and '.join(missing)}; "
+            "open it in Python, with an agent that has them as agent="
+        )
+    for name in objects:
+        if (given := encode_value(getattr(base, name))) != for_agent[name]:
+            warnings.warn(f"the run's {name} was {for_agent[name]}, not {given}", stacklevel=2)
+    plain = {name: value for name, value in for_agent.items() if name not in objects}
+    return dataclasses.replace(config, agent=base.replace(**plain))
+
+
+def without_objects(
+    stored: dict[str, Any], agent: str | Agent[Any], given: dict[str, Any]
+) -> dict[str, Any]:
+    """Drops the stand-ins for objects from a saved config, if the objects are `given` again."""
+    objects = [name for name, value in stored.items() if isinstance(value, dict)]
+    lost = [name for name in objects if name not in given and not _has_object(agent, name)]
+    # The code that such a name imports brings the agent's objects with it.
+    lost = [name for name in lost if name.startswith(ENV_PREFIX) or not is_own(agent)]
+    if lost:
+        raise InputError(
+            f"the config is of a run with your own {' and '.join(lost)}; "
+            "train in Python, with an agent that has them"
+        )
+    return {name: value for name, value in stored.items() if name not in objects}
+
+
+def has_objects(stored_value: Any) -> bool:
+    """Says whether it is, or holds, the stand-in for an object."""
+    is_list = isinstance(stored_value, list)
+    return any(map(has_objects, stored_value)) if is_list else isinstance(stored_value, dict)
+
+
+def _has_object(agent: str | Agent[Any], name: str) -> bool:
+    """A number, such as the default learning rate, cannot take the place of a schedule."""
+    return has_objects(encode_value(getattr(agent, name, None)))
+
+
+def encode_value(value: Any) -> Any:
+    """One setting, as a stored config has it."""
+    if isinstance(value, tuple | list):
+        return [encode_value(item) for item in value]
+    if hasattr(value, "tolist"):
+        return encode_value(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, dict) and OBJECT in value:
+        return value
+    return {OBJECT: name_of(value)}
+
+
+def encode_spec(spec: EnvSpec) -> dict[str, Any]:
+    """Lets a policy open without its environment."""
+    if isinstance(spec, MultiAgentSpec):
+        agents = [{"name": name, **encode_spec(spec.agent_spec(name))} for name in spec.agents]
+        return {"agents": agents, "max_episode_steps": spec.max_episode_steps}
+    return {
+        "observation_space": _encode_space(spec.observation_space),
+        "action_space": _encode_space(spec.action_space),
+        "max_episode_steps": spec.max_episode_steps,
+    }
+
+
+def decode_spec(stored: dict[str, Any]) -> EnvSpec:
+    """The inverse of `encode_spec`."""
+    if "agents" in stored:
+        specs = {agent["name"]: decode_spec(agent) for agent in stored["agents"]}
+        return MultiAgentSpec(
+            {name: spec.observation_space for name, spec in specs.items()},
+            {name: spec.action_space for name, spec in specs.items()},
+            stored["max_episode_steps"],
+        )
+    spaces = (_decode_space(stored[name]) for name in ("observation_space", "action_space"))
+    return EnvSpec(next(spaces), next(spaces), stored["max_episode_steps"])
+
+
+def was_cut_to_32_bits(stored: EnvSpec, spec: EnvSpec) -> bool:
+    """Says whether they differ only in Boxes whose integers the first release cut to 32 bits."""
+    old, new = (array_spaces(each.observation_space) for each in (stored, spec))
+    if old.keys() != new.keys() or stored.action_space != spec.action_space:
+        return False
+
+    def is_alike(before: ArraySpace, now: ArraySpace) -> bool:
+        was_cut = before.dtype in (np.int32, np.uint32) and now.dtype == np.float32
+        return before == now or (
+            was_cut and before.shape == now.shape and np.abs([now.low, now.high]).max() >= 2**31
+        )
+
+    is_same_limit = stored.max_episode_steps == spec.max_episode_steps
+    return is_same_limit and all(is_alike(old[path], new[path]) for path in old)
+
+
+def _encode_space(space: Space) -> dict[str, Any]:
+    """The space's `kind`, and the arguments of that class."""
+
+    def encode(bound: np.ndarray) -> Any:
+        is_uniform = bound.size and np.all(bound == bound.flat[0])
+        compact = bound.flat[0] if is_uniform else bound
+        # JSON has no infinity; NumPy reads it back from text.
+        return (compact if np.isfinite(compact).all() else compact.astype(str)).tolist()
+
+    arguments: dict[str, Any]
+    match space:
+        case Dict():
+            arguments = {"spaces": {name: _encode_space(x) for name, x in space.spaces.items()}}
+        case Tuple():
+            arguments = {"spaces": list(map(_encode_space, space.spaces))}
+        case Discrete():
+            arguments = {"n": space.n, "start": space.start}
+        case MultiDiscrete():
+            arguments = {"nvec": space.nvec.tolist(), "start": encode(space.low)}
+        case MultiBinary():
+            arguments = {"n": space.shape}
+        case _:
+            bounds = {"low": encode(space.low), "high": encode(space.high)}
+            arguments = bounds | {"shape": space.shape, "dtype": space.dtype.name}
+    kind = next(name for name, known in _SPACES.items() if isinstance(space, known))
+    return {"kind": kind, **arguments}
+
+
+def _decode_space(stored: dict[str, Any]) -> Space:
+    arguments = {name: value for name, value in stored.items() if name != "kind"}
+    if isinstance(parts := stored.get("spaces"), dict):
+        arguments["spaces"] = {name: _decode_space(part) for name, part in parts.items()}
+    elif parts is not None:
+        arguments["spaces"] = list(map(_decode_space, parts))
+    return _SPACES[stored["kind"]](**arguments)

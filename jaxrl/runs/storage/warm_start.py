@@ -1,0 +1,125 @@
+"""What a new run takes over at step 0: another run's networks, and a file of transitions."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl._platform.files import read_json
+from jaxrl.agents.base import Agent
+from jaxrl.agents.registry import make_agent, stored_name
+from jaxrl.core.errors import InputError
+from jaxrl.core.spec import check_compatible
+from jaxrl.core.values import read_value
+from jaxrl.envs.host.normalizers import Statistics
+from jaxrl.memory.replay import ReplayState
+from jaxrl.ops.trees import named_leaves, replace_leaves
+from jaxrl.runs.config.settings import Config
+from jaxrl.runs.config.stored import encode_config, encode_value, has_objects
+from jaxrl.runs.policy import check_normalizers
+from jaxrl.runs.storage.checkpoint import AGENT, Checkpoint, read_newest
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.replay_file import read_replay_file
+from jaxrl.training.loop import RunState
+from jaxrl.training.trainer import Trainer
+
+
+def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that `init_from` implies: those of its networks, and acting with them."""
+    source = read_value("init_from", settings.get("init_from"), str | None)
+    if source is None:
+        return {}
+    agent = make_agent(algorithm)
+    stored = _with_defaults(_stored_config(RunFolder(source), stored_name(algorithm)), agent)
+    names = *agent.network_settings, "env.history"
+    inherited = {name: stored[name] for name in names if not has_objects(stored.get(name, {}))}
+    return inherited | ({"random_warmup": False} if "random_warmup" in stored else {})
+
+
+def plan_warm_start(
+    config: Config, trainer: Trainer, first_seed: int
+) -> tuple[Callable[[RunState], RunState], list[Statistics]]:
+    """Reads and checks `init_from` and `replay_from`.
+
+    Returns a function that puts both into fresh run states, which it donates, and the statistics
+    that the environment's wrappers start with.
+    """
+    settings = config.run
+    networks: dict[str, np.ndarray] = {}
+    env_statistics: list[Statistics] = []
+    transitions = None
+    if settings.init_from:
+        places = np.asarray(trainer.population.seed) - first_seed
+        source = RunFolder(settings.init_from)
+        networks, env_statistics = _read_networks(source, config, trainer, places)
+    if settings.replay_from:
+        memory = trainer.shapes.memory
+        if not isinstance(memory, ReplayState):
+            raise InputError(f"{type(config.agent).__name__} has no replay buffer for replay_from")
+        length, num_envs = memory.storage.valid.shape[1:]
+        path = Path(settings.replay_from)
+        transitions = read_replay_file(path, trainer.loop.env.spec, length, num_envs)
+
+    def apply(states: RunState) -> RunState:
+        states = states.replace(agent=replace_leaves(states.agent, trainer.layout.put(networks)))
+        return states if transitions is None else trainer.absorb(states, transitions)
+
+    return apply, env_statistics
+
+
+def _stored_config(source: RunFolder, algorithm: str) -> dict[str, Any]:
+    source.read_manifest()
+    stored = read_json(source.config)
+    if (found := stored.get("algorithm")) != algorithm:
+        raise InputError(f"init_from needs a run of {algorithm}, but {source} is one of {found}")
+    return stored
+
+
+def _with_defaults(stored: dict[str, Any], agent: Agent[Any]) -> dict[str, Any]:
+    """A setting that is newer than the source has its default there."""
+    return {field.name: encode_value(field.default) for field in dataclasses.fields(agent)} | stored
+
+
+def _read_networks(
+    source: RunFolder, config: Config, trainer: Trainer, places: np.ndarray
+) -> tuple[dict[str, np.ndarray], list[Statistics]]:
+    """Arrays by path in the agent's state, and the statistics of the environment's wrappers.
+
+    The source's seeds are dealt out in turn to the `places`.
+    """
+    stored = _with_defaults(_stored_config(source, config.algorithm), config.agent)
+    current = encode_config(config)
+    for name in config.agent.network_settings:
+        if stored.get(name) != current[name]:
+            raise InputError(
+                f"the networks in {source} need {name}={stored.get(name)}, not {current[name]}"
+            )
+    check_compatible(source.read_spec(), trainer.loop.env.spec, f"the networks in {source}")
+    learned = named_leaves(trainer.shapes.agent.learned())
+
+    def read(checkpoint: Checkpoint) -> tuple[dict[str, np.ndarray], list[Statistics]]:
+        wanted = {
+            name: leaf
+            for name, leaf in learned.items()
+            if not checkpoint.predates(f"{AGENT}.{name}")
+        }
+        for name, leaf in wanted.items():
+            found = checkpoint.shapes.get(f"{AGENT}.{name}")
+            if found is None or found[1:] != leaf.shape[1:]:
+                raise InputError(
+                    f"the networks in {source} have no {name} of shape {leaf.shape[1:]}; "
+                    "use the modules that they were trained with"
+                )
+        arrays = checkpoint.read(f"{AGENT}.{name}" for name in wanted)
+        turns = places % len(checkpoint.progress.best_steps)
+        networks = {
+            name: arrays[f"{AGENT}.{name}"][turns].astype(leaf.dtype)
+            for name, leaf in wanted.items()
+        }
+        statistics = checkpoint.progress.env_statistics
+        check_normalizers(statistics, trainer.loop.env, f"the networks in {source}")
+        return networks, [statistics[turn] for turn in turns] if statistics else []
+
+    return read_newest(source, read)

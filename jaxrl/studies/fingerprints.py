@@ -1,0 +1,94 @@
+"""Tells whether a later command has the same objects and code, which a config only names."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from jaxrl.agents.base import Agent
+from jaxrl.core.spec import EnvSpec
+from jaxrl.envs.adapters import gym, pettingzoo
+from jaxrl.envs.host.base import HostEnv, keeping_global_generators
+from jaxrl.envs.user_code import import_object, is_own
+from jaxrl.runs.config.stored import encode_value, has_objects
+from jaxrl.runs.progress import this_machine
+from jaxrl.studies.digests import digest
+
+# By the software that took them, and then by the name of a setting, the digests of objects.
+# Bytecode and libraries' attributes change with versions, so only those of one software compare.
+Fingerprints = dict[str, dict[str, str]]
+
+# Training changes a Python environment. By its digest afterwards, this has its fingerprint before.
+_BEFORE_USE: dict[str, str] = {}
+
+
+def objects_among(agent: Agent[Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The agent's class, and those of its and other settings that are objects or `py:` names."""
+    objects = {
+        name: import_object(value) if is_own(value) else value
+        for name, value in (dict(settings) | agent.as_dict()).items()
+        if is_own(value) or has_objects(encode_value(value))
+    }
+    return objects | {"algorithm": type(agent)}
+
+
+def take_fingerprints(objects: Mapping[str, Any]) -> Fingerprints:
+    """The fingerprints under this software. A Gymnasium or PettingZoo object is reset for it."""
+    return {_software(): {name: _fingerprint(each) for name, each in objects.items()}}
+
+
+def changed_object(stored: Fingerprints, own: Fingerprints) -> str | None:
+    """The name of an object that differs, among those that one software has seen on both sides."""
+    for software in stored.keys() & own.keys():
+        for name in sorted(stored[software].keys() & own[software].keys()):
+            if stored[software][name] != own[software][name]:
+                return name
+    return None
+
+
+@contextlib.contextmanager
+def keeping_fingerprints(objects: list[Any]) -> Iterator[None]:
+    """What happens to these objects within the context does not make them others."""
+    distinct = list({id(each): each for each in objects}.values())
+    before = [_fingerprint(each) for each in distinct]
+    try:
+        yield
+    finally:
+        _BEFORE_USE.update(zip(map(digest, distinct), before, strict=True))
+
+
+def _fingerprint(value: Any) -> str:
+    found = digest(value)
+    env = value.recipe[0] if isinstance(value, HostEnv) else value
+    if found in _BEFORE_USE or not _is_stepped_in_python(env):
+        return _BEFORE_USE.get(found, found)
+    # An unseeded episode differs in each process. So may a reset, as when it reads the clock.
+    first, second = (_digest_after_reset(value, env) for _ in range(2))
+    return _BEFORE_USE.setdefault(second, first if first == second else found)
+
+
+def _digest_after_reset(value: Any, env: Any) -> str:
+    # Training reports a reset that fails.
+    with keeping_global_generators(), contextlib.suppress(Exception):
+        np.random.seed(0)
+        random.seed(0)
+        env.reset(seed=0)
+    return digest(value)
+
+
+def _is_stepped_in_python(value: Any) -> bool:
+    if isinstance(value, type) or isinstance(getattr(value, "spec", None), EnvSpec):
+        return False
+    return gym.is_gymnasium(value) or pettingzoo.is_pettingzoo(value)
+
+
+@functools.cache
+def _software() -> str:
+    """A digest of the versions, and of jaxrl's source, which a checkout has in place of one."""
+    sources = {path.read_bytes() for path in Path(__file__).parents[1].rglob("*.py")}
+    return digest([this_machine(1)["versions"], gymnasium.__version__, sources])
