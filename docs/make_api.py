@@ -9,7 +9,7 @@ from jaxrl.agents.ppo import Minibatch
 from jaxrl.agents.pqn import QMinibatch
 from jaxrl.analysis.video.recording import Recording
 from jaxrl.control.assessment import Assessment
-from jaxrl.control.result import PipelineResult
+from jaxrl.control.pipeline.result import PipelineResult
 from jaxrl.control.simulation import Trajectories
 from jaxrl.core.settings import Settings
 from jaxrl.envs.vector import Episodes

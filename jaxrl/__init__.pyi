@@ -12,10 +12,10 @@ from .agents.base import Agent as Agent
 from .agents.ddpg import DDPG as DDPG
 from .agents.dqn import DQN as DQN
 from .agents.flashsac import FlashSAC as FlashSAC
-from .agents.learner import Learner as Learner
 from .agents.multi.i3q import I3Q as I3Q
 from .agents.multi.maddpg import MADDPG as MADDPG
 from .agents.off_policy import OffPolicyAgent as OffPolicyAgent
+from .agents.parts.learner import Learner as Learner
 from .agents.ppo import PPO as PPO
 from .agents.pqn import PQN as PQN
 from .agents.sac import SAC as SAC

@@ -51,7 +51,7 @@ def wheel(repository):
 def test_the_wheel_has_its_types_presets_and_licence(wheel):
     files = zipfile.ZipFile(wheel)
     (about,) = {name.partition("/")[0] for name in files.namelist()} - {"jaxrl"}
-    data = "py.typed", "__init__.pyi", "runs/config/presets.toml", "control/recipes.toml"
+    data = "py.typed", "__init__.pyi", "runs/config/presets.toml", "control/pipeline/recipes.toml"
     assert {f"jaxrl/{name}" for name in data} <= set(files.namelist())
     assert b"License-Expression: Apache-2.0" in files.read(f"{about}/METADATA")
     assert b"Version 2.0, January 2004" in files.read(f"{about}/licenses/LICENSE")

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl import losses
-from jaxrl.agents.distributional import (
+from jaxrl.agents.off_policy import OffPolicyAgent, OffPolicyState
+from jaxrl.agents.parts.distributional import (
     DistributionalSettings,
     Reduction,
     atoms,
     categorical_loss,
     categorical_target,
 )
-from jaxrl.agents.driving import DrivingCriticSettings, check_dimensions, with_action_layers
-from jaxrl.agents.learner import Learner
-from jaxrl.agents.off_policy import OffPolicyAgent, OffPolicyState
+from jaxrl.agents.parts.driving import DrivingCriticSettings, check_dimensions, with_action_layers
+from jaxrl.agents.parts.learner import Learner
 from jaxrl.core.counters import Clock
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxrl._platform.keys import key_for
 from jaxrl._platform.precision import Precision
-from jaxrl.agents.learner import ADAM_EPS_ROOT, Learner, OptimizerFactory, clip_gradients
-from jaxrl.agents.normalizer import Normalizer
+from jaxrl.agents.parts.learner import ADAM_EPS_ROOT, Learner, OptimizerFactory, clip_gradients
+from jaxrl.agents.parts.normalizer import Normalizer
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Schedule, Settings, static, traced

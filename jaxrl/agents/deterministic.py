@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl.agents.actor_critic import ActorCriticAgent, ActorCriticState
-from jaxrl.agents.driving import DrivingActorSettings, cosine, saturation
-from jaxrl.agents.exploration import ActionNoise, add_noise, initial_held_noise, initial_noise
+from jaxrl.agents.parts.driving import DrivingActorSettings, cosine, saturation
+from jaxrl.agents.parts.exploration import ActionNoise, add_noise, initial_held_noise, initial_noise
 from jaxrl.core.errors import InputError
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from jaxrl import losses
 from jaxrl.agents.base import Rate
-from jaxrl.agents.exploration import EpsilonSchedule, LastUpdate, epsilon_at, explore_choices
 from jaxrl.agents.off_policy import OffPolicyAgent, OffPolicyState
-from jaxrl.agents.q_network import check_no_actor, init_q_network, q_network
+from jaxrl.agents.parts.exploration import EpsilonSchedule, LastUpdate, epsilon_at, explore_choices
+from jaxrl.agents.parts.q_network import check_no_actor, init_q_network, q_network
 from jaxrl.core.counters import Clock
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl import losses
-from jaxrl.agents.distributional import atoms, categorical_loss, categorical_target
-from jaxrl.agents.learner import Learner
-from jaxrl.agents.normalizer import ReturnScale
+from jaxrl.agents.parts.distributional import atoms, categorical_loss, categorical_target
+from jaxrl.agents.parts.learner import Learner
+from jaxrl.agents.parts.normalizer import ReturnScale
 from jaxrl.agents.sac import SAC, SACState, State, no_actor_metrics
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError

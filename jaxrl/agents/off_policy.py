@@ -4,7 +4,7 @@ import chex
 import jax
 
 from jaxrl.agents.base import Agent, State
-from jaxrl.agents.learner import Learner
+from jaxrl.agents.parts.learner import Learner
 from jaxrl.agents.state import AgentState
 from jaxrl.core.counters import Clock
 from jaxrl.core.errors import InputError

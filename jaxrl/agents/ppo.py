@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 
 from jaxrl import losses
 from jaxrl.agents.base import Agent
-from jaxrl.agents.learner import Learner
 from jaxrl.agents.on_policy import (
     dropout_keys,
     has_ended,
@@ -19,7 +18,8 @@ from jaxrl.agents.on_policy import (
     rollout_gae,
     without_padding,
 )
-from jaxrl.agents.ppo_networks import PolicyAndValueAgent
+from jaxrl.agents.parts.learner import Learner
+from jaxrl.agents.parts.ppo_networks import PolicyAndValueAgent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Schedule, static, traced

@@ -9,8 +9,6 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Rate
-from jaxrl.agents.exploration import EpsilonSchedule, LastUpdate, epsilon_at, explore_choices
-from jaxrl.agents.learner import Learner, radam
 from jaxrl.agents.on_policy import (
     OnPolicyAgent,
     dropout_keys,
@@ -18,7 +16,9 @@ from jaxrl.agents.on_policy import (
     rollout_gae,
     without_padding,
 )
-from jaxrl.agents.q_network import check_no_actor, init_q_network, q_network
+from jaxrl.agents.parts.exploration import EpsilonSchedule, LastUpdate, epsilon_at, explore_choices
+from jaxrl.agents.parts.learner import Learner, radam
+from jaxrl.agents.parts.q_network import check_no_actor, init_q_network, q_network
 from jaxrl.agents.state import AgentState
 from jaxrl.core.settings import traced
 from jaxrl.core.spec import EnvSpec

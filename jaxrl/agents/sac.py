@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxrl import losses
 from jaxrl.agents.actor_critic import ActorCriticAgent, ActorCriticState
-from jaxrl.agents.exploration import held_noise, initial_held_noise
-from jaxrl.agents.learner import Learner
+from jaxrl.agents.parts.exploration import held_noise, initial_held_noise
+from jaxrl.agents.parts.learner import Learner
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec

@@ -5,8 +5,8 @@ from typing import Any, Self
 import jax
 from flax import struct
 
-from jaxrl.agents.learner import Learner
-from jaxrl.agents.normalizer import Normalizer
+from jaxrl.agents.parts.learner import Learner
+from jaxrl.agents.parts.normalizer import Normalizer
 from jaxrl.core.counters import Lockstep
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree

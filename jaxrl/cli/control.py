@@ -47,7 +47,7 @@ def control(
     settings: dict[str, Any],
 ) -> None:
     """Switch, mix and distil experts for vanderpol, poly3d, poly3d-reduced or cartpole."""
-    from jaxrl.control.recipe import split_parts
+    from jaxrl.control.pipeline.recipe import split_parts
     from jaxrl.runs.stop_signals import ignoring_hangups
 
     split_parts(settings)  # Early, since a name could clash with an argument of the pipeline.

@@ -6,7 +6,7 @@ from .controllers import lqr as lqr
 from .controllers import polynomial as polynomial
 from .distillation import distill as distill
 from .falsification import falsify as falsify
-from .pipeline import run_pipeline as run_pipeline
+from .pipeline.start import run_pipeline as run_pipeline
 from .plants import Plant as Plant
 from .plants import Reward as Reward
 from .plants import make_plant as make_plant

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent, Rate
-from jaxrl.agents.learner import Learner
+from jaxrl.agents.parts.learner import Learner
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from jaxrl.agents.normalizer import OBS_CLIP, Normalizer
+from jaxrl.agents.parts.normalizer import OBS_CLIP, Normalizer
 from jaxrl.core.errors import InputError
 from jaxrl.core.spaces import ArraySpace, Box, array_spaces, zeros
 from jaxrl.export.dense import DenseController

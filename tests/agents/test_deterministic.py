@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.agents.driving import saturation
+from jaxrl.agents.parts.driving import saturation
 from jaxrl.core.counters import Clock
 from jaxrl.runs.config.presets import preset
 from tests.probes import KEY, UNIT, counter, flat, gather, small

@@ -10,8 +10,8 @@ import scipy.special
 import scipy.stats
 
 import jaxrl
-from jaxrl.agents.exploration import held_noise, initial_held_noise
-from jaxrl.agents.normalizer import ReturnScale
+from jaxrl.agents.parts.exploration import held_noise, initial_held_noise
+from jaxrl.agents.parts.normalizer import ReturnScale
 from jaxrl.networks.flags import TRAINING
 from jaxrl.networks.modes import COLLECTIONS, in_mode, weights
 from jaxrl.networks.residual import project

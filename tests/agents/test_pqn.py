@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl.agents.learner import radam
+from jaxrl.agents.parts.learner import radam
 from jaxrl.ops.trees import named_leaves
 from tests.agents.test_ppo import column
 from tests.probes import KEY, UNIT, small

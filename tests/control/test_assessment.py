@@ -14,7 +14,7 @@ from jaxrl.control import (
     lqr,
     simulate,
 )
-from jaxrl.control.experts import paper_experts
+from jaxrl.control.pipeline.experts import paper_experts
 from jaxrl.core.errors import InputError
 from tests.export.policies import random_policy
 

@@ -6,10 +6,11 @@ import onnxruntime
 import pytest
 
 from jaxrl.cli.main import main
-from jaxrl.control import Plant, linear, make_plant, run_pipeline, student_pair
-from jaxrl.control.experts import train_experts
-from jaxrl.control.recipe import read_recipe
-from jaxrl.control.stage import Candidate, safest
+from jaxrl.control import Plant, linear, make_plant, run_pipeline
+from jaxrl.control.pipeline import student_pair
+from jaxrl.control.pipeline.experts import train_experts
+from jaxrl.control.pipeline.recipe import read_recipe
+from jaxrl.control.pipeline.stage import Candidate, safest
 from jaxrl.envs.tasks.plants.built_in import PLANTS
 from jaxrl.export import read_controller, write_controller
 from tests.export.plain_reader import evaluate_file

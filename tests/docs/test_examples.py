@@ -15,7 +15,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.control import pipeline
+from jaxrl.control.pipeline import start
 from notebooks.execute import ROBOT
 from tests.docs.pages import PAGES, as_arguments, blocks, commands, run_blocks
 from tests.docs.releases import released, with_released_commands, with_released_programs
@@ -87,8 +87,8 @@ def shortened(name, *arguments):
 
 
 # The pipeline has no settings for these sizes.
-@mock.patch.object(pipeline, "assess", functools.partial(pipeline.assess, episodes=20))
-@mock.patch.object(pipeline, "falsify", functools.partial(pipeline.falsify, climbers=10))
+@mock.patch.object(start, "assess", functools.partial(start.assess, episodes=20))
+@mock.patch.object(start, "falsify", functools.partial(start.falsify, climbers=10))
 @pytest.mark.parametrize("page", COMMANDS)
 def test_the_commands_run(page):
     Path("my_module.py").write_text(MY_MODULE)

@@ -17,7 +17,7 @@ from docs import make_api
 from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
 from jaxrl.cli.commands import command
 from jaxrl.control import distillation
-from jaxrl.control.recipe import read_recipe
+from jaxrl.control.pipeline.recipe import read_recipe
 from jaxrl.envs.families import env_ids
 from jaxrl.envs.registry import env_settings
 from jaxrl.envs.tasks.plants.built_in import PLANTS

@@ -16,7 +16,7 @@ from jaxrl.analysis.plots import goal_map
 from jaxrl.analysis.video import recording
 from jaxrl.cli.main import main
 from jaxrl.control import linear, run_pipeline
-from jaxrl.control.result import PipelineResult
+from jaxrl.control.pipeline.result import PipelineResult
 from jaxrl.export import write_controller
 from tests.probes import small
 from tests.runs.tools import contents, train
@@ -143,7 +143,7 @@ def test_a_map_of_goals_refuses_before_it_plays(monkeypatch):
 def test_the_control_pipeline_refuses_a_url_before_it_trains(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "jaxrl.control.pipeline.train_experts", lambda *_: pytest.fail("it trained")
+        "jaxrl.control.pipeline.start.train_experts", lambda *_: pytest.fail("it trained")
     )
     with pytest.raises(jaxrl.InputError, match="is a URL"):
         run_pipeline("vanderpol", out="gs://bucket/control")

@@ -53,7 +53,7 @@ def test_a_command_refuses_before_it_trains(arguments, setting, tmp_path, capsys
         pytest.fail("it has begun")
 
     monkeypatch.setattr(Trainer, "compile", too_late)
-    monkeypatch.setattr("jaxrl.control.pipeline.train_experts", too_late)
+    monkeypatch.setattr("jaxrl.control.pipeline.start.train_experts", too_late)
     assert main([*arguments.split(), "--out", str(tmp_path / "out")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert setting in line.partition("; ")[2]

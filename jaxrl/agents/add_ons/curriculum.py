@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxrl.agents.learner import Learner
+from jaxrl.agents.parts.learner import Learner
 from jaxrl.core.counters import Lockstep
 from jaxrl.core.spaces import Box
 from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, Key, Transition

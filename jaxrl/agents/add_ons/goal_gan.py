@@ -20,7 +20,7 @@ from jaxrl.agents.add_ons.curriculum import (
 )
 from jaxrl.agents.add_ons.goal_sources import GoalSource, uniform_goals
 from jaxrl.agents.base import AnyAgent
-from jaxrl.agents.learner import Learner
+from jaxrl.agents.parts.learner import Learner
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.goals import bounded_goal_space

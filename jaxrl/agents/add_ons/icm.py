@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxrl._platform.keys import shuffled_indices
 from jaxrl.agents.add_ons.base import AddOn
 from jaxrl.agents.base import AnyAgent
-from jaxrl.agents.learner import Learner
+from jaxrl.agents.parts.learner import Learner
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced

@@ -12,9 +12,9 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent, Rate
-from jaxrl.agents.exploration import DiscreteExploration, explore_choices
-from jaxrl.agents.learner import Learner
 from jaxrl.agents.multi.base import MultiAgent, MultiAgentState, mean_where
+from jaxrl.agents.parts.exploration import DiscreteExploration, explore_choices
+from jaxrl.agents.parts.learner import Learner
 from jaxrl.core.counters import Clock
 from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import (

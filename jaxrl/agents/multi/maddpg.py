@@ -11,12 +11,12 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent, Loss, Rate
-from jaxrl.agents.exploration import ActionNoise, add_noise, initial_noise
-from jaxrl.agents.learner import Learner
 from jaxrl.agents.multi.actions import Actions
 from jaxrl.agents.multi.base import MultiAgent, MultiAgentState, mean_where
 from jaxrl.agents.multi.networks import TeamNetworks, encode
 from jaxrl.agents.multi.teams import Team, by_group, form_teams, map_rows
+from jaxrl.agents.parts.exploration import ActionNoise, add_noise, initial_noise
+from jaxrl.agents.parts.learner import Learner
 from jaxrl.core.counters import Clock
 from jaxrl.core.multi_agent import ACTING, GONE, STATUS, MultiAgentSpec
 from jaxrl.core.settings import static, traced

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl.agents.normalizer import Normalizer
+from jaxrl.agents.parts.normalizer import Normalizer
 from jaxrl.core.multi_agent import ACTING, GONE, GROUPS, STATUS, MultiAgentSpec
 from jaxrl.core.types import Batch, PyTree, Transition
 from jaxrl.ops.statistics import EPSILON

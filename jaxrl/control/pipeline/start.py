@@ -14,11 +14,11 @@ from jaxrl._platform.streams import expendable
 from jaxrl.control.assessment import assess
 from jaxrl.control.combining import Mixing, Switching
 from jaxrl.control.controllers import lqr
-from jaxrl.control.experts import paper_experts, train_experts
 from jaxrl.control.falsification import falsify
-from jaxrl.control.recipe import read_recipe
-from jaxrl.control.result import STUDENTS, PipelineResult
-from jaxrl.control.stage import safest
+from jaxrl.control.pipeline.experts import paper_experts, train_experts
+from jaxrl.control.pipeline.recipe import read_recipe
+from jaxrl.control.pipeline.result import STUDENTS, PipelineResult
+from jaxrl.control.pipeline.stage import safest
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import SEED, read_value
 from jaxrl.envs.tasks.plants.built_in import make_plant

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 
 from jaxrl.control.controllers import Controller, as_controller, polynomial
-from jaxrl.control.stage import Candidate, Stage
+from jaxrl.control.pipeline.stage import Candidate, Stage
 from jaxrl.core.types import Key
 from jaxrl.runs.policy import Policy
 

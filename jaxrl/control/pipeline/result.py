@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl._platform.files import check_empty_folder, saving, to_json
 from jaxrl.analysis.plots.figure import Figure, as_png
 from jaxrl.control.assessment import CONDITIONS, Assessment
-from jaxrl.control.portraits import draw_portraits
+from jaxrl.control.pipeline.portraits import draw_portraits
 from jaxrl.core.errors import InputError
 from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.export.writing import suffix, write_controller

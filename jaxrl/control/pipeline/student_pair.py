@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl.control.assessment import assess
 from jaxrl.control.controllers import Controller
 from jaxrl.control.distillation import fit, watch
-from jaxrl.control.stage import VALIDATION_SEED
+from jaxrl.control.pipeline.stage import VALIDATION_SEED
 from jaxrl.control.student import Student
 from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.runs.policy import Policy

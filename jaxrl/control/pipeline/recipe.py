@@ -9,9 +9,9 @@ from jaxrl.agents.registry import make_agent
 from jaxrl.control.assessment import CONDITIONS
 from jaxrl.control.combining import Mixing, Switching
 from jaxrl.control.distillation import make_student
+from jaxrl.control.pipeline.stage import Stage
+from jaxrl.control.pipeline.student_pair import Students
 from jaxrl.control.simulation import check_paths_fit
-from jaxrl.control.stage import Stage
-from jaxrl.control.student_pair import Students
 from jaxrl.core.errors import InputError, refuse_unknown
 from jaxrl.core.values import FRACTION, POSITIVE, SIZE, read_value
 from jaxrl.envs.tasks.plants.plant import Plant, Reward

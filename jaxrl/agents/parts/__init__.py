@@ -1,0 +1,1 @@
+"""What the agents are made of: learners, normalisers, networks and exploration."""

@@ -1,0 +1,1 @@
+"""The pipeline of `jaxrl control`, from experts to students."""
