@@ -9,10 +9,10 @@ WORKERS ?= auto
 PYTEST := -m pytest -q -n $(WORKERS) --maxprocesses 4 --dist worksteal
 # Training, saving, resuming, Brax, Gymnasium and the command.
 ON_LOWEST := \
-	tests/runs/test_stored_formats.py::test_a_stored_run_opens_acts_and_goes_on \
-	tests/runs/test_resume_on_brax.py \
-	tests/runs/test_host_runs.py::test_a_resume_starts_fresh_episodes_and_joins_none \
-	tests/envs/test_adapters.py::test_ends_actions_and_evaluation \
+	tests/runs/storage/test_stored_formats.py::test_a_stored_run_opens_acts_and_goes_on \
+	tests/runs/storage/test_resume_on_brax.py \
+	tests/runs/host/test_runs.py::test_a_resume_starts_fresh_episodes_and_joins_none \
+	tests/envs/adapters/test_adapters.py::test_ends_actions_and_evaluation \
 	tests/cli/test_command.py::test_bad_input_gets_one_line_before_anything_compiles \
 	tests/cli/test_command.py::test_a_run_reports_exports_and_is_never_overwritten
 # What reads JAX's traces or internals, the agents and the loop, and saving, resuming and the command.
@@ -22,10 +22,10 @@ ON_NEWEST := \
 	--deselect tests/agents/add_ons/test_joining.py::test_every_preset_is_valid \
 	$(addprefix tests/,export kernels networks platform training) \
 	$(addprefix tests/agents/,test_contract.py test_deterministic.py test_ppo.py add_ons/test_joining.py) \
-	tests/envs/test_model_fields.py \
+	tests/envs/physics/test_model_fields.py \
 	tests/memory/test_replay.py \
-	tests/runs/test_stored_formats.py::test_a_stored_run_opens_acts_and_goes_on \
-	tests/runs/test_videos.py \
+	tests/runs/storage/test_stored_formats.py::test_a_stored_run_opens_acts_and_goes_on \
+	tests/analysis/test_videos.py \
 	tests/cli/test_command.py
 
 .PHONY: demo test test-slow test-newest test-lowest test-warp test-all matrix lint notebooks api benchmark
@@ -61,7 +61,7 @@ test-warp: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-warp
 	grep -v '^warp-lang==' constraints.txt | $(BIN)/uv pip install --quiet --python .venv-warp \
 		--constraint - --editable '.[warp]' hypothesis pytest tensorboard
-	.venv-warp/bin/python -m pytest -q tests/envs/test_warp.py
+	.venv-warp/bin/python -m pytest -q tests/envs/adapters/test_warp.py
 
 test-all: $(INSTALLED) test-warp
 	$(BIN)/python $(PYTEST) -m "not warp"

@@ -29,7 +29,7 @@ COMMANDS = with_released_commands(
     {page: commands(page) for page in PAGES if commands(page)},
     {page: as_arguments(lines) for page, lines in released("commands").items()},
 )
-# By tests/runs/test_driving_runs.py and test_blocks.py, which also check what they give.
+# By tests/runs/tasks/test_driving.py and test_blocks.py, which also check what they give.
 RUN_ELSEWHERE = ["docs/driving.md", "docs/blocks.md"]
 # The runs that a page takes for granted, on tasks that compile quickly.
 EARLIER = {

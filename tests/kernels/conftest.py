@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from jaxrl.kernels.simulator import cpu
-from tests.kernels.test_fuse import forget
+from tests.kernels.simulator.test_fuse import forget
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from jaxrl.kernels import native
 from jaxrl.kernels.dense import layers as dense
 from jaxrl.kernels.dense import matmuls
 from jaxrl.kernels.dense.layers import apply_layers
-from tests.kernels.test_rules import primitives
+from tests.kernels.simulator.test_rules import primitives
 from tests.probes import KEY, Flicker, small
 from tests.runs.tools import resume, train
 

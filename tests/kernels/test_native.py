@@ -16,8 +16,8 @@ from jaxrl.kernels.dense import layers as dense
 from jaxrl.kernels.dense import matmuls
 from jaxrl.kernels.simulator import cpu
 from jaxrl.kernels.simulator.program import Program
+from tests.kernels.simulator.test_fuse import of_many_rules
 from tests.kernels.test_dense import draw, kernel_calls, plain
-from tests.kernels.test_fuse import of_many_rules
 
 AVX2 = ["avx", "avx2", "fma"]
 SYSTEMS = {

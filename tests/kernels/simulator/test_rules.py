@@ -9,7 +9,7 @@ import pytest
 import jaxrl
 from jaxrl.kernels.simulator.graph import Graph
 from jaxrl.kernels.simulator.rules import RULES, evaluate, flatten, is_key
-from tests.kernels.cases import CASES
+from tests.kernels.simulator.cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("error:XLA runs")
 

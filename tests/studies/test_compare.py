@@ -19,7 +19,7 @@ from jaxrl.cli.main import main
 from jaxrl.studies.comparison import formats
 from jaxrl.training.scores import DROPPED
 
-STORED = Path(__file__).parent / "stored" / "0a4e118"
+STORED = Path(__file__).parents[1] / "runs" / "stored" / "0a4e118"
 NAMES = ["=1+1", "a|b <i>$x_1$ & 5%", "_under", "[1] *x* \\end", "1e3", "новый\nline"]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from tests.kernels import idioms
+from tests.kernels.simulator import idioms
 
 pytestmark = pytest.mark.filterwarnings("error:XLA runs")
 

@@ -13,7 +13,7 @@ from jaxrl.cli.main import main
 from tests.probes import UNIT, gather, small
 from tests.runs.tools import assert_same_run, resume, train
 
-SCALES = "py:tests.runs.test_randomization:Scales"
+SCALES = "py:tests.runs.tasks.test_randomization:Scales"
 AGENT = small("ppo", update_every=4, batch_size=16)
 RUN = {"env.randomize.mass": "2,3", "num_envs": 4, "steps": 64, "eval_every": 32, "log_every": 16}
 

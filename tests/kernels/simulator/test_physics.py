@@ -16,7 +16,7 @@ import jaxrl
 from benchmarks import kernel_agreement as agreement
 from jaxrl.cli.listing import listing
 from jaxrl.envs.adapters.brax_family import physics_of
-from tests.kernels.test_fuse import kernels_in
+from tests.kernels.simulator.test_fuse import kernels_in
 from tests.probes import KEY, small
 from tests.runs.tools import assert_same_run, resume, train
 

@@ -16,7 +16,7 @@ from jaxrl.kernels import builder, native
 from jaxrl.kernels.simulator import cache, cpu, cuda, fuse, graph, schedule
 from jaxrl.kernels.simulator.program import Program
 from jaxrl.kernels.simulator.rules import RULES
-from tests.kernels.test_rules import as_numbers, assert_agree, draw
+from tests.kernels.simulator.test_rules import as_numbers, assert_agree, draw
 
 pytestmark = pytest.mark.filterwarnings("error:XLA runs")
 

@@ -90,7 +90,7 @@ def test_any_difference_counts_and_nothing_else():
 
 @pytest.mark.slow
 def test_another_process_finds_the_same():
-    program = "from tests.runs.test_fingerprints import *; print(json.dumps(fingerprints(1)))"
+    program = "from tests.studies.test_fingerprints import *; print(json.dumps(fingerprints(1)))"
     done = subprocess.run(
         [sys.executable, "-c", program],
         env=os.environ | {"PYTHONHASHSEED": "random"},

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from tests.envs.test_model_fields import PUCK, push
+from tests.envs.physics.test_model_fields import PUCK, push
 from tests.probes import small
 from tests.runs.tools import assert_same_run, resume, train
 
