@@ -18,9 +18,9 @@ import jax
 import numpy as np
 
 import jaxrl
-from benchmarks import brax_trainers
-from benchmarks.brax_trainers import EnoughError
 from benchmarks.kept_runs import FIRST_SEED
+from benchmarks.peers import brax_trainers
+from benchmarks.peers.brax_trainers import EnoughError
 from jaxrl._platform.compilation import compiler_options
 from jaxrl.envs.adapters.brax_family import physics_of
 from jaxrl.runs.config.presets import ACCELERATOR

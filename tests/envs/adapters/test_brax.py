@@ -22,7 +22,7 @@ from tests.runs.tools import assert_same_run, resume, train
 
 pytestmark = pytest.mark.slow
 BACKENDS = ["generalized", "spring", "positional", "mjx"]
-# Every environment and every back end once; benchmarks/brax_matrix.py runs all pairs.
+# Every environment and every back end once; benchmarks/checks/brax_matrix.py runs all pairs.
 COVER = [
     (name, "generalized" if name == "swimmer" else BACKENDS[index % 4])
     for index, name in enumerate(brax_family.names())

@@ -1,6 +1,6 @@
 """No task of Brax or Playground may lose its kernel to a primitive that a new JAX brings.
 
-CI runs these on the newest JAX. `benchmarks.kernel_agreement` also builds and checks each kernel.
+CI runs these on the newest JAX. `benchmarks.checks.kernel_agreement` also builds each kernel.
 """
 
 import jax

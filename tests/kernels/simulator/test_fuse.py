@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxrl
-from benchmarks.kernel_agreement import assemble
+from benchmarks.checks.kernel_agreement import assemble
 from jaxrl.kernels import builder, native
 from jaxrl.kernels.simulator import cache, cpu, cuda, fuse, graph, schedule
 from jaxrl.kernels.simulator.program import Program

@@ -1,4 +1,4 @@
-"""Brax's and Playground's robots on kernels. `benchmarks.kernel_agreement` checks all of them."""
+"""Brax's and Playground's robots on kernels. `benchmarks.checks.kernel_agreement` has all."""
 
 import json
 
@@ -13,7 +13,7 @@ from mujoco import mjx
 from mujoco_playground import MjxEnv, State
 
 import jaxrl
-from benchmarks import kernel_agreement as agreement
+from benchmarks.checks import kernel_agreement as agreement
 from jaxrl.cli.listing import listing
 from jaxrl.envs.adapters.brax_family import physics_of
 from tests.kernels.simulator.test_fuse import kernels_in

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxrl
+from benchmarks.scores.untuned import mean_return
 from benchmarks.small_tasks import Stage
-from benchmarks.untuned import mean_return
 from jaxrl.runs.config.general_preset import suite_action_repeat
 from jaxrl.runs.config.presets import all_presets
 from jaxrl.runs.config.stored import encode_config

@@ -1,4 +1,4 @@
-"""Real processes and real signals. benchmarks/kills.py does the same at random moments."""
+"""Real processes and real signals. benchmarks/checks/kills.py does the same at random moments."""
 
 import signal
 import subprocess

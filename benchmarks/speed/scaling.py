@@ -4,9 +4,9 @@ import argparse
 import json
 import tempfile
 
-from benchmarks.peers import print_machine, run_worker
-from benchmarks.speed import median
-from benchmarks.works import PPO, TD3
+from benchmarks.peers.workers import print_machine, run_worker
+from benchmarks.speed.throughput import median
+from benchmarks.speed.workloads import PPO, TD3
 
 # Pendulum's two observations, action and reward as floats, and three flags.
 BYTES_PER_TRANSITION = 4 * (3 + 3 + 1 + 1) + 3

@@ -6,7 +6,7 @@ Each task runs once in full, and then for a tenth of the steps.
 import argparse
 import json
 
-from benchmarks.peers import hardware, run_worker
+from benchmarks.peers.workers import hardware, run_worker
 
 TASKS = {
     "td3/Pendulum-v1": {"steps": 240_000, "replay_size": 1_000_000},

@@ -14,7 +14,7 @@ import numpy as np
 
 import jaxrl
 from benchmarks.kept_runs import FIRST_SEED, train_or_resume
-from benchmarks.peers import hardware
+from benchmarks.peers.workers import hardware
 from jaxrl.envs.tasks.driving.world import Boxes
 from jaxrl.runs.storage.checkpoint import MEMORY, read_newest
 from jaxrl.runs.storage.folder import RunFolder

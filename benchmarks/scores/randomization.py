@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxrl
 from benchmarks.kept_runs import FIRST_SEED
-from benchmarks.peers import hardware
+from benchmarks.peers.workers import hardware
 from benchmarks.robots import GO1, stand_in_meshes
 from jaxrl.runs.train import configure
 from jaxrl.training.loop import Loop

@@ -3,8 +3,8 @@
 import argparse
 import statistics
 
-from benchmarks.peers import hardware, run_worker
-from benchmarks.scores import FIRST_SEED
+from benchmarks.peers.workers import hardware, run_worker
+from benchmarks.scores.presets import FIRST_SEED
 
 SETUPS = ["reacher/notebook-ppo"]
 

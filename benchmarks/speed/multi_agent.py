@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.kept_runs import train_or_resume
-from benchmarks.peers import hardware
+from benchmarks.peers.workers import hardware
 from jaxrl.runs.config.presets import preset
 
 COMPILED, HOST = "Spread-v0", "pettingzoo:mpe2.simple_spread_v4"

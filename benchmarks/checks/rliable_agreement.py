@@ -11,7 +11,7 @@ import json
 import numpy as np
 
 import jaxrl
-from benchmarks.peers import run_worker
+from benchmarks.peers.workers import run_worker
 from jaxrl.analysis import statistics
 
 THRESHOLDS = np.linspace(0, 1.5, 16)

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.kept_runs import as_flags
-from benchmarks.peers import with_cache_in
+from benchmarks.peers.workers import with_cache_in
 
 LOG = Path("run", "metrics.jsonl")
 POLL_SECONDS = 0.01

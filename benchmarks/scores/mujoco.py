@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.kept_runs import FIRST_SEED, train_or_resume
-from benchmarks.peers import hardware, run_worker
+from benchmarks.peers.workers import hardware, run_worker
 
 EPISODES = 10
 # CleanRL reports the returns of training's last episodes; the other sources evaluate.

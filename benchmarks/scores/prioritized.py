@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxrl
 from benchmarks.kept_runs import FIRST_SEED
-from benchmarks.peers import hardware
+from benchmarks.peers.workers import hardware
 
 CAPACITY, TIMED_STEPS = 1_000_000, 5000
 STATES, NUM_ENVS, MAX_STEPS, CHECK_EVERY = 12, 16, 400_000, 400

@@ -12,7 +12,7 @@ from mpe2 import simple_spread_v4
 
 import jaxrl
 from benchmarks.kept_runs import FIRST_SEED, train_or_resume
-from benchmarks.peers import hardware
+from benchmarks.peers.workers import hardware
 
 SEEDS, EPISODES, MPE2_EPISODES = 5, 2000, 200
 CATCH_REWARD, ROUNDS = 10, 1000

@@ -7,9 +7,9 @@ import statistics
 import sys
 
 from benchmarks.kept_runs import FIRST_SEED
-from benchmarks.peers import HERE, print_machine, python_for
-from benchmarks.races import RACES
-from benchmarks.stopwatch import timed_rows, train_command
+from benchmarks.peers.workers import SCRIPTS, print_machine, python_for
+from benchmarks.speed.races import RACES
+from benchmarks.speed.stopwatch import timed_rows, train_command
 from jaxrl.runs.config.presets import all_presets
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + 3)
@@ -26,7 +26,7 @@ def run(race, name, seed, limit=math.inf):
         command = train_command(race.algorithm, race.env, **settings)
     else:
         library, settings = race.peers[name]
-        script = HERE / "workers" / f"{'sb3' if library == 'sbx' else library}_race.py"
+        script = SCRIPTS / f"{'sb3' if library == 'sbx' else library}_race.py"
         job = settings | {"library": library, "env": race.env, "seed": seed}
         command = [python_for(library), script, json.dumps(job)]
     curve, seconds = [], math.inf

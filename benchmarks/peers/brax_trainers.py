@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks.kept_runs import FIRST_SEED
-from benchmarks.races import BRAX_ANT, BRAX_HOPPER
+from benchmarks.speed.races import BRAX_ANT, BRAX_HOPPER
 
 # About as many evaluations as under jaxrl's presets.
 SETTINGS = {

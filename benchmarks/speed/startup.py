@@ -8,8 +8,8 @@ import tempfile
 import time
 from collections import defaultdict
 
-from benchmarks.peers import print_machine
-from benchmarks.stopwatch import timed_rows, train_command
+from benchmarks.peers.workers import print_machine
+from benchmarks.speed.stopwatch import timed_rows, train_command
 
 IMPORTS = "import jax, flax, optax"
 # task: the steps of one iteration

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.kept_runs import FIRST_SEED
-from benchmarks.peers import hardware
+from benchmarks.peers.workers import hardware
 from jaxrl.envs.tasks.plants.built_in import PLANTS
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + 3)

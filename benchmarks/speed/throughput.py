@@ -10,8 +10,8 @@ import json
 import statistics
 import sys
 
-from benchmarks.peers import print_machine, python_for, run_worker
-from benchmarks.works import VARIANTS, WORKS, td3_flops
+from benchmarks.peers.workers import print_machine, python_for, run_worker
+from benchmarks.speed.workloads import VARIANTS, WORKS, td3_flops
 
 LIMIT = "matmul limit"
 

@@ -18,7 +18,7 @@ import numpy as np
 
 import jaxrl
 from benchmarks.kept_runs import FIRST_SEED
-from benchmarks.peers import hardware
+from benchmarks.peers.workers import hardware
 
 EPISODES = 100
 TASKS = [

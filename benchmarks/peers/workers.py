@@ -9,7 +9,9 @@ import tempfile
 import venv
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
+ROOT = Path(__file__).resolve().parents[2]
+SCRIPTS = ROOT / "benchmarks/peers/scripts"
+_INSTALLED = ROOT / "benchmarks/.peers"
 REQUIREMENTS = {
     "sb3": [
         "stable-baselines3==2.9.2",
@@ -56,7 +58,7 @@ def python_for(library):
     if library not in ENVIRONMENT_OF:
         return sys.executable
     name = ENVIRONMENT_OF[library]
-    folder, wanted = HERE / ".peers" / name, "\n".join(REQUIREMENTS[name])
+    folder, wanted = _INSTALLED / name, "\n".join(REQUIREMENTS[name])
     python, stamp = folder / "bin" / "python", folder / "installed.txt"
     if not (stamp.exists() and stamp.read_text() == wanted):
         print(f"Installing {', '.join(REQUIREMENTS[name])}", file=sys.stderr)
@@ -66,15 +68,15 @@ def python_for(library):
     return python
 
 
-def with_cache_in(folder, source=HERE.parent):
+def with_cache_in(folder, source=ROOT):
     """The environment variables of a process with no other cache, and the jaxrl in `source`."""
     inherited = {name: x for name, x in os.environ.items() if "CACHE" not in name}
     return inherited | {"XDG_CACHE_HOME": str(folder), "PYTHONPATH": str(source)}
 
 
-def run_worker(library, script, *arguments, cache=None, source=HERE.parent):
-    """Runs a script of `workers/` in a fresh process, and returns the JSON of its last line."""
-    command = [python_for(library), HERE / "workers" / script, *map(str, arguments)]
+def run_worker(library, script, *arguments, cache=None, source=ROOT):
+    """Runs a script of `scripts/` in a fresh process, and returns the JSON of its last line."""
+    command = [python_for(library), SCRIPTS / script, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as scratch:
         variables = with_cache_in(cache or scratch, source)
         done = subprocess.run(
@@ -99,6 +101,6 @@ def print_machine():
     """The hardware, and the versions in each environment that is installed."""
     print(f"Hardware: {hardware()}")
     for library, names in PACKAGES.items():
-        if library == "jaxrl" or (HERE / ".peers" / ENVIRONMENT_OF[library]).exists():
+        if library == "jaxrl" or (_INSTALLED / ENVIRONMENT_OF[library]).exists():
             versions = run_worker(library, "versions.py", *names)["versions"]
             print(", ".join(f"{name} {number}" for name, number in versions.items()))

@@ -16,8 +16,8 @@ import mujoco.rollout
 import numpy as np
 
 from benchmarks import robots
-from benchmarks.peers import hardware, with_cache_in
-from benchmarks.stopwatch import LOG, timed_rows, train_command
+from benchmarks.peers.workers import hardware, with_cache_in
+from benchmarks.speed.stopwatch import LOG, timed_rows, train_command
 from jaxrl._platform.machine import usable_cores
 from jaxrl.cli.startup import speed_up_process
 from jaxrl.envs.adapters.brax_family import physics_of

@@ -2,9 +2,9 @@
 
 import itertools
 
-from benchmarks.peers import hardware
-from benchmarks.races import Race
-from benchmarks.time_to_score import SEEDS, describe, median_seconds, run
+from benchmarks.peers.workers import hardware
+from benchmarks.speed.races import Race
+from benchmarks.speed.time_to_score import SEEDS, describe, median_seconds, run
 
 ENV = "gymnax:Breakout-MinAtar"
 SCORE = 20

@@ -21,7 +21,7 @@ from llvmlite.binding import get_host_cpu_name
 
 from jaxrl.envs.suites import SUITES
 
-PAGE = Path(__file__).parents[1] / "docs/results.md"
+PAGE = Path(__file__).parents[2] / "docs/results.md"
 RECORD = Path(__file__).with_suffix(".csv")
 REPPO = tomllib.loads(Path(__file__).with_name("published.toml").read_text("utf-8"))
 MORE_CONTROL = [f"playground:{x}" for x in ("AcrobotSwingupSparse", "PointMass", "SwimmerSwimmer6")]

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks.kept_runs import FIRST_SEED, train_or_resume
-from benchmarks.peers import hardware, python_for, run_worker
+from benchmarks.peers.workers import hardware, python_for, run_worker
 
 ENV_ID, EPISODES = "FetchReach-v4", 100
 

@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.kept_runs import FIRST_SEED, as_flags, describe_scores, train_or_resume
-from benchmarks.peers import hardware
+from benchmarks.peers.workers import hardware
 
 EPISODES = 100
 SHARED = {

@@ -8,7 +8,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.kept_runs import FIRST_SEED, as_flags, describe_scores, train_or_resume
-from benchmarks.peers import hardware
+from benchmarks.peers.workers import hardware
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + 3)
 # FlashSAC's preset has these. SAC's quick one has four times the steps for as many updates.

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.kept_runs import FIRST_SEED, train_or_resume
-from benchmarks.peers import hardware
+from benchmarks.peers.workers import hardware
 from jaxrl.agents.registry import ADD_ONS, make_agent
 from jaxrl.runs.config.presets import preset
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import scaling, speed, startup, time_to_score
-from benchmarks.peers import print_machine
-from benchmarks.races import RACES
+from benchmarks.peers.workers import print_machine
+from benchmarks.speed import scaling, startup, throughput, time_to_score
+from benchmarks.speed.races import RACES
 
 WORKS = ["A", "A, replay 1e4", "A, replay 1e3", "B", "C"]
 OURS = "#d1495b"
@@ -43,7 +43,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs", "performance"))
     folder = parser.parse_args().out
     folder.mkdir(parents=True, exist_ok=True)
-    speeds = kept(folder, "speed", functools.partial(speed.measure, WORKS))
+    speeds = kept(folder, "speed", functools.partial(throughput.measure, WORKS))
     starts = kept(folder, "startup", startup.measure)
     growth = kept(folder, "scaling", scaling.measure)
     races = {
@@ -51,7 +51,7 @@ def main():
         for task, race in RACES.items()
     }
     for part, results in (
-        (speed, speeds),
+        (throughput, speeds),
         (time_to_score, races),
         (startup, starts),
         (scaling, growth),

@@ -9,9 +9,9 @@ import sys
 import tarfile
 import tempfile
 
-from benchmarks.peers import HERE, hardware, run_worker
-from benchmarks.works import TD3
-from benchmarks.works import WORKS as WORKS_WITH_PEERS
+from benchmarks.peers.workers import ROOT, hardware, run_worker
+from benchmarks.speed.workloads import TD3
+from benchmarks.speed.workloads import WORKS as WORKS_WITH_PEERS
 
 # The sizes of SAC's general preset. The actor steps in every update, as in any earlier commit.
 SAC = TD3 | {
@@ -29,7 +29,7 @@ WORKS = WORKS_WITH_PEERS | {"SAC": (SAC, {"jaxrl": 256_000})}
 
 def unpack(commit, folder):
     command = ["git", "archive", commit, "jaxrl"]
-    archive = subprocess.run(command, cwd=HERE.parent, capture_output=True, check=True).stdout
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
 
@@ -63,7 +63,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as earlier:
         unpack(arguments.commit, earlier)
         for work in arguments.works:
-            now, before = measure(work, [HERE.parent, earlier], arguments.repeats)
+            now, before = measure(work, [ROOT, earlier], arguments.repeats)
             speed = statistics.median(result["speed"] for result in now)
             columns = (ratios(now, before, figure) for figure in ("speed", "compile_seconds"))
             print(f"| {work} | {speed:,.0f} | {' | '.join(columns)} |", flush=True)

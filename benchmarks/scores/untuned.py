@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 import jaxrl
 from benchmarks.kept_runs import FIRST_SEED
-from benchmarks.peers import hardware
+from benchmarks.peers.workers import hardware
 from benchmarks.small_tasks import Beam, Catch, Dock, Stage
 
 TASKS = {task.__name__: task for task in (Dock, Beam, Stage, Catch)}
