@@ -38,8 +38,10 @@ from .core.spec import EnvSpec as EnvSpec
 from .core.types import Batch as Batch
 from .core.types import TimeStep as TimeStep
 from .core.types import Transition as Transition
+from .envs.families import register_family as register_family
 from .envs.registry import make_env as make_env
 from .envs.vector import VectorEnv as VectorEnv
+from .envs.wrappers import Wrapper as Wrapper
 from .kernels.simulator.fuse import fuse as fuse
 from .memory.base import Memory as Memory
 from .memory.prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer

@@ -21,7 +21,8 @@ _TOPICS = ("algorithms", "settings", "environments", "presets")
 def listing(topic: str | None) -> None:
     """Show algorithms, settings, environments and presets: all, one topic, or one by name."""
     from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, algorithm_name, make_agent
-    from jaxrl.envs.families import BUILT_INS, FAMILIES, env_ids
+    from jaxrl.envs.families import env_ids, family_named, prefixes
+    from jaxrl.envs.tasks.family import BUILT_INS
 
     if topic is not None and topic.lower().partition("+")[0] in ALGORITHMS:
         algorithm = algorithm_name(make_agent(topic))
@@ -37,12 +38,13 @@ def listing(topic: str | None) -> None:
                 section()
     elif _is_own_algorithm(topic):
         _settings([topic])
-    elif topic.removesuffix(":") in FAMILIES:
+    elif topic.removesuffix(":") in prefixes():
         show(*env_ids(topic.removesuffix(":")))
     else:
         if ":" not in topic and topic not in BUILT_INS:
-            prefixes, bare = filter(None, FAMILIES), FAMILIES["gym"].names()
-            refuse_unknown("topic", [topic], [*_TOPICS, *ALGORITHMS, *prefixes, *bare])
+            families = filter(None, prefixes())
+            bare = family_named("gym").names()
+            refuse_unknown("topic", [topic], [*_TOPICS, *ALGORITHMS, *families, *bare])
         _environment(topic)
 
 
@@ -82,13 +84,13 @@ def _add_on_settings(name: str) -> None:
 
 
 def _environments() -> None:
-    from jaxrl.envs.families import FAMILIES, env_ids
+    from jaxrl.envs.families import env_ids, prefixes
     from jaxrl.envs.registry import env_settings
 
     always_there = [*env_ids(""), *env_ids("brax")]
     rows = [(env_id, ", ".join(env_settings(env_id))) for env_id in always_there]
     _section("Environments, with their env.NAME settings", rows)
-    others = [prefix for prefix in FAMILIES if prefix not in ("", "brax")]
+    others = [prefix for prefix in prefixes() if prefix not in ("", "brax")]
     rows = [(f"{x}:NAME", f"see `jaxrl list {x}`") for x in others]
     _section("More environments", [*rows, ("py:module:Name", "a class or function of your own")])
 

@@ -1,135 +1,149 @@
 """The families of environments, by the prefixes of their IDs."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from importlib import metadata
+from typing import Any, NamedTuple
 
-from jaxrl.core.errors import unknown_name
+from jaxrl.core.errors import EnvError, InputError, unknown_name
 from jaxrl.core.protocols import Environment
 from jaxrl.envs import user_code
-from jaxrl.envs.adapters import (
-    atari,
-    brax,
-    brax_family,
-    gym,
-    gymnax,
-    pettingzoo,
-    playground,
-    playground_family,
-)
-from jaxrl.envs.history import HostHistory
+from jaxrl.envs.adapters import atari, brax_family, gym, gymnax, pettingzoo, playground_family
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.host.parallel import ParallelEnvs
-from jaxrl.envs.tasks.base import BuiltIn
-from jaxrl.envs.tasks.bit_flip import BitFlip
-from jaxrl.envs.tasks.classic import CartPole, MountainCarContinuous, Pendulum
-from jaxrl.envs.tasks.driving.task import Driving
-from jaxrl.envs.tasks.matrix_games import (
-    Coordination,
-    MatchingPennies,
-    MatrixGame,
-    PrisonersDilemma,
-)
-from jaxrl.envs.tasks.particles.tasks import SpeakerListener, Spread, Tag
-from jaxrl.envs.tasks.plants.built_in import PLANTS, make_plant
-from jaxrl.envs.tasks.plants.plant import Reward
-from jaxrl.envs.tasks.points import PointReach, PointUMaze, PointWindingMaze
-from jaxrl.envs.wrappers import unwrapped
+from jaxrl.envs.tasks import family as built_in
+from jaxrl.envs.tasks.family import BUILT_INS
+from jaxrl.envs.tasks.plants import built_in as plants
 
 AnyEnv = Environment | HostEnv
 
-BUILT_INS: dict[str, type[BuiltIn]] = {
-    "BitFlip-v0": BitFlip,
-    "CartPole-v1": CartPole,
-    "Driving-v0": Driving,
-    "MountainCarContinuous-v0": MountainCarContinuous,
-    "Pendulum-v1": Pendulum,
-    "PointReach-v0": PointReach,
-    "PointUMaze-v0": PointUMaze,
-    "PointWindingMaze-v0": PointWindingMaze,
-    "SpeakerListener-v0": SpeakerListener,
-    "Spread-v0": Spread,
-    "Tag-v0": Tag,
-    "Coordination-v0": Coordination,
-    "MatchingPennies-v0": MatchingPennies,
-    "MatrixGame-v0": MatrixGame,
-    "PrisonersDilemma-v0": PrisonersDilemma,
-}
-# By the class that adapts an environment, the family whose presets suit it.
-_PREFIXES = {
-    brax.BraxEnv: "brax",
-    playground.PlaygroundEnv: "playground",
-    gymnax.GymnaxEnv: "gymnax",
-    ParallelEnvs: "pettingzoo",
-}
+_ENTRY_POINTS = "jaxrl.families"
 
 
 class Family(NamedTuple):
-    """The environments behind one prefix. The functions take a name without it."""
+    """What `register_family` was given, with defaults for the rest. Names lack the prefix."""
 
     names: Callable[[], list[str]]
-    settings: Callable[[str], list[str]]
     make: Callable[[str, dict[str, Any]], AnyEnv]
-    is_compiled: bool = True
+    settings: Callable[[str], list[str]]
+    adapt: Callable[..., Environment | None]
+    has: Callable[[str], bool]
+    is_compiled: bool
 
 
-FAMILIES = {
-    "": Family(
-        lambda: list(BUILT_INS),
-        lambda name: BUILT_INS[name].params.names(),
-        lambda name, settings: BUILT_INS[name](**settings),
-    ),
-    "plant": Family(
-        lambda: list(PLANTS),
-        lambda name: Reward.names(),
-        lambda name, settings: make_plant(name).with_reward(**settings),
-    ),
-    "brax": Family(brax_family.names, brax_family.settings, brax_family.make),
-    "playground": Family(
-        playground_family.names, playground_family.settings, playground_family.make
-    ),
-    "gymnax": Family(gymnax.names, gymnax.settings, gymnax.make),
-    "gym": Family(gym.names, gym.settings, gym.make, is_compiled=False),
-    "atari": Family(atari.names, atari.settings, atari.make, is_compiled=False),
-    "pettingzoo": Family(pettingzoo.names, pettingzoo.settings, pettingzoo.make, is_compiled=False),
-}
+_FAMILIES: dict[str, Family] = {}
+# The prefixes that cannot be registered again.
+_RESERVED = {user_code.PREFIX.removesuffix(":")}
+
+
+def register_family(prefix: str, family: Any) -> None:
+    """Makes `PREFIX:NAME` an ID, and lets `make_env` recognise another library's objects.
+
+    A package does the same with an entry point in the group `jaxrl.families`. Its name is the
+    prefix, and its object the family, which is imported on first use.
+
+    Args:
+        prefix: A Python name. A second call with it replaces the first, as in a notebook.
+        family: A module or object with `names()`, which lists the names, and
+            `make(name, settings)`, which builds a pure-JAX environment from a dict. It may have
+            `settings(name)`, the names of the settings for `make`; `adapt(env)`, which turns one of
+            its library's objects into an environment, and gives `None` for any other; and
+            `has(name)`, if it takes more names than it lists.
+    """
+    if prefix in _RESERVED:
+        raise InputError(f"the prefix {prefix!r} is jaxrl's; choose another")
+    if not (isinstance(prefix, str) and (prefix.isidentifier() or family is built_in)):
+        raise InputError(f"a prefix must be a Python name without the colon, not {prefix!r}")
+    if isinstance(family, type):
+        raise InputError(f"a family must be an object, not its class: pass {family.__name__}()")
+    for method in ("names", "make"):
+        if not callable(getattr(family, method, None)):
+            raise InputError(f"the family {prefix}: needs a function {method}")
+    _FAMILIES[prefix] = Family(
+        names=family.names,
+        make=family.make,
+        settings=getattr(family, "settings", lambda name: []),
+        adapt=getattr(family, "adapt", lambda env: None),
+        has=getattr(family, "has", lambda name: name in family.names()),
+        is_compiled=getattr(family, "IS_COMPILED", True),
+    )
+
+
+register_family("", built_in)
+register_family("plant", plants)
+register_family("brax", brax_family)
+register_family("playground", playground_family)
+register_family("gymnax", gymnax)
+register_family("gym", gym)
+register_family("atari", atari)
+register_family("pettingzoo", pettingzoo)
+_RESERVED.update(_FAMILIES)
+
+
+def prefixes() -> list[str]:
+    """The prefixes of all families, without importing those of other packages."""
+    installed = sorted(metadata.entry_points(group=_ENTRY_POINTS).names)
+    return list(dict.fromkeys([*_FAMILIES, *installed]))
+
+
+def family_named(prefix: str) -> Family:
+    """The family of a prefix. The first call imports another package's."""
+    if prefix in _FAMILIES:
+        return _FAMILIES[prefix]
+    installed = metadata.entry_points(group=_ENTRY_POINTS)
+    if prefix not in installed.names:
+        raise _unknown_prefix(prefix)
+    try:
+        family = installed[prefix].load()
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise EnvError(
+            f"loading {installed[prefix].value} for {prefix}: failed: {cause}"
+        ) from error
+    register_family(prefix, family)
+    return _FAMILIES[prefix]
 
 
 def full_id(env_id: str) -> str:
-    """A bare name that is no built-in's is Gymnasium's."""
+    """An ID with its prefix. A bare name that is no built-in's is Gymnasium's."""
     return env_id if env_id in BUILT_INS or ":" in env_id else f"gym:{env_id}"
 
 
 def is_compiled(env_id: str) -> bool:
-    """Says whether an ID would be of a pure-JAX environment, without importing its family."""
-    if user_code.is_own(env_id):
-        # Only its code could tell, and that may start JAX.
-        return True
-    family = FAMILIES.get("" if env_id in BUILT_INS else full_id(env_id).partition(":")[0])
-    return family is not None and family.is_compiled
+    """Whether an ID is of a pure-JAX environment. It imports nothing, which might start JAX."""
+    prefix, _ = _split(env_id)
+    if prefix in _FAMILIES:
+        return _FAMILIES[prefix].is_compiled
+    return user_code.is_own(env_id) or prefix in prefixes()
 
 
 def env_ids(prefix: str) -> list[str]:
     """Every ID of a family."""
-    return [f"{prefix}:{name}" if prefix else name for name in FAMILIES[prefix].names()]
+    return [f"{prefix}:{name}" if prefix else name for name in family_named(prefix).names()]
 
 
 def family_of(env: AnyEnv) -> str:
-    """The prefix of the IDs that are of the same library, or "" if there are none."""
-    inner = env.env if isinstance(env, HostHistory) else unwrapped(cast(Environment, env))
-    return next((prefix for kind, prefix in _PREFIXES.items() if isinstance(inner, kind)), "")
+    """The prefix whose presets suit an environment, or "" if none does."""
+    return getattr(env, "preset_family", "")
 
 
 def find_family(env_id: str) -> tuple[Family, str]:
     """The family of an ID, and the name within it."""
-    prefix, _, name = ("", "", env_id) if env_id in BUILT_INS else full_id(env_id).partition(":")
-    if prefix not in FAMILIES or env_id.startswith(":"):
-        raise unknown_name("prefix", f"{prefix}:", (f"{x}:" for x in (*FAMILIES, "py") if x))
-    family = FAMILIES[prefix]
-    # A module that the ID names registers its environments only once it is imported.
-    is_open = prefix == "pettingzoo" or (
-        prefix == "gym" and (":" in name or gym.is_registered(name))
-    )
-    if not is_open and name not in family.names():
+    if env_id.startswith(":"):
+        raise _unknown_prefix("")
+    prefix, name = _split(env_id)
+    family = family_named(prefix)
+    if not family.has(name):
         bare = [*BUILT_INS, *gym.names(), *env_ids("brax")]
         raise unknown_name("environment", env_id, env_ids(prefix) if ":" in env_id else bare)
     return family, name
+
+
+def _split(env_id: str) -> tuple[str, str]:
+    if env_id in BUILT_INS:
+        return "", env_id
+    prefix, _, name = full_id(env_id).partition(":")
+    return prefix, name
+
+
+def _unknown_prefix(prefix: str) -> InputError:
+    known = [*(f"{each}:" for each in prefixes() if each), user_code.PREFIX]
+    return unknown_name("prefix", f"{prefix}:", known)

@@ -37,7 +37,7 @@ def relabeller(env: Environment | HostEnv, needed_by: str) -> Relabel:
         repeat = env.goal_rules.action_repeat
         relabel = functools.partial(_relabel_in_python, env.goal_rules.relabel)
     else:
-        if not hasattr(unwrapped(env), "compute_reward"):
+        if not hasattr(env, "compute_reward"):
             raise _lacks(needed_by, "compute_reward(achieved, desired, params)")
         _refuse_drawn_rewards(env, space, needed_by)
         repeat = steps_per_action(env)
@@ -88,18 +88,16 @@ def _relabel_in_python(
 
 def _relabel_step(env: Environment, request: RelabelRequest, params: PyTree) -> RelabelResult:
     """A termination that the original goal does not explain, such as a fall, stays."""
-    inner: Any = unwrapped(env)
 
     def ask(method: str, goal: jax.Array, dtype: Any) -> jax.Array:
-        answer = jnp.asarray(getattr(inner, method)(request.achieved, goal, params), dtype)
+        answer = jnp.asarray(getattr(env, method)(request.achieved, goal, params), dtype)
         if answer.shape != ():
-            raise InputError(
-                f"{type(inner).__name__}.{method} must give a scalar, not the shape {answer.shape}"
-            )
+            name = f"{type(unwrapped(env)).__name__}.{method}"
+            raise InputError(f"{name} must give a scalar, not the shape {answer.shape}")
         return answer
 
     terminated = request.terminated
-    if hasattr(inner, "compute_terminated"):
+    if hasattr(env, "compute_terminated"):
         terminated &= ~ask("compute_terminated", request.original, bool)
         terminated |= ask("compute_terminated", request.desired, bool)
     return RelabelResult(ask("compute_reward", request.desired, jnp.float32), terminated)

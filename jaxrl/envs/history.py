@@ -42,6 +42,8 @@ HISTORY = "history"
 _NOT_STACKED = (ACTION_MASK, ACHIEVED_GOAL, DESIRED_GOAL, PRIVILEGED)
 # A space holds two bounds for each number. Four frames of full HD in colour are 25 million.
 _MAX_NUMBERS = 2**25
+# Not `standardization`, whose statistics are of single observations.
+_PASSED_ON = "size", "is_borrowed", "dt", "goal_rules", "normalizers", "arguments", "preset_family"
 
 
 class Stacking:
@@ -122,7 +124,7 @@ def _check_size(spec: EnvSpec, length: int) -> None:
 
 
 def _map_stacked(function: Callable[..., Any], space: Space, obs: PyTree, *more: PyTree) -> PyTree:
-    """`map_space` over the parts that are stacked. The others are those of `obs`."""
+    """`map_space` over the parts that are stacked. The other parts come from `obs`."""
     if not isinstance(space, Dict):
         return map_space(function, space, obs, *more)
     return {
@@ -141,7 +143,7 @@ class Stacked(NamedTuple):
 
 
 class History(Wrapper):
-    """For a pure-JAX environment."""
+    """Stacks the observations of a pure-JAX environment."""
 
     def __init__(self, env: Environment, length: int) -> None:
         super().__init__(env)
@@ -179,15 +181,14 @@ class History(Wrapper):
 
 
 class HostHistory(HostEnv):
-    """For an environment that Python steps."""
+    """Stacks the observations of an environment that Python steps."""
 
     def __init__(self, env: HostEnv, length: int) -> None:
         self.env = env
         self.stacking = Stacking(env.spec, length)
         self.spec = self.stacking.spec
         self.stacked_frames = self.stacking.stacked_frames
-        # Not `standardization`, whose statistics are of single observations.
-        for name in ("size", "is_borrowed", "dt", "goal_rules", "normalizers", "arguments"):
+        for name in _PASSED_ON:
             setattr(self, name, getattr(env, name))
 
     def start(self, count: int, *, to_render: bool) -> HostVector:

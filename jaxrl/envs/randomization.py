@@ -18,7 +18,7 @@ from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE, read_value
 from jaxrl.envs import user_code
 from jaxrl.envs.adapters.brax_family import physics_of
-from jaxrl.envs.checked import checked_reset, checked_step
+from jaxrl.envs.checked import checked_reset, checked_step, with_goal
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.physics.model_fields import DENSITY, RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
 from jaxrl.envs.tasks.base import BuiltIn
@@ -88,7 +88,7 @@ class Randomized(Wrapper):
         return state.replace(inner=inner), outcome
 
     def set_goal(self, state: Drawn, goal: jax.Array, params: PyTree) -> tuple[Drawn, PyTree]:
-        inner, obs = super().set_goal(state.inner, goal, self.unwrap(state, params)[1])
+        inner, obs = with_goal(self.env, (state.inner, None), self.unwrap(state, params)[1], goal)
         return state.replace(inner=inner), obs
 
     def unwrap(self, state: Drawn, params: PyTree) -> tuple[PyTree, PyTree]:
@@ -115,7 +115,7 @@ class Fixed(Wrapper):
 
     def set_goal(self, state: PyTree, goal: jax.Array, params: PyTree) -> Any:
         with _FIXED(_FIXED.value | self._paths):
-            return super().set_goal(state, goal, params)
+            return with_goal(self.env, (state, None), params, goal)
 
 
 def _shared_draws(env: Environment, ranges: Mapping[str, Range]) -> dict[str, str]:

@@ -13,14 +13,14 @@ from jaxrl.core.settings import has_tracer
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import SIZE, not_traceable, read_value
 from jaxrl.envs import user_code
-from jaxrl.envs.adapters import brax, gym, gymnax, pettingzoo, playground, playground_family
+from jaxrl.envs.adapters import gym, pettingzoo, playground, playground_family
 from jaxrl.envs.checked import time_limit
-from jaxrl.envs.families import AnyEnv, find_family
+from jaxrl.envs.families import AnyEnv, family_named, find_family, prefixes
 from jaxrl.envs.history import HISTORY, History, HostHistory
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
-from jaxrl.envs.host.creators import first_copy
+from jaxrl.envs.host.creators import Arguments, first_copy
 from jaxrl.envs.host.options import HostOptions
-from jaxrl.envs.physics.base import KERNEL, PhysicsEnv
+from jaxrl.envs.physics.base import KERNEL
 from jaxrl.envs.physics.model_fields import RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
 from jaxrl.envs.randomization import (
     RANDOMIZE,
@@ -31,7 +31,14 @@ from jaxrl.envs.randomization import (
     vary,
 )
 from jaxrl.envs.user_envs import Creator
-from jaxrl.envs.wrappers import ACTION_REPEAT, ActionRepeat, TimeLimit, Wrapper, steps_per_action
+from jaxrl.envs.wrappers import (
+    ACTION_REPEAT,
+    ActionRepeat,
+    TimeLimit,
+    Wrapper,
+    check_wrappers,
+    steps_per_action,
+)
 from jaxrl.ops.trees import named_leaves
 
 # Whatever `make_env` takes.
@@ -43,13 +50,8 @@ _WRAPPERS: dict[str, Any] = {
     ACTION_REPEAT: ActionRepeat,
     HISTORY: History,
 }
-# Those that jaxrl applies itself, whoever builds the environment.
+# The settings that jaxrl applies itself, whoever builds the environment.
 COMMON_SETTINGS = (*HostOptions.names(), KERNEL, HISTORY)
-# By the module of the class that such an environment inherits from.
-_PHYSICS: dict[str, Callable[[Any, dict[str, Any]], PhysicsEnv]] = {
-    "brax.envs.base": lambda env, given: brax.BraxEnv(env, given.get(KERNEL, True)),
-    "mujoco_playground._src.mjx_env": playground_family.adapt,
-}
 
 
 def make_env(env: EnvLike, /, **settings: Any) -> Any:
@@ -58,7 +60,7 @@ def make_env(env: EnvLike, /, **settings: Any) -> Any:
     Args:
         env: An ID such as "Pendulum-v1", "brax:hopper", "gym:Hopper-v5" or "py:module:Name"; an
             `Environment`; an environment of Gymnasium (single or vector), PettingZoo (parallel),
-            Brax, Playground or gymnax; or a function that builds one.
+            Brax, Playground, gymnax or a registered family; or a function that builds one.
         **settings: `max_episode_steps`, `action_repeat` and `history` for any environment, and
             `workers` for those that Python steps. For the others, any of their `params`, and
             `randomize`, a dict of `(low, high)` by parameter. For Brax and Playground, `kernel`,
@@ -146,7 +148,8 @@ def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
     traced = {key: own.pop(key) for key in list(own) if has_tracer(own[key])}
     # Under a user's `jit`, a simulator's model would be made of tracers.
     with jax.core.eval_context():
-        env = _wrapped(cast(Environment, family.make(name, own)), ours)
+        env, _ = _from_object(family.make(name, own), {})
+        env = _wrapped(env, ours)
     if fixed := traced.keys() - param_paths(env.params).keys():
         raise not_traceable(min(fixed))
     return cast(AnyEnv, vary(env, traced | varied, f"{env_id} setting", known))
@@ -193,14 +196,12 @@ def _from_code(
         inherited = {name: value for name, value in inherited.items() if name != "workers"}
     if gym.is_gymnasium(env):
         settings = _among([*HostOptions.names(), HISTORY], inherited) | settings
-        return _on_host(lambda given: gym.adapt(env, make, given), settings), settings
+        return _on_host(lambda given: gym.adapt_copies(env, make, given), settings), settings
     if _is_host(env):
         settings = _among([*pettingzoo.OPTIONS, HISTORY], inherited) | settings
-        return _on_host(lambda given: pettingzoo.adapt(env, make, given), settings), settings
-    modules = [base.__module__ for base in type(env).__mro__]
-    adapter = next((_PHYSICS[module] for module in modules if module in _PHYSICS), None)
-    known = [*_WRAPPERS, *([KERNEL, playground.NACONMAX] if adapter else [])]
-    compiled = adapter(env, inherited | settings) if adapter else _from_object(env)
+        return _on_host(lambda given: pettingzoo.adapt_copies(env, make, given), settings), settings
+    compiled, of_adapter = _from_object(env, inherited | settings)
+    known = [*_WRAPPERS, *of_adapter]
     settings = _missing_wrappers(compiled, inherited) | settings
     varied = {name: value for name, value in settings.items() if name not in known}
     others = [*known, *arguments, RANDOMIZE]
@@ -244,16 +245,19 @@ def _is_factory(env: Any) -> bool:
     return isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
 
 
-def _from_object(env: Any) -> Environment:
-    if any(base.__module__ == "gymnax.environments.environment" for base in type(env).__mro__):
-        return gymnax.GymnaxEnv(env, env.default_params)
-    if isinstance(env, tuple) and len(env) == 2 and hasattr(env[0], "step_env"):
-        return gymnax.GymnaxEnv(*env)
+def _from_object(env: Any, settings: dict[str, Any]) -> tuple[Environment, list[str]]:
+    """A pure-JAX environment, and the names of the settings that its family's adapter takes."""
     has_methods = all(callable(getattr(env, name, None)) for name in ("reset", "step"))
-    if not (has_methods and isinstance(getattr(env, "spec", None), EnvSpec)):
-        raise InputError(
-            f"{type(env).__name__} is neither a gymnasium.Env nor a pure-JAX environment, which "
-            "has a jaxrl.EnvSpec as `spec`, reset(key, params) and step(state, action, key, params)"
-        )
-    # `params` is optional for a class that does not inherit it.
-    return env if hasattr(env, "params") else Wrapper(env)
+    if has_methods and isinstance(getattr(env, "spec", None), EnvSpec):
+        check_wrappers(env)
+        # `params` is optional for a class that does not inherit it.
+        return env if hasattr(env, "params") else Wrapper(env), []
+    for prefix in prefixes():
+        adapt = family_named(prefix).adapt
+        names = Arguments.of(adapt).named[1:]
+        if (adapted := adapt(env, **_among(names, settings))) is not None:
+            return _from_object(adapted, {})[0], names
+    raise InputError(
+        f"{type(env).__name__} is neither a gymnasium.Env nor a pure-JAX environment, which "
+        "has a jaxrl.EnvSpec as `spec`, reset(key, params) and step(state, action, key, params)"
+    )

@@ -10,7 +10,7 @@ from jaxrl.core.settings import Settings
 from jaxrl.envs.adapters.brax_family import backend_of
 from jaxrl.envs.history import History
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.wrappers import find_wrapper, steps_per_action, unwrapped
+from jaxrl.envs.wrappers import find_wrapper, steps_per_action
 from jaxrl.ops.trees import named_leaves
 
 # The least that Python takes for a copy with its spaces and its generator.
@@ -18,12 +18,12 @@ _BYTES_OF_A_PYTHON_COPY = 2000
 
 
 class Traits(NamedTuple):
-    """Facts about an environment. The defaults are those of one in pure JAX.
+    """Facts about an environment. The defaults hold for one in pure JAX.
 
     Attributes:
         has_costly_steps: Whether a step costs far more than a small network does.
         stacked_frames: How many frames its images stack, if it moves them on by one a step.
-        settings: Those that the object shows, by name.
+        settings: The settings that the object shows, by name.
         size: The number of copies, where the user's object fixes it.
         is_borrowed: Whether the copies are the user's own object, which exists only once.
         steps_on_devices: Whether more devices step it faster.
@@ -44,7 +44,7 @@ class Traits(NamedTuple):
 
 
 def traits(env: Environment | HostEnv) -> Traits:
-    """Those of an environment from `make_env`."""
+    """The traits of an environment from `make_env`."""
     if isinstance(env, HostEnv):
         return Traits(
             has_costly_steps=True,
@@ -57,22 +57,21 @@ def traits(env: Environment | HostEnv) -> Traits:
             normalizers=env.normalizers,
             standardization=env.standardization,
         )
-    inner = unwrapped(env)
     params = getattr(env, "params", None)
     settings = named_leaves(params) | {"backend": backend_of(env)}
     if isinstance(params, Settings):
         settings |= params.as_dict()
     # An action that is repeated around the stack moves it on by several frames.
-    stacked_frames = getattr(inner, "stacked_frames", 0) if steps_per_action(env) == 1 else 0
+    stacked_frames = getattr(env, "stacked_frames", 0) if steps_per_action(env) == 1 else 0
     if history := find_wrapper(env, History):
         is_repeated = steps_per_action(env) > steps_per_action(history)
         stacked_frames = 0 if is_repeated else history.stacking.stacked_frames
-    return Traits(getattr(inner, "has_costly_steps", False), stacked_frames, settings)
+    return Traits(getattr(env, "has_costly_steps", False), stacked_frames, settings)
 
 
 def explain_misfit(env: Any, value: Any) -> str:
     """The error message for what a compiled step has reported as `MISFIT`."""
-    explain = getattr(unwrapped(env), "explain_misfit", None)
+    explain = getattr(env, "explain_misfit", None)
     return str(explain(value)) if explain else describe_misfit(value, env.spec)
 
 

@@ -97,3 +97,8 @@ def _is_in(folder: Path, package: str) -> bool:
 def _look_in(folder: Path, package: str) -> None:
     if _is_in(folder, package) and str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def inherits_from(env: object, module: str) -> bool:
+    """Whether an object's class has a base from a module, which need not be installed."""
+    return any(base.__module__ == module for base in type(env).__mro__)

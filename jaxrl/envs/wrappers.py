@@ -1,6 +1,7 @@
 """Environments that change another."""
 
 import copy
+import functools
 from typing import Any, TypeVar
 
 import jax
@@ -9,18 +10,40 @@ import jax.numpy as jnp
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
 from jaxrl.core.reward_terms import reward_terms
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
-from jaxrl.envs.checked import checked_step, time_limit
-from jaxrl.ops.trees import select
+from jaxrl.envs.checked import checked_reset, checked_step, time_limit
+from jaxrl.ops.trees import select, type_change
 
 ACTION_REPEAT = "action_repeat"
 
 
 class Wrapper(Environment):
-    """Passes everything on to `env`."""
+    """Base of an environment that changes another. It passes on all that it does not override.
+
+    So it keeps the inner environment's kernel, videos, randomisation and nominal evaluation.
+    Reach the inner environment through `self.env` at every call, since jaxrl may put another
+    there, as one without randomisation.
+
+    Args:
+        env: A pure-JAX environment, such as one from `make_env`.
+
+    Attributes:
+        env: The inner environment.
+        spec: The inner environment's, unless the subclass sets another.
+        params: The inner environment's.
+    """
 
     def __init__(self, env: Environment) -> None:
-        self.env, self.spec, self.params = env, env.spec, getattr(env, "params", None)
+        if not (isinstance(getattr(env, "spec", None), EnvSpec) and hasattr(env, "step")):
+            raise InputError(
+                f"{type(self).__name__} wraps a pure-JAX environment, as jaxrl.make_env gives for "
+                f"one of Brax, Playground or gymnax, and not a {type(env).__name__}"
+            )
+        self.env = env
+        self.params = getattr(env, "params", None)
+        if not hasattr(type(self), "spec"):
+            self.spec = env.spec
 
     def reset(self, key: Key, params: PyTree) -> tuple[PyTree, PyTree]:
         return self.env.reset(key, params)
@@ -31,12 +54,48 @@ class Wrapper(Environment):
         return self.env.step(state, action, key, params)
 
     def set_goal(self, state: PyTree, goal: jax.Array, params: PyTree) -> Any:
+        if type(self).reset is not Wrapper.reset:
+            raise InputError(
+                f"{type(self).__name__} overrides reset, so to be given goals it needs a "
+                "set_goal(state, goal, params) that returns what its reset does"
+            )
         inner: Any = self.env
         return inner.set_goal(state, goal, params)
 
     def unwrap(self, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
-        """The state and the parameters as `env` gets them."""
+        """The state and the parameters as `env` gets them. Override it if you add to the state."""
         return state, params
+
+    def __getattr__(self, name: str) -> Any:
+        # A copy has no `env` until its attributes are set.
+        if name.startswith("_") or name == "env":
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        found = getattr(self.env, name)
+        if name == "render":
+            return lambda state, params: found(*self.unwrap(state, params))
+        return found
+
+    @functools.cached_property
+    def _hides_inner_state(self) -> bool:
+        """Whether its state differs from the inner environment's, and `unwrap` does not say how."""
+        if type(self).reset is Wrapper.reset or type(self).unwrap is not Wrapper.unwrap:
+            return False
+        outer, inner = (
+            jax.eval_shape(functools.partial(checked_reset, env), jax.random.key(0), self.params)[0]
+            for env in (self, self.env)
+        )
+        return type_change("state", inner, outer) is not None
+
+
+def check_wrappers(env: Environment) -> None:
+    """Refuses a wrapper that adds to the state without `unwrap`, before a run needs its video."""
+    while isinstance(env, Wrapper):
+        if env._hides_inner_state:  # noqa: SLF001
+            raise InputError(
+                f"{type(env).__name__} adds to the state, so it needs a method "
+                "unwrap(state, params) that returns the inner environment's state and params"
+            )
+        env = env.env
 
 
 AnyWrapper = TypeVar("AnyWrapper", bound=Wrapper)
@@ -101,7 +160,8 @@ class ActionRepeat(Wrapper):
                 f"action_repeat {repeat} does not divide max_episode_steps "
                 f"{env.spec.max_episode_steps}; change one of them"
             )
-        self.repeat, self.spec = repeat, env.spec.with_time_limit(limit)
+        self.repeat = repeat
+        self.spec = env.spec.with_time_limit(limit)
 
     def step(
         self, state: PyTree, action: jax.Array, key: Key, params: PyTree

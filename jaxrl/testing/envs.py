@@ -22,7 +22,7 @@ from jaxrl.envs.goal_rules import relabeller
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
 from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.envs.traits import explain_misfit
-from jaxrl.envs.wrappers import unwrapped, unwrapped_state
+from jaxrl.envs.wrappers import unwrapped
 from jaxrl.networks.inputs import dotted, part_at
 from jaxrl.ops.trees import named_floats, take
 from jaxrl.testing.demands import are_equal, failing_on, require, require_pure
@@ -70,7 +70,8 @@ def _check_host(env: Any, steps: int) -> Transition:
 
 
 def _check_compiled(env: Environment, steps: int) -> Transition:
-    key, spec, inner = jax.random.key(0), env.spec, unwrapped(env)
+    key = jax.random.key(0)
+    spec = env.spec
     reset, step = (functools.partial(each, env) for each in (checked_reset, checked_step))
     require_pure("reset", reset, key, env.params)
     start, _ = jax.eval_shape(reset, key, env.params)
@@ -84,18 +85,18 @@ def _check_compiled(env: Environment, steps: int) -> Transition:
     if MISFIT in sums:
         require(not sums[MISFIT].any, explain_misfit(env, sums[MISFIT].value()))
     require(played.valid, "the environment gives infinity or NaN, as an observation or a reward")
-    if hasattr(inner, "set_goal"):
+    if hasattr(unwrapped(env), "set_goal"):
         require(
             SUCCESS_RATE in sums, f"an environment with set_goal must report {SUCCESS} in its info"
         )
         goal = played.next_obs[ACHIEVED_GOAL][-1, -1]
         _, obs = jax.jit(reset)(key, env.params, goal)
         require(obs[DESIRED_GOAL] == goal, f"set_goal must observe its goal as {DESIRED_GOAL}")
-    if hasattr(inner, "render"):
+    if hasattr(env, "render"):
         state, _ = jax.device_get(jax.jit(reset)(key, env.params))
         # An adapter may say that this task of its family cannot be drawn.
         with contextlib.suppress(InputError):
-            picture = np.asarray(inner.render(*unwrapped_state(env, state, env.params)))
+            picture = np.asarray(env.render(state, env.params))
             require(
                 picture.dtype == np.uint8 and picture.shape[2:] == (3,),
                 "render must return a [height, width, 3] uint8 image",

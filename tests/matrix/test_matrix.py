@@ -11,7 +11,7 @@ from PIL import Image
 import jaxrl
 from jaxrl.agents.registry import make_agent
 from jaxrl.cli.main import main
-from jaxrl.envs.families import BUILT_INS
+from jaxrl.envs.tasks.family import BUILT_INS
 from tests.export.policies import draw_observations, run_model
 from tests.matrix.cells import CELLS, WORKING, pairwise_cover
 from tests.matrix.envs import PointHop

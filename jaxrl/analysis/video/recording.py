@@ -39,10 +39,10 @@ class Recording:
     """One episode, which shows itself in a notebook.
 
     Attributes:
-        content: That of its file.
-        suffix: That of its file: ".mp4", ".gif" or ".html".
-        steps: How many it shows: the whole episode, up to 2,000.
-        episode_return: Over those steps.
+        content: The file's bytes.
+        suffix: The file's suffix: ".mp4", ".gif" or ".html".
+        steps: How many steps it shows: the whole episode, up to 2,000.
+        episode_return: The return over those steps.
     """
 
     content: bytes = dataclasses.field(repr=False)
@@ -85,7 +85,7 @@ def record(
     if isinstance(env, HostEnv):
         env = env.for_evaluation(1, env_statistics)
         recording = _record_on_host(agent, state, env, key, explore, suffix)
-    elif physics_of(env) is None:
+    elif hasattr(env, "render"):
         recording = _record_compiled(agent, state, env, key, explore, suffix)
     elif suffix == ".html":
         recording = _record_page(agent, state, env, key, explore)
@@ -98,12 +98,13 @@ def record(
 
 def _choose_suffix(env: AnyEnv, path: str | Path | None, format: Format | None) -> str:
     suffixes = [".gif", ".mp4"]
-    if physics := physics_of(env):
+    if not (isinstance(env, HostEnv) or hasattr(env, "render")):
+        physics = physics_of(env)
+        if physics is None:
+            name = type(unwrapped(env)).__name__
+            raise InputError(f"to be drawn, {name} needs a method render(state, params)")
         physics.model()
         suffixes.insert(0, ".html")
-    elif not (isinstance(env, HostEnv) or hasattr(unwrapped(env), "render")):
-        name = type(unwrapped(env)).__name__
-        raise InputError(f"to be drawn, {name} needs a method render(state, params)")
     suffix = suffixes[0] if path is None else check_file(path).suffix.lower()
     if format is not None:
         asked = "." + read_value("format", format, Format)
@@ -118,15 +119,14 @@ def _choose_suffix(env: AnyEnv, path: str | Path | None, format: Format | None) 
 
 
 def _record_compiled(
-    agent: Agent[Any], state: AgentState, env: Environment, key: Key, explore: bool, suffix: str
+    agent: Agent[Any], state: AgentState, env: Any, key: Key, explore: bool, suffix: str
 ) -> Recording:
-    inner: Any = unwrapped(env)
-    moments, total = _play(agent, state, env, key, explore)
-    dt = getattr(inner, "dt", None)
-    film = Film(f"{type(inner).__name__}.", dt, steps_per_action(env), suffix)
-    for moment in _shown(moments, film.stride):
-        film.add(inner.render(*moment))
-    return Recording(film.finish(), suffix, len(moments) - 1, total)
+    states, total = record_episode(agent, state, env, key, explore=explore, limit=_MAX_STEPS)
+    dt = getattr(env, "dt", None)
+    film = Film(f"{type(unwrapped(env)).__name__}.", dt, steps_per_action(env), suffix)
+    for shown in _shown(states, film.stride):
+        film.add(env.render(shown, env.params))
+    return Recording(film.finish(), suffix, len(states) - 1, total)
 
 
 def _record_page(
@@ -158,7 +158,7 @@ def _play(
     return [unwrapped_state(env, each, env.params) for each in states], total
 
 
-def _shown(moments: list[Moment], stride: int) -> list[Moment]:
+def _shown(moments: list[Any], stride: int) -> list[Any]:
     """The end is what tells a success from a failure, so it is always shown."""
     return [*moments[:-1:stride], moments[-1]]
 

@@ -14,6 +14,7 @@ from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE
 from jaxrl.envs.host.autoreset import Autoreset, GymVector
 from jaxrl.envs.host.base import HostEnv, HostStep, HostVector
 
+IS_COMPILED = False
 _FRAMES_PER_SECOND = 60
 
 

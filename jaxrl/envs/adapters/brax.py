@@ -19,6 +19,8 @@ _WITHOUT_SPRING = ("fast", "swimmer")
 class BraxEnv(PhysicsEnv):
     """Adapts an unwrapped `brax.envs.Env`, whose actions lie in [-1, 1]."""
 
+    preset_family = "brax"
+
     def __init__(self, env: Any, kernel: bool | str = True) -> None:
         if _has_training_wrapper(env):
             raise InputError(

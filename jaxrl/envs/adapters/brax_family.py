@@ -6,6 +6,7 @@ from jaxrl.core.protocols import Environment
 from jaxrl.envs.adapters import brax
 from jaxrl.envs.physics.base import PhysicsEnv
 from jaxrl.envs.tasks.brax_goals import GOAL_TASKS, MODEL, BraxTask
+from jaxrl.envs.user_code import inherits_from
 from jaxrl.envs.wrappers import unwrapped
 
 
@@ -15,7 +16,7 @@ def names() -> list[str]:
 
 
 def settings(name: str) -> list[str]:
-    """A goal task's own come first."""
+    """The names of a task's settings. A goal task's come before its robot's."""
     if name not in GOAL_TASKS:
         return brax.settings(name)
     own = [setting for setting in GOAL_TASKS[name].params.names() if setting != MODEL]
@@ -23,8 +24,13 @@ def settings(name: str) -> list[str]:
 
 
 def make(name: str, given: dict[str, Any]) -> Environment:
-    """Builds either kind from settings that may still be text."""
+    """Builds a Brax task or a goal task, from settings that may still be text."""
     return GOAL_TASKS[name](given) if name in GOAL_TASKS else brax.make(name, given)
+
+
+def adapt(env: Any, kernel: bool | str = True) -> brax.BraxEnv | None:
+    """Adapts a `brax.envs.Env`."""
+    return brax.BraxEnv(env, kernel) if inherits_from(env, "brax.envs.base") else None
 
 
 def has_spring(name: str) -> bool:

@@ -26,6 +26,7 @@ from jaxrl.envs.host.singles import SingleEnvs
 from jaxrl.envs.host.vectors import VectorEnvs
 from jaxrl.envs.user_code import import_module
 
+IS_COMPILED = False
 _ROBOTICS = ("Fetch", "PointMaze_", "AntMaze_", "HandReach", "HandManipulate", "Adroit", "Franka")
 
 
@@ -34,7 +35,7 @@ def is_gymnasium(env: Any) -> bool:
     return isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
 
 
-def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> HostEnv:
+def adapt_copies(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> HostEnv:
     """Adapts the user's object, or else what `make` builds, taking ownership of `first`."""
     with contextlib.nullcontext() if make is None else contextlib.closing(first):
         refuse_unknown("setting for an environment object", given, HostOptions.names())
@@ -45,6 +46,11 @@ def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> 
 def names() -> list[str]:
     """The IDs that are registered now."""
     return sorted(gymnasium.registry)
+
+
+def has(name: str) -> bool:
+    """A module that the name starts with registers its environments only once it is imported."""
+    return ":" in name or is_registered(name)
 
 
 def is_registered(name: str) -> bool:

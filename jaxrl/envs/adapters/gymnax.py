@@ -17,6 +17,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import read_value
 from jaxrl.envs.tasks.canvas import figure_pixels, plane_pixels
+from jaxrl.envs.user_code import inherits_from
 from jaxrl.ops.trees import replace_leaves
 
 _LIMIT = "max_steps_in_episode"
@@ -24,6 +25,8 @@ _LIMIT = "max_steps_in_episode"
 
 class GymnaxEnv(Environment):
     """Adapts what `gymnax.make` returns. The time limit moves from the parameters to the spec."""
+
+    preset_family = "gymnax"
 
     def __init__(self, env: Any, params: Any) -> None:
         if not hasattr(type(env), "is_truncated"):
@@ -97,6 +100,15 @@ def make(name: str, given: dict[str, Any]) -> GymnaxEnv:
     fields = vars(_gymnax().make(name)[1])
     env, params = _gymnax().make(name, **{key: given[key] for key in given if key not in fields})
     return GymnaxEnv(env, params.replace(**{key: given[key] for key in given if key in fields}))
+
+
+def adapt(env: Any) -> GymnaxEnv | None:
+    """Adapts a gymnax environment, alone or with its parameters as `gymnax.make` returns them."""
+    if inherits_from(env, "gymnax.environments.environment"):
+        return GymnaxEnv(env, env.default_params)
+    if isinstance(env, tuple) and len(env) == 2 and hasattr(env[0], "step_env"):
+        return GymnaxEnv(*env)
+    return None
 
 
 def _defaults(name: str) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.parallel import ParallelEnvs
 from jaxrl.envs.user_code import import_module
 
+IS_COMPILED = False
 OPTIONS = ["max_episode_steps", "action_repeat", "workers", "action_mask"]
 _EXAMPLE = "pettingzoo:mpe2.simple_spread_v4"
 _TURN_BASED = "is turn-based, but jaxrl takes parallel environments only"
@@ -27,7 +28,7 @@ def is_pettingzoo(env: Any) -> bool:
     return is_theirs or hasattr(env, "possible_agents")
 
 
-def adapt(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> ParallelEnvs:
+def adapt_copies(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> ParallelEnvs:
     """Adapts the user's object, or else what `make` builds, taking ownership of `first`."""
     with contextlib.nullcontext() if make is None else contextlib.closing(first):
         refuse_unknown("setting for an environment object", given, OPTIONS)
@@ -48,6 +49,11 @@ def names() -> list[str]:
     return [*own, *sorted(_pettingzoo().parallel_registry)]
 
 
+def has(name: str) -> bool:
+    """Any module may have a `parallel_env`, so only `make` can refuse a name."""
+    return True
+
+
 def settings(name: str) -> list[str]:
     """The common settings, and the arguments that the environment names."""
     return [*dict.fromkeys([*OPTIONS, *_arguments(_creators(name)).named])]
@@ -62,7 +68,7 @@ def make(name: str, given: dict[str, Any]) -> HostEnv:
     if "max_cycles" in taken.named and (limit := HostOptions(**ours).max_episode_steps):
         arguments.setdefault("max_cycles", limit)
     build = functools.partial(creators[0], **arguments)
-    env = adapt(build_first(name, lambda: _if_parallel(name, build), arguments), build, ours)
+    env = adapt_copies(build_first(name, lambda: _if_parallel(name, build), arguments), build, ours)
     if taken.takes_more or "render_mode" in taken.named:
         drawn = functools.partial(build, render_mode="rgb_array")
         env.make_to_render = functools.partial(ParallelEnv, drawn)

@@ -29,6 +29,7 @@ class PlaygroundEnv(PhysicsEnv):
         task: Its name in the registry, if it was made by that.
     """
 
+    preset_family = "playground"
     task: str | None = None
 
     def __init__(self, env: Any, kernel: bool | str = True) -> None:

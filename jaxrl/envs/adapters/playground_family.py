@@ -18,6 +18,7 @@ from jaxrl.envs.adapters.playground import (
 )
 from jaxrl.envs.adapters.warp import WarpEnv, prepare_warp
 from jaxrl.envs.physics.base import KERNEL, with_model
+from jaxrl.envs.user_code import inherits_from
 
 _IMPL, _SIM_DT = "impl", "sim_dt"
 
@@ -42,7 +43,7 @@ def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
     overrides = read_overrides(registry.get_default_config(name), given)
     try:
         loaded = with_timestep(registry.load(name, config_overrides=overrides), given)
-        env = adapt(loaded, given | {KERNEL: kernel})
+        env = _on_its_impl(loaded, kernel, given.get(NACONMAX))
     except InputError:
         raise
     except (ValueError, NotImplementedError) as error:
@@ -51,11 +52,16 @@ def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
     return env
 
 
-def adapt(env: Any, given: Mapping[str, Any]) -> PlaygroundEnv:
-    """Adapts an `MjxEnv` on either of MJX's implementations."""
+def adapt(env: Any, kernel: bool | str = True, naconmax: Any = None) -> PlaygroundEnv | None:
+    """Adapts an `MjxEnv`."""
+    is_mjx_env = inherits_from(env, "mujoco_playground._src.mjx_env")
+    return _on_its_impl(env, kernel, naconmax) if is_mjx_env else None
+
+
+def _on_its_impl(env: Any, kernel: bool | str, naconmax: Any) -> PlaygroundEnv:
     if getattr(getattr(env, "mjx_model", None), "impl", None) != _warp_impl():
-        return PlaygroundEnv(env, given.get(KERNEL, True))
-    return WarpEnv(env, read_value(NACONMAX, given.get(NACONMAX), int | None, SIZE))
+        return PlaygroundEnv(env, kernel)
+    return WarpEnv(env, read_value(NACONMAX, naconmax, int | None, SIZE))
 
 
 def with_timestep(env: Any, given: Mapping[str, Any]) -> Any:

@@ -85,6 +85,7 @@ class HostEnv(abc.ABC):
         eval_statistics: For each player of an evaluation, the statistics that it trained under.
         recipe: What `make_env` built it from, and the settings.
         arguments: The arguments that `gymnasium.make` has passed to it.
+        preset_family: The prefix whose presets suit it.
     """
 
     spec: EnvSpec
@@ -99,6 +100,7 @@ class HostEnv(abc.ABC):
     eval_statistics: Sequence[Statistics] = ()
     recipe: tuple[Any, dict[str, Any]]
     arguments: Mapping[str, Any] = {}
+    preset_family = ""
 
     @abc.abstractmethod
     def start(self, count: int, *, to_render: bool) -> HostVector:

@@ -26,6 +26,7 @@ class ParallelEnvs(SingleEnvs):
     """Copies of a `ParallelEnv`."""
 
     spec: MultiAgentSpec
+    preset_family = "pettingzoo"
     # Many environments draw only if they are built to.
     make_to_render: Callable[[], Any] | None = None
 

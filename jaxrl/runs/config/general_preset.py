@@ -14,7 +14,7 @@ from jaxrl.core.types import DESIRED_GOAL
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.suites import SUITES
-from jaxrl.envs.wrappers import steps_per_action, unwrapped
+from jaxrl.envs.wrappers import steps_per_action
 
 Values = dict[str, Any]
 
@@ -86,7 +86,7 @@ def suite_action_repeat(env_id: str | None, env: AnyEnv) -> int:
 def _steps_per_tuned_action(env: AnyEnv) -> int:
     if isinstance(env, HostEnv):
         return 1
-    seconds = getattr(unwrapped(env), "dt", None)
+    seconds = getattr(env, "dt", None)
     if not (isinstance(seconds, float) and seconds > 0):
         return 1
     return min(max(int(_ACTION_SECONDS / seconds / steps_per_action(env)), 1), _MOST_STRETCH)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -81,3 +82,18 @@ def make_plant(plant: str | Plant) -> Plant:
     name = plant.removeprefix("plant:") if isinstance(plant, str) else type(plant).__name__
     refuse_unknown("plant", [name], PLANTS)
     return PLANTS[name](name=name)
+
+
+def names() -> list[str]:
+    """The names in the family `plant:`."""
+    return list(PLANTS)
+
+
+def settings(name: str) -> list[str]:
+    """The names of the reward's weights, which all plants have."""
+    return Reward.names()
+
+
+def make(name: str, given: dict[str, Any]) -> Plant:
+    """Builds a plant with some of its reward's weights changed."""
+    return make_plant(name).with_reward(**given)
