@@ -5,8 +5,12 @@ import re
 from pathlib import Path
 
 import jaxrl
-from jaxrl.agents.ppo import Minibatch
+from jaxrl.agents.deterministic import DeterministicState
+from jaxrl.agents.dqn import DQNState
+from jaxrl.agents.parts.architecture import Architecture
+from jaxrl.agents.ppo import Minibatch, PPOState
 from jaxrl.agents.pqn import QMinibatch
+from jaxrl.agents.sac import SACState
 from jaxrl.analysis.video.recording import Recording
 from jaxrl.control.assessment import Assessment
 from jaxrl.control.pipeline.result import PipelineResult
@@ -24,6 +28,11 @@ page from the docstrings. The agents' settings are in [algorithms/](algorithms/R
 """
 RESULTS = (
     RunState,
+    DeterministicState,
+    SACState,
+    DQNState,
+    PPOState,
+    Architecture,
     Episodes,
     Minibatch,
     QMinibatch,
@@ -52,6 +61,7 @@ INTERNAL = {
 }  # fmt: skip
 # Overrides that say more than their bases do.
 RESTATED = {(jaxrl.ReplayBuffer, name) for name in ("init", "add", "sample")}
+RESTATED.add((jaxrl.FlashSAC, "td_target"))
 RESTATED.add((jaxrl.PrioritizedReplayBuffer, "write_back"))
 PRIVATE_PARAMETERS = {"self", "cls", "frames", "multi_agent"}
 

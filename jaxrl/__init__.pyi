@@ -15,7 +15,10 @@ from .agents.flashsac import FlashSAC as FlashSAC
 from .agents.multi.i3q import I3Q as I3Q
 from .agents.multi.maddpg import MADDPG as MADDPG
 from .agents.off_policy import OffPolicyAgent as OffPolicyAgent
+from .agents.parts.critics import Critics as Critics
 from .agents.parts.learner import Learner as Learner
+from .agents.parts.learner import Optimizer as Optimizer
+from .agents.parts.minibatches import Minibatches as Minibatches
 from .agents.ppo import PPO as PPO
 from .agents.pqn import PQN as PQN
 from .agents.sac import SAC as SAC

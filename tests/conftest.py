@@ -115,6 +115,13 @@ def _draw_curves_only_where_they_are_checked(request):
 
 
 @pytest.fixture
+def own_families():
+    """Forgets the families of environments that a test registers."""
+    with mock.patch.dict("jaxrl.envs.families._FAMILIES"):
+        yield
+
+
+@pytest.fixture
 def full_compiler():
     """For tests that take many steps, or that look at the optimised program."""
     jax.config.update("jax_disable_most_optimizations", False)

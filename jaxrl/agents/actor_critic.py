@@ -1,5 +1,6 @@
 """The networks and hyperparameters that DDPG, TD3 and SAC share. Their updates are their own."""
 
+import dataclasses
 from typing import ClassVar, TypeVar
 
 import flax.linen as nn
@@ -9,31 +10,28 @@ from jax.typing import ArrayLike
 
 from jaxrl import losses
 from jaxrl.agents.off_policy import OffPolicyAgent, OffPolicyState
-from jaxrl.agents.parts.distributional import (
-    DistributionalSettings,
+from jaxrl.agents.parts.critics import (
+    Critics,
     Reduction,
-    atoms,
     categorical_loss,
     categorical_target,
 )
-from jaxrl.agents.parts.driving import DrivingCriticSettings, check_dimensions, with_action_layers
-from jaxrl.agents.parts.learner import Learner
+from jaxrl.agents.parts.driving import DrivingCritic, check_unsigned_actions, with_action_layers
+from jaxrl.agents.parts.learner import Learner, Optimizer
 from jaxrl.core.counters import Clock
 from jaxrl.core.errors import InputError
-from jaxrl.core.settings import static, traced
+from jaxrl.core.settings import part_of, static, traced
 from jaxrl.core.spaces import Box, Discrete
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree
-from jaxrl.core.values import COUNT, FRACTION, NON_NEGATIVE, SIZE, or_default
-from jaxrl.networks.calls import as_twin, call_network, init_network
-from jaxrl.networks.default import Network
+from jaxrl.core.values import COUNT, FRACTION, NON_NEGATIVE, SIZE, Range, or_default
+from jaxrl.networks.calls import call_network, init_network
 from jaxrl.networks.inputs import without_privileged
-from jaxrl.networks.modes import weights
 from jaxrl.ops.trees import select
 
 
 class ActorCriticState(OffPolicyState):
-    """`critic.params` is a tuple with one entry per critic."""
+    """What the states of DDPG, TD3 and SAC share. `critic.params` has an entry for each critic."""
 
     actor: Learner
 
@@ -41,7 +39,7 @@ class ActorCriticState(OffPolicyState):
 State = TypeVar("State", bound=ActorCriticState)
 
 
-class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyAgent[State]):
+class ActorCriticAgent(OffPolicyAgent[State], includes=[DrivingCritic]):
     """An actor with actions in [-1, 1], and Q functions with target networks."""
 
     # Numbers that the actor gives for each dimension of the action.
@@ -66,6 +64,36 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
         None, "Weight of the mean squared action in the actor's loss.", NON_NEGATIVE
     )
     target_delay: int = static(1, "Actor updates per Polyak step of the target networks.", SIZE)
+    critic_atoms: int | None = static(
+        None,
+        "Number of atoms of distributional (C51) critics. Default: scalar critics.",
+        Range(2, SIZE.high, "2 or more"),
+    )
+    value_min: float | None = traced(None, "Lowest return of a distributional critic.")
+    value_max: float | None = traced(None, "Highest return of a distributional critic.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        low = self.value_min
+        high = self.value_max
+        if self.critic_atoms and (low is None or high is None):
+            raise InputError(
+                "critic_atoms needs value_min and value_max, the range of the discounted returns"
+            )
+        if isinstance(low, float) and isinstance(high, float) and low >= high:
+            raise InputError(f"value_min={low} must be below value_max={high}")
+
+    def make_critics(self, spec: EnvSpec) -> Critics:
+        """The `Critics` that the settings ask for."""
+        module = self.make_network(spec, self.critic_atoms or 1, is_critic=True, privileged=True)
+        if self.critic is None:
+            module = with_action_layers(part_of(self, DrivingCritic), module)
+        return Critics(module, self._atoms() if self.critic_atoms else None)
+
+    def make_optimizer(self, step: ArrayLike | None, *, is_critic: bool = False) -> Optimizer:
+        optimizer = super().make_optimizer(step, is_critic=is_critic)
+        weight_decay = self.critic_weight_decay if is_critic else None
+        return dataclasses.replace(optimizer, weight_decay=weight_decay)
 
     def q_values(self, state: State, obs: PyTree, action: jax.Array) -> jax.Array:
         """Each critic's values, `[critic, batch]`, of raw observations and actions in [-1, 1]."""
@@ -88,24 +116,26 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
             action: `[batch, action_size]`, in [-1, 1].
             logits: With `critic_atoms`, gives the `[critic, batch, atom]` logits instead.
         """
-        critic = self._critic(state.spec)
-        # Convolutions are slow under `vmap`.
-        if len(params) > 1 and isinstance(critic, Network) and not critic.has_convolutions:
-            stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *params)
-            outputs = jax.vmap(lambda each: call_network(critic, each, obs, action))(stacked)
-        else:
-            outputs = jnp.stack([call_network(critic, each, obs, action) for each in params])
+        critics = self.make_critics(state.spec)
         if logits:
-            return outputs
-        return (
-            losses.categorical_mean(outputs, atoms(self)) if self.critic_atoms else outputs[..., 0]
-        )
+            return critics.outputs(params, obs, action)
+        return critics.values(params, obs, action)
 
     def reduce_critics(self, q_values: jax.Array) -> jax.Array:
         """For a loss: `[batch]` values from `[critic, batch]` ones, by `critic_reduction`."""
         if self.critic_reduction == "mean":
             return q_values.mean(axis=0)
         return losses.clipped_double_q(q_values)
+
+    def critic_loss(
+        self, params: PyTree, state: State, batch: Batch, target: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """The `[batch]` losses sum_i (Q_i(s, a) - y)^2 of the critics' `params`, and metrics."""
+        if self.critic_atoms:
+            return self.distributional_loss(params, state, batch, target)
+        q_values = self.apply_critics(state, params, batch.obs, batch.action)
+        td_error = q_values - target[None]
+        return (td_error**2).sum(axis=0), {"q_value": q_values.mean(), "td_error": td_error}
 
     def distributional_target(
         self, state: State, batch: Batch, next_action: jax.Array, bonus: jax.Array | None = None
@@ -121,14 +151,14 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
         logits = self.apply_critics(
             state, state.critic_target, batch.next_obs, next_action, logits=True
         )
-        return categorical_target(logits, atoms(self), backup, self.critic_reduction)
+        return categorical_target(logits, self._atoms(), backup, self.critic_reduction)
 
     def distributional_loss(
         self, params: PyTree, state: State, batch: Batch, target: jax.Array
     ) -> tuple[jax.Array, Metrics]:
         """With `critic_atoms`: the `[batch]` cross-entropies to that target, and metrics."""
         logits = self.apply_critics(state, params, batch.obs, batch.action, logits=True)
-        return categorical_loss(logits, target, atoms(self))
+        return categorical_loss(logits, target, self._atoms())
 
     def action_cost(self, action: jax.Array) -> ArrayLike:
         """For an actor's loss: `action_penalty` on each row of `[batch, size]` actions."""
@@ -136,7 +166,7 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
         return 0.0 if weight is None else weight * jnp.mean(action**2, axis=1)
 
     def init_networks(self, key: Key, spec: EnvSpec) -> ActorCriticState:
-        """The part of the state that all three have. The critics' targets start as copies."""
+        """The state that DDPG, TD3 and SAC share. The critics' targets start as copies."""
         self.check_spec(spec)
         space = spec.action_space
         if not isinstance(space, Box):
@@ -145,7 +175,7 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
                 f"{type(self).__name__} needs continuous actions, but the environment's are "
                 f"{space}; use {others}"
             )
-        check_dimensions(self, space.size)
+        check_unsigned_actions(part_of(self, DrivingCritic), space.size)
         obs = spec.example_obs(2)
         action = jnp.zeros((2, *spec.action_shape), "float32")
         actor_key, *critic_keys = jax.random.split(key, 1 + self.num_critics)
@@ -153,12 +183,7 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
         actor = init_network(
             self._actor(spec), actor_key, without_privileged(obs), size=outputs, role="actor"
         )
-        critic = self._critic(spec)
-        modules = [critic, *[as_twin(critic)] * (self.num_critics - 1)]
-        critics = tuple(
-            init_network(module, key, obs, action, size=self.critic_atoms or 1, role="critic")
-            for module, key in zip(modules, critic_keys, strict=True)
-        )
+        critics = self.make_critics(spec).init(critic_keys, obs, action)
         return ActorCriticState(
             spec=spec,
             normalizer=self.init_normalizer(spec),
@@ -182,23 +207,10 @@ class ActorCriticAgent(DrivingCriticSettings, DistributionalSettings, OffPolicyA
     def _actor(self, spec: EnvSpec) -> nn.Module:
         return self.make_network(spec, self.outputs_per_action * spec.action_space.size)
 
-    def _critic(self, spec: EnvSpec) -> nn.Module:
-        critic = self.make_network(spec, self.critic_atoms or 1, is_critic=True, privileged=True)
-        return with_action_layers(self, critic) if self.critic is None else critic
-
-    def _descend(
-        self,
-        learner: Learner,
-        gradients: PyTree,
-        step: ArrayLike | None,
-        factor: ArrayLike,
-        *,
-        is_critic: bool,
-    ) -> Learner:
-        if is_critic:
-            gradients = jax.tree.map(
-                lambda gradient, param: gradient + self.critic_weight_decay * param,
-                gradients,
-                weights(learner.params),
-            )
-        return super()._descend(learner, gradients, step, factor, is_critic=is_critic)
+    def _atoms(self) -> jax.Array:
+        """The `[atom]` returns of distributional critics."""
+        assert self.value_min is not None
+        assert self.value_max is not None
+        assert self.critic_atoms is not None
+        spacing = (self.value_max - self.value_min) / (self.critic_atoms - 1)
+        return self.value_min + spacing * jnp.arange(self.critic_atoms, dtype=jnp.float32)

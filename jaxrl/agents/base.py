@@ -2,24 +2,33 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from jaxrl._platform.keys import key_for
 from jaxrl._platform.precision import Precision
-from jaxrl.agents.parts.learner import ADAM_EPS_ROOT, Learner, OptimizerFactory, clip_gradients
+from jaxrl.agents.parts.architecture import Architecture
+from jaxrl.agents.parts.learner import (
+    ADAM_EPS_ROOT,
+    Learner,
+    Loss,
+    Optimizer,
+    OptimizerFactory,
+    RateFactor,
+    mean_of,
+    minimize_jointly,
+)
 from jaxrl.agents.parts.normalizer import Normalizer
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Schedule, Settings, static, traced
 from jaxrl.core.spaces import Box
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import TD_ERROR, Key, Metrics, PyTree, Transition, has_row_errors
+from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, POSITIVE, SIZE, SIZE_OR_ZERO, or_default
 from jaxrl.envs.families import AnyEnv
 from jaxrl.memory.base import Memory
@@ -29,24 +38,20 @@ from jaxrl.networks.calls import as_linen
 from jaxrl.networks.cnn import Vision, keyed_entries, read_layers
 from jaxrl.networks.default import Network
 from jaxrl.networks.flags import INFERENCE
-from jaxrl.networks.inputs import inputs_of
 from jaxrl.networks.mlp import Activation, Style, activation_name
 from jaxrl.ops import replicas
 from jaxrl.ops.schedules import Decay, as_schedule, decay_factor
 from jaxrl.ops.statistics import EPSILON
+from jaxrl.ops.streams import AgentStream
 
 State = TypeVar("State", bound=AgentState)
 
 
 Learners = TypeVar("Learners", Learner, tuple[Learner, Learner])
-Loss = Callable[[PyTree], tuple[jax.Array, Metrics]]
 # A number, or an optax schedule of the environment steps.
 Rate = float | Callable[[Any], Any]
-# One of Linen or NNX, or a function of `rngs` that builds one of NNX. `as_linen` converts them.
+# A Linen or NNX module, or a function of `rngs` that builds an NNX one. `as_linen` converts them.
 AnyModule = nn.Module | Callable[..., Any]
-
-_DROPOUT_STREAM = 2**31 - 8
-_INFERENCE_STREAM = 2**31 - 10
 
 
 class Agent(Settings, Generic[State], abc.ABC):
@@ -143,7 +148,7 @@ class Agent(Settings, Generic[State], abc.ABC):
         for name in self.module_settings:
             converted[name] = as_linen(name, converted[name])
         super().__post_init__()
-        self._vision()
+        self.make_architecture()
 
     @abc.abstractmethod
     def init(self, key: Key, spec: EnvSpec) -> State:
@@ -223,7 +228,7 @@ class Agent(Settings, Generic[State], abc.ABC):
         return self.learning_rate_decay is not None
 
     def check_spec(self, spec: EnvSpec) -> None:
-        """Raises `InputError` if it is for another number of agents, or for other images."""
+        """Raises `InputError` if the agent is for another number of agents, or other images."""
         name = type(self).__name__
         if spec.agents and not self.plays_several:
             raise InputError(
@@ -235,7 +240,7 @@ class Agent(Settings, Generic[State], abc.ABC):
                 f"{name} is multi-agent, but the environment has a single agent; use "
                 f"{'td3' if isinstance(spec.action_space, Box) else 'ppo'}"
             )
-        self._vision().check_keys(spec)
+        self.make_architecture().vision.check_keys(spec)
 
     def check_sizes(self, num_envs: int) -> None:
         """Raises `InputError` if the settings cannot work with this many environments."""
@@ -252,24 +257,45 @@ class Agent(Settings, Generic[State], abc.ABC):
     def init_learner(self, params: PyTree, *, is_critic: bool = False) -> Learner:
         """For a subclass's `init`: parameters with the state of the agent's optimiser."""
         rate = self._rate_setting(is_critic)
-        optimizer = self._optimizer(0.0 if callable(rate) else rate)
-        return Learner(params, optimizer.init(modes.weights(params)))
+        return Optimizer(0.0 if callable(rate) else rate, self._transform).init(params)
+
+    def make_optimizer(self, step: ArrayLike | None, *, is_critic: bool = False) -> Optimizer:
+        """The `Optimizer` with which `minimize` steps the actor or the critic, at `step`."""
+        rate = self.learning_rate_at(step, is_critic=is_critic)
+        return Optimizer(rate, self._transform, self.max_grad_norm)
+
+    def make_architecture(self, *, is_critic: bool = False) -> Architecture:
+        """The `Architecture` of the actor or the critic, from which `make_network` builds."""
+        hidden = self.hidden
+        layer_norm = self.layer_norm
+        module = self.actor
+        if is_critic:
+            hidden = or_default(self.critic_hidden, self.hidden)
+            layer_norm = or_default(self.critic_layer_norm, self.layer_norm)
+            module = self.critic
+        style = Style(self.activation, layer_norm, self.matmul_precision, self.dense_kernel)
+        layers, by_key = (None, ()) if self.cnn is None else read_layers(self.cnn)
+        vision = Vision(
+            layers,
+            self.cnn_features,
+            activation=self.cnn_activation,
+            by_key=by_key,
+            precision=self.matmul_precision,
+            use_kernel=self.dense_kernel,
+        )
+        # `__post_init__` has converted it.
+        linen = cast(nn.Module | None, module)
+        return Architecture(hidden, linen, style, vision, self.default_network)
 
     def make_network(
         self, spec: EnvSpec, outputs: int, *, is_critic: bool = False, privileged: bool = False
     ) -> nn.Module:
-        """For a subclass: the user's `actor` or `critic`, or else the one that the settings give.
+        """For a subclass: the user's `actor` or `critic`, or else the default network.
 
-        That maps `[batch, ...]` observations, and any further `[batch, n]` arrays such as actions,
-        to `[batch, outputs]`. It reads a `privileged_state` only if it is `privileged`.
+        `Architecture.build` describes the network's inputs and outputs.
         """
-        inputs = inputs_of(spec, privileged=privileged)
-        hidden = self._critic_hidden if is_critic else self.hidden
-        style = self._critic_style if is_critic else self._style
-        given = self.critic if is_critic else self.actor
-        if isinstance(given, nn.Module):
-            return given
-        return self.default_network(inputs, self._vision(), hidden, outputs, style)
+        architecture = self.make_architecture(is_critic=is_critic)
+        return architecture.build(spec, outputs, privileged=privileged)
 
     def minimize(
         self,
@@ -281,7 +307,7 @@ class Agent(Settings, Generic[State], abc.ABC):
         name: str | None = None,
         weight: jax.Array | None = None,
         learning_rate: ArrayLike | None = None,
-        rate_factor: Callable[[Metrics], ArrayLike] | None = None,
+        rate_factor: RateFactor | None = None,
         key: Key | None = None,
     ) -> tuple[Learners, Metrics]:
         """For a subclass's `update`: one gradient step, averaged over devices and then clipped.
@@ -303,43 +329,21 @@ class Agent(Settings, Generic[State], abc.ABC):
         Returns:
             The learner after the step, with any new batch statistics, and the metrics.
         """
-
-        def objective(params: PyTree) -> tuple[jax.Array, Metrics]:
-            value, metrics = loss(params)
-            if weight is None and jnp.ndim(value) and has_row_errors(metrics):
-                metrics = {each: metrics[each] for each in metrics if each != TD_ERROR}
-            value = _mean_loss(value, weight)
-            return value, metrics | ({name: value} if name else {})
-
-        def grad(params: PyTree) -> tuple[PyTree, Metrics, PyTree]:
-            if key is None or not modes.any_has_modes(params):
-                return modes.grad(objective, params, None)
-            # The caller draws its own noise from the same key.
-            dropout_key = jax.random.fold_in(self.replica_key(key), _DROPOUT_STREAM + is_critic)
-            return modes.grad(objective, params, dropout_key)
-
+        objective = mean_of(loss, weight, name)
+        dropout_key = self._dropout_key(key, learner, is_critic)
         if isinstance(learner, tuple):
             if is_critic or learning_rate is not None:
                 raise InputError(
                     "an (actor, critic) pair takes neither is_critic nor learning_rate"
                 )
-            actor, critic = learner
-            gradients, metrics, params = grad((actor.params, critic.params))
-            actor = actor.replace(params=params[0])
-            critic = critic.replace(params=params[1])
-            actor_gradients, critic_gradients = clip_gradients(gradients, self.max_grad_norm)
-            factor = rate_factor(metrics) if rate_factor else 1.0
-            actor = self._descend(actor, actor_gradients, step, factor, is_critic=False)
-            critic = self._descend(critic, critic_gradients, step, factor, is_critic=True)
-            pair: Any = actor, critic
-            return pair, metrics
-        gradients, metrics, params = grad(learner.params)
-        learner = learner.replace(params=params)
+            optimizers = self.make_optimizer(step), self.make_optimizer(step, is_critic=True)
+            stepped = minimize_jointly(objective, optimizers, learner, dropout_key, rate_factor)
+            return cast(tuple[Learners, Metrics], stepped)
         if learning_rate is not None:
-            return learner.descend(gradients, self._optimizer(learning_rate)), metrics
-        gradients = clip_gradients(gradients, self._max_grad_norm(is_critic))
-        factor = rate_factor(metrics) if rate_factor else 1.0
-        return self._descend(learner, gradients, step, factor, is_critic=is_critic), metrics
+            auxiliary = Optimizer(learning_rate, self._transform)
+            return auxiliary.minimize(objective, learner, dropout_key)
+        optimizer = self.make_optimizer(step, is_critic=is_critic)
+        return optimizer.minimize(objective, learner, dropout_key, rate_factor)
 
     def in_inference_mode(self, tree: modes.Tree, key: Key) -> modes.Tree:
         """For a subclass's `update`: a state or parameters, for networks that are not trained.
@@ -349,7 +353,7 @@ class Agent(Settings, Generic[State], abc.ABC):
         """
         if not modes.any_has_modes(tree):
             return tree
-        dropout_key = jax.random.fold_in(self.replica_key(key), _INFERENCE_STREAM)
+        dropout_key = AgentStream.INFERENCE_DROPOUT.of(self.replica_key(key))
         return modes.in_mode(INFERENCE, tree, dropout_key)
 
     def learning_rate_at(self, step: ArrayLike | None, *, is_critic: bool = False) -> ArrayLike:
@@ -373,74 +377,29 @@ class Agent(Settings, Generic[State], abc.ABC):
         """For noise in `update`: a key under which each device's rows get noise of their own."""
         return key_for(self, replicas.own(key))
 
-    @property
-    def _critic_hidden(self) -> tuple[int, ...]:
-        return or_default(self.critic_hidden, self.hidden)
+    def _dropout_key(self, key: Key | None, learner: PyTree, is_critic: bool) -> Key | None:
+        if key is None or not modes.any_has_modes(learner):
+            return None
+        stream = AgentStream.CRITIC_DROPOUT if is_critic else AgentStream.ACTOR_DROPOUT
+        return stream.of(self.replica_key(key))
 
-    @property
-    def _style(self) -> Style:
-        return Style(self.activation, self.layer_norm, self.matmul_precision, self.dense_kernel)
+    def _transform(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
+        return (self.optimizer or self._default_transform)(learning_rate)
 
-    @property
-    def _critic_style(self) -> Style:
-        return self._style._replace(layer_norm=or_default(self.critic_layer_norm, self.layer_norm))
-
-    def _vision(self, *, orthogonal: bool = False) -> Vision:
-        layers, by_key = (None, ()) if self.cnn is None else read_layers(self.cnn)
-        return Vision(
-            layers,
-            self.cnn_features,
-            orthogonal,
-            self.cnn_activation,
-            by_key,
-            self.matmul_precision,
-            self.dense_kernel,
-        )
-
-    def _optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
-        if self.optimizer is not None:
-            return self.optimizer(learning_rate)
-        return self._default_optimizer(learning_rate)
-
-    def _default_optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
+    def _default_transform(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         return optax.adam(learning_rate, eps=self.adam_epsilon, eps_root=ADAM_EPS_ROOT)
-
-    def _descend(
-        self,
-        learner: Learner,
-        gradients: PyTree,
-        step: ArrayLike | None,
-        factor: ArrayLike,
-        *,
-        is_critic: bool,
-    ) -> Learner:
-        optimizer = self._optimizer(factor * self.learning_rate_at(step, is_critic=is_critic))
-        return learner.descend(gradients, optimizer)
 
     def _rate_setting(self, is_critic: bool) -> Rate:
         return or_default(self.critic_learning_rate if is_critic else None, self.learning_rate)
 
     def _learning_rate(self, is_critic: bool, step: ArrayLike | None) -> Any:
-        """Before `learning_rate_decay`."""
+        """The learning rate before `learning_rate_decay`."""
         rate = self._rate_setting(is_critic)
         if not isinstance(rate, Schedule):
             return rate
         if step is None:
             raise InputError("a schedule as the learning rate needs update(..., step=...)")
         return rate(step)
-
-    def _max_grad_norm(self, is_critic: bool) -> float | None:
-        return self.max_grad_norm
-
-
-def _mean_loss(loss: jax.Array, weight: jax.Array | None) -> jax.Array:
-    if jnp.ndim(loss) > 1:
-        raise InputError(f"a loss must be a scalar or [batch], not of the shape {loss.shape}")
-    if weight is None:
-        return jnp.mean(loss)
-    if jnp.shape(loss) != weight.shape:
-        raise InputError("importance weights need a loss for each row; return it without its mean")
-    return jnp.mean(weight * loss)
 
 
 AnyAgent = TypeVar("AnyAgent", bound=Agent[Any])

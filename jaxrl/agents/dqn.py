@@ -24,7 +24,14 @@ from jaxrl.ops.distributions import Categorical, masked, pick
 
 
 class DQNState(OffPolicyState):
-    """The state of DQN, whose one network is its `critic`."""
+    """The state of DQN.
+
+    Attributes:
+        critic: The `Learner` of its one network.
+        critic_target: Parameters like the critic's.
+        updates: The count of updates, with `add(1)` and `is_multiple_of(n)`.
+        last_update: The environment `step` of the last update.
+    """
 
     last_update: LastUpdate
 
@@ -90,13 +97,7 @@ class DQN(EpsilonSchedule, OffPolicyAgent[DQNState]):
         batch = self.prepare(state, batch)
 
         fixed = self.in_inference_mode(state, key)
-        q_target = self.apply_critic(state, fixed.critic_target, batch.next_obs)
-        q_online = q_target
-        if self.double:
-            q_online = self.apply_critic(state, fixed.critic.params, batch.next_obs)
-        next_value = losses.double_q(q_target, q_online, state.spec.action_mask(batch.next_obs))
-        target = self.clip_target(state, losses.td_target(batch.reward, batch.discount, next_value))
-
+        target = self.td_target(fixed, batch, self.replica_key(key))
         critic, metrics = self.minimize(
             lambda params: self.critic_loss(params, fixed, batch, target),
             state.critic,
@@ -121,6 +122,15 @@ class DQN(EpsilonSchedule, OffPolicyAgent[DQNState]):
         if self.exploration == "epsilon_greedy":
             metrics["epsilon"] = self.epsilon(now)
         return state, metrics
+
+    def td_target(self, state: DQNState, batch: Batch, key: Key) -> jax.Array:
+        """The `[batch]` targets y of a normalised batch."""
+        q_target = self.apply_critic(state, state.critic_target, batch.next_obs)
+        q_online = q_target
+        if self.double:
+            q_online = self.apply_critic(state, state.critic.params, batch.next_obs)
+        next_value = losses.double_q(q_target, q_online, state.spec.action_mask(batch.next_obs))
+        return self.clip_target(state, losses.td_target(batch.reward, batch.discount, next_value))
 
     def critic_loss(
         self, params: PyTree, state: DQNState, batch: Batch, target: jax.Array

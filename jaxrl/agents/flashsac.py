@@ -1,5 +1,6 @@
 """FlashSAC: soft actor-critic with normalised networks and distributional critics."""
 
+import functools
 import math
 from typing import ClassVar, cast
 
@@ -9,13 +10,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl import losses
-from jaxrl.agents.parts.distributional import atoms, categorical_loss, categorical_target
+from jaxrl.agents.parts.critics import categorical_loss, categorical_target
+from jaxrl.agents.parts.driving import DrivingCritic
 from jaxrl.agents.parts.learner import Learner
 from jaxrl.agents.parts.normalizer import ReturnScale
 from jaxrl.agents.sac import SAC, SACState, State, no_actor_metrics
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
-from jaxrl.core.settings import traced
+from jaxrl.core.settings import part_of, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION
@@ -73,7 +75,7 @@ class FlashSAC(SAC):
         super().__post_init__()
         if self.normalize_reward or self.layer_norm or self.critic_layer_norm:
             raise InputError("FlashSAC normalises itself; drop normalize_reward and layer_norm")
-        if not self.critic_atoms or self.critic_action_layers != "first":
+        if not self.critic_atoms or part_of(self, DrivingCritic).critic_action_layers != "first":
             raise InputError("FlashSAC needs critic_atoms, and critic_action_layers=first")
 
     def init(self, key: Key, spec: EnvSpec) -> FlashSACState:
@@ -100,7 +102,7 @@ class FlashSAC(SAC):
         """A step of the actor and the temperature when it is due, then one of the critics."""
         batch = self.prepare(state, batch)
         state = state.replace(return_scale=state.return_scale.widened(batch.reward))
-        reward_scale = state.return_scale.divisor(bound=jnp.abs(atoms(self)).max())
+        reward_scale = state.return_scale.divisor(bound=jnp.abs(self._atoms()).max())
         actor_key, next_key, target_key = jax.random.split(self.replica_key(key), 3)
 
         state, actor_metrics = self._when_due(
@@ -112,17 +114,10 @@ class FlashSAC(SAC):
         next_policy = self.policy(state, fixed.actor.params, batch.next_obs)
         next_action, next_log_prob = next_policy.sample_and_log_prob(next_key)
         obs, action = _stacked((batch.obs, batch.action), (batch.next_obs, next_action))
+        soft_reward = batch.reward / reward_scale - batch.discount * temperature * next_log_prob
+        both = batch._replace(obs=obs, action=action, reward=soft_reward)
 
-        def backup(next_value: jax.Array) -> jax.Array:
-            soft_value = next_value - temperature * next_log_prob
-            return losses.td_target(batch.reward / reward_scale, batch.discount, soft_value)
-
-        targets = in_mode(TRAINING, state.critic_target, target_key)
-        logits = self.apply_critics(state, targets, obs, action, logits=True)
-        target = categorical_target(
-            logits[:, len(next_action) :], atoms(self), backup, self.critic_reduction
-        )
-        both = batch._replace(obs=obs, action=action)
+        target = self.td_target(fixed, both, target_key)
         critic, metrics = self.minimize(
             lambda params: self.critic_loss(params, fixed, both, target),
             state.critic,
@@ -141,6 +136,18 @@ class FlashSAC(SAC):
         scales = {"temperature": temperature, "reward_scale": reward_scale}
         return state, metrics | actor_metrics | scales
 
+    def td_target(self, state: SACState, batch: Batch, key: Key) -> jax.Array:
+        """The `[batch, atom]` targets, from target critics in training mode.
+
+        The batch is the one that `critic_loss` gets. Its rewards are scaled, and include the
+        discounted entropy bonus of a'.
+        """
+        targets = in_mode(TRAINING, state.critic_target, key)
+        logits = self.apply_critics(state, targets, batch.obs, batch.action, logits=True)
+        next_logits = logits[:, len(batch.reward) :]
+        backup = functools.partial(losses.td_target, batch.reward, batch.discount)
+        return categorical_target(next_logits, self._atoms(), backup, self.critic_reduction)
+
     def critic_loss(
         self, params: PyTree, state: SACState, batch: Batch, target: jax.Array
     ) -> tuple[jax.Array, Metrics]:
@@ -149,12 +156,12 @@ class FlashSAC(SAC):
         The batch's `obs` and `action` have twice the rows: (s, a), and then (s', a').
         """
         logits = self.apply_critics(state, params, batch.obs, batch.action, logits=True)
-        return categorical_loss(logits[:, : len(target)], target, atoms(self))
+        return categorical_loss(logits[:, : len(target)], target, self._atoms())
 
     def actor_loss(
         self, params: PyTree, state: SACState, batch: Batch, key: Key
     ) -> tuple[jax.Array, Metrics]:
-        """SAC's, with the actor on the batch statistics of s and s' together."""
+        """SAC's losses, with the actor on the batch statistics of s and s' together."""
         both = self.policy(state, params, _stacked(batch.obs, batch.next_obs))
         rows = len(batch.reward)
         policy = SquashedGaussian(both.mean[:rows], both.log_std[:rows])

@@ -1,16 +1,19 @@
 """What the agents that learn from a replay buffer have in common."""
 
+import dataclasses
+
 import chex
 import jax
+from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent, State
-from jaxrl.agents.parts.learner import Learner
+from jaxrl.agents.parts.learner import Learner, Optimizer
 from jaxrl.agents.state import AgentState
 from jaxrl.core.counters import Clock
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
 from jaxrl.core.types import Batch, PyTree
-from jaxrl.core.values import NON_NEGATIVE, POSITIVE, POSITIVE_FRACTION, SIZE, Range, or_default
+from jaxrl.core.values import NON_NEGATIVE, POSITIVE, POSITIVE_FRACTION, SIZE, Range
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.traits import traits
 from jaxrl.memory.base import Memory
@@ -59,6 +62,12 @@ class OffPolicyAgent(Agent[State]):
             multi_agent=bool(env.spec.agents),
         )
 
+    def make_optimizer(self, step: ArrayLike | None, *, is_critic: bool = False) -> Optimizer:
+        optimizer = super().make_optimizer(step, is_critic=is_critic)
+        if is_critic and self.critic_max_grad_norm is not None:
+            return dataclasses.replace(optimizer, max_grad_norm=self.critic_max_grad_norm)
+        return optimizer
+
     def update_schedule(self) -> tuple[int, int]:
         return self.warmup_steps, self.updates_per_step
 
@@ -91,11 +100,8 @@ class OffPolicyAgent(Agent[State]):
         """
         return target
 
-    def _max_grad_norm(self, is_critic: bool) -> float | None:
-        return or_default(self.critic_max_grad_norm if is_critic else None, self.max_grad_norm)
-
     def _frames(self, env: AnyEnv) -> Frames | None:
-        """By the agent's `stacked_frames`, or else by the environment's."""
+        """The store of single frames, by `stacked_frames` of the agent or the environment."""
         if self.stacked_frames and env.spec.agents:
             raise InputError(
                 "stacked_frames is for a single agent, and the environment has several"

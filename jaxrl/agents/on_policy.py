@@ -9,20 +9,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl import losses
-from jaxrl._platform.keys import shuffled_indices
 from jaxrl.agents.base import Agent, State
-from jaxrl.core.errors import InputError
+from jaxrl.agents.parts.minibatches import Minibatches
 from jaxrl.core.settings import static
-from jaxrl.core.types import Key, PyTree, Transition
+from jaxrl.core.types import PyTree, Transition
 from jaxrl.core.values import SIZE
-from jaxrl.networks.modes import any_has_modes
-from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.statistics import running_returns
 from jaxrl.ops.trees import merge_leading_axes, take
-
-# Far from the indices that `split` uses.
-_MINIBATCH_STREAM = 2**31 - 12
 
 
 class OnPolicyAgent(Agent[State]):
@@ -32,7 +26,7 @@ class OnPolicyAgent(Agent[State]):
 
     def check_sizes(self, num_envs: int) -> None:
         """Refuses minibatches that do not tile the rollout."""
-        self._count_minibatches(num_envs * self.update_every)
+        self.make_minibatches(self.update_every).count(num_envs * self.update_every)
 
     def prepare(self, state: State, rollout: Transition) -> Transition:
         """For a subclass's `update`: the rollout, normalised.
@@ -49,29 +43,9 @@ class OnPolicyAgent(Agent[State]):
             rollout = with_running_return(rollout, self.gamma)
         return state.normalizer.normalize(rollout)
 
-    def _shuffle(self, key: Key, axes: tuple[int, ...], length: int = 1) -> jax.Array:
-        """The `[minibatch, batch]` indices of all epochs, into this device's `[time * env]` rows.
-
-        A minibatch is `[length, sequence]`, flattened: each sequence has consecutive steps.
-        """
-        time, num_envs = axes
-        keys = jax.random.split(self.replica_key(key), self.epochs)
-        minibatches = self.epochs * self._count_minibatches(time * num_envs * replicas.count())
-        size = replicas.share("batch_size", self.batch_size)
-        order = jax.vmap(shuffled_indices, (0, None))(keys, time * num_envs // length)
-        if length == 1:
-            return order.reshape(minibatches, size)
-        part, env = jnp.divmod(order.reshape(minibatches, 1, size // length), num_envs)
-        steps = part * length + jnp.arange(length)[None, :, None]
-        return (steps * num_envs + env).reshape(minibatches, size)
-
-    def _count_minibatches(self, rows: int) -> int:
-        if rows % self.batch_size:
-            raise InputError(
-                f"batch_size {self.batch_size} does not divide the rollout's {rows} steps "
-                "(num_envs x update_every); change one of the three"
-            )
-        return rows // self.batch_size
+    def make_minibatches(self, time: int) -> Minibatches:
+        """The `Minibatches` for a rollout of so many steps."""
+        return Minibatches(self.batch_size, self.epochs)
 
 
 def has_ended(rollout: Transition) -> jax.Array:
@@ -131,18 +105,3 @@ def next_values(
         lambda: jnp.where(is_cut, at_cut[None], jnp.concatenate([value[1:], last[None]])),
     )
     return next_value
-
-
-def dropout_keys(params: PyTree, key: Key, count: int) -> Key | None:
-    """Dropout keys per minibatch, or `None` for networks without modes."""
-    if not any_has_modes(params):
-        return None
-    return jax.random.split(jax.random.fold_in(key, _MINIBATCH_STREAM), count)
-
-
-def without_padding(params: PyTree, obs: PyTree, valid: jax.Array) -> PyTree:
-    """Keeps invalid rows out of batch statistics: each repeats the valid row before it."""
-    if not any_has_modes(params):
-        return obs
-    rows = jnp.where(valid, jnp.arange(len(valid)), valid.argmax())
-    return take(obs, jax.lax.cummax(rows))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,12 @@ from jax.typing import ArrayLike
 from jaxrl import losses
 from jaxrl.agents.base import Agent
 from jaxrl.agents.on_policy import (
-    dropout_keys,
     has_ended,
     next_values,
     rollout_gae,
-    without_padding,
 )
 from jaxrl.agents.parts.learner import Learner
+from jaxrl.agents.parts.minibatches import Minibatches, dropout_keys, take_minibatch
 from jaxrl.agents.parts.ppo_networks import PolicyAndValueAgent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
@@ -35,7 +34,7 @@ from jaxrl.ops.schedules import Decay
 from jaxrl.ops.statistics import masked_losses, standardize
 from jaxrl.ops.trees import merge_leading_axes, replace_leaves, select, take
 
-# Stable-Baselines3's, so that its values of `target_kl` carry over.
+# Stable-Baselines3's margin, so that its values of `target_kl` carry over.
 _KL_MARGIN = 1.5
 _ADAPTIVE_RATES = 1e-5, 1e-2
 # Sizes that happen to fit only shorter sequences would silently cut the memory.
@@ -45,8 +44,11 @@ _SHORT_SEQUENCE = 16
 class PPOState(AgentState):
     """The state of PPO.
 
-    `actor.params` holds the `network`, the `head`, any shared `encoder` and any recurrent `cell`.
-    With `adaptive_kl`, `log_rate_factor` is the log of the factor on the learning rates.
+    Attributes:
+        actor: A `Learner`, whose `params` hold the `network`, the `head`, any shared `encoder` and
+            any recurrent `cell`.
+        critic: A `Learner`.
+        log_rate_factor: With `adaptive_kl`, the log of the factor on the learning rates.
     """
 
     actor: Learner
@@ -61,7 +63,7 @@ class Minibatch(NamedTuple):
     """What PPO's losses get: `[batch, ...]` rows of a rollout.
 
     Attributes:
-        obs: Normalised.
+        obs: The normalised observations.
         sample: The policy's raw sample, from before any clipping.
         log_prob: The sample's log-probability when it was drawn.
         value: The critic's value from before the update.
@@ -81,6 +83,14 @@ class Minibatch(NamedTuple):
     valid: jax.Array
     carry: PyTree = ()
     sequences: Sequences | None = None
+
+
+class _Draw(NamedTuple):
+    """A minibatch's indices into the rollout, its standardised advantages, and its dropout key."""
+
+    rows: jax.Array
+    advantage: jax.Array
+    key: Key | None
 
 
 class PPO(PolicyAndValueAgent[PPOState]):
@@ -134,11 +144,6 @@ class PPO(PolicyAndValueAgent[PPOState]):
     def has_schedule(self) -> bool:
         return super().has_schedule or bool(self.clip_range_decay or self.entropy_coef_decay)
 
-    def check_sizes(self, num_envs: int) -> None:
-        """Refuses minibatches that cannot be standardised or do not tile the rollout."""
-        super().check_sizes(num_envs)
-        self._sequence_length(self.update_every)
-
     def init(self, key: Key, spec: EnvSpec) -> PPOState:
         """Initialises the networks."""
         self.check_spec(spec)
@@ -185,45 +190,33 @@ class PPO(PolicyAndValueAgent[PPOState]):
     ) -> tuple[PPOState, Metrics]:
         """Learns from one `[time, env]` rollout. The metrics are means over its minibatches."""
         rows = self.estimate_advantages(state, batch)
-        length = self._sequence_length(len(batch.valid))
-        indices = self._shuffle(key, batch.valid.shape, length)
-        params = state.actor.params, state.critic.params
-        keys = dropout_keys(params, key, len(indices))
-        # For all minibatches at once, since several devices must exchange their moments.
-        advantages = jax.vmap(standardize)(rows.advantage[indices], rows.valid[indices])
-        is_first = None if length == 1 else jnp.roll(has_ended(batch), 1, axis=0).ravel()
+        draws, minibatch_of = self._draw_minibatches(state, batch, rows, key)
+        agent = self._annealed_to(step)
 
-        annealed = {
-            "clip_range": self.annealed("clip_range_decay", self.clip_range, step),
-            "entropy_coef": self.annealed("entropy_coef_decay", self.entropy_coef, step),
-        }
-        agent: PPO = replace_leaves(self, annealed)
+        def descend(state: PPOState, draw: _Draw) -> tuple[PPOState, Metrics]:
+            return agent.update_minibatch(state, minibatch_of(draw), draw.key, step=step)
 
-        def descend(state: PPOState, inputs: tuple[PyTree, ...]) -> tuple[PPOState, Metrics]:
-            index, advantage, key = inputs
-            minibatch = take(rows, index)
-            obs = without_padding(params, minibatch.obs, minibatch.valid)
-            minibatch = minibatch._replace(obs=obs, advantage=advantage)
-            if is_first is not None:
-                minibatch = minibatch._replace(sequences=Sequences(length, is_first[index]))
-            (actor, critic), metrics = self.minimize(
-                lambda params: agent.total_loss(self._as_they_acted(params), state, minibatch),
-                (state.actor, state.critic),
-                step,
-                rate_factor=lambda metrics: self._rate_factor(state, metrics),
-                key=key,
-            )
-            if self.adaptive_kl is not None:
-                factor = self._rate_factor(state, metrics)
-                state = state.replace(log_rate_factor=jnp.log(factor).astype(jnp.float32))
-                metrics["learning_rate"] = jnp.asarray(factor * self.learning_rate_at(step))
-            return state.replace(actor=actor, critic=critic), metrics
-
-        minibatches = indices, advantages, keys
         if self.target_kl is not None:
-            return _descend_until(_KL_MARGIN * self.target_kl, descend, state, minibatches)
-        state, metrics = jax.lax.scan(descend, state, minibatches)
+            return _descend_until(_KL_MARGIN * self.target_kl, descend, state, draws)
+        state, metrics = jax.lax.scan(descend, state, draws)
         return state, jax.tree.map(jnp.mean, metrics)
+
+    def update_minibatch(
+        self, state: PPOState, batch: Minibatch, key: Key | None, *, step: ArrayLike | None = None
+    ) -> tuple[PPOState, Metrics]:
+        """One gradient step of both networks on `total_loss`. `key` draws any dropout."""
+        (actor, critic), metrics = self.minimize(
+            lambda params: self.total_loss(self._as_they_acted(params), state, batch),
+            (state.actor, state.critic),
+            step,
+            rate_factor=lambda metrics: self._rate_factor(state, metrics),
+            key=key,
+        )
+        if self.adaptive_kl is not None:
+            factor = self._rate_factor(state, metrics)
+            state = state.replace(log_rate_factor=jnp.log(factor).astype(jnp.float32))
+            metrics["learning_rate"] = jnp.asarray(factor * self.learning_rate_at(step))
+        return state.replace(actor=actor, critic=critic), metrics
 
     def estimate_advantages(self, state: PPOState, rollout: Transition) -> Minibatch:
         """GAE on a raw `[time, env]` rollout, as `[time * env]` rows with raw advantages."""
@@ -280,14 +273,62 @@ class PPO(PolicyAndValueAgent[PPOState]):
         """The `[batch]` losses of the critic's `[batch]` values, and metrics."""
         return losses.value_loss(value, batch.value, batch.target, self.value_clip_range), {}
 
+    def distribution(self, state: PPOState, obs: PyTree, carry: PyTree = None) -> Distribution:
+        """The policy on `[batch, ...]` raw observations. `carry` is as for `values`.
+
+        Returns:
+            A distribution with `sample(key)`, `mode()`, the `[batch]` `log_prob(sample)` and
+            `entropy()`, and `to_action(sample)`, which gives the action that `act` would.
+        """
+        networks = self._networks(state.spec)
+        carry = self._carry_or_start(state, obs, carry)
+        seen, _ = networks.encode(state.actor.params, None, state.see(obs), carry)
+        return networks.policy(state.actor.params, seen)
+
     def values(self, state: PPOState, obs: PyTree, carry: PyTree = None) -> jax.Array:
         """The critic's `[batch]` values of raw observations.
 
-        A recurrent policy's are those after the `carry` of `act`, or else at an episode's start.
+        A recurrent policy starts from the `carry` of `act`, or else from an episode's start.
         """
+        return self._values(state, state.see(obs), self._carry_or_start(state, obs, carry))[0]
+
+    def make_minibatches(self, time: int) -> Minibatches:
+        if self.batch_size < 2:
+            raise InputError("PPO's batch_size must be 2 or more, to standardise advantages")
+        return Minibatches(self.batch_size, self.epochs, self._sequence_length(time))
+
+    def _draw_minibatches(
+        self, state: PPOState, rollout: Transition, rows: Minibatch, key: Key
+    ) -> tuple[_Draw, Callable[[_Draw], Minibatch]]:
+        """The draws of all epochs along a first axis, and a function from one to its rows."""
+        time, num_envs = rollout.valid.shape
+        minibatches = self.make_minibatches(time)
+        indices = minibatches.indices(self.replica_key(key), time, num_envs)
+        # For all minibatches at once, since several devices must exchange their moments.
+        advantages = jax.vmap(standardize)(rows.advantage[indices], rows.valid[indices])
+        params = state.actor.params, state.critic.params
+        length = minibatches.sequence_length
+        is_first = None if length == 1 else jnp.roll(has_ended(rollout), 1, axis=0).ravel()
+
+        def minibatch_of(draw: _Draw) -> Minibatch:
+            minibatch: Minibatch = take_minibatch(rows, draw.rows, params)
+            sequences = None if is_first is None else Sequences(length, is_first[draw.rows])
+            return minibatch._replace(advantage=draw.advantage, sequences=sequences)
+
+        return _Draw(indices, advantages, dropout_keys(params, key, len(indices))), minibatch_of
+
+    def _annealed_to(self, step: ArrayLike | None) -> Self:
+        annealed = {
+            "clip_range": self.annealed("clip_range_decay", self.clip_range, step),
+            "entropy_coef": self.annealed("entropy_coef_decay", self.entropy_coef, step),
+        }
+        agent: Self = replace_leaves(self, annealed)
+        return agent
+
+    def _carry_or_start(self, state: PPOState, obs: PyTree, carry: PyTree) -> PyTree:
         if carry is None:
-            carry = self.init_carry(len(jax.tree.leaves(obs)[0]), state.spec)
-        return self._values(state, state.see(obs), carry)[0]
+            return self.init_carry(len(jax.tree.leaves(obs)[0]), state.spec)
+        return carry
 
     def _as_they_acted(self, params: PyTree) -> PyTree:
         """The `(actor, critic)` parameters, for outputs that compare with the rollout's.
@@ -320,7 +361,7 @@ class PPO(PolicyAndValueAgent[PPOState]):
         value = value.reshape(axes)
         if self.recurrent is None:
             return value, next_values(rollout, value, lambda obs: self._values(state, obs)[0])
-        # That carry is from before any reset, so a time limit has the ended episode's.
+        # The carry is from before any reset, so a time limit has the ended episode's.
         next_value, _ = self._values(state, merge_leading_axes(rollout.next_obs), carry)
         return value, next_value.reshape(axes)
 
@@ -344,11 +385,6 @@ class PPO(PolicyAndValueAgent[PPOState]):
                 f"{rows}{each}; change one of them, or set a sequence_length that does"
             )
         return length
-
-    def _count_minibatches(self, rows: int) -> int:
-        if self.batch_size < 2:
-            raise InputError("PPO's batch_size must be 2 or more, to standardise advantages")
-        return super()._count_minibatches(rows)
 
 
 def _descend_until(

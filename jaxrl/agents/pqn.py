@@ -11,13 +11,13 @@ from jax.typing import ArrayLike
 from jaxrl.agents.base import Rate
 from jaxrl.agents.on_policy import (
     OnPolicyAgent,
-    dropout_keys,
     next_values,
     rollout_gae,
-    without_padding,
 )
+from jaxrl.agents.parts.architecture import Architecture
 from jaxrl.agents.parts.exploration import EpsilonSchedule, LastUpdate, epsilon_at, explore_choices
 from jaxrl.agents.parts.learner import Learner, radam
+from jaxrl.agents.parts.minibatches import dropout_keys, take_minibatch
 from jaxrl.agents.parts.q_network import check_no_actor, init_q_network, q_network
 from jaxrl.agents.state import AgentState
 from jaxrl.core.settings import traced
@@ -25,12 +25,11 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, or_default
 from jaxrl.networks.calls import call_network
-from jaxrl.networks.cnn import Vision
 from jaxrl.networks.inputs import without_privileged
 from jaxrl.networks.modes import for_acting
 from jaxrl.ops.distributions import Categorical, masked, pick
 from jaxrl.ops.statistics import masked_losses
-from jaxrl.ops.trees import merge_leading_axes, take
+from jaxrl.ops.trees import merge_leading_axes
 
 
 class PQNState(AgentState):
@@ -44,8 +43,8 @@ class QMinibatch(NamedTuple):
     """What PQN's loss gets: `[batch, ...]` rows of a rollout.
 
     Attributes:
-        obs: Normalised.
-        action: The one that was taken.
+        obs: The normalised observations.
+        action: The action that was taken.
         target: The lambda-return.
         valid: False for the rows whose losses are ignored.
     """
@@ -117,15 +116,15 @@ class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
         exploring = for_acting(state, self.replica_key(key), explore=True)
         target = self.lambda_returns(exploring, rollout)
         rows = merge_leading_axes(QMinibatch(rollout.obs, rollout.action, target, rollout.valid))
-        indices = self._shuffle(key, rollout.valid.shape)
+        time, num_envs = rollout.valid.shape
+        indices = self.make_minibatches(time).indices(self.replica_key(key), time, num_envs)
 
         def descend(critic: Learner, inputs: tuple[PyTree, ...]) -> tuple[Learner, Metrics]:
             index, key = inputs
-            minibatch = take(rows, index)
-            obs = without_padding(critic.params, minibatch.obs, minibatch.valid)
+            minibatch = take_minibatch(rows, index, critic.params)
 
             def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
-                per_row, metrics = self.critic_loss(params, state, minibatch._replace(obs=obs))
+                per_row, metrics = self.critic_loss(params, state, minibatch)
                 means = masked_losses(metrics | {"critic_loss": per_row}, minibatch.valid)
                 return means["critic_loss"], means
 
@@ -167,9 +166,12 @@ class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
         """The `[batch, n]` values of raw observations, masked actions included."""
         return self.apply_critic(state, state.critic.params, state.see(obs))
 
-    def _vision(self, *, orthogonal: bool = False) -> Vision:
-        vision = super()._vision(orthogonal=orthogonal)
-        return dataclasses.replace(vision, layer_norm=self._critic_style.layer_norm)
+    def make_architecture(self, *, is_critic: bool = False) -> Architecture:
+        """PQN's LayerNorm applies to its convolutions too."""
+        architecture = super().make_architecture(is_critic=is_critic)
+        layer_norm = or_default(self.critic_layer_norm, self.layer_norm)
+        vision = dataclasses.replace(architecture.vision, layer_norm=layer_norm)
+        return dataclasses.replace(architecture, vision=vision)
 
-    def _default_optimizer(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
+    def _default_transform(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         return radam(learning_rate, self.adam_epsilon)

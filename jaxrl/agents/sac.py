@@ -26,7 +26,16 @@ _LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class SACState(ActorCriticState):
-    """The state of SAC. With a `policy_delay`, `actor_metrics` are of the actor's last step."""
+    """The state of SAC.
+
+    Attributes:
+        actor: A `Learner`.
+        critic: A `Learner`, whose `params` are a tuple with an entry for each critic.
+        critic_target: Parameters like the critics'.
+        updates: The count of updates, with `add(1)` and `is_multiple_of(n)`.
+        log_temperature: A `Learner` of the scalar log alpha.
+        actor_metrics: With a `policy_delay`, the metrics of the actor's last step.
+    """
 
     log_temperature: Learner
     actor_metrics: Metrics | None = struct.field(default=None, kw_only=True)
@@ -107,16 +116,7 @@ class SAC(ActorCriticAgent[SACState]):
         temperature = self.current_temperature(state)
 
         fixed = self.in_inference_mode(state, key)
-        next_policy = self.policy(state, fixed.actor.params, batch.next_obs)
-        next_action, next_log_prob = next_policy.sample_and_log_prob(target_key)
-        entropy_bonus = -temperature * next_log_prob
-        if self.critic_atoms:
-            target = self.distributional_target(fixed, batch, next_action, entropy_bonus)
-        else:
-            next_q = self.apply_critics(state, fixed.critic_target, batch.next_obs, next_action)
-            soft_value = self.reduce_critics(next_q) + entropy_bonus
-            target = losses.td_target(batch.reward, batch.discount, soft_value)
-
+        target = self.td_target(fixed, batch, target_key)
         critic, critic_metrics = self.minimize(
             lambda params: self.critic_loss(params, fixed, batch, target),
             state.critic,
@@ -137,15 +137,16 @@ class SAC(ActorCriticAgent[SACState]):
         after = after.replace(critic_target=losses.polyak(state.critic_target, critic.params, tau))
         return after, critic_metrics | actor_metrics | {"temperature": temperature}
 
-    def critic_loss(
-        self, params: PyTree, state: SACState, batch: Batch, target: jax.Array
-    ) -> tuple[jax.Array, Metrics]:
-        """The `[batch]` losses sum_i (Q_i(s, a) - y)^2 of the critics' `params`, and metrics."""
+    def td_target(self, state: SACState, batch: Batch, key: Key) -> jax.Array:
+        """The `[batch]` targets y of a normalised batch; with `critic_atoms`, `[batch, atom]`."""
+        next_policy = self.policy(state, state.actor.params, batch.next_obs)
+        next_action, next_log_prob = next_policy.sample_and_log_prob(key)
+        entropy_bonus = -self.current_temperature(state) * next_log_prob
         if self.critic_atoms:
-            return self.distributional_loss(params, state, batch, target)
-        q_values = self.apply_critics(state, params, batch.obs, batch.action)
-        td_error = q_values - target[None]
-        return (td_error**2).sum(axis=0), {"q_value": q_values.mean(), "td_error": td_error}
+            return self.distributional_target(state, batch, next_action, entropy_bonus)
+        next_q = self.apply_critics(state, state.critic_target, batch.next_obs, next_action)
+        soft_value = self.reduce_critics(next_q) + entropy_bonus
+        return losses.td_target(batch.reward, batch.discount, soft_value)
 
     def actor_loss(
         self, params: PyTree, state: SACState, batch: Batch, key: Key

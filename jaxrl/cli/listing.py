@@ -4,7 +4,7 @@ import functools
 import inspect
 import shutil
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import click
@@ -65,12 +65,14 @@ def _algorithms() -> None:
 
 
 def _settings(algorithms: list[str], add_ons: Iterable[str] = ()) -> None:
+    from jaxrl.agents.parts import driving
     from jaxrl.agents.registry import make_agent
     from jaxrl.runs.config.settings import RunSettings
 
     _section("Settings of any run, with defaults", _describe(RunSettings()))
     for name in algorithms:
-        _section(f"Settings of {name}, with defaults", _describe(make_agent(name)))
+        rows = _describe(make_agent(name), without=driving.SETTINGS)
+        _section(f"Settings of {name}, with defaults", rows)
     for name in add_ons:
         _add_on_settings(name)
 
@@ -96,6 +98,7 @@ def _environments() -> None:
 
 
 def _environment(env_id: str) -> None:
+    from jaxrl.agents.parts import driving
     from jaxrl.core.settings import Settings
     from jaxrl.envs.adapters.brax_family import backend_of, physics_of
     from jaxrl.envs.families import family_of
@@ -130,6 +133,9 @@ def _environment(env_id: str) -> None:
     if physics or param_paths(params):
         rows.append(("env.randomize.NAME", "LOW,HIGH: draws a parameter or a factor each episode."))
     _section("Settings", rows)
+    if env_id == "Driving-v0":
+        options = [*_describe(driving.DrivingCritic()), *_describe(driving.DrivingActor())]
+        _section("Settings of ddpg and td3 for this task, with defaults", options)
     _presets(env_id=f"{family_of(env)}:*" if is_own(env_id) else env_id, env=env)
 
 
@@ -179,10 +185,13 @@ def _can_play(algorithm: str, spec: Any) -> bool:
     return True
 
 
-def _describe(settings: Any, prefix: str = "") -> list[tuple[str, str]]:
+def _describe(
+    settings: Any, prefix: str = "", without: Collection[str] = ()
+) -> list[tuple[str, str]]:
     return [
         (_assignment(prefix + name, getattr(settings, name)), description.replace("`", ""))
         for name, description in settings.descriptions().items()
+        if name not in without
     ]
 
 

@@ -1,5 +1,6 @@
 """An agent that imitates recorded actions."""
 
+import dataclasses
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -17,7 +18,6 @@ from jaxrl.core.spaces import Choices, Discrete, array_spaces
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, Metrics, PyTree
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE, read_amplitudes
-from jaxrl.networks import modes
 from jaxrl.networks.calls import call_network, init_network
 from jaxrl.networks.heads import CategoricalHead, MultiCategoricalHead
 from jaxrl.networks.inputs import inputs_of, without_privileged
@@ -90,13 +90,8 @@ class Student(Agent[StudentState]):
             value = self.loss(state, params, obs, batch.action)
             return value, {"loss": value}
 
-        dropout_key = jax.random.fold_in(key, 1)
-        gradients, metrics, params = modes.grad(loss, state.actor.params, dropout_key)
-        gradients = jax.tree.map(
-            lambda gradient, x: gradient + self.weight_decay * x, gradients, modes.weights(params)
-        )
-        optimizer = self._optimizer(self.learning_rate_at(step))
-        actor = state.actor.replace(params=params).descend(gradients, optimizer)
+        optimizer = dataclasses.replace(self.make_optimizer(step), weight_decay=self.weight_decay)
+        actor, metrics = optimizer.minimize(loss, state.actor, jax.random.fold_in(key, 1))
         return state.replace(actor=actor), metrics
 
     def loss(

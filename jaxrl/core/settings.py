@@ -1,9 +1,10 @@
 """Frozen pytrees of settings, each of them static or traced, with help and a range."""
 
 import dataclasses
+import inspect
 import typing
-from collections.abc import Callable
-from typing import Any, Self, dataclass_transform
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 
@@ -66,11 +67,16 @@ class Settings:
     """Base of frozen dataclasses that are pytrees and check what users hand in.
 
     A subclass changes an inherited default by plain assignment, which keeps the description and
-    the range. Unflattening skips the checks, since JAX puts arbitrary objects in the leaves.
+    the range. It takes in the settings of other such classes, without their methods, by naming
+    them as `includes`. Unflattening skips the checks, since JAX puts any objects in the leaves.
     """
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, includes: Sequence[type["Settings"]] = ()) -> None:
         super().__init_subclass__()
+        for part in includes:
+            cls.__annotations__ = inspect.get_annotations(cls) | typing.get_type_hints(part)
+            for name in part.names():
+                setattr(cls, name, setting_of(part, name))
         bases = filter(dataclasses.is_dataclass, reversed(cls.__mro__[1:]))
         inherited = {field.name: field for base in bases for field in dataclasses.fields(base)}
         for field in inherited.values():
@@ -117,6 +123,22 @@ class Settings:
     def replace(self, **changes: Any) -> Self:
         """Returns a checked copy with some settings changed."""
         return dataclasses.replace(self, **changes)
+
+
+def setting_of(kind: type[Settings], name: str) -> Any:
+    """Declares a setting of another class in this one, with the same default, help and range."""
+    field = kind.__dataclass_fields__[name]
+    return dataclasses.field(default=field.default, metadata=field.metadata)
+
+
+Part = TypeVar("Part", bound=Settings)
+
+
+def part_of(whole: Settings, kind: type[Part]) -> Part:
+    """The settings of a `kind`, from an object that has them all and has checked them."""
+    part = object.__new__(kind)
+    vars(part).update({name: getattr(whole, name) for name in kind.names()})
+    return part
 
 
 def _register_pytree(cls: type[Settings]) -> None:

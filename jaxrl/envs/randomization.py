@@ -24,11 +24,10 @@ from jaxrl.envs.physics.model_fields import DENSITY, RANDOMIZATION_FN, USUAL_FIE
 from jaxrl.envs.tasks.base import BuiltIn
 from jaxrl.envs.tasks.brax_goals import MODEL
 from jaxrl.envs.wrappers import Wrapper, find_wrapper, unwrapped, without_wrapper
+from jaxrl.ops.streams import ResetStream
 from jaxrl.ops.trees import named_leaves, replace_leaves
 
 RANDOMIZE = "randomize"
-# The environment's own key stays as it is, so that only the parameters differ from a nominal run.
-_STREAM = 2**31 - 3
 # A parameter with the first in its name must be positive, unless it has the second too.
 _MASS = re.compile("mass|inertia", re.IGNORECASE)
 _CHANGE = re.compile("offset|delta|shift|noise|bias|error|add|extra|cent(er|re)", re.IGNORECASE)
@@ -69,7 +68,7 @@ class Randomized(Wrapper):
 
     def reset(self, key: Key, params: PyTree) -> tuple[Drawn, PyTree]:
         given = named_leaves(params)
-        split = jax.random.split(jax.random.fold_in(key, _STREAM), len(self.ranges))
+        split = jax.random.split(ResetStream.PARAMETERS.of(key), len(self.ranges))
         keys = dict(zip(self.ranges, split, strict=True))
         values = {path: jnp.asarray(given[path]) for path in self.ranges}
         ranges = []

@@ -21,12 +21,11 @@ from jaxrl.envs.vector import Episodes, Starts, VectorEnv, block_size, most_urge
 from jaxrl.kernels.simulator.program import Program
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.packing import Packing
+from jaxrl.ops.streams import RunStream
 from jaxrl.ops.trees import is_key, put_rows, take
 
 # So few environments fill no more than the lanes of one vector.
 _FEW_ENVS = 8
-# Far from the high word of the step count, which training folds into the same key.
-_STREAM = 2**31 - 2
 
 
 class CachedStarts(struct.PyTreeNode):
@@ -126,7 +125,7 @@ def initial_cache(envs: VectorEnv, params: PyTree, num_envs: int) -> CachedStart
 
 def for_run(cached: CachedStarts, envs: VectorEnv, run_key: Key, params: PyTree) -> CachedStarts:
     """Keeps only the starts that were drawn from this key and with these parameters."""
-    words = jax.random.bits(jax.random.fold_in(fused(run_key), _STREAM), (2,), jnp.uint32)
+    words = jax.random.bits(RunStream.RESET_CACHE.of(fused(run_key)), (2,), jnp.uint32)
     key = _as_key(words)
     keys = jax.random.key_data(envs.keys(key, jnp.arange(envs.num_envs)))
     now = cached.replace(keys=keys, params=_as_data(params))

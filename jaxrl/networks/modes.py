@@ -21,10 +21,9 @@ from jaxrl._platform.transposes import varying_as
 from jaxrl.core.types import Key, Metrics, PyTree
 from jaxrl.networks.flags import DETERMINISTIC, EXPLORING, TRAINING, Mode, running_in
 from jaxrl.ops import replicas
+from jaxrl.ops.streams import AgentStream
 
 COLLECTIONS = "flax_collections"
-# Far from the indices that `split` uses, since `act` draws its own noise from the same key.
-_EXPLORING_STREAM = 2**31 - 11
 
 Tree = TypeVar("Tree")
 
@@ -101,7 +100,7 @@ def for_acting(tree: Tree, key: Key, *, explore: bool) -> Tree:
     """Marks the networks in a pytree for `act`, where only exploring keeps explicit dropout."""
     if not (explore and any_has_modes(tree)):
         return tree
-    return in_mode(EXPLORING, tree, jax.random.fold_in(key, _EXPLORING_STREAM))
+    return in_mode(EXPLORING, tree, AgentStream.EXPLORING_DROPOUT.of(key))
 
 
 def with_acting_outputs(params: Tree) -> Tree:

@@ -22,6 +22,7 @@ from jaxrl.envs.checked import checked_step, example_action, time_limit
 from jaxrl.envs.reset_cache import CachedStarts, ResetCache, for_run, initial_cache
 from jaxrl.envs.vector import VectorEnv
 from jaxrl.ops import replicas
+from jaxrl.ops.streams import ResetStream
 from jaxrl.ops.trees import select, take, zero_unless
 from jaxrl.training.metrics import Count, Mean, MetricSums, maximum, minimum
 from jaxrl.training.scores import split_returns
@@ -29,8 +30,6 @@ from jaxrl.training.scores import split_returns
 SUCCESS_RATE = "success_rate"
 # Before the name of a reward term.
 EPISODE_SUM = "episode_sum/"
-# Beyond the indices of all environments, whose keys derive from the same one.
-_GOAL_STREAM = 2**31 - 1
 
 
 class CollectorState(struct.PyTreeNode):
@@ -235,7 +234,7 @@ def info_metrics(info: dict[str, Any], valid: Any, finished: Any) -> dict[str, t
 
 
 def _draw_goals(agent: Agent[Any], state: AgentState, key: Key, count: int) -> jax.Array | None:
-    return agent.draw_goals(state, key_for(agent, jax.random.fold_in(key, _GOAL_STREAM)), count)
+    return agent.draw_goals(state, key_for(agent, ResetStream.GOALS.of(key)), count)
 
 
 def _success(info: dict[str, Any]) -> jax.Array:

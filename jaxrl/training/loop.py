@@ -23,13 +23,11 @@ from jaxrl.memory.base import Memory
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import without_seed_axis
 from jaxrl.ops.statistics import running_returns
+from jaxrl.ops.streams import IterationStream
 from jaxrl.ops.trees import is_key, type_change
 from jaxrl.training.collect import Collected, Collector
 from jaxrl.training.host.collect import HostCollector
 from jaxrl.training.metrics import Count, MetricSums, UpdateMean, add, minimum, pooled, read
-
-# Far from the indices that an iteration's steps fold into the same key.
-_RESTART_STREAM = 2**31 - 1
 
 
 class RunState(struct.PyTreeNode):
@@ -97,7 +95,7 @@ class Loop:
         Under other parameters or ranges, new episodes begin: a reset may have used the old ones.
         """
         collect_key, _ = self.keys(state)
-        key = jax.random.fold_in(collect_key, _RESTART_STREAM)
+        key = IterationStream.RESTART.of(collect_key)
         fresh = self.collector.init(agent, state.agent, key)
         # The cached starts may have been drawn by the other environment.
         kept = state.collector.replace(cached_starts=fresh.cached_starts)

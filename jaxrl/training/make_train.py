@@ -17,6 +17,7 @@ from jaxrl.core.values import POSITIVE, SIZE, read_value
 from jaxrl.envs.randomization import nominal
 from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.envs.traits import require_jax
+from jaxrl.ops.streams import RunStream
 from jaxrl.ops.trees import type_change
 from jaxrl.training import plan
 from jaxrl.training.collect import CollectorState
@@ -27,8 +28,6 @@ from jaxrl.training.scores import DROPPED, refuse_misfits
 
 # Its mark in Python, and a float32 for each metric.
 _BYTES_OF_AN_ENTRY = 80
-# Training folds the high word of the step count into the run's key, which never gets this far.
-_EVALUATION_STREAM = 2**31 - 1
 
 
 def make_train(
@@ -79,7 +78,7 @@ def make_train(
     eval_env = nominal(built) if eval_every else built
 
     def evaluate(state: RunState) -> Metrics:
-        key = jax.random.fold_in(state.key, _EVALUATION_STREAM)
+        key = RunStream.EVALUATION.of(state.key)
         result = play(agent, state.agent, eval_env, key, eval_episodes, False)
         return {"eval_return": result.returns.mean(), DROPPED: result.dropped.sum(dtype=jnp.int32)}
 

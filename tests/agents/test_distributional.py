@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.agents.parts.distributional import categorical_loss, categorical_target
+from jaxrl.agents.parts.critics import categorical_loss, categorical_target
 
 ATOMS = jnp.linspace(-2, 2, 5)
 

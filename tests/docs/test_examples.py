@@ -29,8 +29,8 @@ COMMANDS = with_released_commands(
     {page: commands(page) for page in PAGES if commands(page)},
     {page: as_arguments(lines) for page, lines in released("commands").items()},
 )
-# By tests/runs/tasks/test_driving.py and test_blocks.py, which also check what they give.
-RUN_ELSEWHERE = ["docs/driving.md", "docs/blocks.md"]
+# By tests that also check what they give: those beside this file, and test_driving.py.
+RUN_ELSEWHERE = [f"docs/{x}.md" for x in ("blocks", "driving", "parts", "population", "wrappers")]
 # The runs that a page takes for granted, on tasks that compile quickly.
 EARLIER = {
     "runs/hopper": "ppo --env Pendulum-v1",

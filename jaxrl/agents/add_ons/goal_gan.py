@@ -31,11 +31,10 @@ from jaxrl.core.types import Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE
 from jaxrl.networks.mlp import MLP
 from jaxrl.ops import replicas
+from jaxrl.ops.streams import AgentStream
 from jaxrl.ops.trees import merge_leading_axes, select
 
 _ARCHIVE_SIZE = 1024
-# Far from the indices that `split` uses, and beside curiosity's.
-_STREAM = 2**31 - 2
 # One episode gives a rate of 0 or 1, whatever the goal.
 _FEWEST_TRIES = 2
 # A generator that learns as fast as the discriminator runs from one mode to the next.
@@ -114,7 +113,7 @@ class GoalGAN(GoalSource):
     def init(self, key: Key, spec: EnvSpec) -> Any:
         space = bounded_goal_space(spec, "+goalgan")
         count = self.new_goals + self.old_goals
-        keys = jax.random.split(jax.random.fold_in(key, _STREAM), 4)
+        keys = jax.random.split(AgentStream.GOAL_GAN.of(key), 4)
         generator = self._generator(space).init(keys[0], jnp.zeros((1, self.gan_noise_size)))
         discriminator = self._discriminator.init(keys[1], jnp.zeros((1, space.size)))
         curriculum = Curriculum(
@@ -188,7 +187,7 @@ class GoalGAN(GoalSource):
         return state.with_add_on(GoalGAN.name, curriculum)
 
     def _next_round(self, curriculum: Curriculum, space: Box, key: Key) -> Curriculum:
-        fit_key, new_key, old_key, noise_key = jax.random.split(jax.random.fold_in(key, _STREAM), 4)
+        fit_key, new_key, old_key, noise_key = jax.random.split(AgentStream.GOAL_GAN.of(key), 4)
         rate = curriculum.successes / jnp.maximum(curriculum.tries, 1)
         is_first = curriculum.round.number == 0
         is_judged = is_first | (curriculum.tries >= _FEWEST_TRIES)

@@ -26,11 +26,8 @@ from jaxrl.networks.inputs import as_vector, inputs_of
 from jaxrl.networks.mlp import MLP, Style
 from jaxrl.ops import replicas
 from jaxrl.ops.statistics import masked_losses, masked_mean
+from jaxrl.ops.streams import AgentStream
 from jaxrl.ops.trees import merge_leading_axes, take
-
-# Far from the indices that `split` uses. The agent keeps its own keys, so a seed is alike with
-# curiosity and without, but for the reward.
-_STREAM = 2**31 - 1
 
 
 def intrinsic_reward(error: jax.Array, scale: ArrayLike, most: ArrayLike) -> jax.Array:
@@ -108,7 +105,7 @@ class ICM(AddOn):
         obs = spec.example_obs(2)
         models = self._models(spec)
         action = jnp.zeros((2, *spec.action_shape), models.actions.dtype)
-        params = models.init(jax.random.fold_in(key, _STREAM), obs, action, obs)["params"]
+        params = models.init(AgentStream.CURIOSITY.of(key), obs, action, obs)["params"]
         return super().init(key, spec).with_add_on(ICM.name, self.init_learner(params))
 
     def update(
@@ -123,7 +120,7 @@ class ICM(AddOn):
             learner, losses = self._fit_models(state, learner, rows)
         else:
             rows = merge_leading_axes(_Steps(*steps, batch.valid))
-            bonus, learner, losses = self._pass_over(state, rows, jax.random.fold_in(key, _STREAM))
+            bonus, learner, losses = self._pass_over(state, rows, AgentStream.CURIOSITY.of(key))
         curiosity = losses | {"intrinsic_reward": masked_mean(bonus, rows.valid)}
         batch = batch._replace(reward=batch.reward + bonus.reshape(batch.reward.shape))
         state = state.with_add_on(ICM.name, learner)
@@ -141,7 +138,8 @@ class ICM(AddOn):
         # A goal is drawn by chance and no action changes it, so there is nothing to be curious of.
         inputs = tuple(x for x in inputs_of(spec, privileged=False) if x[0][:1] != (DESIRED_GOAL,))
         style = Style(use_kernel=self.dense_kernel)
-        encoder = Network(inputs, self._vision(), self.icm_hidden, self.icm_features, style)
+        vision = self.make_architecture().vision
+        encoder = Network(inputs, vision, self.icm_hidden, self.icm_features, style)
         space = spec.action_space
         actions = (
             MultiDiscrete(space.counts) if isinstance(space, Choices) else Box(-1, 1, (space.size,))

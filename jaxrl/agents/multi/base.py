@@ -18,7 +18,7 @@ from jaxrl.core.spec import EnvSpec
 
 
 class MultiAgentState(AgentState):
-    """What their states start with."""
+    """What the states of the learners for several agents start with."""
 
     spec: MultiAgentSpec = struct.field(pytree_node=False)
     updates: Clock
@@ -46,6 +46,6 @@ class MultiAgent(OffPolicyAgent[State]):
 
 
 def mean_where(counts: jax.Array, values: jax.Array) -> jax.Array:
-    """Over `[batch]`. Rows that do not count add 0, so that the mean of replicas is the whole's."""
+    """The mean over `[batch]`. Rows that do not count add 0, so that replicas' means average."""
     chex.assert_equal_shape([counts, values])
     return jnp.where(counts, values, 0.0).mean()

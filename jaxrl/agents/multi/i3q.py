@@ -202,9 +202,8 @@ class I3Q(DiscreteExploration, MultiAgent[I3QState]):
     def _module(self, spec: MultiAgentSpec, name: str) -> nn.Module:
         if self._kinds(spec)[name] == "stateless":
             return ActionValues(_moves(spec, name))
-        return OpponentModel(
-            self.lstm_size, self._critic_hidden, _moves(spec, name), self._critic_style
-        )
+        critic = self.make_architecture(is_critic=True)
+        return OpponentModel(self.lstm_size, critic.hidden, _moves(spec, name), critic.style)
 
     def _kinds(self, spec: MultiAgentSpec) -> dict[str, Player]:
         return dict(zip(spec.agents, (self.player, self.opponent), strict=True))

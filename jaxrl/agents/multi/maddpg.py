@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import chex
 import jax
@@ -10,26 +10,26 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxrl.agents.base import Agent, Loss, Rate
+from jaxrl.agents.base import Agent, Rate
 from jaxrl.agents.multi.actions import Actions
 from jaxrl.agents.multi.base import MultiAgent, MultiAgentState, mean_where
 from jaxrl.agents.multi.networks import TeamNetworks, encode
 from jaxrl.agents.multi.teams import Team, by_group, form_teams, map_rows
 from jaxrl.agents.parts.exploration import ActionNoise, add_noise, initial_noise
-from jaxrl.agents.parts.learner import Learner
+from jaxrl.agents.parts.learner import Learner, Loss
 from jaxrl.core.counters import Clock
 from jaxrl.core.multi_agent import ACTING, GONE, STATUS, MultiAgentSpec
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import TD_ERROR, Batch, Key, Metrics, PyTree
-from jaxrl.core.values import NON_NEGATIVE, POSITIVE, or_default
+from jaxrl.core.values import NON_NEGATIVE, POSITIVE
 from jaxrl.losses import polyak, td_target
 from jaxrl.networks.inputs import Inputs, inputs_of
 from jaxrl.networks.joint import JointNetwork
 from jaxrl.networks.modes import for_acting
 
 
-def actor_loss(
+def policy_loss(
     q_value: jax.Array, outputs: jax.Array, penalty: ArrayLike, acts: jax.Array
 ) -> jax.Array:
     """Minus the `[batch]` values, plus the penalty on the mean square of `[batch, n]` outputs."""
@@ -50,6 +50,32 @@ class MADDPGState(MultiAgentState):
     """The state of MADDPG."""
 
     teams: dict[str, TeamState]
+
+
+class JointBatch(NamedTuple):
+    """A normalised batch with what all agents' losses share. Actions are as critics read them.
+
+    Attributes:
+        next_action: The target actors' actions.
+        partner_action: The actions that an actor's loss holds fixed.
+        acts: `[batch, agent]` flags of the agents that have acted.
+        goes_on: `[batch, agent]` flags of the agents that are left afterwards.
+        target_key: Draws the dropout of the target critics.
+        critic_key: Draws the dropout of the critics in the actors' losses.
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: jax.Array
+    discount: jax.Array
+    next_obs: PyTree
+    next_action: PyTree
+    partner_action: PyTree
+    acts: jax.Array
+    goes_on: jax.Array
+    weight: jax.Array | None
+    target_key: Key
+    critic_key: Key
 
 
 class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
@@ -97,9 +123,10 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
                 *jax.tree.map(jnp.copy, (actor, critic)),
             )
 
-        spec, teams = self._multi_agent_spec(spec), {}
+        spec = self._multi_agent_spec(spec)
+        teams = {}
         for index, (name, team) in enumerate(self._teams(spec).items()):
-            keys = jax.random.split(jax.random.fold_in(key, index), len(team.seats))
+            keys = jax.random.split(jax.random.fold_in(key, index), len(team.members_by_network))
             teams[name] = map_rows(functools.partial(start, self._networks(team)), keys)
         return MADDPGState(spec, self.init_normalizer(spec), Clock.at(0), teams)
 
@@ -138,68 +165,17 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
         self, state: MADDPGState, batch: Batch, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[MADDPGState, Metrics]:
         """One step of every critic, actor and target, all on the same rows."""
-        batch = self.prepare(state, batch)
-        spec = state.spec
-        acts = batch.obs[STATUS] == ACTING
-        goes_on = batch.next_obs[STATUS] != GONE
-        actors = {name: team.actor.params for name, team in state.teams.items()}
-        targets = {name: team.actor_target for name, team in state.teams.items()}
-        taken = partners = encode(spec, batch.action, acts)
         key = self.replica_key(key)
-        next_key, partner_key, target_key, critic_key = jax.random.split(key, 4)
-        fixed = self.in_inference_mode
-        next_action = self._policy(spec, targets, batch.next_obs, next_key, fixed)
-        following = encode(spec, next_action, goes_on)
-        if self.partner_actions == "policy":
-            partners = encode(spec, self._policy(spec, actors, batch.obs, partner_key, fixed), acts)
-
-        def learn(
-            networks: TeamNetworks, own: TeamState, seats: jax.Array
-        ) -> tuple[TeamState, Metrics]:
-            team = networks.team
-
-            def fit(params: PyTree, member: jax.Array) -> tuple[jax.Array, Metrics]:
-                critic_target = fixed(own.critic_target, team.key_of(target_key, member))
-                next_value = networks.q_value(critic_target, batch.next_obs, following, member)
-                discount = jnp.where(team.column(goes_on, member), batch.discount, 0.0)
-                target = td_target(team.column(batch.reward, member), discount, next_value)
-                q_value = networks.q_value(params, batch.obs, taken, member)
-                counts = team.column(acts, member)
-                td_error = jnp.where(counts, q_value - target, 0.0)
-                metrics = {"q_value": mean_where(counts, q_value), TD_ERROR: jnp.abs(td_error)}
-                return td_error**2, metrics
-
-            def ascend(params: PyTree, member: jax.Array) -> tuple[jax.Array, Metrics]:
-                outputs = networks.outputs(params, batch.obs, member)
-                mask, own_key = networks.mask(batch.obs, member), team.key_of(key, member)
-                action = team.actions.relaxed(outputs, mask, own_key, self.gumbel_temperature)
-                q_params = fixed(critic.params, team.key_of(critic_key, member))
-                q_value = networks.q_value(q_params, batch.obs, partners, member, action)
-                counts = team.column(acts, member)
-                loss = actor_loss(q_value, outputs, self.logit_penalty, counts)
-                return loss, {"actor_loss": loss}
-
-            critic, of_critic = self.minimize(
-                _over(seats, fit),
-                own.critic,
-                step,
-                is_critic=True,
-                name="critic_loss",
-                weight=batch.weight,
-                key=key,
-            )
-            actor, of_actor = self.minimize(_over(seats, ascend), own.actor, step, key=key)
-            moved = polyak(
-                (own.actor_target, own.critic_target), (actor.params, critic.params), self.tau
-            )
-            return TeamState(actor, critic, *moved), of_critic | of_actor
-
+        joint = self._joint_batch(state, self.prepare(state, batch), key)
         teams = {}
         metrics: Metrics = {}
         td_errors = []
-        for name, team in self._teams(spec).items():
-            of_network = functools.partial(learn, self._networks(team))
-            teams[name], of_team = map_rows(of_network, state.teams[name], jnp.asarray(team.seats))
+        for name, team in self._teams(state.spec).items():
+            update = functools.partial(
+                self._update_networks, self._networks(team), joint, key, step
+            )
+            members = jnp.asarray(team.members_by_network)
+            teams[name], of_team = map_rows(update, state.teams[name], members)
             if TD_ERROR in of_team:
                 td_errors.append(of_team.pop(TD_ERROR))
             metrics |= {f"{metric}/{name}": values.mean() for metric, values in of_team.items()}
@@ -209,7 +185,9 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
 
     def q_values(self, state: MADDPGState, obs: PyTree, action: PyTree) -> dict[str, jax.Array]:
         """Each agent's `[batch]` values of a learner's raw observations and actions."""
-        spec, teams, obs = state.spec, self._teams(state.spec), state.see(obs)
+        spec = state.spec
+        teams = self._teams(spec)
+        obs = state.see(obs)
         encoded = encode(spec, action, obs[STATUS] == ACTING)
 
         def q_value(team: Team, params: PyTree, member: jax.Array) -> jax.Array:
@@ -222,6 +200,110 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
             for name, team in teams.items()
         }
         return spec.unstack(by_group(teams, values))
+
+    def _update_networks(
+        self,
+        networks: TeamNetworks,
+        batch: JointBatch,
+        key: Key,
+        step: ArrayLike | None,
+        state: TeamState,
+        members: jax.Array,
+    ) -> tuple[TeamState, Metrics]:
+        """One step of the critic, the actor and the targets that play these members."""
+        critic_loss = functools.partial(self._critic_loss, networks, state, batch)
+        critic, critic_metrics = self.minimize(
+            _mean_over(members, critic_loss),
+            state.critic,
+            step,
+            is_critic=True,
+            name="critic_loss",
+            weight=batch.weight,
+            key=key,
+        )
+        state = state.replace(critic=critic)
+
+        actor_loss = functools.partial(self._actor_loss, networks, state, batch, key)
+        actor, actor_metrics = self.minimize(
+            _mean_over(members, actor_loss), state.actor, step, key=key
+        )
+        state = state.replace(
+            actor=actor,
+            actor_target=polyak(state.actor_target, actor.params, self.tau),
+            critic_target=polyak(state.critic_target, critic.params, self.tau),
+        )
+        return state, critic_metrics | actor_metrics
+
+    def _td_target(
+        self, networks: TeamNetworks, state: TeamState, batch: JointBatch, member: jax.Array
+    ) -> jax.Array:
+        """A member's `[batch]` targets y. Its episode may end before the others' do."""
+        team = networks.team
+        params = self.in_inference_mode(state.critic_target, team.key_of(batch.target_key, member))
+        next_value = networks.q_value(params, batch.next_obs, batch.next_action, member)
+        discount = jnp.where(team.column(batch.goes_on, member), batch.discount, 0.0)
+        return td_target(team.column(batch.reward, member), discount, next_value)
+
+    def _critic_loss(
+        self,
+        networks: TeamNetworks,
+        state: TeamState,
+        batch: JointBatch,
+        params: PyTree,
+        member: jax.Array,
+    ) -> tuple[jax.Array, Metrics]:
+        """A member's `[batch]` losses (Q_i(o, a) - y)^2 of the critic's `params`, and metrics."""
+        target = self._td_target(networks, state, batch, member)
+        q_value = networks.q_value(params, batch.obs, batch.action, member)
+        acts = networks.team.column(batch.acts, member)
+        td_error = jnp.where(acts, q_value - target, 0.0)
+        return td_error**2, {"q_value": mean_where(acts, q_value), TD_ERROR: jnp.abs(td_error)}
+
+    def _actor_loss(
+        self,
+        networks: TeamNetworks,
+        state: TeamState,
+        batch: JointBatch,
+        key: Key,
+        params: PyTree,
+        member: jax.Array,
+    ) -> tuple[jax.Array, Metrics]:
+        """A member's loss -Q_i(o, mu_i(o_i), its partners' actions) of the actor's `params`."""
+        team = networks.team
+        outputs = networks.outputs(params, batch.obs, member)
+        mask = networks.mask(batch.obs, member)
+        own_key = team.key_of(key, member)
+        action = team.actions.relaxed(outputs, mask, own_key, self.gumbel_temperature)
+        critic = self.in_inference_mode(state.critic.params, team.key_of(batch.critic_key, member))
+        q_value = networks.q_value(critic, batch.obs, batch.partner_action, member, action)
+        loss = policy_loss(q_value, outputs, self.logit_penalty, team.column(batch.acts, member))
+        return loss, {"actor_loss": loss}
+
+    def _joint_batch(self, state: MADDPGState, batch: Batch, key: Key) -> JointBatch:
+        spec = state.spec
+        next_key, partner_key, target_key, critic_key = jax.random.split(key, 4)
+        acts = batch.obs[STATUS] == ACTING
+        goes_on = batch.next_obs[STATUS] != GONE
+        targets = {name: team.actor_target for name, team in state.teams.items()}
+        next_action = self._policy(spec, targets, batch.next_obs, next_key, self.in_inference_mode)
+        partners = batch.action
+        if self.partner_actions == "policy":
+            actors = {name: team.actor.params for name, team in state.teams.items()}
+            partners = self._policy(spec, actors, batch.obs, partner_key, self.in_inference_mode)
+        return JointBatch(
+            obs=batch.obs,
+            action=encode(spec, batch.action, acts),
+            reward=batch.reward,
+            discount=batch.discount,
+            next_obs=batch.next_obs,
+            next_action=encode(spec, next_action, goes_on),
+            partner_action=encode(spec, partners, acts),
+            acts=acts,
+            goes_on=goes_on,
+            weight=batch.weight,
+            target_key=target_key,
+            critic_key=critic_key,
+        )
 
     def _policy(
         self,
@@ -258,23 +340,26 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
             groups = (team.of.groups[name] for name in team.seen(all_agents=all_agents))
             return tuple(inputs_of(group.spec, privileged=privileged) for group in groups)
 
-        joint, outputs, vision = self.joint_observations, team.actions.outputs, self._vision()
-        actor: Any = self.make_network(team.spec, outputs)
-        if joint:
+        joint = self.joint_observations
+        outputs = team.actions.outputs
+        of_actor = self.make_architecture()
+        actor = self.make_network(team.spec, outputs)
+        if joint and of_actor.module is None:
             seen = inputs(all_agents=True, privileged=False)
-            actor = JointNetwork(seen, vision, self.hidden, outputs, self._style)
-        seen = inputs(all_agents=team.is_central or joint, privileged=True)
-        critic: Any = JointNetwork(seen, vision, self._critic_hidden, 1, self._critic_style)
-        actor = or_default(self.actor, actor)
-        critic = or_default(self.critic, critic)
+            actor = JointNetwork(seen, of_actor.vision, of_actor.hidden, outputs, of_actor.style)
+        of_critic = self.make_architecture(is_critic=True)
+        critic = of_critic.module
+        if critic is None:
+            seen = inputs(all_agents=team.is_central or joint, privileged=True)
+            critic = JointNetwork(seen, of_critic.vision, of_critic.hidden, 1, of_critic.style)
         return TeamNetworks(team, actor, critic, joint)
 
 
-def _over(seats: jax.Array, loss: Callable[[PyTree, jax.Array], Any]) -> Loss:
+def _mean_over(members: jax.Array, loss: Callable[[PyTree, jax.Array], Any]) -> Loss:
     """One network's loss is the mean over the members that it plays."""
 
     def mean_loss(params: PyTree) -> Any:
-        by_member = map_rows(functools.partial(loss, params), seats)
+        by_member = map_rows(functools.partial(loss, params), members)
         return jax.tree.map(lambda leaf: leaf.mean(axis=0), by_member)
 
     return mean_loss

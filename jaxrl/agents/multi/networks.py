@@ -17,7 +17,7 @@ from jaxrl.ops.trees import zero_unless
 
 @dataclasses.dataclass(frozen=True)
 class TeamNetworks:
-    """The methods are of one member. Observations are normalised, and actions `encode`d."""
+    """Each method computes for one member. Observations are normalised, and actions `encode`d."""
 
     team: Team
     actor: nn.Module
@@ -44,7 +44,7 @@ class TeamNetworks:
         )
 
     def outputs(self, params: PyTree, obs: PyTree, member: jax.Array) -> jax.Array:
-        """The actor's, `[batch, n]`."""
+        """The actor's `[batch, n]` outputs."""
         return call_network(self.actor, params, self._for_actor(obs, member))
 
     def mask(self, obs: PyTree, member: jax.Array) -> jax.Array | None:
@@ -59,7 +59,7 @@ class TeamNetworks:
         member: jax.Array,
         own: jax.Array | None = None,
     ) -> jax.Array:
-        """`[batch]`, with the member's action replaced if its `own` is given."""
+        """The `[batch]` Q values, with the member's action replaced if its `own` is given."""
         obs, action = self._for_critic(obs, encoded, member)
         if own is not None:
             action = jnp.concatenate([own, action[:, own.shape[1] :]], axis=1)

@@ -36,7 +36,7 @@ class Team:
 
     @property
     def spec(self) -> EnvSpec:
-        """That of one member."""
+        """The spec of one member."""
         return self.of.groups[self.group].spec
 
     @property
@@ -44,8 +44,8 @@ class Team:
         return Actions(self.spec)
 
     @property
-    def seats(self) -> np.ndarray:
-        """`[network, seat]`: the members that each network plays."""
+    def members_by_network(self) -> np.ndarray:
+        """`[network, member]`: the members that each network plays."""
         return np.reshape(self.members, (1, -1) if self.shares_weights else (-1, 1))
 
     def column(self, by_agent: jax.Array, member: jax.Array) -> jax.Array:
@@ -53,7 +53,7 @@ class Team:
         return jnp.asarray(by_agent)[:, self._place(member)]
 
     def key_of(self, key: Key, member: jax.Array) -> Key:
-        """One that no other agent gets."""
+        """A key that no other agent gets."""
         return jax.random.fold_in(key, self._place(member))
 
     def own(self, by_group: PyTree, member: jax.Array) -> PyTree:
@@ -65,7 +65,7 @@ class Team:
         return [self.group, *(x for x in self.of.groups if all_agents and x != self.group)]
 
     def view(self, by_group: PyTree, member: jax.Array, *, all_agents: bool) -> tuple[PyTree, ...]:
-        """`[batch, member, ...]` arrays per group. Its own come first, which tells it who it is."""
+        """`[batch, member, ...]` arrays per group. The member's come first, to identify it."""
         count = len(self.of.groups[self.group].agents)
         order = (member + jnp.arange(count if all_agents else 1)) % count
         own, *others = (by_group[name] for name in self.seen(all_agents=all_agents))
@@ -74,10 +74,10 @@ class Team:
     def over_members(self, function: Callable[[PyTree, jax.Array], Any], params: PyTree) -> Any:
         """`function(its network, member)` for all; `[batch, ...]` gives `[batch, member, ...]`."""
 
-        def of_network(own: PyTree, seats: jax.Array) -> Any:
-            return map_rows(functools.partial(function, own), seats)
+        def of_network(own: PyTree, members: jax.Array) -> Any:
+            return map_rows(functools.partial(function, own), members)
 
-        results = map_rows(of_network, params, jnp.asarray(self.seats))
+        results = map_rows(of_network, params, jnp.asarray(self.members_by_network))
         return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2).swapaxes(0, 1), results)
 
     def _place(self, member: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ from jaxrl.ops.noise import linear_decay
 _BY_DIMENSION = ("cosine_amplitude", "cosine_period", "cosine_offset", "cosine_floor")
 
 
-class DrivingCriticSettings(Settings):
+class DrivingCritic(Settings):
     """Where the default critic takes the action."""
 
     critic_action_layers: Literal["first", "all"] = static(
@@ -31,7 +31,7 @@ class DrivingCriticSettings(Settings):
     )
 
 
-class DrivingActorSettings(Settings):
+class DrivingActor(Settings):
     """A penalty on a saturated tanh, and a cosine on early actions that gets a car moving."""
 
     saturation_penalty: float | None = traced(
@@ -59,14 +59,29 @@ class DrivingActorSettings(Settings):
     )
 
 
-def check_dimensions(settings: DrivingCriticSettings, size: int) -> None:
-    """Refuses settings for dimensions that actions of this size lack."""
+SETTINGS = *DrivingCritic.names(), *DrivingActor.names()
+
+
+def with_action_layers(settings: DrivingCritic, critic: nn.Module) -> nn.Module:
+    """The default critic, with the action where the settings put it."""
+    return critic.clone(
+        repeats_further=settings.critic_action_layers == "all",
+        unsigned=settings.critic_unsigned_actions,
+    )
+
+
+def check_unsigned_actions(settings: DrivingCritic, size: int) -> None:
+    """Refuses dimensions that actions of this size lack."""
     if max(settings.critic_unsigned_actions, default=0) >= size:
         raise InputError(
             f"critic_unsigned_actions counts from 0, and actions have {size} "
             f"dimension(s), so it cannot be {settings.critic_unsigned_actions}"
         )
-    for name in _BY_DIMENSION if isinstance(settings, DrivingActorSettings) else ():
+
+
+def check_cosine(settings: DrivingActor, size: int) -> None:
+    """Refuses a cosine for actions of another size."""
+    for name in _BY_DIMENSION:
         given = getattr(settings, name)
         if given is not None and len(given) not in (1, size):
             raise InputError(
@@ -75,22 +90,12 @@ def check_dimensions(settings: DrivingCriticSettings, size: int) -> None:
             )
 
 
-def with_action_layers(settings: DrivingCriticSettings, critic: nn.Module) -> nn.Module:
-    """The default critic, with the action where the settings put it."""
-    return critic.clone(
-        repeats_further=settings.critic_action_layers == "all",
-        unsigned=settings.critic_unsigned_actions,
-    )
-
-
 def saturation(pre_tanh: jax.Array) -> jax.Array:
     """The mean of max(|z| - 1, 0)^2 in each `[batch, size]` row: 0 for actions within ±0.76."""
     return jnp.mean(jax.nn.relu(jnp.abs(pre_tanh) - 1) ** 2, axis=1)
 
 
-def cosine(
-    settings: DrivingActorSettings, num_envs: int, step: ArrayLike, warmup_steps: int
-) -> jax.Array:
+def cosine(settings: DrivingActor, num_envs: int, step: ArrayLike, warmup_steps: int) -> jax.Array:
     """The `[env, size]` term m * (offset + amplitude * cos(2 pi t / period)) on early actions.
 
     m = max(floor, 1 - step / cosine_decay_steps). In a single environment t is the step. Several

@@ -1,7 +1,8 @@
-"""A network's parameters with their optimiser state, and the one place where gradients apply."""
+"""A network's parameters with their optimiser state, and the gradient step that moves them."""
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -10,10 +11,14 @@ import optax
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxrl.core.types import PyTree
+from jaxrl.core.errors import InputError
+from jaxrl.core.types import TD_ERROR, Key, Metrics, PyTree, has_row_errors
+from jaxrl.networks import modes
 from jaxrl.networks.modes import weights, with_weights
 
 OptimizerFactory = Callable[[Any], optax.GradientTransformation]
+Loss = Callable[[PyTree], tuple[jax.Array, Metrics]]
+RateFactor = Callable[[Metrics], ArrayLike]
 # Under Adam's square root, whose gradient at 0 would make meta-gradients NaN.
 ADAM_EPS_ROOT = 1e-30
 
@@ -36,6 +41,95 @@ class Learner(struct.PyTreeNode):
         return self.replace(params=params, optimizer_state=optimizer_state)
 
 
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """A gradient step: the mean over devices, clipping, weight decay, and then an optax transform.
+
+    `Agent.make_optimizer` builds one from the agent's settings. Its numbers may be tracers.
+
+    Attributes:
+        learning_rate: The rate of this step.
+        transform: A function from a learning rate to an optax transform.
+        max_grad_norm: Clips the gradient's global norm.
+        weight_decay: Adds this multiple of the weights to the clipped gradient.
+    """
+
+    learning_rate: ArrayLike
+    transform: OptimizerFactory = optax.adam
+    max_grad_norm: float | None = None
+    weight_decay: float | None = None
+
+    def init(self, params: PyTree) -> Learner:
+        """The parameters with a new optimiser state."""
+        return Learner(params, self.transform(self.learning_rate).init(weights(params)))
+
+    def minimize(
+        self,
+        loss: Loss,
+        learner: Learner,
+        key: Key | None = None,
+        rate_factor: RateFactor | None = None,
+    ) -> tuple[Learner, Metrics]:
+        """Takes one step, and returns the learner with any new batch statistics, and the metrics.
+
+        Args:
+            loss: Maps the parameters to a scalar loss and a dict of metrics.
+            learner: From `init` or the last step.
+            key: Draws the dropout, if a network has any.
+            rate_factor: Maps the metrics of `loss` to a factor on the learning rate.
+        """
+        (learner,), metrics = minimize_jointly(
+            lambda params: loss(*params), [self], [learner], key, rate_factor
+        )
+        return learner, metrics
+
+
+def minimize_jointly(
+    loss: Loss,
+    optimizers: Sequence[Optimizer],
+    learners: Sequence[Learner],
+    key: Key | None,
+    rate_factor: RateFactor | None,
+) -> tuple[tuple[Learner, ...], Metrics]:
+    """One step of several learners, whose parameters `loss` gets as a tuple.
+
+    Their gradients are clipped together, by the first optimiser's `max_grad_norm`.
+    """
+    gradients, metrics, params = modes.grad(loss, tuple(each.params for each in learners), key)
+    if (max_norm := optimizers[0].max_grad_norm) is not None:
+        gradients, _ = optax.clip_by_global_norm(max_norm).update(gradients, optax.EmptyState())
+    factor = rate_factor(metrics) if rate_factor else 1.0
+
+    def descend(optimizer: Optimizer, learner: Learner, params: PyTree, grads: PyTree) -> Learner:
+        if (decay := optimizer.weight_decay) is not None:
+            grads = jax.tree.map(lambda grad, x: grad + decay * x, grads, weights(params))
+        transform = optimizer.transform(factor * optimizer.learning_rate)
+        return learner.replace(params=params).descend(grads, transform)
+
+    return tuple(map(descend, optimizers, learners, params, gradients)), metrics
+
+
+def mean_of(loss: Loss, weight: jax.Array | None, name: str | None) -> Loss:
+    """The weighted mean of a scalar or `[batch]` loss, which it reports under any `name`."""
+
+    def mean_loss(params: PyTree) -> tuple[jax.Array, Metrics]:
+        value, metrics = loss(params)
+        if jnp.ndim(value) > 1:
+            raise InputError(f"a loss must be a scalar or [batch], not of the shape {value.shape}")
+        if weight is not None:
+            if jnp.shape(value) != weight.shape:
+                raise InputError(
+                    "importance weights need a loss for each row; return it without its mean"
+                )
+            value = weight * value
+        elif jnp.ndim(value) and has_row_errors(metrics):
+            metrics = {each: metrics[each] for each in metrics if each != TD_ERROR}
+        value = jnp.mean(value)
+        return value, metrics | ({name: value} if name else {})
+
+    return mean_loss
+
+
 def _with_current_rate(
     state: optax.OptState, optimizer: optax.GradientTransformation, params: PyTree
 ) -> optax.OptState:
@@ -52,17 +146,10 @@ def _with_current_rate(
     return jax.tree.map(renew, state, optimizer.init(params), is_leaf=is_injected)
 
 
-def clip_gradients(gradients: PyTree, max_norm: float | None) -> PyTree:
-    """Scales gradients down to a global norm, if one is given."""
-    if max_norm is None:
-        return gradients
-    return optax.clip_by_global_norm(max_norm).update(gradients, optax.EmptyState())[0]
-
-
 def radam(learning_rate: ArrayLike, epsilon: ArrayLike) -> optax.GradientTransformation:
     """Rectified Adam (Liu et al. 2020, arXiv:1908.03265), with the steps of `optax.radam`.
 
-    That one takes the root of a negative number at first, which makes meta-gradients NaN.
+    optax's takes the root of a negative number at first, which makes meta-gradients NaN.
     """
     first_decay, second_decay = 0.9, 0.999
     longest = 2 / (1 - second_decay) - 1

@@ -1,8 +1,7 @@
 """The settings of PPO's networks, and the networks that they give."""
 
+import dataclasses
 from typing import Any, ClassVar, Literal
-
-import flax.linen as nn
 
 from jaxrl.agents.base import Agent, AnyModule, State
 from jaxrl.agents.on_policy import OnPolicyAgent
@@ -10,7 +9,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spaces import Choices, Discrete
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.values import SIZE
+from jaxrl.core.values import SIZE, or_default
 from jaxrl.networks.actor_and_critic import ActorAndCritic
 from jaxrl.networks.default import Encoder, Network, Trunk, images_among
 from jaxrl.networks.heads import (
@@ -48,11 +47,13 @@ class PolicyAndValueAgent(OnPolicyAgent[State]):
     recurrent_size: int = static(64, "Size of the hidden state of `gru` and `lstm`.", SIZE)
 
     def _networks(self, spec: EnvSpec) -> ActorAndCritic:
-        vision = self._vision(orthogonal=True)
+        of_actor = self.make_architecture()
+        of_critic = self.make_architecture(is_critic=True)
+        vision = dataclasses.replace(of_actor.vision, orthogonal=True)
         public = inputs_of(spec, privileged=False)
         shared: Any = self.trunk
         if shared is None and self.trunk_hidden:
-            shared = Trunk(public, vision, self.trunk_hidden, self._style)
+            shared = Trunk(public, vision, self.trunk_hidden, of_actor.style)
         has_trunk = shared is not None
 
         read: Inputs = public if has_trunk else ()
@@ -75,13 +76,13 @@ class PolicyAndValueAgent(OnPolicyAgent[State]):
                 unread[name] = ()
 
         head = self._head(spec)
-        actor = Network(unread["actor"], vision, self.hidden, head.inputs, self._style, 0.01)
-        critic = Network(unread["critic"], vision, self._critic_hidden, 1, self._critic_style, 1.0)
+        actor = Network(unread["actor"], vision, of_actor.hidden, head.inputs, of_actor.style, 0.01)
+        critic = Network(unread["critic"], vision, of_critic.hidden, 1, of_critic.style, 1.0)
         return ActorAndCritic(
             spec,
-            actor=self.actor if isinstance(self.actor, nn.Module) else actor,
+            actor=or_default(of_actor.module, actor),
             head=head,
-            critic=self.critic if isinstance(self.critic, nn.Module) else critic,
+            critic=or_default(of_critic.module, critic),
             shared=shared,
             cell=cell,
             branches=branches,

@@ -25,7 +25,7 @@ def q_network(agent: Agent[Any], spec: EnvSpec) -> nn.Module:
 
 
 def init_q_network(agent: Agent[Any], key: Key, spec: EnvSpec) -> PyTree:
-    """Its parameters."""
+    """The parameters of the Q network."""
     agent.check_spec(spec)
     obs = without_privileged(spec.example_obs(2))
     size = _count_actions(agent, spec)

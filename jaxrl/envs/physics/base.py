@@ -22,6 +22,7 @@ from jaxrl.core.values import read_value
 from jaxrl.envs.physics.model_fields import ModelFields
 from jaxrl.envs.physics.task_reads import task_reads
 from jaxrl.kernels.simulator.fuse import fuse_or_report
+from jaxrl.ops.streams import ResetStream
 from jaxrl.ops.tracing import used_inputs
 from jaxrl.ops.trees import host_zeros
 
@@ -34,8 +35,6 @@ _TRUNCATION = "truncation"
 _FIELDS = "model_fields"
 _NO_JIT = "if it keeps a jitted step in an attribute, call the plain one"
 _INITIAL = ("init_q", "key_", "qpos0")
-# Far from the indices that the environment's own `split` uses.
-_MODEL_STREAM = 2**31 - 4
 
 
 class PhysicsEnv(Environment):
@@ -199,7 +198,7 @@ class PhysicsEnv(Environment):
     def _draw(self, key: Key, params: PyTree) -> dict[str, jax.Array]:
         if self._fields is None:
             return {}
-        return self._fields.draw(jax.random.fold_in(key, _MODEL_STREAM), params)
+        return self._fields.draw(ResetStream.MODEL.of(key), params)
 
     def _env_with(self, fields: dict[str, jax.Array]) -> Any:
         if self._fields is None:

@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.multi.actions import straight_through
-from jaxrl.agents.multi.maddpg import actor_loss
+from jaxrl.agents.multi.maddpg import policy_loss
 from jaxrl.training.loop import Loop
 from tests.multi_probes import LAST_STEP, PAY, Relay
 from tests.probes import KEY, UNIT, fit, flat, gather, small
@@ -30,7 +30,7 @@ def with_sgd(**settings):
 def test_the_losses_on_numbers_worked_by_hand():
     acts, q_value = jnp.array([True, True, False]), jnp.array([1.0, 2.0, jnp.nan])
     outputs = jnp.array([[1.0, 3.0], [0.0, 2.0], [9.0, 9.0]])
-    assert actor_loss(q_value, outputs, 0.1, acts) == pytest.approx((0.5 - 1 + 0.2 - 2) / 3)
+    assert policy_loss(q_value, outputs, 0.1, acts) == pytest.approx((0.5 - 1 + 0.2 - 2) / 3)
 
 
 def test_a_straight_through_draw_is_one_hot_with_the_softmaxs_odds_and_gradient():
