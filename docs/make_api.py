@@ -72,7 +72,7 @@ def signature(function):
         for each in inspect.signature(function).parameters.values()
         if each.name not in PRIVATE_PARAMETERS
     ]
-    text = str(inspect.Signature(parameters))
+    text = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(parameters)))
     return re.sub(r"<class '([\w.]+)'>", r"\1", re.sub(r"=Range\(.*?\)", "=any", text))
 
 

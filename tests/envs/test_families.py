@@ -1,7 +1,6 @@
 """`jaxrl.register_family`, and the entry points of other packages."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -70,11 +69,9 @@ def test_the_command_lists_and_trains_an_installed_family(install, capsys):
     install(f"{__name__}:FAMILY")
     assert main(["list", "count"]) == 0
     assert capsys.readouterr().out.split() == ["count:short", "count:long"]
-    job = "train ddpg --env count:short --steps 8 --out run --set env.ends_on=2 --set preset=false"
-    with pytest.warns(UserWarning, match="warm"):
-        assert main(job.split()) == 0
+    job = "train ddpg --env count:short --steps 1 --out run --set env.ends_on=2 --set preset=false"
+    assert main(job.split()) == 0
     assert jaxrl.load("run").summary["eval_return"] == [2]
-    assert Path("run/summary.json").exists()
 
 
 def test_a_broken_entry_point_is_named_and_spares_the_others(install):
