@@ -16,6 +16,7 @@ from jaxrl.control.assessment import Assessment
 from jaxrl.control.pipeline.result import PipelineResult
 from jaxrl.control.simulation import Trajectories
 from jaxrl.core.settings import Settings
+from jaxrl.core.types import EpisodeResult
 from jaxrl.envs.vector import Episodes
 from jaxrl.runs.robustness import GridScores
 from jaxrl.training.loop import RunState
@@ -34,6 +35,7 @@ RESULTS = (
     PPOState,
     Architecture,
     Episodes,
+    EpisodeResult,
     Minibatch,
     QMinibatch,
     Recording,

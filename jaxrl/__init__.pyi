@@ -39,6 +39,7 @@ from .core.spaces import MultiDiscrete as MultiDiscrete
 from .core.spaces import Tuple as Tuple
 from .core.spec import EnvSpec as EnvSpec
 from .core.types import Batch as Batch
+from .core.types import EpisodeChoice as EpisodeChoice
 from .core.types import TimeStep as TimeStep
 from .core.types import Transition as Transition
 from .envs.families import register_family as register_family

@@ -28,7 +28,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Schedule, Settings, static, traced
 from jaxrl.core.spaces import Box
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import Key, Metrics, PyTree, Transition
+from jaxrl.core.types import EpisodeChoice, EpisodeResult, Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, POSITIVE, SIZE, SIZE_OR_ZERO, or_default
 from jaxrl.envs.families import AnyEnv
 from jaxrl.memory.base import Memory
@@ -57,7 +57,8 @@ AnyModule = nn.Module | Callable[..., Any]
 class Agent(Settings, Generic[State], abc.ABC):
     """A frozen pytree of settings with pure functions over a separate state.
 
-    Unless it is an `OffPolicyAgent`, the loop hands `update` each fresh rollout once.
+    Unless it is an `OffPolicyAgent`, the loop hands `update` each fresh rollout once. A subclass
+    that sets `reads_signals` to a tuple of names finds those in the `signals` of what it gets.
     """
 
     # The settings that give stored parameters their meaning.
@@ -70,6 +71,8 @@ class Agent(Settings, Generic[State], abc.ABC):
     module_settings: ClassVar[tuple[str, ...]] = ("actor", "critic")
     # The schedules that end all learning once they reach 0.
     halting_schedules: ClassVar[tuple[str, ...]] = ("learning_rate_decay",)
+    # The signals that its transitions and batches carry.
+    reads_signals: ClassVar[tuple[str, ...]] = ()
     plays_several: ClassVar[bool] = False
     default_network: ClassVar[type[Network]] = Network
 
@@ -209,6 +212,22 @@ class Agent(Settings, Generic[State], abc.ABC):
     def update_schedule(self) -> tuple[int, int]:
         """The steps before the first update, and the updates after every `update_every` steps."""
         return 0, 1
+
+    def choose_episodes(
+        self, state: State, key: Key, count: int, last: EpisodeResult | None
+    ) -> EpisodeChoice:
+        """Chooses the parameters and the goals of the next training episodes.
+
+        The loop calls this at every step, and uses the rows of the environments whose episode has
+        just ended. The default keeps the environment's parameters, and calls `draw_goals`.
+
+        Args:
+            state: The agent's.
+            key: Draws the choices.
+            count: The number of environments.
+            last: How their episodes went; `None` before the first.
+        """
+        return EpisodeChoice(goal=self.draw_goals(state, key, count))
 
     def draw_goals(self, state: State, key: Key, count: int) -> jax.Array | None:
         """`[count, *goal_shape]` goals for new training episodes; `None` leaves the environment's.

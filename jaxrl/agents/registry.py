@@ -51,7 +51,7 @@ def make_agent(algorithm: str) -> Agent[Any]:
 
 
 def is_known(algorithm: str) -> bool:
-    """Says whether a name has only parts of ours."""
+    """Whether a name has only a built-in algorithm and built-in add-ons."""
     name, *add_ons = _split(algorithm)
     return name in ALGORITHMS and ADD_ONS.keys() >= set(add_ons)
 

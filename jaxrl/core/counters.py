@@ -45,7 +45,7 @@ class Counter(struct.PyTreeNode):
         return self.high.astype(jnp.float32) * 2.0**32 + self.low.astype(jnp.float32)
 
     def is_multiple_of(self, period: int) -> jax.Array:
-        """Says whether the count is, for delayed updates."""
+        """Whether the count is a multiple of `period`, as delayed updates ask."""
         return self.low % period == 0
 
     def fold_into(self, key: Key) -> Key:

@@ -57,7 +57,7 @@ def goal_space(spec: EnvSpec, needed_by: str) -> ArraySpace:
 
 
 def bounded_goal_space(spec: EnvSpec, needed_by: str) -> Box:
-    """The same, for what makes up goals."""
+    """The goals' space, which must have bounds, for an add-on that draws goals."""
     space = goal_space(spec, needed_by)
     is_real = isinstance(space, Box) and space.dtype.kind == "f"
     if not (is_real and np.isfinite(space.high - space.low).all()):

@@ -12,12 +12,14 @@ class Environment(Protocol):
     For `jaxrl render`, add `render(state, params)`, which gets NumPy arrays and returns a
     `[height, width, 3]` uint8 image; and `dt`, the seconds per step, for the true speed.
 
-    One that observes an `achieved_goal` and a `desired_goal` may add, each for a single step:
+    An environment with an `achieved_goal` and a `desired_goal` may add, each for a single step:
     `compute_reward(achieved, desired, params)`, for `+her`; `compute_terminated` with the same
     arguments, if a goal ends the episode; and `set_goal(state, goal, params)`, which returns as
     `reset` does, for `+goals` and `+goalgan`.
 
-    One whose images stack frames along their first axis may say how many, as `stacked_frames`.
+    `signal_names` lists the scalars of `info` that add up beside the reward terms, such as a cost.
+
+    An environment whose images stack frames along their first axis may set `stacked_frames`.
 
     With a `MultiAgentSpec`, observations and actions are dicts by agent.
 

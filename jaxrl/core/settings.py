@@ -27,7 +27,7 @@ class Schedule:
     given_name: str
 
     def __call__(self, step: Any) -> Any:
-        """Its value after so many steps."""
+        """The schedule's value after so many steps."""
         if self.function is None:
             raise InputError(
                 "the run used your own schedule; resume in Python, and pass it within agent="
@@ -49,7 +49,7 @@ def static(default: Any, description: str, within: Range | tuple[float, float] =
 
 
 def has_tracer(value: Any) -> bool:
-    """Says whether a value, or any part of it, is known only once a program runs."""
+    """Whether a value, or any part of it, is known only once a program runs."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 

@@ -227,7 +227,7 @@ def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def _beyond(dtype: np.dtype[Any], *bounds: ArrayLike) -> np.ndarray:
-    """Those of the bounds that an integer dtype cannot hold."""
+    """The bounds that an integer dtype cannot hold."""
     values = np.concatenate([np.array(bound, float).ravel() for bound in bounds])
     if dtype.kind not in "iu":
         return values[:0]

@@ -70,11 +70,11 @@ class EnvSpec:
         return () if isinstance(self.action_space, Discrete) else (self.action_space.size,)
 
     def with_time_limit(self, max_episode_steps: int | None) -> Self:
-        """The same spaces, with another time limit."""
+        """This spec with another time limit."""
         return dataclasses.replace(self, max_episode_steps=max_episode_steps)
 
     def has_part(self, name: str) -> bool:
-        """Says whether observations are a `Dict` with this key."""
+        """Whether observations are a `Dict` with this key."""
         return isinstance(self.observation_space, Dict) and name in self.observation_space.spaces
 
     def example_obs(self, rows: int) -> PyTree:

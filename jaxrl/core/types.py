@@ -1,7 +1,8 @@
 """The records that environments, memories and agents exchange."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,8 @@ from jax.typing import ArrayLike
 PyTree = Any
 Key = jax.Array
 Metrics = dict[str, jax.Array]
+Record = TypeVar("Record", bound=tuple[Any, ...])
 
-# A key of `info`.
-SUCCESS = "is_success"
 # A key of an update's metrics: `[..., batch]` errors, which go back to the memory.
 TD_ERROR = "td_error"
 # Keys of a `Dict` observation: the allowed actions, and what only critics see.
@@ -75,6 +75,15 @@ class Transition(NamedTuple):
     running_return: jax.Array | None = None
     success: jax.Array | None = None
 
+    @property
+    def signals(self) -> Mapping[str, jax.Array]:
+        """By name, the step's signals that the agent `reads_signals`. They are not a field."""
+        return {}
+
+    def with_signals(self, signals: Mapping[str, jax.Array]) -> "Transition":
+        """These transitions with `signals`, which then go wherever they do."""
+        return with_signals(self, signals)
+
 
 class Batch(NamedTuple):
     """What an off-policy agent learns from.
@@ -98,6 +107,78 @@ class Batch(NamedTuple):
     def weight(self) -> jax.Array | None:
         """`None`. A prioritised replay buffer's batches have `[batch]` importance weights here."""
         return None
+
+    @property
+    def signals(self) -> Mapping[str, jax.Array]:
+        """By name, the `[batch]` signals that the agent reads, summed over n steps like rewards."""
+        return {}
+
+    def with_signals(self, signals: Mapping[str, jax.Array]) -> "Batch":
+        """This batch with `signals`, which then go wherever it does."""
+        return with_signals(self, signals)
+
+
+class EpisodeChoice(NamedTuple):
+    """What `Agent.choose_episodes` gives. Every leaf starts with the axis `[env]`.
+
+    Attributes:
+        params: Values for some of the environment's `params`, by their names as settings.
+        goal: Goals for the environment's `set_goal`.
+        carry: Anything to keep until the episode ends, such as its level.
+    """
+
+    params: Mapping[str, jax.Array] = {}
+    goal: jax.Array | None = None
+    carry: PyTree = ()
+
+
+class EpisodeResult(NamedTuple):
+    """How each environment's last episode went, in `[env]` arrays.
+
+    Attributes:
+        episode_return: The sum of its rewards.
+        length: The episode's steps.
+        success: The last step's `is_success`, if the environment reports any.
+        signals: Each signal's sum, by name.
+        choice: The `EpisodeChoice` that it was played under, without the goal.
+    """
+
+    episode_return: jax.Array
+    length: jax.Array
+    success: jax.Array | None
+    signals: Mapping[str, jax.Array]
+    choice: EpisodeChoice
+
+
+def with_signals(record: Record, signals: Mapping[str, jax.Array]) -> Record:
+    """A named tuple with an attribute `signals`. A further field would break its unpacking."""
+    if not signals:
+        return record
+    extended: Record = _carrying_signals(getattr(record, "_plain", type(record)))(*record)
+    vars(extended)["signals"] = dict(signals)
+    return extended
+
+
+@functools.cache
+def _carrying_signals(plain: Any) -> Any:
+    """A subclass of a named tuple, whose `signals` are leaves too and survive `_replace`."""
+
+    def replace(record: Any, **changes: Any) -> Any:
+        return with_signals(plain(*record)._replace(**changes), record.signals)
+
+    def flatten(record: Any) -> tuple[list[Any], None]:
+        parts = record._asdict() | {"signals": record.signals}
+        return [(jax.tree_util.GetAttrKey(name), part) for name, part in parts.items()], None
+
+    def unflatten(_: None, parts: Any) -> Any:
+        *fields, signals = parts
+        record = kind(*fields)
+        record.signals = signals
+        return record
+
+    kind = type(plain.__name__, (plain,), {"_plain": plain, "signals": None, "_replace": replace})
+    jax.tree_util.register_pytree_with_keys(kind, flatten, unflatten)
+    return kind
 
 
 def has_row_errors(metrics: Metrics) -> bool:

@@ -25,7 +25,7 @@ class Range(NamedTuple):
     includes_low: bool = True
 
     def admits(self, number: float) -> bool:
-        """Says whether the number lies in the range."""
+        """Whether the number lies in the range."""
         return self.low <= number <= self.high and (self.includes_low or number > self.low)
 
 
@@ -36,7 +36,7 @@ FRACTION = Range(0, 1, "between 0 and 1")
 POSITIVE_FRACTION = Range(0, 1, "above 0 and at most 1", includes_low=False)
 # XLA indexes and counts loops in 32 bits.
 SIZE = Range(1, 2**31 - 1, "between 1 and 2147483647")
-# Of things that Python builds one by one, before a run's memory can be estimated.
+# The count of things that Python builds one by one, before a run's memory can be estimated.
 COUNT = Range(1, 1000, "between 1 and 1000")
 SIZE_OR_ZERO = SEED = Range(0, 2**31 - 1, "between 0 and 2147483647")
 
@@ -131,7 +131,7 @@ def read_path(path: str | Path) -> Path:
 
 
 def _rows_in(name: str, text: str) -> list[str] | str:
-    """Those of a matrix, written as `[[1,2],[3,4]]` or `1,2;3,4`. Other text stays."""
+    """The rows of a matrix, written as `[[1,2],[3,4]]` or `1,2;3,4`. Other text stays."""
     if max(itertools.accumulate((x in "[(") - (x in "])") for x in text), default=0) > 2:
         raise InputError(f"{name} takes rows of single numbers, as in [[1,2],[3,4]], not {text}")
     rows = re.split(r";|(?<=[])])[\s,]*(?=[\[(])", text.strip().removesuffix(";"))

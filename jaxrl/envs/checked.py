@@ -16,9 +16,10 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.observations import MISFIT, largest_flagged
 from jaxrl.core.protocols import Environment
+from jaxrl.core.signals import SUCCESS
 from jaxrl.core.spaces import ArraySpace, Dict, Space, map_space, zeros
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import SUCCESS, Key, PyTree, TimeStep
+from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.ops.trees import type_change
 
 

@@ -43,7 +43,10 @@ _NOT_STACKED = (ACTION_MASK, ACHIEVED_GOAL, DESIRED_GOAL, PRIVILEGED)
 # A space holds two bounds for each number. Four frames of full HD in colour are 25 million.
 _MAX_NUMBERS = 2**25
 # Not `standardization`, whose statistics are of single observations.
-_PASSED_ON = "size", "is_borrowed", "dt", "goal_rules", "normalizers", "arguments", "preset_family"
+_PASSED_ON = (
+    "size", "is_borrowed", "dt", "goal_rules", "normalizers", "arguments", "signal_names",
+    "preset_family",
+)  # fmt: skip
 
 
 class Stacking:

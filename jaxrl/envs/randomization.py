@@ -167,12 +167,12 @@ def _ranges_in(state: PyTree) -> dict[str, list[Any]]:
 
 
 def is_randomized(env: Any) -> bool:
-    """Says whether any environment draws its parameters."""
+    """Whether any environment draws its parameters."""
     return bool(ranges_of(env))
 
 
 def require_randomized(env: Any) -> None:
-    """For an evaluation that is asked to be randomised."""
+    """Refuses a randomised evaluation of an environment that draws nothing."""
     if not is_randomized(env):
         raise InputError("a randomised evaluation needs env.randomize or env.randomization_fn")
 
@@ -189,7 +189,7 @@ def nominal(env: Any) -> Any:
 
 
 def is_randomization(setting: str) -> bool:
-    """Says whether a setting's name is one of those that ask for randomisation."""
+    """Whether a setting's name asks for randomisation."""
     return setting.partition(".")[0] in (RANDOMIZE, RANDOMIZATION_FN)
 
 

@@ -58,7 +58,7 @@ class ResetCache:
         self._packing = Packing(jax.eval_shape(_as_data, self._like))
 
     def has_costly_reset(self) -> bool:
-        """Says whether the reset runs a loop."""
+        """Whether the reset runs a loop."""
         return _has_loop(self._reset.jaxpr)
 
     def empty(self, params: PyTree) -> CachedStarts:

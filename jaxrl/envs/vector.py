@@ -1,7 +1,7 @@
 """Many copies of one environment, with time limits, episode statistics and automatic resets."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from flax import struct
 
 from jaxrl._platform import lapack
 from jaxrl._platform.keys import standard
+from jaxrl.core.errors import refuse_unknown
 from jaxrl.core.multi_agent import ACTING, GONE, GROUPS, STATUS, MultiAgentSpec
 from jaxrl.core.observations import MISFIT, largest_flagged, unknown_choices
 from jaxrl.core.spec import EnvSpec
@@ -118,11 +119,19 @@ class VectorEnv:
         return restarted(after, ended, reset_key, params, goals), transition, report
 
     def transit(
-        self, episodes: Episodes, action: PyTree, key: Key, params: PyTree
+        self,
+        episodes: Episodes,
+        action: PyTree,
+        key: Key,
+        params: PyTree,
+        signal_names: Sequence[str] = (),
     ) -> tuple[Episodes, jax.Array, Transition, dict[str, Any]]:
         """The first half of `step`. It also gives `[env]` flags of the episodes that have ended."""
         after, outcome = self.advance(episodes, action, key, params)
         valid = is_valid(episodes.obs, action, outcome)
+        refuse_unknown("signal in the environment's info", signal_names, outcome.info)
+        if signals := {name: outcome.info[name] for name in signal_names}:
+            valid &= finite_rows(signals)
         transition = Transition(
             obs=episodes.obs,
             action=action,
@@ -131,7 +140,7 @@ class VectorEnv:
             terminated=jnp.asarray(outcome.terminated),
             truncated=jnp.asarray(outcome.truncated),
             valid=valid,
-        )
+        ).with_signals(signals)
         ended = transition.terminated | transition.truncated | ~valid
         totals = {"episode_return": after.total_reward, "episode_length": after.length}
         return after, ended, zero_unless(valid, transition), totals | {"info": dict(outcome.info)}

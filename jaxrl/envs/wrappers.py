@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
-from jaxrl.core.reward_terms import reward_terms
+from jaxrl.core.signals import declared_signals, signals_in
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.envs.checked import checked_reset, checked_step, time_limit
@@ -149,7 +149,7 @@ class TimeLimit(Wrapper):
 class ActionRepeat(Wrapper):
     """Repeats each action for `repeat` steps, or to the episode's end, and sums the rewards.
 
-    The `info` is that of the last step taken, except that reward terms are summed too.
+    The `info` is the last step's, except that its signals are summed too.
     """
 
     def __init__(self, env: Environment, repeat: int) -> None:
@@ -173,11 +173,12 @@ class ActionRepeat(Wrapper):
             state, last = so_far
             state, outcome = checked_step(self.env, state, action, key, params)
             fresh = jax.tree.map(zero_if, last.terminated, outcome.reward)
-            terms = {name: last.info[name] + x for name, x in reward_terms(outcome.info).items()}
+            signals = signals_in(outcome.info, declared_signals(self.env))
+            sums = {name: last.info[name] + value for name, value in signals.items()}
             outcome = outcome._replace(
                 reward=jax.tree.map(jnp.add, last.reward, fresh),
                 terminated=jax.tree.map(jnp.logical_or, last.terminated, outcome.terminated),
-                info={**outcome.info, **terms},
+                info={**outcome.info, **sums},
             )
             is_over = jnp.array(jax.tree.leaves(last.terminated)).all() | last.truncated
             return select(is_over, so_far, (state, outcome)), None

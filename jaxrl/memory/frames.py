@@ -32,7 +32,7 @@ class FramesState(struct.PyTreeNode):
         newest: Per row of the buffer, the number of its newest frame.
         ages: Per row, `[2, stack]`: by how much the frames of `obs` and `next_obs` are older.
         last: The newest `next_obs`. Reading it from the ring would make XLA copy the ring.
-        last_ages: Those of its frames, kept apart from `ages` for the same reason.
+        last_ages: The ages of `last`'s frames, kept apart from `ages` for the same reason.
         count: The number of the newest frame.
         whole_rows: How many of the newest rows still have all their frames.
     """
@@ -58,7 +58,7 @@ class Frames:
 
     @property
     def finds_stacks(self) -> bool:
-        """Says whether any part of the space can be such a stack."""
+        """Whether any part of the space can be such a stack."""
         return any(map(self._is_stack, array_spaces(self.space).values()))
 
     def init(self, length: int, num_envs: int) -> FramesState:

@@ -1,6 +1,7 @@
 """Prioritised experience replay (Schaul et al. 2016, arXiv:1511.05952), on a sum tree."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.types import Key, PyTree, Transition
+from jaxrl.core.types import Key, PyTree, Transition, with_signals
 from jaxrl.memory.replay import Draw, ReplayBuffer, ReplayState, rows_held
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import take
@@ -35,7 +36,7 @@ class SumTree(struct.PyTreeNode):
 
     @classmethod
     def create(cls, length: int, num_envs: int) -> "SumTree":
-        """With all priorities 0."""
+        """A tree with all priorities 0."""
         sizes = []
         while length > 1:
             length = -(-length // _FANOUT)
@@ -95,6 +96,13 @@ class PrioritizedBatch(NamedTuple):
     next_obs: PyTree
     weight: jax.Array
     indices: tuple[jax.Array, jax.Array]
+
+    @property
+    def signals(self) -> Mapping[str, jax.Array]:
+        return {}
+
+    def with_signals(self, signals: Mapping[str, jax.Array]) -> "PrioritizedBatch":
+        return with_signals(self, signals)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,7 +174,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             # An actor's loss has no weights, and must not see a row with other rows' frames.
             rows = jnp.where(draw.weight > 0, jnp.arange(len(draw.time)), draw.weight.argmax())
             batch = take(batch, rows)
-        return PrioritizedBatch(*batch, draw.weight, (draw.time, draw.env))
+        weighted = PrioritizedBatch(*batch, draw.weight, (draw.time, draw.env))
+        return weighted.with_signals(batch.signals)
 
 
 def _is_usable(state: ReplayState, time: jax.Array, env: jax.Array) -> jax.Array:

@@ -161,7 +161,7 @@ class ReplayBuffer(Memory):
         return state.replace(storage=storage._replace(truncated=truncated))
 
     def shortfall(self, state: ReplayState, wanted: int) -> ArrayLike:
-        """Negative for a full buffer, however many are `wanted`."""
+        """The shortfall is negative for a full buffer, however many are `wanted`."""
         length, num_envs = state.storage.valid.shape
         num_envs *= replicas.count()
         held = state.cursor.filled.astype(jnp.float32) * num_envs
@@ -199,17 +199,23 @@ class ReplayBuffer(Memory):
     ) -> Batch:
         """The second half of `sample`, given the windows' `[n_step, batch]` rewards and flags."""
         storage = state.storage
-        last = self._last_offset(state, self.window(state, draw), terminated)
+        window = self.window(state, draw)
+        last = self._last_offset(state, window, terminated)
         counts = jnp.arange(self.n_step, dtype=jnp.int32)[:, None] <= last[None]
         end = (draw.time + last) % len(storage.valid)
         powers = jnp.power(gamma, jnp.arange(self.n_step + 1, dtype=jnp.float32))
-        return Batch(
+
+        def discounted_sum(values: jax.Array) -> jax.Array:
+            return jax.vmap(jnp.multiply)(powers[:-1], zero_unless(counts, values)).sum(axis=0)
+
+        batch = Batch(
             obs=_observations(state, self.frames, OBS, draw.time, draw.env),
             action=take(storage.action, (draw.time, draw.env)),
-            reward=jax.vmap(jnp.multiply)(powers[:-1], zero_unless(counts, rewards)).sum(axis=0),
+            reward=discounted_sum(rewards),
             discount=jnp.where((terminated & counts).any(axis=0), 0.0, powers[last + 1]),
             next_obs=_observations(state, self.frames, NEXT_OBS, end, draw.env),
         )
+        return batch.with_signals(jax.tree.map(discounted_sum, take(storage.signals, window)))
 
     def _in_rows(self, transitions: Transition) -> Transition:
         if self.frames:
@@ -235,7 +241,7 @@ def rows_held(state: ReplayState) -> jax.Array:
 
 
 def warn_if_frames_overflow(metrics: Mapping[str, Any]) -> bool:
-    """Says whether it has warned. The run goes on rightly, but with a far smaller buffer."""
+    """Returns whether it has warned. The run goes on rightly, but with a far smaller buffer."""
     if not np.any(metrics.get(REPLAY_KEPT, 1.0) < _LEAST_KEPT):
         return False
     warnings.warn(
@@ -282,6 +288,11 @@ def _with_time_axis(transitions: Transition) -> Transition:
 
 def _check_fits(storage: Transition, new: Transition) -> None:
     """An array of another shape could be broadcast into the buffer silently."""
+    if new.signals.keys() != storage.signals.keys():
+        raise InputError(
+            f"the replay buffer stores the signals {list(storage.signals)}, but these transitions "
+            f"have {list(new.signals)}"
+        )
     stored = {name: leaf.shape[1:] for name, leaf in named_leaves(storage).items()}
     for name, leaf in named_leaves(new).items():
         if leaf.shape[1:] != stored.get(name):

@@ -106,7 +106,7 @@ class TanhGaussian(Gaussian):
         return jnp.tanh(sample)
 
     def entropy(self) -> jax.Array:
-        """That of the action, which falls as the tanh saturates.
+        """The action's entropy, which falls as the tanh saturates.
 
         It has no closed form. The expected log-slope is by Gauss-Hermite quadrature of order 3.
         """

@@ -27,7 +27,7 @@ def masked_mean(values: jax.Array, valid: jax.Array) -> jax.Array:
 
 
 def masked_losses(per_row: PyTree, valid: jax.Array) -> PyTree:
-    """Of `[batch]` values, a number each whose mean over the replicas is their `masked_mean`."""
+    """For each `[batch]` array, a number whose mean over the replicas is its `masked_mean`."""
     per_row = jax.tree.map(lambda x: x if jnp.ndim(x) else jnp.full(valid.shape, x), per_row)
     chex.assert_shape(jax.tree.leaves(per_row), valid.shape)
     count = jnp.maximum(replicas.total(valid.sum()), 1)

@@ -36,7 +36,7 @@ class AgentStream(_Stream):
 class ResetStream(_Stream):
     """The streams of a reset's key. The task keeps the key, so its start is the nominal run's."""
 
-    GOALS = _TOP - 1
+    CHOICE = _TOP - 1
     PARAMETERS = _TOP - 3
     MODEL = _TOP - 4
 

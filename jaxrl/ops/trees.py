@@ -64,7 +64,7 @@ def replace_rows(chosen: np.ndarray, new: PyTree, old: PyTree) -> PyTree:
 
 
 def is_key(leaf: Any) -> bool:
-    """Says whether an array, or its shape, is of random keys."""
+    """Whether an array, or its shape, is of random keys."""
     return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 

@@ -75,7 +75,7 @@ def _small(agent: Agent[Any]) -> Agent[Any]:
 
 
 def _check_tracing(agent: Agent[Any], loop: Loop, strict_ranks: bool) -> None:
-    """Before the loop is traced, whose errors would say less."""
+    """Traces the agent's functions alone, since the loop's errors would say less."""
     spec, key, kind = loop.env.spec, jax.random.key(0), type(agent)
     state = jax.eval_shape(lambda agent: agent.init(key, spec), agent)
     require(isinstance(state, AgentState), "init must return a subclass of jaxrl.AgentState")
@@ -139,7 +139,7 @@ class _Trial:
         self._updated, self._metrics = self._update(agent, self._state, self._batch)
 
     def check_actions(self) -> None:
-        """Those from before training, which a wrong action may have broken."""
+        """Checks the untrained agent's actions, since a wrong one may have broken training."""
         exploring, calm = jax.device_get(self._act(self._start, self._obs))
         for actions in (exploring, calm):
             for index in range(_KEYS):

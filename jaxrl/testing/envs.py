@@ -13,9 +13,10 @@ from jaxrl.core.goals import RelabelRequest, RelabelResult
 from jaxrl.core.multi_agent import GONE, GROUPS, STATUS, MultiAgentSpec
 from jaxrl.core.observations import MISFIT, describe_misfit
 from jaxrl.core.protocols import Environment
+from jaxrl.core.signals import SUCCESS
 from jaxrl.core.spaces import array_spaces
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, SUCCESS, PyTree, Transition
+from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, PyTree, Transition
 from jaxrl.envs.checked import changed_by_cast, checked_reset, checked_step, example_action
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.goal_rules import relabeller
@@ -105,7 +106,7 @@ def _check_compiled(env: Environment, steps: int) -> Transition:
 
 
 def _require_within_bounds(spec: EnvSpec, obs: PyTree, whose: str = "") -> None:
-    """Of observations that are acted on: the last one may show what has ended the episode."""
+    """Checks observations that are acted on. The last one may show what has ended the episode."""
     if isinstance(spec, MultiAgentSpec):
         for place, (agent, seen) in enumerate(spec.unstack(obs[GROUPS]).items()):
             own = take(seen, obs[STATUS][:, place] != GONE)

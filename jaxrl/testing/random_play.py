@@ -53,7 +53,7 @@ class _RandomAgent(Agent[AgentState]):
 
 
 def play_compiled(env: Environment, steps: int) -> tuple[Transition, MetricSums]:
-    """As training collects them, with their metrics."""
+    """Random transitions as training collects them, with their metrics."""
     agent, collector = _RandomAgent(update_every=steps), Collector(env, _COPIES)
 
     @jax.jit

@@ -15,20 +15,20 @@ from jaxrl.core.counters import Clock
 from jaxrl.core.errors import InputError
 from jaxrl.core.observations import MISFIT
 from jaxrl.core.protocols import Environment
-from jaxrl.core.reward_terms import reward_terms
+from jaxrl.core.signals import SUCCESS, declared_signals, signals_in
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import SUCCESS, Key, PyTree, Transition
+from jaxrl.core.types import EpisodeChoice, EpisodeResult, Key, PyTree, Transition
 from jaxrl.envs.checked import checked_step, example_action, time_limit
 from jaxrl.envs.reset_cache import CachedStarts, ResetCache, for_run, initial_cache
 from jaxrl.envs.vector import VectorEnv
 from jaxrl.ops import replicas
-from jaxrl.ops.streams import ResetStream
-from jaxrl.ops.trees import select, take, zero_unless
+from jaxrl.ops.trees import select, take, type_change, zero_unless
+from jaxrl.training.choices import choose_episodes, chosen_params
 from jaxrl.training.metrics import Count, Mean, MetricSums, maximum, minimum
 from jaxrl.training.scores import split_returns
 
 SUCCESS_RATE = "success_rate"
-# Before the name of a reward term.
+# The prefix of the metric that sums a signal.
 EPISODE_SUM = "episode_sum/"
 
 
@@ -36,7 +36,8 @@ class CollectorState(struct.PyTreeNode):
     """The step count, and `[env]` arrays. A Python environment has only the first two.
 
     With `cached_starts`, `restarts` counts each environment's episodes after its first.
-    `reward_sums` has each reward term's sum over the episode so far, or NaN where it is unknown.
+    `reward_sums` has each signal's sum over the episode so far, or NaN where it is unknown.
+    `params` are the environment's own, of which the episodes' `choice` may replace some.
     """
 
     steps: Clock
@@ -47,6 +48,7 @@ class CollectorState(struct.PyTreeNode):
     restarts: Any = None
     cached_starts: CachedStarts | None = None
     reward_sums: dict[str, jax.Array] = struct.field(default_factory=dict)
+    choice: EpisodeChoice = struct.field(default_factory=EpisodeChoice)
 
 
 # The collector's next state, the `[time, env]` transitions, and their metrics.
@@ -68,16 +70,18 @@ class Collector:
         """Starts the first episodes, by default with the environment's own parameters."""
         envs = self._make_envs()
         params = envs.repeated(env_params)
-        goals = _draw_goals(agent, agent_state, replicas.own(key), envs.num_envs)
+        choice, goals = choose_episodes(agent, agent_state, envs, replicas.own(key), None)
         state = CollectorState(
             steps=Clock.at(0),
             running_return=jnp.zeros((envs.num_envs, *envs.spec.reward_shape), jnp.float32),
             params=params,
-            episodes=envs.reset(key, params, goals),
+            episodes=envs.reset(key, chosen_params(params, choice), goals),
+            choice=choice,
             carry=agent.init_carry(envs.num_envs, envs.spec),
         )
-        state = state.replace(reward_sums=_no_rewards(envs, state))
-        cached_starts = initial_cache(envs, params, self._num_envs)
+        state = state.replace(reward_sums=_zero_signals(envs, state))
+        # A start cannot be drawn before its parameters are chosen.
+        cached_starts = None if choice.params else initial_cache(envs, params, self._num_envs)
         if cached_starts is None:
             return state
         return state.replace(
@@ -129,17 +133,27 @@ class Collector:
                 step=state.steps.as_float(),
                 explore=True,
             )
-            goals = _draw_goals(agent, agent_state, reset_key, envs.num_envs)
+            params = chosen_params(state.params, state.choice)
             episodes, ended, transition, report = envs.transit(
-                state.episodes, action, step_key, state.params
+                state.episodes, action, step_key, params, agent.reads_signals
             )
             if limits is not None:
                 is_cut = transition.valid & (episodes.length >= limits)
                 transition = transition._replace(truncated=transition.truncated | is_cut)
                 ended |= is_cut
-            state = _restart(envs, state.replace(episodes=episodes), ended, reset_key, goals)
-            terms = reward_terms(report["info"])
-            report["reward_sums"] = jax.tree.map(jnp.add, state.reward_sums, terms)
+            signals = signals_in(report["info"], declared_signals(envs.env))
+            report["reward_sums"] = jax.tree.map(jnp.add, state.reward_sums, signals)
+            report["chosen"] = state.choice.params
+
+            last = zero_unless(transition.valid, _result(report, state.choice))
+            choice, goals = choose_episodes(agent, agent_state, envs, reset_key, last)
+            if change := type_change("choice", state.choice, choice):
+                raise InputError(f"after the first episodes, choose_episodes {change}")
+            # An episode that has given NaN says nothing, so its parameters stay.
+            choice = select(ended & transition.valid, choice, state.choice)
+            state = state.replace(episodes=episodes, choice=choice)
+            state = _restart(envs, state, ended, reset_key, goals)
+
             running_return = agent.gamma * state.running_return + transition.reward
             success = _success(report["info"]) if agent.chooses_goals else None
             extras, running_return, success = zero_unless(
@@ -171,27 +185,35 @@ class Collector:
             sums[name] = Mean.of(values, counts)
         for name, totals in report["reward_sums"].items():
             sums[EPISODE_SUM + name] = Mean.of(totals, finished & ~jnp.isnan(totals))
+        for name, values in report["chosen"].items():
+            means = values.reshape(*finished.shape, -1).mean(axis=-1)
+            sums[f"episode_params/{name}"] = Mean.of(means, finished)
         return state, transitions, sums
 
 
-def _no_rewards(envs: VectorEnv, state: CollectorState) -> dict[str, jax.Array]:
-    """Zeros for each reward term that a step reports."""
+def _zero_signals(envs: VectorEnv, state: CollectorState) -> dict[str, jax.Array]:
+    """Zeros for each signal that a step reports."""
 
-    def terms(state: PyTree, params: PyTree) -> dict[str, jax.Array]:
+    def signals(state: PyTree, params: PyTree) -> dict[str, jax.Array]:
         state, params = take((state, params), 0)
         _, outcome = checked_step(envs.env, state, example_action(envs.spec), key, params)
-        return reward_terms(outcome.info)
+        return signals_in(outcome.info, declared_signals(envs.env))
 
     key = jax.random.key(0)
-    names = jax.eval_shape(terms, state.episodes.state, state.params)
+    names = jax.eval_shape(signals, state.episodes.state, state.params)
     return dict.fromkeys(names, jnp.zeros(envs.num_envs, jnp.float32))
+
+
+def _result(report: dict[str, Any], choice: EpisodeChoice) -> EpisodeResult:
+    totals = report["episode_return"], report["episode_length"]
+    return EpisodeResult(*totals, report["info"].get(SUCCESS), report["reward_sums"], choice)
 
 
 def _restart(
     envs: VectorEnv, state: CollectorState, ended: jax.Array, key: Key, goals: jax.Array | None
 ) -> CollectorState:
     """Starts new episodes: from `key`, or else from the reset cache."""
-    params = state.params
+    params = chosen_params(state.params, state.choice)
     if state.cached_starts is None:
         starts = envs.starts_from(key, params)
         return state.replace(episodes=envs.restart(state.episodes, ended, starts, params, goals))
@@ -231,10 +253,6 @@ def info_metrics(info: dict[str, Any], valid: Any, finished: Any) -> dict[str, t
         metrics[f"info/{name}"] = info[name], valid
         metrics[f"final_info/{name}"] = info[name], finished
     return dict(sorted(metrics.items()))
-
-
-def _draw_goals(agent: Agent[Any], state: AgentState, key: Key, count: int) -> jax.Array | None:
-    return agent.draw_goals(state, key_for(agent, ResetStream.GOALS.of(key)), count)
 
 
 def _success(info: dict[str, Any]) -> jax.Array:

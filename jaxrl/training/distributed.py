@@ -19,12 +19,12 @@ _BLOCK_BYTES = 4096
 
 
 def are_several() -> bool:
-    """Says whether `jax.distributed` has joined this process to others."""
+    """Whether `jax.distributed` has joined this process to others."""
     return bool(jax.process_count() > 1)
 
 
 def is_leader() -> bool:
-    """Says whether this is the process that logs, and that writes all but the checkpoints."""
+    """Whether this is the process that logs, and that writes all but the checkpoints."""
     return jax.process_index() == 0
 
 

@@ -15,9 +15,9 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.goals import read_goals
 from jaxrl.core.observations import MISFIT
 from jaxrl.core.protocols import Environment
-from jaxrl.core.reward_terms import reward_terms
+from jaxrl.core.signals import SUCCESS, declared_signals, signals_in
 from jaxrl.core.spec import check_compatible
-from jaxrl.core.types import SUCCESS, Key, PyTree
+from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.goal_rules import check_takes_goals
@@ -224,7 +224,7 @@ def _step(
         outcome.info.get(SUCCESS),
         dropped=~is_whole,
     )
-    terms = zero_unless(is_whole, reward_terms(outcome.info))
+    terms = zero_unless(is_whole, signals_in(outcome.info, declared_signals(envs.env)))
     so_far = so_far._replace(misfits=outcome.info.get(MISFIT), reward_sums=terms)
     return now._replace(episodes=episodes, carry=carry, time=now.time + 1, playing=playing), so_far
 

@@ -46,7 +46,7 @@ _UPDATE_SIZES = ("batch_size", "n_step", "epochs", "update_every", "gan_batch_si
 # XLA stores the operands and results of these. It may fuse any other array away, so those do not
 # count: the estimate errs low, since a run that would fit must not be refused.
 _UNFUSED = ("dot_general", "matmuls", "conv_general_dilated", "sort", "scan")
-# Of these, only the results.
+# Only the results of these primitives count.
 _LOOKUPS = ("gather",)
 
 # Gives what checkpoints will hold of a state.
@@ -83,7 +83,7 @@ def check_fits(
     # The state comes first, since it is the likelier fault and the quickest to weigh.
     for need in _needs_of_state(agent, loop, state, saved_part):
         _require(need, seeds, devices)
-    # Its rows are indexed in 32 bits.
+    # The replay buffer's rows are indexed in 32 bits.
     read_value("replay_size", agent.as_dict().get("replay_size", 1), int, SIZE)
     work = _needs_of_work(agent, loop, state, eval_episodes, seeds, with_replicas=with_replicas)
     for need in work:

@@ -13,6 +13,7 @@ from jaxrl._platform import lapack
 from jaxrl._platform.keys import fused, key_for, standard
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
+from jaxrl.core.signals import SIGNAL_NAMES, SUCCESS, declared_signals, is_signal
 from jaxrl.core.types import TD_ERROR, Key, Metrics, PyTree, Transition, has_row_errors
 from jaxrl.envs.checked import time_limit
 from jaxrl.envs.families import AnyEnv
@@ -64,10 +65,11 @@ class Loop:
             check_takes_goals(env, type(agent).__name__)
         if agent.short_episodes and isinstance(env, HostEnv):
             raise InputError("short_episodes needs a pure-JAX environment; set it to none")
+        _check_signals(agent, env)
         lapack.prevent_hangs()
         self.env = env
         self.num_envs = num_envs
-        self.collector: Any = _make_collector(env, num_envs, episode_steps)
+        self.collector: Any = _make_collector(agent, env, num_envs, episode_steps)
         self.steps_per_iteration = num_envs * agent.update_every
         self.has_replay = agent.make_memory(env).replays
         self.warmup_steps, self.updates_per_iteration = agent.update_schedule()
@@ -86,8 +88,13 @@ class Loop:
         agent_state = agent.init(key_for(agent, agent_key), self.env.spec)
         collector = self.collector.init(agent, agent_state, env_key, env_params)
         _, example, _ = self.collector.shapes(agent, agent_state, collector, replicas.own(env_key))
-        memory_state = agent.make_memory(self.env).init(example)
-        return RunState(agent_state, memory_state, collector, run_key(key))
+        memory = agent.make_memory(self.env)
+        if collector.choice.params and memory.with_env_params(collector.params) is not memory:
+            raise InputError(
+                "choose_episodes cannot set parameters for a memory that computes rewards anew, "
+                "as that of +her does"
+            )
+        return RunState(agent_state, memory.init(example), collector, run_key(key))
 
     def take_over(self, agent: Agent[Any], state: RunState) -> RunState:
         """A state to go on from in this pure-JAX environment, though another may have left it.
@@ -263,13 +270,26 @@ def _are_equal(first: PyTree, second: PyTree) -> jax.Array:
     return jnp.array(jax.tree.leaves(jax.tree.map(is_equal, first, second)), bool).all()
 
 
+def _check_signals(agent: Agent[Any], env: AnyEnv) -> None:
+    """An entry of `info` that is no signal would hold only the last step of a repeated action."""
+    name = type(agent).__name__
+    if isinstance(agent.reads_signals, str):
+        raise InputError(f'{name}.reads_signals must be a tuple, as in ("{agent.reads_signals}",)')
+    declared = (*declared_signals(env), SUCCESS)
+    for signal in agent.reads_signals:
+        if not is_signal(signal, declared):
+            raise InputError(f"{name} reads {signal!r}; add it to the environment's {SIGNAL_NAMES}")
+
+
 def _make_collector(
-    env: AnyEnv, num_envs: int, episode_steps: int | None
+    agent: Agent[Any], env: AnyEnv, num_envs: int, episode_steps: int | None
 ) -> Collector | HostCollector:
     if isinstance(env, HostEnv):
         if episode_steps:
             raise InputError("train_episode_steps needs a pure-JAX environment; set it to none")
-        return HostCollector(env.spec, num_envs)
+        if type(agent).choose_episodes is not Agent.choose_episodes:
+            raise InputError("choose_episodes needs a pure-JAX environment")
+        return HostCollector(env.spec, num_envs, agent.reads_signals)
     if episode_steps and episode_steps < time_limit(env):
         return Collector(TimeLimit(env, episode_steps), num_envs)
     return Collector(env, num_envs)

@@ -26,7 +26,7 @@ from jaxrl.training.footprint import check_bytes_fit, check_fits
 from jaxrl.training.loop import Loop, RunState, run_key
 from jaxrl.training.scores import DROPPED, refuse_misfits
 
-# Its mark in Python, and a float32 for each metric.
+# An entry has a mark in Python, and a float32 for each metric.
 _BYTES_OF_AN_ENTRY = 80
 
 

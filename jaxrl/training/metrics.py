@@ -85,7 +85,7 @@ class Extreme(struct.PyTreeNode):
 maximum = functools.partial(Extreme.of, sign=1.0)
 minimum = functools.partial(Extreme.of, sign=-1.0)
 
-# One of the above by the metric's name.
+# One of the sums above for each metric's name.
 MetricSums = dict[str, Any]
 
 

@@ -41,7 +41,7 @@ class Population(struct.PyTreeNode):
         names: Collection[str],
         env_params: Sequence[PyTree] | None,
     ) -> Self:
-        """One for each of the `agents`, which differ at most in the traced settings `names`."""
+        """A member for each of the `agents`, which differ only in the traced settings `names`."""
         stacked = _stack(agents)
         swept = {name: leaf for name, leaf in named_leaves(stacked).items() if name in names}
         seed: Any = np.array(seeds, np.uint32)
@@ -49,7 +49,7 @@ class Population(struct.PyTreeNode):
 
     @property
     def agent(self) -> Agent[Any]:
-        """That of one member."""
+        """One member's agent."""
         agent: Agent[Any] = jax.tree.map(
             _weakly_typed, replace_leaves(self.shared.value, self.swept)
         )

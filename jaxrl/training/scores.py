@@ -12,7 +12,7 @@ from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import EnvSpec
 from jaxrl.envs.traits import explain_misfit
 
-# Before the name of a reward term.
+# The prefix of the metric that sums a signal.
 EVAL_SUM = "eval_sum/"
 # The metric that counts the episodes which gave infinity or NaN. It is absent if none did.
 DROPPED = "eval_dropped_episodes"
@@ -28,7 +28,7 @@ class EvalResult(NamedTuple):
         agent_returns: By name, if there are several.
         dropped: Whether the episode ended in a step that gave infinity or NaN.
         misfits: An observed value that the space cannot hold, or -inf; `None` if there can be none.
-        reward_sums: The sum of each reward term, by name.
+        reward_sums: Each signal's sum, by name.
     """
 
     returns: Any
@@ -107,7 +107,7 @@ def scored_agents(spec: EnvSpec, eval_agents: tuple[str, ...]) -> list[str]:
 
 
 def as_scored(result: EvalResult, env: Any, eval_agents: tuple[str, ...]) -> EvalResult:
-    """With the returns of those agents only, if any are named."""
+    """The result with only the named agents' returns, if any are named."""
     refuse_misfits(env, result.misfits)
     chosen = [result.agent_returns[agent] for agent in scored_agents(env.spec, eval_agents)]
     return result._replace(returns=np.mean(chosen, axis=0)) if chosen else result

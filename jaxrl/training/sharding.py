@@ -67,7 +67,7 @@ class Layout:
         """Runs `function` on each device's part. `takes` and `gives` are `PartitionSpec`s."""
         if self._mesh is None:
             return jax.jit(function, donate_argnums=donate)
-        # Its check would refuse the loops of most simulators.
+        # `check_vma` would refuse the loops of most simulators.
         mapped = jax.shard_map(
             function, mesh=self._mesh, in_specs=takes, out_specs=gives, check_vma=False
         )

@@ -65,7 +65,7 @@ class Trainer:
     `layout`; all else is on the host.
 
     Attributes:
-        shapes: Those of the states, as a checkpoint holds them.
+        shapes: The shapes of the states, as a checkpoint holds them.
         specs: The states' `PartitionSpec`s.
         empty_sums: The metrics to start each logged row with.
         traced: The programs by name.
@@ -142,7 +142,7 @@ class Trainer:
         return self.evaluate_together([agents])[0]
 
     def evaluate_together(self, versions: Sequence[AgentState]) -> list[EvalResult]:
-        """The same for up to `eval_batch` versions of the agents, in as many steps as for one."""
+        """Evaluates up to `eval_batch` snapshots of the agents in one batched call."""
         padded = [*versions, *[versions[-1]] * (self.eval_batch - len(versions))]
         pool = ThreadPoolExecutor(1)
         run = self._compiled("evaluate")

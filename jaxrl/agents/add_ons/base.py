@@ -23,7 +23,7 @@ class AddOn(Agent[Any]):
         name: What follows the `+` in the algorithm's name.
         rank: An add-on wraps those of lower rank. The built-in ones have ranks below 10.
         changes: Settings of the agent that joining changes.
-        added_network_settings: Its share of `network_settings`.
+        added_network_settings: The add-on's settings that join `network_settings`.
         supports_multi_agent: Whether it also joins multi-agent algorithms.
     """
 
@@ -32,7 +32,7 @@ class AddOn(Agent[Any]):
     changes: ClassVar[dict[str, Any]] = {}
     added_network_settings: ClassVar[tuple[str, ...]] = ()
     supports_multi_agent: ClassVar[bool] = False
-    # Of a joined class: the agent's class, and the add-ons by rank.
+    # A joined class keeps the agent's class here, and the add-ons by rank.
     parts: ClassVar[tuple[type[Agent[Any]], tuple[type["AddOn"], ...]]]
 
     @classmethod
@@ -103,11 +103,13 @@ def _joined_class(base: type[Agent[Any]], add_ons: tuple[type[AddOn], ...]) -> A
     fields = dataclasses.fields(base)
     namespace = {x.name: dataclasses.field(default=x.default, metadata=x.metadata) for x in fields}
     added = [name for add_on in add_ons for name in add_on.added_network_settings]
+    signals = [name for part in (base, *add_ons) for name in part.reads_signals]
     namespace |= {
         "__annotations__": {field.name: kinds[field.name] for field in fields},
         "__module__": __name__,
         "parts": (base, add_ons),
         "network_settings": (*base.network_settings, *added),
+        "reads_signals": tuple(dict.fromkeys(signals)),
     }
     name = "+".join(part.__name__ for part in (base, *add_ons))
     return type(name, (_ScaledRewards, *reversed(add_ons), base), namespace)

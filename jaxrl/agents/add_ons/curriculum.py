@@ -22,7 +22,7 @@ class Archive(struct.PyTreeNode):
     count: jax.Array
 
     def has_near(self, goal: jax.Array, spacing: ArrayLike) -> jax.Array:
-        """Says whether it holds a goal within `spacing` of this one."""
+        """Whether the archive holds a goal within `spacing` of this one."""
         is_near = jnp.linalg.norm(self.goals - goal[None], axis=1) <= spacing
         return jnp.any(is_near & (jnp.arange(len(self.goals)) < self.count))
 
@@ -39,7 +39,7 @@ class Archive(struct.PyTreeNode):
         return jax.lax.scan(add, self, (goals, is_wanted))[0]
 
     def draw(self, key: Key, otherwise: jax.Array) -> jax.Array:
-        """As many goals as `otherwise` has, which stands in while there are none.
+        """Draws as many goals as `otherwise` has. An empty archive gives `otherwise`.
 
         Half come from the newest quarter, which lies nearest to the frontier.
         """

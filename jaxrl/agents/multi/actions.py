@@ -21,7 +21,7 @@ def straight_through(logits: jax.Array, gumbel: jax.Array, temperature: ArrayLik
 
 @dataclasses.dataclass(frozen=True)
 class Actions:
-    """Those of one agent. Outputs, masks and encoded actions are all `[batch, n]`."""
+    """One agent's actions. Outputs, masks and encoded actions are all `[batch, n]`."""
 
     spec: EnvSpec
 

@@ -41,7 +41,7 @@ class Normalizer(struct.PyTreeNode):
 
     @classmethod
     def create(cls, spec: EnvSpec, *, obs: bool, reward: bool, epsilon: float = EPSILON) -> Self:
-        """One that has seen nothing."""
+        """Statistics that have seen no data."""
 
         def moments(space: ArraySpace) -> RunningMoments | None:
             is_picture = is_image(space) and space.dtype == jnp.uint8
@@ -108,7 +108,7 @@ class Normalizer(struct.PyTreeNode):
         return self._with_scale_for(data).normalize_reward(data.reward)
 
     def _with_scale_for(self, data: Batch | Transition) -> Self:
-        """With a rollout's own returns taken in, as long as those before it give no scale.
+        """The normaliser, with a rollout's own returns if earlier ones give no scale.
 
         A rollout is observed only after its update. So the first, and the first to find a sparse
         reward, would meet a standard deviation that has nothing to do with their rewards.
@@ -143,7 +143,7 @@ class ReturnScale(struct.PyTreeNode):
 
     @classmethod
     def create(cls) -> Self:
-        """One that has seen nothing."""
+        """Statistics that have seen no data."""
         return cls(RunningMoments.create(()), jnp.zeros((), jnp.float32))
 
     def observe(self, transitions: Transition) -> Self:

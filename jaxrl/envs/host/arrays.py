@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.observations import cast_exactly, check_choices
+from jaxrl.core.signals import SUCCESS
 from jaxrl.core.spaces import ArraySpace, Choices, Dict, MultiBinary, Space, map_space
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import ACTION_MASK, OBSERVATION, SUCCESS, PyTree
+from jaxrl.core.types import ACTION_MASK, OBSERVATION, PyTree
 
 _SCALARS = (float, numbers.Real, np.bool_)
 
@@ -92,7 +93,7 @@ def with_mask(obs: Any, mask: Any) -> dict[str, Any]:
 
 
 def flat_mask(mask: Any, size: int) -> np.ndarray:
-    """One copy's flags. Those of a MultiDiscrete may come as a tuple; `None` allows all."""
+    """One copy's flags. A MultiDiscrete's may come as a tuple, and `None` allows all."""
     if mask is None:
         return np.ones(size, np.int8)
     parts = mask if isinstance(mask, tuple) else [mask]
@@ -100,7 +101,7 @@ def flat_mask(mask: Any, size: int) -> np.ndarray:
 
 
 def can_take_mask(spec: EnvSpec) -> bool:
-    """Says whether a mask from beside the observations has a use."""
+    """Whether a mask from beside the observations has a use."""
     return isinstance(spec.action_space, Choices) and not spec.has_part(ACTION_MASK)
 
 

@@ -153,7 +153,7 @@ def autoreset_mode(envs: GymVector) -> AutoresetMode:
 
 
 def _end_processes(envs: AsyncVectorEnv, *, at_once: bool) -> None:
-    """Its own `close` raises, and leaves the other workers running, if one has died."""
+    """Gymnasium's `close` raises, and leaves the other workers running, if one has died."""
     if not at_once:
         with contextlib.suppress(EOFError, OSError):
             envs.close(timeout=3)

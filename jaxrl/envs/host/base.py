@@ -28,7 +28,7 @@ class HostStep(NamedTuple):
         info: Scalars to log, with NaN where a copy gave none.
         reward: The rewards to learn from, if they are not `score`.
         lost_life: Where learning sees a termination, although the episode goes on.
-        reward_sums: Each reward term of `info` over the episode so far. `HostEpisodes` adds them.
+        reward_sums: Each signal's sum over the episode so far. `HostEpisodes` adds them.
     """
 
     obs: PyTree
@@ -70,7 +70,7 @@ class HostVector(Protocol):
 
 
 class HostEnv(abc.ABC):
-    """Says how to get copies of an environment, and holds no process of its own.
+    """A recipe for copies of an environment. It holds no process.
 
     Attributes:
         spec: The spaces and the time limit.
@@ -85,6 +85,7 @@ class HostEnv(abc.ABC):
         eval_statistics: For each player of an evaluation, the statistics that it trained under.
         recipe: What `make_env` built it from, and the settings.
         arguments: The arguments that `gymnasium.make` has passed to it.
+        signal_names: The signals that it declares.
         preset_family: The prefix whose presets suit it.
     """
 
@@ -100,6 +101,7 @@ class HostEnv(abc.ABC):
     eval_statistics: Sequence[Statistics] = ()
     recipe: tuple[Any, dict[str, Any]]
     arguments: Mapping[str, Any] = {}
+    signal_names: tuple[str, ...] = ()
     preset_family = ""
 
     @abc.abstractmethod

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl._platform.quiet import log_mujoco_warnings
 from jaxrl.core.errors import EnvError
-from jaxrl.core.reward_terms import is_reward_term
+from jaxrl.core.signals import SIGNAL_NAMES, is_signal, read_signal_names
 from jaxrl.envs.host.normalizers import Normalizers, Statistics
 
 GymEnv = gymnasium.Env[Any, Any]
@@ -96,12 +96,13 @@ class Copies:
 class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Repeats each action for `repeat` steps, or to the episode's end, and sums the rewards.
 
-    The `info` is that of the last step taken, except that reward terms are summed too.
+    The `info` is the last step's, except that its signals are summed too.
     """
 
     def __init__(self, env: GymEnv, repeat: int) -> None:
         super().__init__(env)
         self._repeat = repeat
+        self._declared = signal_names_of(env)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         total: Any = 0.0
@@ -113,22 +114,33 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
             if earlier is not None and isinstance(self.unwrapped, ParallelEnv):
                 obs = with_cut_agents(obs, earlier)
             total = total + reward
-            summed = _add_reward_terms(summed, info)
+            summed = _add_signals(summed, info, self._declared)
             if terminated or truncated:
                 break
         return obs, total, terminated, truncated, summed
 
 
-def _add_reward_terms(earlier: Any, info: Any, is_term: bool = False) -> Any:
-    """A possibly nested `info`, with the `earlier` one's reward terms added to its own."""
-    if isinstance(info, Mapping) and isinstance(earlier, Mapping):
-        lacking = {key: x for key, x in earlier.items() if is_term or is_reward_term(str(key))}
-        return lacking | {
-            key: _add_reward_terms(earlier.get(key), value, is_term or is_reward_term(str(key)))
-            for key, value in info.items()
-        }
-    are_numbers = all(isinstance(x, Real | np.ndarray) for x in (earlier, info))
-    return earlier + info if is_term and are_numbers else info
+def _add_signals(earlier: Any, info: Any, declared: tuple[str, ...], path: str = "") -> Any:
+    """A possibly nested `info`, with the `earlier` one's signals added to its own."""
+    if not isinstance(earlier, Mapping):
+        is_summed = isinstance(earlier, Real | np.ndarray) and is_signal(path[1:], declared)
+        if is_summed and isinstance(info, Real | np.ndarray | None):
+            return earlier if info is None else earlier + info
+        return info
+    if not isinstance(info, Mapping | None):
+        return info
+    summed = dict(info or {})
+    for key, value in earlier.items():
+        total = _add_signals(value, summed.get(key), declared, f"{path}/{key}")
+        if total is not None:
+            summed[key] = total
+    return summed
+
+
+def signal_names_of(env: GymEnv) -> tuple[str, ...]:
+    """The signals that a single environment, or one of its wrappers, declares."""
+    has_any = env.has_wrapper_attr(SIGNAL_NAMES)
+    return read_signal_names(env.get_wrapper_attr(SIGNAL_NAMES)) if has_any else ()
 
 
 def build(make: Callable[[], GymEnv], limit: int | None, repeat: int) -> GymEnv:

@@ -75,7 +75,7 @@ def first_copy(make: Callable[[], Any], is_host: Callable[[Any], bool]) -> tuple
 
 
 def _is_held_elsewhere(env: Any) -> bool:
-    """Says whether anything but its own wrappers refers to it, and so could hand it out again."""
+    """Whether anything but its wrappers refers to an environment, and could hand it out again."""
     layers = _layers(env)
     holders = [holder for layer in layers for holder in gc.get_referrers(layer)]
     own = [layers, *layers, *(getattr(layer, "__dict__", None) for layer in layers)]

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxrl.core.errors import blaming_the_environment
 from jaxrl.core.observations import check_choices, unknown_choices
-from jaxrl.core.reward_terms import reward_terms
+from jaxrl.core.signals import SUCCESS, signals_in
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import SUCCESS, PyTree
+from jaxrl.core.types import PyTree
 from jaxrl.envs.host.base import HostStep, HostVector
 
 # The per-agent fields come first.
@@ -23,10 +23,10 @@ class StepScalars(NamedTuple):
     """The numbers of a step, in `[..., env]` arrays. They reach the device as rows of one array.
 
     Attributes:
-        reward: The one to learn from; `[..., env, agent]` for several agents.
+        reward: The reward to learn from; `[..., env, agent]` for several agents.
         total_reward: The reported rewards of the episode so far, of the same shape.
-        terminated: As learning sees it.
-        truncated: As learning sees it.
+        terminated: Whether learning sees a termination, which a lost life is too.
+        truncated: Whether learning sees a truncation.
         is_step: False where the copy took no action.
         is_over: Whether the episode ended, in the environment's own terms.
         length: The episode's steps so far.
@@ -67,13 +67,17 @@ class HostEpisodes:
 
     Attributes:
         obs: The observations to act on.
-        is_fresh: Where those begin an episode, as learning sees it.
+        is_fresh: Where they begin an episode, as learning sees it.
         ended: Where the last step ended an episode, or broke it.
-        is_broken: Where it gave infinity or NaN.
+        is_broken: Where the last step gave infinity or NaN.
     """
 
-    def __init__(self, vector: HostVector, seeds: list[int]) -> None:
+    def __init__(
+        self, vector: HostVector, seeds: list[int], signal_names: Sequence[str] = ()
+    ) -> None:
         self._vector = vector
+        self.spec = vector.spec
+        self._signal_names = signal_names
         with blaming_the_environment():
             self.obs = vector.reset(seeds)
         self.is_fresh, self.ended = np.ones(len(seeds), bool), np.zeros(len(seeds), bool)
@@ -99,7 +103,7 @@ class HostEpisodes:
             any_ended = restarts and self.ended.any()
             self.obs = self._vector.restart(self.ended, step) if any_ended else step.obs
         self._carry_success(step)
-        step = step._replace(reward_sums=self._sum_rewards(step))
+        step = step._replace(reward_sums=self._sum_signals(step))
         total_reward, length = self._total_reward + step.score, self._length + step.is_step
         terminated = step.terminated if step.lost_life is None else step.terminated | step.lost_life
         self.is_fresh = self.ended | terminated | ~step.is_step
@@ -112,10 +116,10 @@ class HostEpisodes:
             reward, total_reward, terminated, step.truncated, step.is_step, is_over, length
         )
 
-    def _sum_rewards(self, step: HostStep) -> dict[str, np.ndarray]:
-        """A step that leaves a term out adds nothing to it."""
+    def _sum_signals(self, step: HostStep) -> dict[str, np.ndarray]:
+        """A step that leaves a signal out adds nothing to it."""
         sums = dict(self._reward_sums)
-        for name, values in reward_terms(step.info).items():
+        for name, values in signals_in(step.info, self._signal_names).items():
             sums[name] = sums.get(name, 0) + np.where(step.is_step & ~np.isnan(values), values, 0)
         self._reward_sums = {name: np.where(self.ended, 0.0, x) for name, x in sums.items()}
         return sums
@@ -131,6 +135,13 @@ class HostEpisodes:
             success = np.where(step.is_step & ~np.isnan(reported), reported, success)
         step.info[SUCCESS] = success
         self._success = np.where(self.ended, np.nan, success)
+
+
+def pack_signals(steps: Sequence[HostStep], names: Sequence[str]) -> np.ndarray:
+    """Some signals as one `[name, time, env]` array, with 0 where a step has given none."""
+    absent = np.zeros(len(steps[0].is_step))
+    rows = np.array([[step.info.get(name, absent) for step in steps] for name in names], np.float32)
+    return np.where(np.isnan(rows), np.float32(0), rows)
 
 
 def draw_seeds(entropy: list[int], count: int) -> list[int]:

@@ -157,7 +157,7 @@ def _single_shape(layer: Any) -> Any:
 
 
 def is_running(wrapper: Any) -> bool:
-    """Says whether it updates its statistics."""
+    """Whether a wrapper updates its statistics."""
     return bool(getattr(wrapper, "update_running_mean", True))
 
 

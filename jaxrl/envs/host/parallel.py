@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxrl.core.errors import blaming_the_environment
 from jaxrl.core.multi_agent import ACTING, CUT, GONE, GROUPS, STATUS, MultiAgentSpec
+from jaxrl.core.signals import SUCCESS
 from jaxrl.core.spaces import map_space
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import ACTION_MASK, SUCCESS, PyTree
+from jaxrl.core.types import ACTION_MASK, PyTree
 from jaxrl.envs.host import arrays
 from jaxrl.envs.host.arrays import can_take_mask, flat_mask, mask_size, with_mask, with_mask_space
 from jaxrl.envs.host.base import HostVector

@@ -23,7 +23,7 @@ from jaxrl.envs.host.arrays import (
     with_mask_space,
 )
 from jaxrl.envs.host.base import HostEnv, HostStep, HostVector
-from jaxrl.envs.host.copies import Copies, GymEnv, build, wrap
+from jaxrl.envs.host.copies import Copies, GymEnv, build, signal_names_of, wrap
 from jaxrl.envs.host.creators import copy_whole, copying
 from jaxrl.envs.host.goal_rules import rules_of
 from jaxrl.envs.host.normalizers import Statistics, find_normalizers, read_standardization
@@ -73,6 +73,7 @@ class SingleEnvs(HostEnv):
         arrays.check_first_obs(self.spec, start[0])
         self.arguments = getattr(first.unwrapped.spec, "kwargs", {})
         self.goal_rules = rules_of(first, options)
+        self.signal_names = signal_names_of(first)
         self.normalizers = tuple(find_normalizers(first))
         self.standardization = read_standardization(first)
 
@@ -119,7 +120,7 @@ def limit_of_wrappers(env: Any) -> int | None:
 
 
 def _stacked_frames(env: Any) -> int:
-    """Those of a `FrameStackObservation`, unless a wrapper that may change its stacks is around."""
+    """The size of a `FrameStackObservation`, or 0 under a wrapper that may change its stacks."""
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, gymnasium.wrappers.FrameStackObservation):
             return env.stack_size

@@ -11,6 +11,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from jaxrl.core.errors import InputError, blaming_the_environment
+from jaxrl.core.signals import SIGNAL_NAMES, declared_signals, read_signal_names
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, DESIRED_GOAL
 from jaxrl.envs.host.arrays import can_take_mask, with_mask_space
@@ -60,6 +61,7 @@ class VectorEnvs(HostEnv):
         single = _one_copy(first) if is_asked else inner
         if has_goals:
             self.goal_rules = rules_of(single, options, vector=first)
+        self.signal_names = _signal_names(first)
         self._normalizers_of_copy = find_normalizers(single)
         self.normalizers = tuple(find_normalizers(first, single))
         self.standardization = read_standardization(first, single)
@@ -97,6 +99,13 @@ def _copies_have(envs: GymVector, attribute: str) -> bool:
     if not isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
         return False
     return any(envs.call("has_wrapper_attr", attribute))
+
+
+def _signal_names(envs: GymVector) -> tuple[str, ...]:
+    inner: Any = envs.unwrapped
+    if _copies_have(inner, SIGNAL_NAMES):
+        return read_signal_names(inner.get_attr(SIGNAL_NAMES)[0])
+    return declared_signals(inner)
 
 
 def _refuse_reused_arrays(envs: AsyncVectorEnv) -> None:

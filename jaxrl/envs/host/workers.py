@@ -152,7 +152,7 @@ def _registrations() -> dict[str, bytes]:
     """A function may call `gymnasium.make` with an ID that only this process has registered."""
     found = {}
     for env_id, registration in gymnasium.registry.items():
-        # One that cannot travel matters only if it is used, and then its ID is named.
+        # A registration that cannot be pickled matters only if used, and then its ID is named.
         with contextlib.suppress(Exception):
             found[env_id] = cloudpickle.dumps(registration)
     return found

@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxrl._platform.keys import fused
 from jaxrl.core.settings import Settings, traced
+from jaxrl.core.signals import SUCCESS
 from jaxrl.core.spaces import Box, Discrete
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import SUCCESS, Key, TimeStep
+from jaxrl.core.types import Key, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE
 from jaxrl.envs.tasks.base import BuiltIn
 from jaxrl.envs.tasks.canvas import BODY, GOAL, INK, Canvas

@@ -7,16 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.protocols import Environment
+from jaxrl.core.signals import SUCCESS
 from jaxrl.core.spaces import Dict, Space
-from jaxrl.core.types import (
-    ACHIEVED_GOAL,
-    DESIRED_GOAL,
-    OBSERVATION,
-    SUCCESS,
-    Key,
-    PyTree,
-    TimeStep,
-)
+from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, OBSERVATION, Key, PyTree, TimeStep
 
 
 class GoalState(NamedTuple):

@@ -175,11 +175,11 @@ class Checkpoint:
             raise DamagedCheckpointError(path, f"it says that it is of step {self.progress.steps}")
 
     def has(self, part: str) -> bool:
-        """Says whether any array's path starts with `part`."""
+        """Whether any array's path starts with `part`."""
         return any(name.startswith(f"{part}.") for name in self.shapes)
 
     def predates(self, name: str) -> bool:
-        """Says whether it was written before checkpoints had an array at this path."""
+        """Whether the checkpoint was written before the format had an array at this path."""
         return name not in self.shapes and ADDED_LATER.fullmatch(name) is not None
 
     def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:

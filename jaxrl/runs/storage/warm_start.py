@@ -58,6 +58,8 @@ def plan_warm_start(
         memory = trainer.shapes.memory
         if not isinstance(memory, ReplayState):
             raise InputError(f"{type(config.agent).__name__} has no replay buffer for replay_from")
+        if memory.storage.signals:
+            raise InputError("the agent reads signals, which the file of replay_from lacks")
         length, num_envs = memory.storage.valid.shape[1:]
         path = Path(settings.replay_from)
         transitions = read_replay_file(path, trainer.loop.env.spec, length, num_envs)

@@ -10,7 +10,6 @@ from jaxrl.agents.state import AgentState
 from jaxrl.core.goals import RelabelRequest, RelabelResult
 from jaxrl.core.spaces import zeros
 from jaxrl.core.types import PyTree
-from jaxrl.envs.host.episodes import StepScalars
 from jaxrl.memory.hindsight import Hindsight, Proposal
 from jaxrl.ops.packing import Packing
 from jaxrl.ops.trees import merge_leading_axes, take
@@ -69,7 +68,7 @@ class HostCalls:
         calls["act"] = act.trace(run, rollouts, obs, is_fresh)
 
         next_obs = jax.eval_shape(lambda: zeros(spec.observation_space, steps, copies))
-        scalars = jax.ShapeDtypeStruct((StepScalars.rows(spec), steps, copies), np.float32)
+        scalars = jax.ShapeDtypeStruct((self._collector.scalar_rows, steps, copies), np.float32)
         iteration = run, rollouts, next_obs, scalars
         iteration_specs = by_device, by_device, layout.along(1), layout.along(2)
         relabelled = None

@@ -4,6 +4,7 @@ A step sends its observations up and gets its actions back. All else that the ag
 stays on the device, in a `PartialRollout`, or follows once per iteration.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -34,19 +35,22 @@ class PartialRollout(struct.PyTreeNode):
 class HostCollector:
     """Acts for `num_envs` copies or a replica's share, and makes transitions of their answers."""
 
-    def __init__(self, spec: EnvSpec, num_envs: int) -> None:
+    def __init__(self, spec: EnvSpec, num_envs: int, reads_signals: Sequence[str]) -> None:
         self._spec = spec
         self._all_envs = num_envs
+        self.reads_signals = reads_signals
+        # The rows of an iteration's packed array: `StepScalars`, and then the signals.
+        self.scalar_rows = StepScalars.rows(spec) + len(reads_signals)
 
     @property
     def num_envs(self) -> int:
-        """Those of this replica."""
+        """The number of this replica's environments."""
         return replicas.share("num_envs", self._all_envs)
 
     def init(
         self, agent: Agent[Any], agent_state: AgentState, key: Key, env_params: None = None
     ) -> CollectorState:
-        """Before the first step."""
+        """The state before the first step."""
         shape = (self.num_envs, *self._spec.reward_shape)
         return CollectorState(Clock.at(0), jnp.zeros(shape, jnp.float32))
 
@@ -57,9 +61,7 @@ class HostCollector:
 
         def collect(agent: Agent[Any], agent_state: AgentState, state: Any) -> Collected:
             rollout = self.blank(agent, agent_state)
-            scalars = jnp.zeros(
-                (StepScalars.rows(self._spec), agent.update_every, self.num_envs), jnp.float32
-            )
+            scalars = jnp.zeros((self.scalar_rows, agent.update_every, self.num_envs), jnp.float32)
             return self.finish(agent, state, rollout, rollout.written[0], scalars)
 
         shapes: Collected = jax.eval_shape(collect, agent, agent_state, state)
@@ -114,17 +116,19 @@ class HostCollector:
     ) -> Collected:
         """Joins a full rollout, `[time, env]` next observations and `[row, time, env]` scalars."""
         obs, action, extras = rollout.written
-        scalars = StepScalars.unpack(packed, self._spec)
+        rows = StepScalars.rows(self._spec)
+        scalars = StepScalars.unpack(packed[:rows], self._spec)
+        signals = {name: packed[row] for row, name in enumerate(self.reads_signals, rows)}
         terminated, truncated, is_step = (
             flag > 0 for flag in (scalars.terminated, scalars.truncated, scalars.is_step)
         )
-        is_finite = jax.vmap(finite_rows)((obs, action, scalars.reward, next_obs))
+        is_finite = jax.vmap(finite_rows)((obs, action, scalars.reward, next_obs, signals))
         valid = is_step & is_finite
         ended = terminated | truncated | ~valid
         returns = running_returns(scalars.reward, ended, agent.gamma, state.running_return)
         transitions = Transition(
             obs, action, scalars.reward, next_obs, terminated, truncated, valid, extras, returns
-        )
+        ).with_signals(signals)
         state = CollectorState(
             state.steps.add(len(valid) * self._all_envs), zero_unless(~ended[-1], returns[-1])
         )

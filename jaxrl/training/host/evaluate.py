@@ -14,8 +14,9 @@ import numpy as np
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import blaming_the_environment
+from jaxrl.core.signals import SUCCESS
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import SUCCESS, Key, PyTree
+from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.host.base import HostEnv, HostVector, keeping_global_generators
 from jaxrl.envs.host.episodes import HostEpisodes, draw_seeds
@@ -61,7 +62,8 @@ def play_on_host(
             make_player = functools.partial(
                 _make_player, agent, state, count=count, explore=explore
             )
-            by_player.append(_play_episodes(make_player, key, vector, count, first, share))
+            start = functools.partial(_start_episodes, vector, signal_names=env.signal_names)
+            by_player.append(_play_episodes(make_player, key, start, count, first, share))
     plain = [[episode._asdict() for episode in of_player] for of_player in by_player]
     by_process = distributed.gather(plain) if in_all_processes else [plain]
     played = [
@@ -174,17 +176,19 @@ def _start_seeds(key: Key, first: int, count: int) -> list[int]:
     return draw_seeds(np.asarray(jax.random.key_data(key)).tolist(), first + count)[first:]
 
 
-def _start_episodes(vector: HostVector, seeds: list[int]) -> HostEpisodes:
+def _start_episodes(
+    vector: HostVector, seeds: list[int], signal_names: Sequence[str] = ()
+) -> HostEpisodes:
     """The seeds also fix the episodes of an environment that draws from the global generators."""
     np.random.seed(seeds[0])
     random.seed(seeds[0])
-    return HostEpisodes(vector, seeds)
+    return HostEpisodes(vector, seeds, signal_names)
 
 
 def _play_episodes(
     make_player: Callable[[Key], _Player],
     key: Key,
-    vector: HostVector,
+    start_episodes: Callable[[list[int]], HostEpisodes],
     count: int,
     first: int,
     episodes: int,
@@ -194,9 +198,9 @@ def _play_episodes(
     results: list[_Episode] = []
     for turn, start in enumerate(range(0, episodes, count)):
         chosen = seeds[start : start + count]
-        under_way = _start_episodes(vector, np.resize(chosen, count).tolist())
+        under_way = start_episodes(np.resize(chosen, count).tolist())
         player = make_player(jax.random.fold_in(key, turn))
-        played = _play_round(player, under_way, np.arange(count) < len(chosen), vector.spec)
+        played = _play_round(player, under_way, np.arange(count) < len(chosen), under_way.spec)
         results += [played[row] for row in range(len(chosen))]
     return results
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.core.types import SUCCESS
+from jaxrl.core.signals import SUCCESS
 from jaxrl.envs.host.base import HostStep
 from jaxrl.training import distributed
 from jaxrl.training.collect import EPISODE_SUM, SUCCESS_RATE, info_metrics

@@ -13,7 +13,7 @@ from jaxrl.core.errors import InputError, blaming_the_environment
 from jaxrl.core.goals import RelabelRequest, RelabelResult
 from jaxrl.core.types import PyTree
 from jaxrl.envs.host.base import HostEnv, HostStep, keeping_global_generators
-from jaxrl.envs.host.episodes import HostEpisodes, StepScalars, draw_seeds
+from jaxrl.envs.host.episodes import HostEpisodes, StepScalars, draw_seeds, pack_signals
 from jaxrl.envs.host.normalizers import Statistics, pooled
 from jaxrl.training import distributed
 from jaxrl.training.evaluate import host_players
@@ -56,7 +56,7 @@ class HostTrainer(Trainer):
 
     def compile(self, *, with_init: bool, meanwhile: Callable[[], None]) -> None:
         with warnings.catch_warnings():
-            # Those are the small arrays, where they are packed or unpacked.
+            # The unusable buffers are the small arrays that are packed or unpacked.
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             super().compile(with_init=with_init, meanwhile=meanwhile)
 
@@ -76,7 +76,8 @@ class HostTrainer(Trainer):
         if env_statistics:
             with blaming_the_environment():
                 self._vector.use_statistics([env_statistics[x] for x in owners], frozen=False)
-        self._episodes = HostEpisodes(self._vector, np.array(seeds)[owners, self._places].tolist())
+        by_copy = np.array(seeds)[owners, self._places].tolist()
+        self._episodes = HostEpisodes(self._vector, by_copy, self._env.signal_names)
         begun: tuple[RunState, PyTree] = self._compiled("begin")(self._population, *split(states))
         states, self._rollouts = begun
         return states
@@ -169,7 +170,10 @@ class HostTrainer(Trainer):
         # Without the observations, which can be large.
         log.extend(step._replace(obs=None) for step in steps)
         next_obs = jax.tree.map(lambda *parts: np.array(parts), *(step.obs for step in steps))
-        return layout.put_own(next_obs, axis=1), layout.put_own(StepScalars.pack(scalars), axis=2)
+        rows = StepScalars.pack(scalars)
+        if names := self.loop.collector.reads_signals:
+            rows = np.concatenate([rows, pack_signals(steps, names)])
+        return layout.put_own(next_obs, axis=1), layout.put_own(rows, axis=2)
 
 
 def _check_size(env: HostEnv, num_seeds: int, num_envs: int) -> None:

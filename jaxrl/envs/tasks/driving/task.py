@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxrl._platform.keys import fused
 from jaxrl.core.settings import Settings, static
+from jaxrl.core.signals import SUCCESS
 from jaxrl.core.spaces import Box, Dict
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import SUCCESS, Key, PyTree, TimeStep
+from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import Range
 from jaxrl.envs.tasks.base import BuiltIn
 from jaxrl.envs.tasks.driving import picture, sensors, world

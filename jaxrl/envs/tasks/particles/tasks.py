@@ -10,8 +10,9 @@ import numpy as np
 from jaxrl._platform.keys import fused
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.settings import Settings, static, traced
+from jaxrl.core.signals import SUCCESS
 from jaxrl.core.spaces import Box, Discrete
-from jaxrl.core.types import SUCCESS, Key, PyTree, TimeStep
+from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import COUNT, FRACTION, Range
 from jaxrl.envs.tasks.base import BuiltIn
 from jaxrl.envs.tasks.canvas import BODY, GOAL, INK

@@ -15,9 +15,10 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.functions import traced_shape
 from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import Settings, traced
+from jaxrl.core.signals import SUCCESS
 from jaxrl.core.spaces import Box
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import SUCCESS, Key, TimeStep
+from jaxrl.core.types import Key, TimeStep
 from jaxrl.core.values import NON_NEGATIVE, SIZE, read_amplitudes, read_value
 
 Bounds = Box | tuple[ArrayLike, ArrayLike]
