@@ -116,6 +116,10 @@ class Fixed(Wrapper):
         with _FIXED(_FIXED.value | self._paths):
             return with_goal(self.env, (state, None), params, goal)
 
+    def unwrap(self, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        # It adds nothing to the state, though a `Drawn` inside lists fewer ranges.
+        return state, params
+
 
 def _shared_draws(env: Environment, ranges: Mapping[str, Range]) -> dict[str, str]:
     """By the path of a parameter that shares its draw, the path whose key it takes."""

@@ -1,0 +1,1 @@
+"""A regular package, or else the `tests` that Pgx installs would hide it."""
