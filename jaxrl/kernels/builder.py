@@ -1,4 +1,4 @@
-"""Compiles and links LLVM IR, in a process of its own.
+"""Compiles and links LLVM IR in a subprocess.
 
 LLVM aborts its process when it cannot compile or link something. So `build` runs this file as a
 script, which imports llvmlite only, and starts in under a tenth of a second.
@@ -17,7 +17,7 @@ import llvmlite.binding as llvm
 
 
 class Processor(NamedTuple):
-    """All that object code depends on, as LLVM names it."""
+    """The compilation target, as LLVM names it: all that object code depends on."""
 
     triple: str
     name: str
@@ -25,7 +25,7 @@ class Processor(NamedTuple):
 
 
 def build(ir: str, processor: Processor) -> bytes:
-    """The object code of the IR, which is known to link.
+    """Compiles the IR to object code, and checks that it links.
 
     Raises:
         RuntimeError: With LLVM's message.
@@ -35,7 +35,7 @@ def build(ir: str, processor: Processor) -> bytes:
         input=json.dumps([processor, ir]).encode(),
         capture_output=True,
         env=os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parents[1])},
-        # Ctrl-C is for the run to answer.
+        # Ctrl-C must reach only the parent process, which handles it.
         start_new_session=True,
     )
     if built.returncode:
@@ -45,7 +45,7 @@ def build(ir: str, processor: Processor) -> bytes:
 
 
 def link(code: bytes, processor: Processor) -> Any:
-    """An engine that holds the object code, whose functions live as long as it does."""
+    """Loads object code into a JIT engine. Its functions live as long as the engine."""
     # The small code model needs all sections close together, which llvmlite's allocator ensures.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -68,7 +68,7 @@ def _machine(processor: Processor) -> Any:
 
 
 def _undefined_symbols(code: bytes) -> list[str]:
-    """The symbols that an ELF object needs from elsewhere. A Mach-O object lists none here."""
+    """The undefined symbols of an ELF object. For a Mach-O object, the list is empty."""
     sections = {x.name(): x.data() for x in llvm.ObjectFileRef.from_data(code).sections()}
     symbols = struct.iter_unpack("<I2xH16x", sections.get(b".symtab", b""))
     starts = [start for start, section in symbols if start and not section]
@@ -79,7 +79,7 @@ def _main() -> None:
     fields, ir = json.load(sys.stdin)
     processor = Processor(*fields)
     code = _machine(processor).emit_object(llvm.parse_assembly(ir))
-    # The loader passes over a symbol that it cannot find, and the call would crash.
+    # The loader ignores a symbol that it cannot resolve, and the call would crash.
     if undefined := _undefined_symbols(code):
         sys.exit(f"it needs {', '.join(undefined)}")
     link(code, processor)

@@ -1,9 +1,9 @@
-"""The reasons for which XLA runs in place of a kernel."""
+"""Errors that make a kernel fall back to XLA."""
 
 
 class NoKernelError(Exception):
-    """The function is left to XLA. The message says why."""
+    """No kernel can be used, so XLA runs the function. The message gives the reason."""
 
 
 class BuildError(NoKernelError):
-    """LLVM has failed. The cause may pass, as a lack of memory does, so no cache keeps it."""
+    """LLVM failed. The cause may be transient, such as a lack of memory, so it is never cached."""

@@ -1,4 +1,4 @@
-"""Compiles LLVM IR for this processor, and gives it to XLA as an FFI handler."""
+"""Compiles LLVM IR for this processor, and registers it with XLA as an FFI handler."""
 
 import ctypes
 import sys
@@ -13,15 +13,15 @@ from jaxrl.kernels import builder
 from jaxrl.kernels.builder import Processor
 from jaxrl.kernels.errors import BuildError, NoKernelError
 
-# XLA's handlers are never unregistered, so their code must stay.
+# XLA never unregisters a handler, so the engines that hold their code must stay alive.
 _ENGINES: dict[str, Any] = {}
 _REGISTERING = threading.Lock()
 
 
 def processor() -> Processor:
-    """The processor and system of this machine."""
+    """The target triple, CPU name and CPU features of this machine."""
     triple = llvm.get_process_triple()
-    # LLVM's loader cannot link all of Windows' own format, so llvmlite's JIT takes ELF there too.
+    # LLVM's loader cannot link all COFF objects, so llvmlite's JIT uses ELF on Windows too.
     if "windows" in triple and not triple.endswith("-elf"):
         triple += "-elf"
     return Processor(triple, llvm.get_host_cpu_name(), _features().flatten())
@@ -34,7 +34,7 @@ def lanes() -> int:
 
 
 def has_fma() -> bool:
-    """Says whether one instruction multiplies and adds, as on all but old x86 processors."""
+    """Whether the processor has fused multiply-add, as all but old x86 processors do."""
     return not processor().triple.startswith("x86_64") or bool(_features().get("fma"))
 
 
@@ -68,7 +68,7 @@ def object_code(ir: str) -> bytes:
 
 
 def register(name: str, code: bytes) -> None:
-    """Makes the code's handler the target `name` of `jax.ffi.ffi_call`, unless it is already."""
+    """Registers the code's handler, once, as the target `name` of `jax.ffi.ffi_call`."""
     with _REGISTERING:
         if name in _ENGINES:
             return
@@ -82,7 +82,7 @@ def register(name: str, code: bytes) -> None:
 
 
 def _features() -> Any:
-    """LLVM cannot list them on every system, and then compiles for none."""
+    """The CPU's features. Empty on systems where LLVM cannot list them, so that none is used."""
     try:
         return llvm.get_host_cpu_features()
     except RuntimeError:
@@ -102,16 +102,16 @@ def _load(code: bytes) -> Any:
         "free.at": llvm.address_of_symbol("free"),
         "yield.at": llvm.address_of_symbol(yield_thread),
     }
-    # All kernels share the mailbox of the first.
+    # All kernels share the first kernel's mailbox.
     first = next(iter(_ENGINES.values()), engine)
     addresses["mailbox.at"] = first.get_global_value_address("mailbox")
     for name, address in addresses.items():
         if not address:
             raise NoKernelError(f"the C library has nothing for {name}")
         ctypes.c_void_p.from_address(engine.get_global_value_address(name)).value = address
-    # This also starts the backend, until when JAX would only queue the handler, and raise later.
+    # This also starts the backend. Before that, JAX only queues a handler, and raises errors later.
     has_several_devices = len(jax.local_devices(backend="cpu")) > 1
-    # The mailbox stays full among several devices, since a waiting helper would keep their thread.
+    # With several devices the mailbox stays full, or a waiting helper would hold their thread.
     mailbox = engine.get_global_value_address("mailbox")
     ctypes.c_int64.from_address(mailbox).value = has_several_devices
     return engine

@@ -47,12 +47,12 @@ def apply_layers(
 
 
 def activate(x: jax.Array, norm: Arrays, activation: str) -> jax.Array:
-    """What follows a hidden layer's matmul. `norm` has LayerNorm's scale and shift, or nothing."""
+    """Applies LayerNorm, if `norm` holds its scale and shift, and then the activation."""
     return _hidden_outputs(x, norm, activation)[-1]
 
 
 def runs_on(precision: Precision, use_kernel: bool) -> str:
-    """What runs the dense layers of the default networks, and why if the kernel has failed."""
+    """What runs the default networks' dense layers: "kernel", or "XLA" and any kernel failure."""
     if not (use_kernel and _has_kernel(precision)):
         return "XLA"
     return f"XLA: {refusal()}" if refusal() else "kernel"
@@ -60,7 +60,7 @@ def runs_on(precision: Precision, use_kernel: bool) -> str:
 
 @functools.cache
 def refusal() -> str | None:
-    """Builds the kernel, or warns and says why it cannot be had."""
+    """Builds the kernel and returns None. If that fails, it warns and returns the reason."""
     try:
         matmuls.prepare(matmuls.strip())
     except NoKernelError as error:
@@ -90,7 +90,7 @@ def _flat(layers: Sequence[Sequence[Any]]) -> list[jax.Array]:
 
 
 def _outputs(x: jax.Array, weights: Arrays, stack: Stack, precision: Precision) -> Arrays:
-    """What every layer gives, in the order of `dense_plans.forward`."""
+    """The outputs of every layer, in the order of `plans.forward`."""
     *hidden, last = stack.layers(Weights, weights)
     outputs = [x]
     for kernel, bias, *norm in hidden:
@@ -121,7 +121,7 @@ def _product(precision: Precision) -> Binary:
     return bilinear(forward, of_x, of_kernel) if precision == "bfloat16" else forward
 
 
-# The plain forms of the two operations, which `dense_plans` describes.
+# Plain JAX versions of `plans.forward` and `plans.backward`.
 
 
 def _forward(x: jax.Array, *weights: jax.Array, stack: Stack, keeps_hidden: bool) -> Arrays:
@@ -148,7 +148,7 @@ def _activation_vjp(x: jax.Array, output: jax.Array, activation: str) -> jax.Arr
 
 
 def _standardizing_jvp(x: jax.Array, layer: Kept) -> jax.Array:
-    """The Jacobian of standardising a row is symmetric, so this is its VJP too."""
+    """The JVP of standardising each row. The Jacobian is symmetric, so this is the VJP too."""
     along = (x * layer.standardized).mean(axis=1, keepdims=True)
     projected: jax.Array = x - x.mean(axis=1, keepdims=True) - layer.standardized * along
     return projected * jnp.asarray(layer.inverse_std)
@@ -214,7 +214,7 @@ def _derivatives(stack: Stack, precision: Precision, moving: Indices) -> tuple[A
     return push, pull
 
 
-# One of the two operations. Every operand and result has the leading axes `batch`.
+# The forward or the backward pass. Every operand and result has the leading axes `batch`.
 _matmuls_p = core.Primitive("matmuls")
 _matmuls_p.multiple_results = True
 
@@ -252,7 +252,7 @@ def _batched(axis: Any, arrays: Arrays, dims: Sequence[Any], **params: Any) -> A
     if all(dim is None for dim in dims):
         results = _matmuls_p.bind(*arrays, **params)
         return results, [None] * len(results)
-    # Where the weights are shared, XLA makes one large matmul of it.
+    # If the batch shares its weights, XLA runs it as one large matmul.
     if dims[-1] is None or axis.explicit_mesh_axis:
         results = jax.vmap(functools.partial(_as_plain, **params), tuple(dims))(*arrays)
         return results, [0] * len(results)

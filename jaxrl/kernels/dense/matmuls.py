@@ -1,7 +1,7 @@
 """Runs lists of matmuls as one call on a CPU, on all of XLA's threads.
 
-XLA gives a small matmul one core, and a kernel each to its bias and its activation. Here a block of
-work takes its rows through all layers, in memory that only its core sees. The order of every
+XLA runs a small matmul on one core, and its bias and activation as separate kernels. Here a block
+of work takes its rows through all layers, in memory that only its core sees. The order of every
 sum is fixed, so a result does not depend on the threads.
 """
 
@@ -19,21 +19,21 @@ import numpy as np
 
 from jaxrl.kernels import native
 
-# The rows of a tile. With two vectors each, its sums fill the 16 registers of AVX2.
+# The rows of a tile. At two vectors per row, a tile's sums fill the 16 registers of AVX2.
 TILE_ROWS = 6
-# A panel of this depth fits the first-level cache.
+# A panel of this depth fits the L1 cache.
 _DEPTH = 256
-# The numbers that a thread can keep beside its panel.
+# The floats of scratch memory that a thread has besides its panel.
 SCRATCH = 2**19
 _NARROW = 4
-# Flax's.
+# Flax's default.
 LAYER_NORM_EPSILON = 1e-6
 _TANH_NUMERATOR = 1.0, 0.134467948, 0.00357431273, 2.19391142e-05, 1.52924462e-08
 _TANH_DENOMINATOR = 1.0, 0.467801241, 0.0261748016, 0.000341571763, 8.54768855e-07
 
 
 class Finish(enum.IntEnum):
-    """What follows a matmul: an activation, or the product with its slope."""
+    """A matmul's epilogue: an activation, or multiplication by the activation's derivative."""
 
     NONE = 0
     RELU = 1
@@ -60,22 +60,22 @@ class Matrix(NamedTuple):
     columns: int
 
     def transposed(self) -> Self:
-        """Only the operands of a matmul may be transposed."""
+        """The transposed view. Only the operands of a matmul may be transposed."""
         strides = {"row_stride": self.column_stride, "column_stride": self.row_stride}
         return self._replace(rows=self.columns, columns=self.rows, **strides)
 
     def repeated(self, rows: int) -> Self:
-        """Its first row, so many times."""
+        """A view that broadcasts the first row to `rows` rows."""
         return self._replace(rows=rows, row_stride=0)
 
     def between(self, top: int, bottom: int) -> Self:
-        """As `matrix[top:bottom]`."""
+        """The view `matrix[top:bottom]`."""
         offset = self.offset + top * self.row_stride
         return self._replace(offset=offset, rows=min(bottom, self.rows) - top)
 
 
 class Matmul(NamedTuple):
-    """result = finish(start + left @ right). A slope is taken where the activation gave `gate`."""
+    """result = finish(start + left @ right). `gate` is the activation's output, for derivatives."""
 
     left: Matrix
     right: Matrix
@@ -97,10 +97,10 @@ class Normalize(NamedTuple):
 
 
 class NormalizeVjp(NamedTuple):
-    """Pulls `delta` back through `Normalize`, in place.
+    """Backpropagates `delta` through `Normalize`, in place.
 
-    The rows of `sums` get the gradients of the scale, the shift and the bias in `x`, added to what
-    they hold if it `continues`.
+    The rows of `sums` get the gradients of the scale, the shift and the bias in `x`. If `continues`
+    is set, these are added to the current contents.
     """
 
     standardized: Matrix
@@ -123,13 +123,13 @@ class Call:
         self._results: list[Matrix] = []
         self._used = _DEPTH * strip()
         self.arguments = []
-        # The table comes first.
+        # Buffer 0 is the table of work, so the arguments start at 1.
         for buffer, argument in enumerate(arguments, 1):
             rows, columns = (1, *argument.shape[len(batch) :])[-2:]
             self.arguments.append(Matrix(buffer, 0, columns, 1, rows, columns))
 
     def scratch(self, rows: int, columns: int) -> Matrix:
-        """Room for a matrix that does not outlive its block."""
+        """Allocates scratch memory for a matrix that does not outlive its block."""
         # Rows that lie a large power of two apart would compete for the same lines of the cache.
         stride = (padded(columns) // strip() | 1) * strip()
         matrix = Matrix(0, self._used, stride, 1, rows, columns)
@@ -140,8 +140,8 @@ class Call:
     def result(self, rows: int, columns: int, *, depth: int | None = None) -> Matrix:
         """Adds a result. Its rows are padded to whole strips.
 
-        But a narrow one, such as a critic's one output, would leave a tile nearly empty. Given the
-        `depth` of a matmul without a transpose or a finish, it is made of dot products instead.
+        A narrow result, such as a critic's one output, would leave a tile nearly empty. Given the
+        `depth` of a matmul without a transpose or a finish, it is computed by dot products instead.
         """
         by_dots = columns <= _NARROW and depth is not None and depth % strip() == 0
         return self._add_result(rows, columns, columns if by_dots else padded(columns))
@@ -151,7 +151,7 @@ class Call:
         return self._add_result(rows, 1, 1)
 
     def run(self, blocks: Sequence[Sequence[Work]]) -> list[jax.Array]:
-        """The results. A block's work runs in its order, and blocks in any."""
+        """Runs the blocks, in any order, and returns the results. A block's work runs in order."""
         entries = [[entry for work in block for entry in _entries(work)] for block in blocks]
         table = np.zeros((len(blocks), max(map(len, entries)), len(entries[0][0])), np.int32)
         for index, block in enumerate(entries):
@@ -176,18 +176,18 @@ class Call:
 
 @functools.cache
 def strip() -> int:
-    """The columns of a tile."""
+    """The width of a strip: the number of columns of a tile."""
     return 2 * native.lanes()
 
 
 def padded(columns: int) -> int:
-    """So many columns, in whole strips."""
+    """`columns`, rounded up to whole strips."""
     return columns + -columns % strip()
 
 
 @functools.cache
 def prepare(width: int) -> str:
-    """Compiles the one kernel that serves all shapes, and gives its name as a target of XLA."""
+    """Compiles and registers the one kernel for all shapes, and returns its FFI target name."""
     lines = []
     templates = native.source("dense/matmuls.ll") + native.source("dense/layer_norm.ll")
     for line in templates.splitlines():
@@ -211,7 +211,7 @@ def _literal(value: float) -> str:
 
 
 def _entries(work: Work) -> list[list[int]]:
-    """The work's rows of the table, as `%Matmul`."""
+    """The table's rows for one piece of work, laid out as the IR's `%Matmul`."""
     if isinstance(work, Normalize):
         return [_entry(work[:5], 0, 0, work.finish, _Operation.NORMALIZE)]
     if isinstance(work, NormalizeVjp):
@@ -226,7 +226,7 @@ def _entry(matrices: Sequence[Matrix], *sizes: int) -> list[int]:
 
 
 def _panels(matmul: Matmul) -> list[list[int]]:
-    """A deep matmul adds to its own result, panel by panel."""
+    """A matmul's table rows, one per panel of its depth. Later panels add to the result."""
     result = matmul.result
     operation = _Operation.DOTS if result.row_stride < strip() else _Operation.TILES
     entries = []

@@ -1,8 +1,8 @@
 """A stack of dense layers, forward and backward, as blocks of matmuls.
 
-Both ways cut the rows alike, so that a core finds the activations that it has made. The cut goes by
-the shapes alone, so no result depends on the number of cores or seeds. All arrays start with the
-axes `batch`.
+Both directions split the rows alike, so that a core finds the activations that it computed. The
+split depends only on the shapes, so no result depends on the number of cores or seeds. All arrays
+start with the axes `batch`.
 """
 
 import itertools
@@ -28,20 +28,20 @@ from jaxrl.kernels.dense.matmuls import (
 )
 
 Batch = tuple[int, ...]
-# Into a stack's arrays: its input, and then each layer's `Weights`.
+# Indices into a stack's arrays: its input, and then each layer's `Weights`.
 Indices = tuple[int, ...]
 
 ACTIVATIONS = {"relu": Finish.RELU, "tanh": Finish.TANH}
 _SLOPES = {"relu": Finish.RELU_SLOPE, "tanh": Finish.TANH_SLOPE}
 # The rows of a `NormalizeVjp`'s sums.
 _OF_NORM = "scale", "shift", "bias"
-# A pass copies the weights, which fewer rows would not repay.
+# A pass copies the weights, which does not pay off for fewer rows.
 _FEWEST_ROWS = 8
-# Few enough for the activations to stay in the second-level cache.
+# Few enough rows for the activations to stay in the L2 cache.
 _ROWS_PER_PASS = 256
 # Multiplications that take as long as waking a thread.
 _WORK_PER_BLOCK = 200_000
-# Each block has gradients of its own, to be summed.
+# Each block has separate gradients, which must be summed.
 _MOST_BLOCKS = 8
 
 
@@ -55,7 +55,7 @@ class Weights(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """What a layer's backward pass reads. The last three are of its LayerNorm, if it has one."""
+    """The residuals of a layer for its backward pass. The last three belong to any LayerNorm."""
 
     input: Any
     kernel: Any
@@ -85,16 +85,16 @@ class Stack(NamedTuple):
 
 
 def are_possible(rows: int, widths: Sequence[int]) -> bool:
-    """Says whether the kernel takes so many rows through these widths, the input's included."""
+    """Whether the kernel supports this batch size and these widths, the input's included."""
     largest = max(rows, _MOST_BLOCKS * max(widths[1:])) * padded(max(widths))
     fits = _rows_in_scratch(widths) >= _FEWEST_ROWS and largest < 2**31
     return fits and rows >= _FEWEST_ROWS and all(widths)
 
 
 def forward(arrays: Arrays, batch: Batch, *, stack: Stack, keeps_hidden: bool) -> Arrays:
-    """From the stack's arrays: what the hidden layers give, if that is kept, and then the output.
+    """The forward pass: the hidden layers' outputs, if `keeps_hidden`, and then the last output.
 
-    With LayerNorm, a hidden layer gives its `standardized` and its `inverse_std` before its output.
+    With LayerNorm, each hidden output is preceded by its `standardized` and its `inverse_std`.
     """
     call = Call(arrays, batch)
     x, *weights = call.arguments
@@ -104,7 +104,7 @@ def forward(arrays: Arrays, batch: Batch, *, stack: Stack, keeps_hidden: bool) -
     activation = ACTIVATIONS.get(stack.activation, Finish.NONE)
     unread = call.scratch(1, 1).repeated(x.rows)
 
-    # Layers that are not kept take turns in two places, which stay in the cache.
+    # Hidden outputs that are not kept alternate between two buffers, which stay in the cache.
     widest = max(widths[1:-1], default=0)
     turns = [call.scratch(_most_rows(blocks), widest) for _ in range(2)]
 
@@ -228,7 +228,7 @@ def _sum_of_blocks(by_block: jax.Array, count: int) -> jax.Array:
 
 
 def _cut(rows: int, widths: Sequence[int]) -> list[list[range]]:
-    """The rows of each pass of each block."""
+    """Splits the rows into blocks, and each block into passes."""
     work = rows * sum(fan_in * padded(width) for fan_in, width in itertools.pairwise(widths))
     wanted = min(work // _WORK_PER_BLOCK, max(rows // 256, 2), _MOST_BLOCKS)
     # A power of two divides evenly among most machines' cores.
@@ -253,7 +253,7 @@ def _rows_in_scratch(widths: Sequence[int]) -> int:
 
 
 def _rows(matrix: Matrix, span: range) -> Matrix:
-    """A pass's part of a matrix. Scratch memory holds only that."""
+    """The rows of a matrix that a pass uses. A scratch matrix holds only those rows."""
     return matrix.between(span.start, span.stop) if matrix.buffer else matrix.between(0, len(span))
 
 

@@ -21,7 +21,7 @@ _IN_MEMORY: dict[str, bytes] = {}
 
 
 class Kernel(NamedTuple):
-    """A program's object code or PTX. The name is a hash of all that went into it."""
+    """A program's object code or PTX, named by a hash of the program, target and compiler."""
 
     name: str
     interface: Interface
@@ -29,7 +29,7 @@ class Kernel(NamedTuple):
 
 
 def cached_kernel(program: Program, target: str, compile_plan: Callable[[Plan], bytes]) -> Kernel:
-    """Reads a kernel, or builds and stores it. A refusal is stored too, since it takes as long."""
+    """Loads a kernel, or builds and caches it. A refusal is cached too, since it takes as long."""
     versions = _compiler_digest(), llvmlite.__version__, jax.__version__
     name = hashlib.sha256(repr((program.digest(), target, versions)).encode()).hexdigest()
     path = _path(name)
@@ -59,7 +59,7 @@ def _build(program: Program, compile_plan: Callable[[Plan], bytes]) -> bytes:
 
 @functools.cache
 def _compiler_digest() -> str:
-    """A hash of all source in `kernels/`, so that a changed compiler never meets an old kernel."""
+    """A hash of all source in `kernels/`, so that a changed compiler invalidates the cache."""
     files = sorted(Path(__file__).parents[1].rglob("*"))
     source = b"".join(file.read_bytes() for file in files if file.suffix in (".py", ".ll"))
     return hashlib.sha256(source).hexdigest()
@@ -76,7 +76,7 @@ def _checksum(path: Path, entry: bytes) -> bytes:
 
 
 def _read(path: Path) -> bytes | None:
-    """Nothing if the entry is missing or damaged."""
+    """The cache entry at `path`, or None if it is missing or damaged."""
     try:
         stored = path.read_bytes()
     except OSError:
@@ -86,7 +86,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, entry: bytes) -> None:
-    """A cache that cannot be written costs only time."""
+    """Writes a cache entry atomically. A failure costs only time, and is ignored."""
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ _OPERATIONS_PER_THREAD = 60_000
 
 
 def prepare(program: Program) -> Kernel:
-    """Compiles or reads the kernel, and registers it with XLA."""
+    """Compiles the kernel or loads it from the cache, and registers it with XLA."""
     # A call into the C library for each lane would make the kernel slower than XLA.
     if not native.has_fma():
         raise NoKernelError("this processor has no fused multiply-add")
@@ -27,7 +27,7 @@ def prepare(program: Program) -> Kernel:
 def launch(
     kernel: Kernel, arguments: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
 ) -> Sequence[jax.Array]:
-    """All arrays are `[env, number]`, of 32 bits. The kernel transposes them itself."""
+    """Calls the kernel on `[env, number]` arrays of 32-bit words, which it transposes itself."""
     return jax.ffi.ffi_call(f"jaxrl_{kernel.name}", results)(*arguments)
 
 
@@ -50,7 +50,7 @@ def _compile(plan: Plan) -> bytes:
 
 
 def _mover(name: str, width: int, numbers: int, body: list[str]) -> str:
-    """A function whose body has the addresses `%row{lane}` in a buffer, and `%slot{number}`."""
+    """IR for a copy function. Its `body` can use the addresses `%row{lane}`, `%slot{number}`."""
     parameters = "ptr %corner, i64 %size, i64 %last, ptr %slots, ptr %places"
     lines = [f"define internal void @{name}({parameters}) {{"]
     for lane in range(width):
@@ -80,7 +80,7 @@ def _move_number(width: int, source: str, target: str) -> list[str]:
 
 
 def _transpose(width: int, source: str, target: str) -> list[str]:
-    """Each round swaps the off-diagonal quarters of blocks half as large as the last round's."""
+    """IR for a transpose: each round swaps the blocks' off-diagonal quarters, and halves them."""
     vector = f"<{width} x float>"
     names = [f"%loaded{i}" for i in range(width)]
     lines = [f"{names[i]} = load {vector}, ptr {source}{i}, align 4" for i in range(width)]

@@ -1,4 +1,4 @@
-"""Runs a kernel on an NVIDIA GPU: one environment in each thread, through XLA's call for PTX."""
+"""Runs a kernel on an NVIDIA GPU: one environment in each thread, through XLA's PTX custom call."""
 
 import functools
 import itertools
@@ -19,9 +19,9 @@ from jaxrl.kernels.simulator.schedule import UNUSED_SLOT
 
 # One warp, so that few environments still spread over many multiprocessors.
 BLOCK = 32
-# The driver compiles PTX of this architecture for any later card.
+# The driver compiles PTX of this architecture for any later GPU.
 _ARCHITECTURE = "sm_70"
-# The driver reserves a thread's stack for every thread that the card could hold: 16 kB each come
+# The driver reserves a thread's stack for every thread that the GPU could hold: 16 kB each come
 # to 4 GB on an H100, out of what XLA leaves free.
 _MAX_SLOTS = 4096
 # LLVM takes minutes for a function of many more operations.
@@ -29,7 +29,7 @@ _MAX_INLINED = 50_000
 
 
 def prepare(program: Program) -> Kernel:
-    """Compiles or reads the kernel."""
+    """Compiles the kernel, or loads it from the cache."""
     if jax.default_backend() == "gpu" and not _can_launch():
         raise NoKernelError(f"JAX {jax.__version__} cannot launch PTX on this GPU")
     return cached_kernel(program, _ARCHITECTURE, _compile)
@@ -38,7 +38,7 @@ def prepare(program: Program) -> Kernel:
 def launch(
     kernel: Kernel, arguments: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
 ) -> Sequence[jax.Array]:
-    """All arrays are `[env, number]`, of 32 bits.
+    """Calls the kernel on `[env, number]` arrays of 32-bit words.
 
     The kernel has one input and one output, each `[block, number, thread]`, so that a warp reads
     adjacent words and the code does not depend on the number of environments.
@@ -87,7 +87,7 @@ def thread_function(plan: Plan) -> str:
 
 
 def ptx(plan: Plan) -> str:
-    """Where segments are inlined and no matmul indexes the slots, those become registers."""
+    """The plan's PTX. Slots become registers if segments are inlined and no matmul indexes them."""
     entry = """
         define ptx_kernel void @kernel(
             ptr addrspace(1) noalias %in, ptr addrspace(1) noalias %out
@@ -144,7 +144,7 @@ def _call(code: bytes, packed: jax.Array, rows: int) -> jax.Array:
 
 @functools.cache
 def _can_launch() -> bool:
-    """That call is internal to XLA, so a tiny kernel tries it first."""
+    """Whether XLA's PTX custom call works. It is internal to XLA, so a tiny kernel tests it."""
 
     def attempt() -> bool:
         numbers = np.arange(3 * (BLOCK + 1), dtype=np.float32).reshape(-1, 3)
@@ -157,6 +157,6 @@ def _can_launch() -> bool:
         except jax.errors.JaxRuntimeError:
             return False
 
-    # In a thread of its own, which is outside whatever JAX is tracing.
+    # A separate thread is outside any trace that JAX has open.
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(attempt).result()

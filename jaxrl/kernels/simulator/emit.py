@@ -18,7 +18,7 @@ from jaxrl.kernels.simulator.schedule import (
 
 _SCALARS = {FLOAT: "float", INT: "i32", UINT: "i32", BOOL: "i1"}
 
-# For floats, for signed integers, and for unsigned ones and booleans.
+# LLVM's instruction for floats, for signed integers, and for unsigned integers and booleans.
 _BINARY = {
     "add": ("fadd contract", "add", "add"),
     "sub": ("fsub contract", "sub", "sub"),
@@ -38,21 +38,21 @@ _COLUMNS = {FLOAT: 0, INT: 1, UINT: 2, BOOL: 2}
 _INTRINSICS = {"abs": "fabs", "floor": "floor", "fma": "fma", "rint": "rint", "sqrt": "sqrt"}
 _CASTS = {(INT, FLOAT): "sitofp", (UINT, FLOAT): "uitofp", (BOOL, FLOAT): "uitofp"}
 
-# The block of a matmul's result that stays in registers. With its operands, it fills 16.
+# The tile of a matmul's result that stays in registers. With its operands, it fills 16 of them.
 _TILE_ROWS = 3
 _TILE_COLUMNS = 4
 
 
 def emit(schedule: Schedule, lanes: int, *, inline: bool) -> str:
-    """A slot is a vector of `lanes` 32-bit words, in which true has all bits set.
+    """The schedule's IR. A slot is a vector of `lanes` 32-bit words; true has all bits set.
 
-    With `inline`, segments are meant to be joined again, and their slots to become registers.
+    With `inline`, segments are marked for inlining, so that their slots can become registers.
     """
     return _Emitter(schedule, lanes, inline).module()
 
 
 def table(name: str, numbers: Iterable[int]) -> str:
-    """A constant array of 32-bit integers."""
+    """IR for a constant array of 32-bit integers."""
     entries = [f"i32 {number}" for number in numbers]
     return f"@{name} = private constant [{len(entries)} x i32] [{', '.join(entries)}]"
 
@@ -62,12 +62,12 @@ class _Emitter:
         self._schedule = schedule
         self._lanes = lanes
         self._attribute = "alwaysinline" if inline else "noinline nounwind"
-        # For a CPU, LLVM then keeps the schedule's order, and compiles a quarter sooner.
+        # With volatile accesses on a CPU, LLVM keeps the schedule's order, and compiles 25% sooner.
         self._volatile = "volatile " if lanes > 1 else ""
         self._types = {dtype: self._vector(scalar) for dtype, scalar in _SCALARS.items()}
         self._definitions: list[str] = []
         self._tables: dict[int, str] = {}
-        # The function being written, and what it has in registers.
+        # The lines of the function being written, and the nodes that it has in registers.
         self._lines: list[str] = []
         self._names: dict[Node, str] = {}
 
@@ -149,7 +149,7 @@ class _Emitter:
         self._lines.append(f"store {self._volatile}{stored} {name}, ptr {self._address(node)}")
 
     def _name(self, node: Node) -> str:
-        """Its register or its text as a constant. What an earlier stage computed is loaded."""
+        """A node's register or constant literal. A value from an earlier stage is loaded first."""
         if node not in self._names:
             self._names[node] = self._load(node) if node.value is None else self._constant(node)
         return self._names[node]
@@ -218,7 +218,7 @@ class _Emitter:
         return self._add(f"{cast} {words} {loaded} to {self._types[node.dtype]}")
 
     def _matmul_call(self, stage: Matmul, number: int) -> str:
-        """Operands stay in their slots: tables hold their offsets in bytes, tile by tile."""
+        """IR for a matmul call. Operands stay in their slots, and tables hold their offsets."""
         rows, depth, columns = stage.call.detail
         operands = np.array([self._schedule.slot(node) for node in stage.call.args])
         left = operands[: rows * depth].reshape(rows, depth)
@@ -229,7 +229,7 @@ class _Emitter:
         for element in stage.elements:
             result[element.detail] = self._schedule.slot(element)
 
-        # For each tile that is used: where its operands' offsets start, and its results' offsets.
+        # For each used tile: where its operands' byte offsets start, and its results' byte offsets.
         tiles = []
         for row in range(0, len(left), _TILE_ROWS):
             for column in range(0, len(right), _TILE_COLUMNS):

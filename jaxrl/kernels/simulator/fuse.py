@@ -20,7 +20,7 @@ from jaxrl.kernels.simulator.rules import is_key
 from jaxrl.ops.tracing import expanded
 
 _LAUNCHERS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}
-# An input that environments share is copied for each, which must not dwarf their states.
+# The most scalars of unbatched input. Each environment gets a copy, which must not dwarf its state.
 _MAX_SHARED = 20_000
 
 
@@ -55,7 +55,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
 def fuse_or_report(
     function: Callable[..., Any], report: Callable[[str], None]
 ) -> Callable[..., Any]:
-    """`fuse`, which calls `report` with the reason for XLA's path, when it is traced or lowered."""
+    """Like `fuse`, but a fallback to XLA calls `report(reason)`, while tracing or lowering."""
 
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
@@ -83,7 +83,7 @@ def fuse_or_report(
 
 
 def _debugging_mode() -> str | None:
-    """One of those in which JAX runs primitives one by one."""
+    """The name of an active debugging flag under which JAX runs primitives one by one, or None."""
     modes = "jax_debug_nans", "jax_debug_infs", "jax_disable_jit"
     return next((mode for mode in modes if jax.config.values[mode]), None)
 
@@ -169,7 +169,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
     return [pulled.get(i) for i in range(len(operands))]
 
 
-# A run lowers a program for each of its own, and hashing it takes a while.
+# A run lowers the same `Program` in each of its jitted functions, and hashing it is slow.
 @functools.lru_cache(maxsize=16)
 def _prepared(program: Program, platform: str) -> Kernel:
     kernel: Kernel = _LAUNCHERS[platform].prepare(program)
@@ -210,7 +210,7 @@ def _on_platform(platform: str, *operands: Any, **params: Any) -> Any:
 
 
 def _as_words(array: jax.Array, envs: int) -> jax.Array:
-    """`[env, number]` of 32 bits each, where true has all bits set."""
+    """The array as `[env, number]` 32-bit words. True has all bits set."""
     if is_key(array):
         array = jax.random.key_data(array)
     elif array.dtype == bool:

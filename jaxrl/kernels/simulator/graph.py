@@ -19,7 +19,7 @@ INT = "int32"
 UINT = "uint32"
 BOOL = "bool"
 DTYPES = (FLOAT, INT, UINT, BOOL)
-# A random key is a node of two words, so that an array of keys has its own shape.
+# A random key is one node of two words, so that an array of keys needs no extra axis.
 KEY = "key<fry>"
 
 # Beyond this, LLVM takes longer than XLA, and the code overflows a core's caches.
@@ -35,8 +35,8 @@ class Scope:
 
     Attributes:
         depth: How many loops enclose its nodes.
-        count: The number of iterations, where it is fixed.
-        running: Otherwise, the carry that says which environments go on.
+        count: The number of iterations of a fixed-count loop.
+        running: In a while loop, the carry that marks the environments that are still iterating.
         initial: The value of each carry before the first iteration.
         following: The value of each carry after an iteration.
     """
@@ -49,12 +49,12 @@ class Scope:
 
 
 class Node:
-    """One scalar. Python's operators build more, except `==`, which stays identity.
+    """One scalar. Python's operators build new nodes, except `==`, which compares identity.
 
     Attributes:
-        value: That of a constant, and otherwise `None`.
+        value: A constant's value, or None for any other node.
         scope: The outermost loop that can compute it.
-        detail: A matmul's shape, the place of one of its elements, or a lookup's table.
+        detail: A matmul's shape, the index of one of its elements, or a lookup's table.
     """
 
     __slots__ = ("args", "detail", "dtype", "graph", "index", "op", "scope", "value")
@@ -76,15 +76,15 @@ class Node:
 
     @property
     def is_zero(self) -> bool:
-        """Says whether it is the constant 0."""
+        """Whether the node is the constant 0."""
         return bool(self.value == 0)
 
     def like(self, other: Operand) -> Node:
-        """A number as a constant of this node's dtype."""
+        """`other` as a node: a plain number becomes a constant of this node's dtype."""
         return other if isinstance(other, Node) else self.graph.constant(other, self.dtype)
 
     def to(self, dtype: str) -> Node:
-        """The same number in another dtype. A float is truncated and saturates, and NaN gives 0."""
+        """Casts to `dtype`. From float to integer it truncates and saturates, and NaN gives 0."""
         if dtype == self.dtype:
             return self
         if dtype == BOOL:
@@ -94,7 +94,7 @@ class Node:
         return self.graph.apply("convert", dtype, self)
 
     def view(self, dtype: str) -> Node:
-        """The same bits in another dtype."""
+        """Reinterprets the bits as `dtype`."""
         return self if dtype == self.dtype else self.graph.apply("bitcast", dtype, self)
 
     def __add__(self, other: Operand) -> Node:
@@ -145,11 +145,11 @@ class Node:
         return self ^ self.graph.constant(~np.zeros((), self.dtype), self.dtype)
 
     def __lshift__(self, bits: Operand) -> Node:
-        """By fewer than 32 bits."""
+        """Shifts left by fewer than 32 bits."""
         return self.graph.apply("shift_left", self.dtype, self, self.like(bits))
 
     def __rshift__(self, bits: Operand) -> Node:
-        """By fewer than 32 bits. A signed integer keeps its sign."""
+        """Shifts right by fewer than 32 bits. A signed integer keeps its sign."""
         return self.graph.apply("shift_right", self.dtype, self, self.like(bits))
 
     def __lt__(self, other: Operand) -> Node:
@@ -172,27 +172,27 @@ Operand = Node | float | np.generic
 
 
 def too_large() -> NoKernelError:
-    """Builds the error for a program that would not gain."""
+    """The error for a program that is too large to gain from a kernel."""
     return NoKernelError(f"it is too large to benefit, with over {MAX_NODES:,} scalar operations")
 
 
 def equal(left: Node, right: Operand) -> Node:
-    """False for NaN."""
+    """`left == right`, which is false for NaN."""
     return left.graph.apply("eq", BOOL, left, left.like(right))
 
 
 def not_equal(left: Node, right: Operand) -> Node:
-    """True for NaN."""
+    """`left != right`, which is true for NaN."""
     return left.graph.apply("ne", BOOL, left, left.like(right))
 
 
 def is_nan(x: Node) -> Node:
-    """Of a node of any dtype."""
+    """Whether `x` is NaN. It may have any dtype."""
     return not_equal(x, x) if x.dtype == FLOAT else x.graph.constant(False, BOOL)
 
 
 def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
-    """A plain number takes the dtype of the other choice, and two of them are floats."""
+    """Selects by `condition`. A plain number takes the other choice's dtype; two are floats."""
     if not isinstance(if_true, Node):
         dtype = if_false.dtype if isinstance(if_false, Node) else FLOAT
         if_true = condition.graph.constant(if_true, dtype)
@@ -218,7 +218,7 @@ def key_of(*words: Node) -> Node:
 
 
 def array_of(nodes: Sequence[Node], shape: Sequence[int]) -> Array:
-    """The nodes in row-major order."""
+    """An array of `shape` that holds the nodes in row-major order."""
     return np.fromiter(nodes, object, len(nodes)).reshape(shape)
 
 
@@ -249,7 +249,7 @@ def _quotient(left: Any, right: Any) -> Any:
     return left / right if left.dtype == FLOAT else (left - np.fmod(left, right)) // right
 
 
-# Each operation on constants. `emit.py` has the same on vectors.
+# Constant folding for each operation. `emit.py` has the same operations on vectors.
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -275,23 +275,23 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 
 class Graph:
-    """Makes the nodes of one program, and knows which loop is being built."""
+    """Creates the nodes of one program, and tracks which loop is being built."""
 
     def __init__(self) -> None:
         self.size = 0
         self.root = Scope()
-        # For `masks.py`: by the `id` of an array of floats, its booleans and itself.
+        # For `masks.py`: maps the `id` of a float mask to its booleans and the mask itself.
         self.masks: dict[int, tuple[Array, Array]] = {}
         self._constants: dict[tuple[str, bytes], Node] = {}
         self._operations: dict[tuple[Any, ...], Node] = {}
         self._open = self.root
-        # The innermost branch. Work that left it would be done even when nobody takes it.
+        # The innermost branch. Nodes hoisted out of it would run even when no environment takes it.
         self._branch = self.root
         # The environments for which the open scope's results count.
         self._active = self.constant(True, BOOL)
 
     def constant(self, value: Any, dtype: str) -> Node:
-        """One node for each dtype and bit pattern."""
+        """The constant node of a value. There is one for each dtype and bit pattern."""
         number = np.dtype(dtype).type(value)
         identity = dtype, number.tobytes()
         if identity not in self._constants:
@@ -302,16 +302,16 @@ class Graph:
         return self._constants[identity]
 
     def constants(self, values: Any, dtype: str) -> Array:
-        """An array of them."""
+        """An array of constant nodes."""
         values = np.asarray(values, dtype)
         return array_of([self.constant(value, dtype) for value in values.flat], values.shape)
 
     def input(self, dtype: str) -> Node:
-        """A value that the kernel is given."""
+        """A new node for one scalar input of the kernel."""
         return Node(self, "input", dtype, (), self.root)
 
     def apply(self, op: str, dtype: str, *args: Node) -> Node:
-        """The node of an operation: a constant, one that exists, or a new one."""
+        """The node of an operation: a folded constant, an existing equal node, or a new one."""
         identity = op, dtype, args
         node = self._operations.get(identity)
         if node is not None:
@@ -328,7 +328,7 @@ class Graph:
         return node
 
     def in_memory(self, node: Node) -> Node:
-        """The same value with an address, which a constant lacks."""
+        """The node, or a copy of it if it is a constant, since constants have no slot."""
         return node if node.value is None else self.apply("copy", node.dtype, node)
 
     def lookup(self, table: np.ndarray[Any, Any], index: Node) -> Node:
@@ -361,9 +361,9 @@ class Graph:
         body: Callable[[list[Node]], tuple[Node, list[Node]]],
         initial: list[Node],
     ) -> list[Node]:
-        """Applies `body`, which also says whether to go on, until every environment is done.
+        """Applies `body`, which also returns whether to continue, until every environment is done.
 
-        One that is done keeps its values, so none depends on its neighbours.
+        A finished environment keeps its values, so that no result depends on other environments.
         """
         loop = Scope(self._open.depth + 1)
         outer_active = self._active
@@ -382,7 +382,7 @@ class Graph:
     def branch(
         self, taken: Node, body: Callable[[], list[Node]], otherwise: list[Node]
     ) -> list[Node]:
-        """`body()` where it is `taken`. It costs nothing when no environment takes it."""
+        """`body()` where `taken`, else `otherwise`. It is skipped if no environment takes it."""
         outer_branch = self._branch
 
         def once(_: list[Node]) -> tuple[Node, list[Node]]:
@@ -403,18 +403,18 @@ class Graph:
         following = body(carries)
         for carry, first, node in zip(carries, initial, following, strict=True):
             loop.initial[carry] = first
-            # Carries are overwritten one by one, so one that moves to another is copied first.
+            # Carries are overwritten in turn, so a carry that is assigned to another is copied.
             is_moved = node.op == "carry" and node is not carry
             loop.following[carry] = self.apply("copy", node.dtype, node) if is_moved else node
         self._open = outer
-        # What the body computed may not exist outside it.
+        # Forget the body's operations, whose values may not exist outside the loop.
         while len(self._operations) > known:
             self._operations.popitem()
 
         def result(carry: Node, last: Node) -> Node:
             if last is carry:
                 return loop.initial[carry]
-            # Every iteration gives the same, and there is at least one.
+            # The value is loop-invariant, and the loop runs at least once.
             if loop.count and last.scope is not loop:
                 return last
             return Node(self, "result", carry.dtype, (carry,), outer)

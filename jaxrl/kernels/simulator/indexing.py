@@ -1,7 +1,7 @@
 """Reads, writes and sorts arrays of nodes.
 
-A constant index only picks nodes. One that depends on the state becomes a chain of selections, or
-for a large constant array a load from memory.
+A constant index only picks nodes. A dynamic index becomes a chain of selects, or a load from memory
+if the array is large and constant.
 """
 
 import functools
@@ -27,9 +27,9 @@ from jaxrl.kernels.simulator.graph import (
     where,
 )
 
-# A constant array of this size is a table in memory.
+# A constant array of at least this size becomes a lookup table in memory.
 _TABLE_FROM = 64
-# Each place that an index may mean costs a selection, where XLA has one load.
+# Each position that a dynamic index may take costs a select, where XLA has one load.
 _MAX_WINDOWS = 1024
 
 # Where a window starts along each axis.
@@ -40,12 +40,12 @@ select: Callable[..., Any] = np.frompyfunc(where, 3, 1)
 
 
 def dynamic_slice(operand: Array, start: Start, sizes: Sequence[int]) -> Array:
-    """A start out of range is moved into it."""
+    """XLA's dynamic slice. An out-of-range start is clamped."""
     return _slicer(operand, sizes)(start)
 
 
 def dynamic_update_slice(operand: Array, update: Array, start: Start) -> Array:
-    """A start out of range is moved into it."""
+    """XLA's dynamic update of a slice. An out-of-range start is clamped."""
     result = operand.copy()
     _write(result, update, start, lambda _, new: new, is_kept=None)
     return result
@@ -58,7 +58,7 @@ def gather(
     sizes: Sequence[int],
     fill: Node | None,
 ) -> Array:
-    """XLA's gather. With a `fill`, that stands for a slice out of range."""
+    """XLA's gather. `fill`, if given, replaces the slices that are out of range."""
     dropped = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
     batch_shape = indices.shape[:-1]
     slices: Any = np.empty((*batch_shape, *sizes), object)
@@ -83,7 +83,7 @@ def scatter(
     combine: Callable[[Any, Any], Any],
     clips: bool,
 ) -> Array:
-    """XLA's scatter, in the order of the indices. Unless it `clips`, a misfit is dropped."""
+    """XLA's scatter, in index order. An out-of-range update is dropped, or clamped if `clips`."""
     batch_rank = indices.ndim - 1
     windows: Any = np.moveaxis(updates, numbers.update_window_dims, range(batch_rank, updates.ndim))
     inserted = *numbers.inserted_window_dims, *numbers.operand_batching_dims
@@ -112,7 +112,7 @@ def sort(operands: Sequence[Array], axis: int, num_keys: int) -> list[Array]:
 
 
 def top_k(operand: Array, k: int, axis: int) -> list[Array]:
-    """The largest values, and their indices. Of equal ones, the first comes first."""
+    """The `k` largest values and their indices. Ties go to the lower index."""
     rows = np.moveaxis(operand, axis, -1)
     values = np.empty((*rows.shape[:-1], k), object)
     indices = np.empty_like(values)
@@ -185,7 +185,7 @@ def _starts(
 def _windows(
     shape: Sequence[int], start: Start, sizes: Sequence[int]
 ) -> Iterator[tuple[Node | None, Window]]:
-    """The windows that a start may mean, each with its condition, unless there is only one."""
+    """The windows that `start` may select, each with its condition (None for a single window)."""
     choices = [
         _positions(index, length - size)
         for index, length, size in zip(start, shape, sizes, strict=True)
@@ -257,7 +257,7 @@ def sort_key(x: Node) -> Node:
 
 
 def _smallest(keys: Sequence[tuple[Node, ...]], count: int) -> list[Node]:
-    """The indices of the `count` smallest keys in order, by selection."""
+    """The indices of the `count` smallest keys in order, by selection sort."""
     if not keys:
         return []
     graph = keys[0][0].graph

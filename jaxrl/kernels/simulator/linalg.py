@@ -28,7 +28,7 @@ _SPARSEST_LOOP = 0.3
 
 
 def total(terms: Sequence[Node], zero: Node) -> Node:
-    """A long sum is split, so that its additions need not wait for one another."""
+    """The sum of the terms. A long sum is split in halves, so that its additions can overlap."""
     terms = [term for term in terms if not term.is_zero]
     if len(terms) > 12:
         half = len(terms) // 2
@@ -37,7 +37,7 @@ def total(terms: Sequence[Node], zero: Node) -> Node:
 
 
 def dot_general(left: Array, right: Array, dimension_numbers: Any, zero: Node) -> Array:
-    """XLA's general matmul, as `[batch, left's other axes, right's other axes]` merged."""
+    """XLA's `dot_general`, with the result as `[batch, left's free axes, right's free axes]`."""
     (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
     left = _as_rows(left, left_batch, left_summed)
     right = _as_rows(right, right_batch, right_summed)
@@ -46,7 +46,7 @@ def dot_general(left: Array, right: Array, dimension_numbers: Any, zero: Node) -
 
 
 def cholesky(matrix: Array) -> Array:
-    """The lower factor, from the lower triangle. It is NaN unless that is positive definite."""
+    """The lower Cholesky factor, read from the lower triangle. NaN unless positive definite."""
     size = len(matrix)
     zero = matrix[0, 0].like(0)
     factor = np.full((size, size), zero)
@@ -59,7 +59,7 @@ def cholesky(matrix: Array) -> Array:
         for i in range(j + 1, size):
             factor[i, j] = (matrix[i, j] - _dot(factor[i, :j], factor[j, :j], zero)) * inverse
     for place in zip(*np.tril_indices(size), strict=True):
-        # A constant zero stays one, which keeps the solves sparse.
+        # A constant zero stays constant, which keeps the solves sparse.
         if not factor[place].is_zero or is_definite.value is False:
             factor[place] = where(is_definite, factor[place], math.nan)
     return factor
@@ -91,7 +91,7 @@ def triangular_solve(
 
 
 def lu(matrix: Array) -> list[Array]:
-    """With partial pivoting: both factors in one matrix, the pivots, and the permutation."""
+    """LU with partial pivoting: both factors in one matrix, the pivots, and the permutation."""
     graph: Graph = matrix[0, 0].graph
     height, width = matrix.shape
     # The permutation is a last column, so that it is swapped with the rows.
@@ -110,7 +110,7 @@ def lu(matrix: Array) -> list[Array]:
 
 
 def _as_rows(array: Array, batch: Sequence[int], summed: Sequence[int]) -> Array:
-    """`[batch, other, summed]`."""
+    """The array transposed and reshaped to `[batch, other, summed]`."""
     other = [axis for axis in range(array.ndim) if axis not in (*batch, *summed)]
     shape = [math.prod(array.shape[axis] for axis in axes) for axes in (batch, other, summed)]
     return array.transpose([*batch, *other, *summed]).reshape(shape)

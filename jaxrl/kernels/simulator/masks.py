@@ -1,7 +1,7 @@
-"""Products with a boolean mask, of which XLA makes selects.
+"""Multiplication by a boolean mask, which XLA rewrites as a select.
 
 Programs rely on that: `log(x) * (x > 0)` is 0 for a negative `x`, and not NaN. XLA matches whole
-arrays, so a mask that has been broadcast, sliced or scaled is a number again, here too.
+arrays, so a broadcast, sliced or scaled mask multiplies as ordinary floats, in XLA and here.
 """
 
 import operator
@@ -12,7 +12,7 @@ from jaxrl.kernels.simulator.graph import BOOL, FLOAT, Array, Graph, each, where
 
 
 def convert(graph: Graph, array: Array, dtype: str) -> Array:
-    """The array in another dtype. Floats that are made from booleans are remembered as a mask."""
+    """Casts the array to `dtype`. A cast from booleans to floats is recorded as a mask."""
     if not array.size or array.flat[0].dtype == dtype:
         return array
     result = each(lambda x: x.to(dtype), array)

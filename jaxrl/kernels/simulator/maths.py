@@ -31,36 +31,36 @@ _TWO_OVER_PI = (
 
 
 def maximum(left: Node, right: Operand) -> Node:
-    """NaN if either is."""
+    """The larger operand, or NaN if either is NaN."""
     left, right = _constant_first(left, right)
     # A tie goes to the constant, so that `maximum(-0.0, 0)` is XLA's +0.
     return where(is_nan(left), left, where(left >= right, left, right))
 
 
 def minimum(left: Node, right: Operand) -> Node:
-    """NaN if either is."""
+    """The smaller operand, or NaN if either is NaN."""
     left, right = _constant_first(left, right)
     return where(is_nan(left), left, where(left < right, left, right))
 
 
 def clip(x: Node, low: Operand, high: Operand) -> Node:
-    """NaN stays."""
+    """Clips `x` to [low, high]. NaN propagates."""
     return minimum(maximum(x, low), high)
 
 
 def sign(x: Node) -> Node:
-    """Zero and NaN stay."""
+    """The sign of `x` as ±1. Zero and NaN are returned unchanged."""
     positive = where(x > 0, x.like(1), x)
     return positive if x.dtype == UINT else where(x < 0, x.like(-1), positive)
 
 
 def is_finite(x: Node) -> Node:
-    """Neither infinite nor NaN."""
+    """Whether `x` is neither infinite nor NaN."""
     return abs(x) < math.inf
 
 
 def sqrt(x: Node) -> Node:
-    """Correctly rounded."""
+    """The correctly rounded square root."""
     return x.graph.apply("sqrt", FLOAT, x)
 
 
@@ -70,12 +70,12 @@ def floor(x: Node) -> Node:
 
 
 def round_to_even(x: Node) -> Node:
-    """Rounds to the nearest integer, and a half to the even one."""
+    """Rounds to the nearest integer, with ties to even."""
     return x.graph.apply("rint", FLOAT, x)
 
 
 def round_away(x: Node) -> Node:
-    """Rounds to the nearest integer, and a half away from zero."""
+    """Rounds to the nearest integer, with ties away from zero."""
     whole = floor(abs(x))
     return _with_sign_of(where(abs(x) - whole >= 0.5, whole + 1, whole), x)
 
@@ -89,7 +89,7 @@ def next_after(x: Node, target: Node) -> Node:
 
 
 def divide(left: Node, right: Node) -> Node:
-    """Integers round towards zero, and as in XLA, division by zero sets all bits."""
+    """The quotient. Integers round towards zero, and as in XLA, dividing by zero sets all bits."""
     if left.dtype == FLOAT:
         return left / right
     # The two divisions that would trap.
@@ -100,7 +100,7 @@ def divide(left: Node, right: Node) -> Node:
 
 
 def remainder(left: Node, right: Node) -> Node:
-    """Exact, and with the sign of `left`."""
+    """The exact remainder, with the sign of `left`."""
     if left.dtype != FLOAT:
         return left - divide(left, right) * right
     divisor = abs(right)
@@ -120,7 +120,7 @@ def remainder(left: Node, right: Node) -> Node:
 
 
 def integer_power(x: Node, exponent: int) -> Node:
-    """By repeated squaring."""
+    """`x ** exponent`, by repeated squaring."""
     if exponent < 0:
         return 1 / integer_power(x, -exponent)
     if exponent < 2:
@@ -130,7 +130,7 @@ def integer_power(x: Node, exponent: int) -> Node:
 
 
 def polynomial(x: Node, coefficients: Sequence[Operand]) -> Node:
-    """By Horner's rule, with the constant term first."""
+    """Evaluates a polynomial by Horner's rule. The constant term comes first."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient) if x.dtype == FLOAT else total * x + coefficient
@@ -138,7 +138,7 @@ def polynomial(x: Node, coefficients: Sequence[Operand]) -> Node:
 
 
 def exp(x: Node) -> Node:
-    """2ⁿ eʳ, with |r| ≤ ln 2 / 2."""
+    """eˣ, computed as 2ⁿ eʳ with |r| ≤ ln 2 / 2."""
     return _exp_of_sum(x, x.like(0))
 
 
@@ -164,7 +164,7 @@ def log1p(x: Node) -> Node:
 
 
 def power(base: Node, exponent: Node) -> Node:
-    """With the special cases of C's `pow`."""
+    """`base ** exponent`, with the special cases of C's `pow`."""
     exponent = exponent.to(FLOAT)
     if exponent.value in (-1, 0, 1, 2, 3):
         return integer_power(base, int(exponent.value))
@@ -192,26 +192,26 @@ def tanh(x: Node) -> Node:
 
 
 def cosh(x: Node) -> Node:
-    """From the square of e^(x/2), which overflows no sooner than the result."""
+    """The hyperbolic cosine, from the square of e^(x/2), so that it does not overflow early."""
     root = exp(abs(x) * 0.5)
     half = root * (root * 0.5)
     return half + 0.25 / half
 
 
 def sin(x: Node) -> Node:
-    """For any finite angle."""
+    """The sine of any finite angle."""
     quadrant, angle = _reduced_angle(abs(x))
     return _negated_like(_sine_in_quadrant(quadrant, angle), x)
 
 
 def cos(x: Node) -> Node:
-    """For any finite angle."""
+    """The cosine of any finite angle."""
     quadrant, angle = _reduced_angle(abs(x))
     return _sine_in_quadrant(quadrant + 1, angle)
 
 
 def tan(x: Node) -> Node:
-    """For any finite angle."""
+    """The tangent of any finite angle."""
     return sin(x) / cos(x)
 
 
@@ -230,24 +230,24 @@ def atan2(y: Node, x: Node) -> Node:
 
 
 def asin(x: Node) -> Node:
-    """In [-π/2, π/2]."""
+    """The arcsine, in [-π/2, π/2]."""
     return atan2(x, sqrt(fma(-x, x, 1)))
 
 
 def acos(x: Node) -> Node:
-    """In [0, π]."""
+    """The arccosine, in [0, π]."""
     return atan2(sqrt(fma(-x, x, 1)), x)
 
 
 def erf(x: Node) -> Node:
-    """A polynomial below 1, and from there 1 minus the exponential of another."""
+    """The error function: a polynomial for |x| < 1, and 1 - exp(another polynomial) beyond."""
     central, tail = _erf_coefficients()
     far = 1 - exp(polynomial(minimum(abs(x), 4) - 2.5, tail))
     return where(abs(x) < 1, fma(x, polynomial(x * x, central), x), _with_sign_of(far, x))
 
 
 def erf_inv(x: Node) -> Node:
-    """Two polynomials in w = -log(1 - x²), after Giles (2010)."""
+    """The inverse error function, by two polynomials in w = -log(1 - x²), after Giles (2010)."""
     w = -log(fma(-x, x, 1))
     central, tail = _erf_inv_coefficients()
     ratio = where(w < 5, polynomial(w - 2.5, central), polynomial(sqrt(w) - 3, tail))
@@ -255,7 +255,7 @@ def erf_inv(x: Node) -> Node:
 
 
 def _constant_first(left: Node, right: Operand) -> tuple[Node, Node]:
-    """Only the first needs a test for NaN, which for a constant folds."""
+    """Puts a constant operand first: only the first is tested for NaN, and that test then folds."""
     right = left.like(right)
     return (left, right) if right.value is None else (right, left)
 
@@ -289,13 +289,13 @@ def _split_exponential(high: Node, low: Node) -> tuple[Node, Node]:
 
 def _exp_of_sum(high: Node, low: Node) -> Node:
     twos, rest = _split_exponential(clip(high, -104, 89), low)
-    # In two factors, since 2ⁿ itself may be out of range.
+    # 2ⁿ is applied in two factors, since it may itself be out of range.
     half = twos >> 1
     return (rest + 1) * _power_of_two(half) * _power_of_two(twos - half)
 
 
 def _log_in_two_parts(x: Node) -> tuple[Node, Node]:
-    """A sum with about 30 correct bits, which `power` needs.
+    """The logarithm as a sum `high + low` with about 30 correct bits, which `power` needs.
 
     With x = 2ⁿ m and m near 1, log x = n log 2 + 2 atanh(s), where s = (m - 1) / (m + 1).
     """
@@ -312,7 +312,7 @@ def _log_in_two_parts(x: Node) -> tuple[Node, Node]:
     series = polynomial(square, [2 / n for n in range(3, 15, 2)])
     tail = fma(s * square, series, 2 * s_error * (square + 1))
 
-    # Few bits, so that its multiples are exact.
+    # log 2 cut to few bits, so that its multiples are exact.
     log2_high = 0.693145751953125
     whole = twos * log2_high
     rough = whole + 2 * s
@@ -381,13 +381,13 @@ def _fitted(
 
 @functools.cache
 def _atan_coefficients() -> tuple[float, ...]:
-    """Of (atan t - t) / t³, in t²."""
+    """The coefficients of (atan t - t) / t³ as a polynomial in t²."""
     return _fitted(lambda square: (np.arctan(square**0.5) / square**0.5 - 1) / square, 0, 1, 7)
 
 
 @functools.cache
 def _erf_coefficients() -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Of erf(x) / x - 1 in x², and of log erfc(x) in x - 2.5."""
+    """The coefficients of erf(x) / x - 1 in x², and of log erfc(x) in x - 2.5."""
     from scipy import special
 
     central = _fitted(lambda square: special.erf(square**0.5) / square**0.5 - 1, 0, 1, 6)
@@ -397,7 +397,7 @@ def _erf_coefficients() -> tuple[tuple[float, ...], tuple[float, ...]]:
 
 @functools.cache
 def _erf_inv_coefficients() -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Of erfinv(x) / x: in w - 2.5 up to w = 5, and in √w - 3 from there."""
+    """The coefficients of erfinv(x) / x: in w - 2.5 up to w = 5, and in √w - 3 beyond."""
     from scipy.special import erfinv
 
     def ratio(w: Any) -> Any:

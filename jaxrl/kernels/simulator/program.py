@@ -1,4 +1,4 @@
-"""A traced function of one environment, and its way from a jaxpr to a schedule."""
+"""A traced function of one environment, and its lowering from a jaxpr to a schedule."""
 
 import dataclasses
 import functools
@@ -18,12 +18,12 @@ from jaxrl.kernels.simulator.schedule import UNUSED_SLOT, Schedule, schedule
 
 @dataclasses.dataclass(frozen=True)
 class Interface:
-    """Which of a program's arrays its kernel takes and gives.
+    """Which of a program's arguments and results its kernel reads and writes.
 
     Attributes:
-        reads: The arguments that it needs.
-        writes: The results that it computes.
-        forwards: For each result, the argument that it equals, if any. The rest are empty.
+        reads: Indices of the arguments that the kernel needs.
+        writes: Indices of the results that the kernel computes.
+        forwards: For each result, the argument it equals, or None. Other unwritten ones are empty.
     """
 
     reads: list[int]
@@ -61,11 +61,11 @@ class Program:
         return f"Program({len(self.jaxpr.eqns)} equations)"
 
     def digest(self) -> str:
-        """A hash of what it computes now: a NumPy array among its constants may have changed."""
+        """A hash of the jaxpr and its constants. Not cached, since a NumPy constant can change."""
         return _Digests().of_jaxpr(self.jaxpr)
 
     def plan(self) -> Plan:
-        """Builds the graph and schedules it, which takes up to seconds."""
+        """Builds the graph and schedules it, which can take seconds."""
         graph = Graph()
         inputs = []
         for aval in self.jaxpr.in_avals:
@@ -143,7 +143,7 @@ class _Digests:
             return self.of_jaxpr(value)
         if isinstance(value, tuple | list):
             return [self._of_param(part) for part in value]
-        # Functions, such as rules for derivatives, are printed with their addresses.
+        # Functions, such as derivative rules, are skipped: their `repr` has a memory address.
         is_code = callable(value) or hasattr(value, "call_wrapped")
         return None if is_code else repr(value)
 

@@ -1,4 +1,4 @@
-"""Runs a jaxpr on arrays of nodes, by one table from primitive to rule."""
+"""Evaluates a jaxpr on arrays of nodes, with one rule for each primitive."""
 
 import functools
 import itertools
@@ -51,7 +51,7 @@ class Equation(NamedTuple):
         return _dtype_name(self.results[0].dtype)
 
     def constant(self, value: Any) -> Node:
-        """A number in the result's dtype."""
+        """A constant node of the result's dtype."""
         return self.graph.constant(value, self.dtype)
 
 
@@ -81,7 +81,7 @@ def evaluate(graph: Graph, program: Any, *args: Array) -> list[Array]:
 
 
 def _apply(name: str, equation: Equation, operands: list[Array]) -> list[Array]:
-    """A later JAX may change a primitive. Its rule then refuses, and does not guess."""
+    """Runs a primitive's rule, and checks the result types, since a later JAX may change them."""
     if not any(aval.size for aval in equation.results):
         return [np.empty(aval.shape, object) for aval in equation.results]
     try:
@@ -105,7 +105,7 @@ def check_type(aval: Any) -> None:
 
 
 def is_key(aval: Any) -> bool:
-    """Says whether an array or its type is of JAX's default random keys."""
+    """Whether an array or abstract value holds JAX's default random keys."""
     return _dtype_name(aval.dtype) == KEY
 
 
@@ -185,7 +185,7 @@ def _split(equation: Equation, operand: Array) -> list[Array]:
 
 
 def _pad(equation: Equation, operand: Array, padding: Array) -> Array:
-    """Negative padding cuts."""
+    """XLA's pad. Negative padding crops."""
     sources = []
     targets = []
     for axis, (low, _, interior) in enumerate(equation.params["padding_config"]):
@@ -277,7 +277,7 @@ def _scatter(combine: Callable[[Node, Node], Node]) -> Rule:
 
 
 def _scatter_set(equation: Equation, *operands: Array) -> Any:
-    """`x.at[i].apply(f)` is the same primitive, with a function."""
+    """The rule for `x.at[i].set(y)` and `x.at[i].apply(f)`, which share a primitive."""
     update = equation.params["update_jaxpr"]
     if update is None:
         return _scatter(lambda _, new: new)(equation, *operands)
@@ -330,7 +330,7 @@ def _for_each_matrix(function: Callable[..., Any]) -> Rule:
 
 
 def _custom_linear_solve(equation: Equation, *operands: Array) -> list[Array]:
-    """The operands are the constants of four functions, and then the right-hand side."""
+    """Evaluates `solve`. The operands are four functions' constants, then the right-hand side."""
     lengths = equation.params["const_lengths"]
     first = lengths.matvec + lengths.vecmat
     constants = operands[first : first + lengths.solve]
@@ -357,7 +357,7 @@ def _call(parameter: str) -> Rule:
 
 
 def flatten(arrays: Sequence[Array]) -> list[Node]:
-    """The numbers of these arrays, with a key as its two words."""
+    """The scalar nodes of the arrays as one list, with each key as its two words."""
     nodes = (node for array in arrays for node in array.flat)
     return [word for node in nodes for word in (node.args if node.dtype == KEY else [node])]
 
@@ -382,7 +382,7 @@ def _cond(equation: Equation, index: Array, *operands: Array) -> list[Array]:
     def run(branch: Any) -> list[Node]:
         return flatten(evaluate(graph, branch, *operands))
 
-    # A branch without equations costs nothing, so it can stand until another is taken.
+    # A branch without equations costs nothing, so its results serve as the default.
     free = next((branch for branch in branches if not branch.eqns), None)
     results = run(free) if free else flatten([_zeros(graph, aval) for aval in equation.results])
     for number, branch in enumerate(branches):
@@ -420,11 +420,11 @@ def _while(equation: Equation, *operands: Array) -> list[Array]:
 
 
 def _scan(equation: Equation, *operands: Array) -> list[Array]:
-    """It stays a loop unless it has stacked inputs or outputs."""
+    """A scan stays a loop, unless it has stacked inputs or outputs: then it is unrolled."""
     graph = equation.graph
     body = equation.params["jaxpr"]
     length = equation.params["length"]
-    # By their extra axis, since JAX's versions name these counts differently.
+    # Count xs and ys by their extra axis, since JAX's versions name these counts differently.
     num_xs = sum(a.ndim > b.ndim for a, b in zip(operands, body.in_avals, strict=True))
     num_ys = sum(a.ndim > b.ndim for a, b in zip(equation.results, body.out_avals, strict=True))
     num_carries = len(equation.results) - num_ys
@@ -451,7 +451,7 @@ def _scan(equation: Equation, *operands: Array) -> list[Array]:
 
 
 def _fused(equation: Equation, *operands: Array) -> list[Array]:
-    """A fused function inside another becomes part of its kernel."""
+    """Inlines a nested fused function into the outer kernel."""
     results = [np.empty(result.shape, object) for result in equation.results]
     for place in np.ndindex(equation.params["batch"]):
         rows = [operand[(*place, ...)] for operand in operands]
@@ -462,7 +462,7 @@ def _fused(equation: Equation, *operands: Array) -> list[Array]:
 
 
 def _platform_index(equation: Equation) -> Node:
-    """The branch for any platform, since one graph serves all."""
+    """The index of the default branch, since one graph serves all platforms."""
     if None not in equation.params["platforms"]:
         raise NoKernelError("it has a platform_dependent without a default")
     return equation.constant(equation.params["platforms"].index(None))
@@ -597,7 +597,7 @@ RULES: dict[str, Rule] = {
     "remat2": _call("jaxpr"),
     "scan": _scan,
     "while": _while,
-    # These change no value.
+    # Identities
     "copy": lambda _, x: x,
     "device_put": lambda _, *arrays: arrays,
     "optimization_barrier": lambda _, *arrays: arrays,

@@ -1,7 +1,7 @@
 """Puts a graph's live nodes in order, cuts them into segments, and gives values slots in memory.
 
-LLVM's time grows faster than the length of a function, so each segment is a function of its own.
-A value that outlives its segment has a slot, which holds one number for each environment in hand.
+LLVM's compile time is superlinear in a function's length, so each segment is a separate function.
+A value that outlives its segment has a slot, which holds one number for each lane.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jaxrl.kernels.simulator.graph import Node, Scope
 
 _SEGMENT_LENGTH = 400
-# Receives what nobody reads.
+# The slot for values that are never read.
 UNUSED_SLOT = 0
 
 
@@ -37,7 +37,7 @@ class Leave(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """A call, and those elements of its result that are used."""
+    """A matmul call, and the elements of its result that are used."""
 
     call: Node
     elements: list[Node]
@@ -57,11 +57,11 @@ class Schedule:
     num_slots: int
 
     def slot(self, node: Node) -> int:
-        """Where a value is kept."""
+        """The index of the slot that holds a node's value."""
         return self.slots.get(_holder(node), UNUSED_SLOT)
 
     def operations(self) -> int:
-        """About how many it runs for an environment, with one iteration of each open-ended loop."""
+        """Estimated operations per environment, counting one iteration of each while loop."""
         counts = [0]
         for stage in self.stages:
             if isinstance(stage, Enter):
@@ -84,14 +84,14 @@ def schedule(root: Scope, outputs: Sequence[Node]) -> Schedule:
 
 
 def _holder(node: Node) -> Node:
-    """A loop's result stays where its carry was."""
+    """The node whose slot holds this value: the carry for a loop's result, or else the node."""
     return node.args[0] if node.op == "result" else node
 
 
 def _live_carries(outputs: Iterable[Node]) -> dict[Scope, dict[Node, bool]]:
-    """The carries of each loop that matter, each with whether it needs its initial value.
+    """The live carries of each loop, each with whether it needs its initial value.
 
-    One that only leaves a counted loop does not, since the last iteration overwrites it.
+    A carry that is read only after a fixed-count loop does not: the last iteration overwrites it.
     """
     carries: dict[Scope, dict[Node, bool]] = defaultdict(dict)
     seen: set[Node] = set()
@@ -119,14 +119,14 @@ def _live_carries(outputs: Iterable[Node]) -> dict[Scope, dict[Node, bool]]:
 
 
 class _Order:
-    """Depth first, so that a value is computed just before its first use."""
+    """Orders nodes depth first, so that a value is computed just before its first use."""
 
     def __init__(self, carries: dict[Scope, dict[Node, bool]], outputs: Sequence[Node]) -> None:
         self._carries = carries
         self._members: dict[Scope, list[Node | Scope]] = defaultdict(list)
         self._elements: dict[Node, list[Node]] = defaultdict(list)
         seen: set[Node | Scope] = set()
-        # With a scope, a node or loop has all that it needs and joins that scope.
+        # An item paired with a scope has had its inputs visited, and is appended to that scope.
         pending: list[tuple[Node | Scope, Scope | None]] = []
 
         def visit(nodes: Iterable[Node]) -> None:
@@ -151,10 +151,10 @@ class _Order:
                     visit(loop.initial[carry] for carry in carries[loop] if carries[loop][carry])
 
     def steps(self, scope: Scope) -> list[Step]:
-        """All that a scope does, with its loops spelt out."""
+        """The steps of a scope in order, including the steps of its nested loops."""
         carries = self._carries.get(scope, {})
         groups = [self._steps_of(member) for member in self._members[scope]]
-        # A carry is set as soon as its next value exists and its last one has been read.
+        # A carry is set as soon as its next value exists and its old value has been read.
         last_touched: dict[Node, int] = {}
         for position, group in enumerate(groups if carries else ()):
             for step in group:
@@ -215,10 +215,10 @@ def _lifetimes(stages: list[Stage], outputs: Sequence[Node]) -> dict[Node, tuple
 
     def touch(node: Node, time: int) -> None:
         start = first.setdefault(node, -1)
-        # What is used in its own segment only stays in a register.
+        # A value that is used only in its own segment stays in a register.
         if start < time or node.op == "carry":
             last[node] = time
-            # What comes from outside a loop must outlast it.
+            # A value defined outside a loop must stay live until the loop ends.
             for loop_start, kept in loops:
                 if start < loop_start:
                     kept.append(node)
@@ -242,7 +242,7 @@ def _lifetimes(stages: list[Stage], outputs: Sequence[Node]) -> dict[Node, tuple
 
 
 def _allocate(stages: list[Stage], outputs: Sequence[Node]) -> tuple[dict[Node, int], int]:
-    """The slot that was freed last is used next, since it is still in the cache."""
+    """Assigns slots and counts them. The last freed is reused first, since it is still in cache."""
     starting: dict[int, list[Node]] = defaultdict(list)
     ending: dict[int, list[Node]] = defaultdict(list)
     for node, (first, last) in _lifetimes(stages, outputs).items():

@@ -10,13 +10,13 @@ _KEY_PARITY = 0x1BD11BDA
 
 
 def seed(number: Node) -> Node:
-    """As `jax.random.key`."""
+    """The key of an integer seed, as in `jax.random.key`."""
     word = number.to(UINT)
     return key_of(word.like(0), word)
 
 
 def fold_in(key: Node, data: Node | int) -> Node:
-    """As `jax.random.fold_in`: the encryption of the block (0, data)."""
+    """`jax.random.fold_in` on nodes: the encryption of the block (0, data)."""
     first, second = key.args
     words = first, second, first ^ second ^ _KEY_PARITY
     left = first
@@ -31,12 +31,12 @@ def fold_in(key: Node, data: Node | int) -> Node:
 
 
 def split(keys: Array, shape: Sequence[int]) -> Array:
-    """As `jax.random.split`, with `shape` after that of the keys."""
+    """`jax.random.split` on nodes. The result has the shape `(*keys.shape, *shape)`."""
     new = [fold_in(key, counter) for key in keys.flat for counter in range(math.prod(shape))]
     return array_of(new, (*keys.shape, *shape))
 
 
 def bits(keys: Array, shape: Sequence[int]) -> Array:
-    """As `jax.random.bits`, of 32 bits each."""
+    """`jax.random.bits` on nodes, as 32-bit words."""
     new = split(keys, shape)
     return array_of([key.args[0] ^ key.args[1] for key in new.flat], new.shape)
