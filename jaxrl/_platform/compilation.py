@@ -11,11 +11,11 @@ import jax
 Compilation = Future[jax.stages.Compiled]
 
 _LEVEL = "xla_backend_optimization_level"
-# LLVM's higher levels take a sixth of the compilation. They gain 2% in speed, but 6% on JAX 0.12.
+# LLVM's higher levels take a sixth of the compile time. They gain 2% in speed, but 6% on JAX 0.12.
 _CPU_LEVEL = 3 if jax.__version_info__ >= (0, 12) else 1
-# XLA stops at 256 bits. With AVX-512, Adam's step then takes twice as long.
+# XLA defaults to 256-bit vectors, with which Adam's step takes twice as long on AVX-512 CPUs.
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
-# As an option, unlike as a flag, the list cannot add WHILE and CONDITIONAL to XLA's own.
+# Unlike the flag, the option cannot add WHILE and CONDITIONAL to XLA's defaults, so it lists all.
 _CUDA_GRAPHS: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": (
         "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL"
@@ -31,8 +31,8 @@ def compile_in_threads(
 
     Args:
         traced: The programs by name.
-        run_once: Those that are not worth optimising.
-        deferred: Those that leave the cores to the others, and compile after them.
+        run_once: Names of the programs that are not worth optimising.
+        deferred: Names of the programs that compile after the others, to leave them the cores.
     """
     pool = ThreadPoolExecutor()
     jobs: dict[str, Compilation] = {}
@@ -46,7 +46,7 @@ def compile_in_threads(
 
 
 def compiler_options(platform: str, *, runs_once: bool = False) -> dict[str, Any]:
-    """Those that suit a platform, less what `XLA_FLAGS` sets and what this XLA does not know."""
+    """XLA's compiler options for a platform, except any set in `XLA_FLAGS` or unknown to XLA."""
     flags = os.environ.get("XLA_FLAGS", "")
     if platform == "cpu":
         is_plain = runs_once or jax.config.values["jax_disable_most_optimizations"]

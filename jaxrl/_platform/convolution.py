@@ -1,8 +1,8 @@
 """An unpadded convolution that is fast on a CPU too.
 
 Inside a loop, XLA's CPU back end computes a convolution's gradients some thirty times slower than
-it should. There, this one multiplies patches by the kernel, for a few images at a time so that the
-patches stay in the cache.
+it should. So on a CPU, this module multiplies patches by the kernel (im2col), for a few images at a
+time so that the patches stay in the cache.
 """
 
 import functools
@@ -44,7 +44,7 @@ def convolve(
 
 
 def _by_patches(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """With blocks of stride x stride pixels moved into the channels, the stride is 1."""
+    """The convolution as a matmul of patches, after a space-to-depth step makes the stride 1."""
     count, size = len(images), len(kernel)
     reach = -(-size // stride)
     rows, columns = ((side - size) // stride + reach for side in images.shape[1:3])
@@ -62,7 +62,7 @@ def _by_patches(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 
 def _blocks(array: jax.Array, count: int, rows: int, columns: int, stride: int) -> jax.Array:
-    """`[count, rows, columns, the rest]`, from an array that is cut, or filled up with zeros."""
+    """Space-to-depth: the array, cropped or zero-padded, as `[count, rows, columns, -1]`."""
     sizes = (count, rows * stride, columns * stride, *array.shape[3:])
     change = [(0, new - old, 0) for new, old in zip(sizes, array.shape, strict=True)]
     array = jax.lax.pad(array, jnp.zeros((), array.dtype), change)
@@ -71,7 +71,7 @@ def _blocks(array: jax.Array, count: int, rows: int, columns: int, stride: int) 
 
 
 def _patches(blocks: jax.Array, reach: int) -> jax.Array:
-    """`[image, row, column, patch]` floats."""
+    """The `reach` x `reach` patches of the blocks, as `[image, row, column, patch]` floats."""
     rows, columns = (side - reach + 1 for side in blocks.shape[1:3])
     floats = blocks.astype(jnp.float32)
     shifted = [
@@ -84,7 +84,7 @@ def _patches(blocks: jax.Array, reach: int) -> jax.Array:
 
 @functools.cache
 def _patch_matmul(reach: int) -> Binary:
-    """Of `[group, image, row, column, block]` images and a `[patch, out]` kernel.
+    """The convolution of `[group, image, row, column, block]` images by a `[patch, out]` kernel.
 
     The barriers keep the transposes out of the matmuls, which then reach XLA's fast kernel.
     """

@@ -1,4 +1,4 @@
-"""Writes that a kill leaves whole or absent, to places that are safe to write; strict JSON."""
+"""Atomic file writes, checks that a path is safe to write, and strict JSON."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ PARTIAL = ".partial"
 _URL = re.compile(r"[A-Za-z][\w+.:-]+:(/|$)")
 # The files that mark a folder as a run or a sweep.
 _MARKERS = {"manifest.json": "run", "sweep.json": "sweep"}
-# What jaxrl itself keeps in such a folder.
+# The names that jaxrl itself uses in a run's or a sweep's folder.
 _RESERVED = {
     *_MARKERS,
     ".lock",
@@ -38,14 +38,14 @@ _RESERVED = {
 
 
 def refuse_url(path: str | Path) -> None:
-    """A URL would become a local folder of the name `gs:`."""
+    """Raises `InputError` for a URL, which would become a local folder with a name like `gs:`."""
     if _URL.match(Path(path).as_posix()):
         raise InputError(f"{path} is a URL; give a local path, or mount the bucket")
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file that takes the place of `path` once it is whole."""
+    """Opens a temporary file that atomically replaces `path` once it is complete."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
         with partial.open("wb") as file:
@@ -75,7 +75,7 @@ def to_json(content: Any, indent: int | None = None) -> str:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    """Replaces a file by strict JSON."""
+    """Writes strict JSON to a file, atomically."""
     with replacing(path) as file:
         file.write(f"{to_json(content, indent=2)}\n".encode())
 
@@ -120,7 +120,7 @@ def check_file(path: str | Path) -> Path:
 
 
 def check_empty_folder(path: str | Path) -> Path:
-    """Refuses a place that holds anything, or that cannot or must not be written."""
+    """Refuses a path unless it is a new or empty folder that can and may be written."""
     folder = _check_place(path)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is no empty folder; choose a new one")
@@ -130,7 +130,7 @@ def check_empty_folder(path: str | Path) -> Path:
 
 @contextlib.contextmanager
 def saving(path: str | Path) -> Iterator[BinaryIO]:
-    """Opens a file that replaces `path` once it is whole. Missing folders are made."""
+    """Checks `path`, and opens a file that atomically replaces it. Missing folders are created."""
     # A symbolic link stays, and leads to the new file.
     target = _resolved(check_file(path))
     try:
@@ -160,7 +160,7 @@ def _check_place(path: str | Path) -> Path:
 
 
 def kind_of(folder: Path) -> str | None:
-    """Whether a folder holds a "run" or a "sweep". Other programs write a manifest.json too."""
+    """The kind of a folder: "run", "sweep" or None. Other programs write a manifest.json too."""
     for name, kind in _MARKERS.items():
         with contextlib.suppress(InputError):
             if "format_version" in read_json(folder / name):
@@ -175,5 +175,5 @@ def _check_writable(path: Path, folder: Path) -> None:
 
 
 def _resolved(path: Path) -> Path:
-    """Unlike `Path.resolve`, this does not raise for a loop of links."""
+    """The real path. Unlike `Path.resolve`, this does not raise for a loop of symbolic links."""
     return Path(os.path.realpath(path))

@@ -1,7 +1,7 @@
-"""Makes sure that the exception for a signal gets out. It imports nothing heavy.
+"""Makes sure that a signal's exception propagates. This module imports nothing heavy.
 
-Python raises it wherever the main thread happens to be. There it is often lost: the callback that
-JAX gives the garbage collector, finalisers and bare `except`s drop it, and an import or a class
+Python raises the exception wherever the main thread happens to be, and it is often lost there:
+JAX's garbage collector callback, finalisers and bare `except`s drop it, and an import or a class
 body turns it into another error.
 """
 
@@ -23,9 +23,9 @@ _Result = TypeVar("_Result")
 
 
 class Interruption:
-    """A context, and the signal handler that ends it with an exception of `kind`.
+    """A context manager, and the signal handler that ends it with an exception of `kind`.
 
-    The signal is sent again until the exception has left the context. Outside it, nothing happens.
+    The signal is resent until the exception leaves the context. Outside the context it is ignored.
     """
 
     def __init__(self, kind: type[BaseException]) -> None:
@@ -66,7 +66,7 @@ class Interruption:
                 signal.pthread_kill(threading.main_thread().ident or 0, number)
 
     def _is_cleaning_up(self) -> bool:
-        """Says whether an `except`, `finally` or `with` is dealing with the last exception."""
+        """Whether an `except`, `finally` or `with` is handling the exception raised last."""
         error = sys.exception()
         while error is not None and error is not self._raised:
             error = error.__context__
@@ -74,7 +74,7 @@ class Interruption:
 
 
 class CtrlC(Interruption):
-    """A context that Ctrl-C ends with `KeyboardInterrupt`, unless it is handled or ignored."""
+    """A context that Ctrl-C ends with `KeyboardInterrupt`, if SIGINT has its default handler."""
 
     def __init__(self) -> None:
         super().__init__(KeyboardInterrupt)
@@ -94,7 +94,7 @@ class CtrlC(Interruption):
 
 
 def interruptible(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Runs each call within `CtrlC`."""
+    """Decorates a function so that each call runs within `CtrlC`."""
 
     @functools.wraps(function)
     def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
@@ -104,7 +104,7 @@ def interruptible(function: Callable[_Arguments, _Result]) -> Callable[_Argument
     return call
 
 
-# An exception would leave a context half open, or abort a native module that is being loaded.
+# An exception in these would leave a context half open, or abort the loading of a native module.
 _DELICATE = (
     Interruption.__enter__,
     Interruption.__exit__,

@@ -1,8 +1,8 @@
 """Random numbers that are cheap inside a compiled loop.
 
 On a CPU, JAX lowers every draw and every split of a key to a small `while` loop of some forty
-kernels. An iteration has a dozen of them, which took more time, to run and to compile, than its
-networks did. `fused` keys give the same bits from straight-line code, which XLA makes one kernel.
+kernels. An iteration has a dozen of them, which take more time, to run and to compile, than its
+networks do. `fused` keys give the same bits from straight-line code, which XLA makes one kernel.
 This can go once JAX unrolls Threefry on a CPU.
 """
 
@@ -27,7 +27,7 @@ _STANDARD = "threefry2x32"
 @jax.jit
 def _threefry(key: jax.Array, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Threefry-2x32 with 20 rounds (Salmon et al. 2011), of the blocks (0, counter)."""
-    # In `lax`, since this is traced for every shape, and `jnp`'s operators are many times slower.
+    # Uses `lax`: this is traced for every shape, and `jnp`'s operators trace many times slower.
     first, second = (lax.index_in_dim(key, index, keepdims=False) for index in (0, 1))
     words = first, second, lax.bitwise_xor(lax.bitwise_xor(first, second), np.uint32(_KEY_PARITY))
     left, right = lax.broadcast(first, counter.shape), lax.add(counter, second)
@@ -47,9 +47,9 @@ def _counters(shape: tuple[int, ...]) -> jax.Array:
 
 
 def _computed_once(*parts: jax.Array, axis: int) -> jax.Array:
-    """Joins the parts. XLA would copy Threefry's rounds into every kernel that depends on them.
+    """Concatenates the parts, so that XLA does not copy Threefry's rounds into every consumer.
 
-    It does not copy a concatenation, and the barrier keeps that from being simplified away.
+    XLA does not copy a concatenation, and the barrier keeps it from being simplified away.
     """
     joined: jax.Array = lax.optimization_barrier(jnp.concatenate(parts, axis))
     return joined
@@ -87,7 +87,7 @@ def _part_of_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Arr
     return _bits(key, width, _counters(shape) + key[2] * math.prod(shape))
 
 
-# A fused key with a third word, which all keys that derive from it keep.
+# A fused key whose third word is the part's index, which all derived keys inherit.
 _PART = jax.extend.random.define_prng_impl(
     key_shape=(3,),
     seed=lambda seed: _with_part(jax.random.key_data(jax.random.key(seed, impl=_STANDARD)), 0),
@@ -112,7 +112,7 @@ def part_of_draws(key: Key, part: ArrayLike) -> Key:
 
 
 def fused(key: Key) -> Key:
-    """The same key, drawing through straight-line code. Other generators pass unchanged."""
+    """A key that draws the same bits by straight-line code. Other generators pass unchanged."""
     is_standard = jax.random.key_impl(key) == _STANDARD
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=_FUSED) if is_standard else key
 
@@ -124,7 +124,7 @@ def standard(key: Key) -> Key:
 
 
 def key_for(receiver: object, key: Key) -> Key:
-    """A standard key if a user has written the receiver's class, or a base of it; else `key`."""
+    """The key to pass to `receiver`: a standard key if its class or a base is user-defined."""
     bases = set(type(receiver).__mro__) - {object, abc.ABC, typing.Generic}
     if all(base.__module__.startswith(("jaxrl.", "flax.")) for base in bases):
         return key
@@ -135,11 +135,11 @@ def key_for(receiver: object, key: Key) -> Key:
 
 
 def shuffled_indices(key: Key, size: int) -> jax.Array:
-    """A random order of 0..size-1.
+    """A random permutation of 0..size-1.
 
     It sorts single words, with random bits above the index. That is several times quicker on a
     CPU than `jax.random.permutation`, which sorts pairs, twice. Ties keep their order, so a size
-    that leaves few random bits takes the slow way.
+    that leaves few random bits falls back to `jax.random.permutation`.
     """
     index_bits = (size - 1).bit_length()
     if index_bits > 16:

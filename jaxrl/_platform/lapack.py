@@ -1,6 +1,6 @@
-"""Keeps batched linear algebra from hanging on a CPU, in the versions of JAX where it can.
+"""Keeps batched linear algebra from deadlocking on a CPU, in the affected versions of JAX.
 
-There, LAPACK's kernels deal a large batch out to XLA's threads, and wait for it in one of those.
+Their LAPACK kernels split a large batch among XLA's threads, and wait for it in one of those.
 Once as many kernels wait as there are threads, none is left to work. Several devices that reset
 Brax's generalized physics get there at once, and so can two decompositions on two cores.
 """
@@ -13,9 +13,9 @@ import jax
 from jax.interpreters import mlir
 
 _MENDED_IN = (0, 11, 2)
-# A kernel keeps a batch to itself if it reckons with fewer operations than this.
+# A kernel does not split a batch if it estimates fewer operations than this.
 _SMALL_BATCH = 200_000
-# By primitive, more than it reckons for a matrix, in cubes of the longest side.
+# By primitive, an upper bound on that estimate for one matrix, in cubes of its longest side.
 _COSTS = dict.fromkeys(
     ["cholesky", "geqp3", "geqrf", "lu", "triangular_solve", "tridiagonal_solve"], 8
 ) | dict.fromkeys(
@@ -25,13 +25,13 @@ _COSTS = dict.fromkeys(
 
 @functools.cache
 def prevent_hangs() -> None:
-    """From now on, JAX lowers a large batch for a CPU as a loop over small ones.
+    """Makes JAX lower a large batch for a CPU as a loop over small batches.
 
     That holds for the whole process. Each matrix gets the same kernel, so no result changes.
     """
     if jax.__version_info__ >= _MENDED_IN:
         return
-    # Private, but these versions will not change any more.
+    # A private API, but the affected versions of JAX will not change any more.
     from jax._src.interpreters.mlir import _platform_specific_lowerings
 
     for primitive, entry in list(_platform_specific_lowerings["cpu"].items()):

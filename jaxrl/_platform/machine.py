@@ -1,4 +1,4 @@
-"""What this process may use of its machine."""
+"""The cores and the memory that this process may use."""
 
 import math
 import os

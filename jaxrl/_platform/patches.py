@@ -1,4 +1,4 @@
-"""Mends what Brax and Playground get wrong on the versions of JAX and MuJoCo that jaxrl needs."""
+"""Patches Brax and Playground for the versions of JAX and MuJoCo that jaxrl needs."""
 
 import importlib
 from typing import Any
@@ -32,12 +32,12 @@ class _MujocoOfVersion33:
 
 
 def patch_brax() -> None:
-    """Needed up to Brax 0.14.2 at least."""
+    """Patches Brax's calls of `clip`. Needed up to Brax 0.14.2 at least."""
     _patch_clip(_BRAX_WITH_OLD_CLIP)
 
 
 def patch_playground() -> None:
-    """Needed up to Playground 0.2.0 at least."""
+    """Patches `clip` calls and reacher's version check. Needed up to Playground 0.2.0 at least."""
     _patch_clip(_PLAYGROUND_WITH_OLD_CLIP)
     reacher = importlib.import_module("mujoco_playground._src.dm_control_suite.reacher")
     vars(reacher)["mujoco"] = _MujocoOfVersion33()

@@ -1,4 +1,4 @@
-"""How exactly networks and physics multiply. Parameters, sums and results are float32."""
+"""Matmul precision for networks and physics. Parameters, sums and results are float32."""
 
 import functools
 from collections.abc import Callable
@@ -7,12 +7,12 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-# `None` leaves it to JAX: float32 on a CPU, TensorFloat-32 on a recent GPU, bfloat16 on a TPU.
+# `None` is JAX's default: float32 on a CPU, TensorFloat-32 on a recent GPU, bfloat16 on a TPU.
 Precision = Literal["bfloat16", "tensorfloat32", "float32"] | None
 
 
 def rounded(operand: jax.Array, precision: Precision) -> jax.Array:
-    """The cast is needed, since a GPU takes JAX's name "bfloat16" for TensorFloat-32."""
+    """Casts to bfloat16 if asked, since a GPU takes JAX's name "bfloat16" for TensorFloat-32."""
     return operand.astype(jnp.bfloat16) if precision == "bfloat16" else operand
 
 
@@ -25,7 +25,7 @@ def matmul(subscripts: str, left: jax.Array, right: jax.Array, precision: Precis
         return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=kind)
 
     def on_cpu(*operands: jax.Array) -> jax.Array:
-        """The same numbers in float32: XLA runs only some forms of a bfloat16 matmul there."""
+        """Emulates bfloat16 in float32: on a CPU, XLA runs only some forms of a bfloat16 matmul."""
         operands = tuple(jax.lax.reduce_precision(x.astype(kind), 8, 7) for x in operands)
         return jnp.einsum(subscripts, *operands)
 
@@ -36,7 +36,7 @@ def matmul(subscripts: str, left: jax.Array, right: jax.Array, precision: Precis
 
 
 def at_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For physics, whose matmuls an accelerator would otherwise round to 10 or 7 bits."""
+    """Runs physics at the highest matmul precision. Accelerators would round to 10 or 7 bits."""
 
     @functools.wraps(function)
     def precise(*arguments: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Keeps MuJoCo from printing, and from leaving files. Workers import this, so it has no JAX."""
+"""Keeps MuJoCo from printing and from leaving files. Workers import this, so it avoids JAX."""
 
 import contextlib
 import io
@@ -7,13 +7,13 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-# Brax says so of every model that it loads.
+# Brax gives this warning for every model that it loads.
 UNMAINTAINED = "Brax System.* not actively being maintained"
 
 
 @contextlib.contextmanager
 def quiet_mujoco() -> Iterator[None]:
-    """MJX prints about optional packages, and Brax warns: nothing that a user can act on."""
+    """Hides MJX's notes on optional packages and Brax's warnings, which no user can act on."""
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         yield
     log_mujoco_warnings()
@@ -21,7 +21,7 @@ def quiet_mujoco() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_simulators_notices() -> Iterator[None]:
-    """Brax, Playground and MJX use what NumPy and MuJoCo have deprecated. Other warnings pass."""
+    """Hides the deprecation notices that Brax, Playground and MJX cause. Other warnings pass."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return "is deprecated" not in record.getMessage()
@@ -39,7 +39,7 @@ def without_simulators_notices() -> Iterator[None]:
 
 
 def log_mujoco_warnings() -> None:
-    """Without a handler, MuJoCo writes its warnings to a file in the working directory."""
+    """Sends MuJoCo's warnings to `logging`, instead of a file in the working directory."""
     mujoco = sys.modules.get("mujoco")
     if mujoco is not None and mujoco.get_mju_user_warning() is None:
         mujoco.set_mju_user_warning(logging.getLogger("mujoco").warning)

@@ -1,4 +1,4 @@
-"""Output whose reader may go away, as after `| head` or with a closed terminal."""
+"""Output streams that survive a broken pipe, as after `| head`, or a closed terminal."""
 
 import errno
 import os
@@ -28,19 +28,19 @@ class _Expendable:
             # A terminal that is gone gives EIO.
             if not (isinstance(error, ConnectionError) or error.errno == errno.EIO):
                 raise
-            # What is left in the buffer would fail again, even as Python exits.
+            # Redirect to the null device, or the buffered text would fail again, even at exit.
             null = os.open(os.devnull, os.O_WRONLY)
             os.dup2(null, self._stream.fileno())
             os.close(null)
 
 
 def expendable(stream: TextIO) -> TextIO:
-    """The stream, except that it drops its text once nobody reads it."""
+    """Wraps a stream so that it discards its text once the reader is gone."""
     # Python has None for a standard stream that was closed from the start.
     return stream and cast(TextIO, _Expendable(stream))
 
 
 def make_output_expendable() -> None:
-    """For the whole process, so that no `print` of an environment's ends a run either."""
+    """Wraps stdout and stderr, so that an environment's `print` cannot end a run either."""
     sys.stdout = expendable(sys.stdout)
     sys.stderr = expendable(sys.stderr)

@@ -1,8 +1,8 @@
-"""Functions whose gradients are written out, and which every JAX transform still takes.
+"""Functions with explicit gradient rules, which still work under every JAX transform.
 
 Autodiff transposes a matmul into forms that are slow on a CPU. A `custom_vjp` could choose the
 forms, but would forbid `jvp`, `jacfwd` and `hessian`. So the tangents go through a primitive that
-is transposed as we say. It occurs only under differentiation.
+has a custom transpose rule. The primitive occurs only under differentiation.
 """
 
 import functools
@@ -69,7 +69,7 @@ def varying_as(array: jax.Array, other: ArrayLike) -> jax.Array:
 
 
 def varying_alike(arrays: Arrays) -> Arrays:
-    """Under `shard_map`, a cotangent must vary over the same axes as its primal."""
+    """Makes the arrays vary over the same mesh axes, as `shard_map` requires of cotangents."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return arrays
     widest = functools.reduce(varying_as, arrays)
@@ -77,7 +77,7 @@ def varying_alike(arrays: Arrays) -> Arrays:
 
 
 def jvp_through(function: Callable[..., Any], primals: Arrays, tangents: Sequence[Any]) -> Any:
-    """For a primitive's rule: `jax.jvp` of a plain function, along the tangents that are not 0."""
+    """A primitive's JVP rule: `jax.jvp` of a plain function, skipping symbolic zero tangents."""
     moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
 
     def of_moving(given: dict[int, Any]) -> Any:
