@@ -1,4 +1,4 @@
-"""Sorts runs into experiments, names them, and aggregates their seeds."""
+"""Groups runs into experiments, names them, and aggregates their seeds."""
 
 import dataclasses
 import os
@@ -20,7 +20,7 @@ INCIDENTAL = (
 
 
 class History(NamedTuple):
-    """A run's folder, its stored config, its `[seed, entry]` metrics, and its stopped seeds."""
+    """A run's folder, its stored config, its `[seed, entry]` metrics, and its diverged seeds."""
 
     path: Path | None
     config: dict[str, Any]
@@ -57,7 +57,7 @@ class Experiment:
         return f"{count} seed{'s' * (count > 1)}" + (f" ({stopped} diverged)" if stopped else "")
 
     def series(self, metric: str, x: str) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The places and values of each seed that has any."""
+        """The x and y values of a metric's finite entries, for each seed that has any."""
         return [
             (places[known], values[known])
             for run in self.runs
@@ -67,7 +67,7 @@ class Experiment:
         ]
 
     def have_diverged(self, metric: str) -> list[bool]:
-        """A flag for each of the `series`."""
+        """Whether each seed in `series` diverged."""
         return [
             seed in run.diverged_seeds
             for run in self.runs
@@ -77,7 +77,7 @@ class Experiment:
         ]
 
     def _values(self, run: History, metric: str) -> np.ndarray:
-        """An evaluation without a whole episode counts as the lowest, or a curve would skip it."""
+        """A run's metric. The lowest return fills in for an evaluation with no whole episode."""
         values = run.metrics[metric]
         if not (metric.startswith("eval_return") and DROPPED in run.metrics):
             return values
@@ -86,14 +86,14 @@ class Experiment:
         return np.where(np.isnan(values) & (run.metrics[DROPPED] > 0), lowest, values)
 
     def admits(self, run: History) -> bool:
-        """Code of the user's own is stored by name only, and may have changed under that name."""
+        """Whether a run only adds seeds. Never for custom code, which is stored by name only."""
         has_own_code = self.env_id is None or dict in map(type, run.config.values())
         is_alike = _essence(run.config) == _essence(self.runs[0].config)
         return is_alike and not has_own_code and self.seeds.isdisjoint(stored_seeds(run.config))
 
 
 def group(runs: Sequence[History]) -> list[Experiment]:
-    """In the order of their first runs."""
+    """Groups runs into experiments, in the order of each experiment's first run."""
     experiments: list[Experiment] = []
     for run in runs:
         if home := next((each for each in experiments if each.admits(run)), None):
@@ -104,9 +104,9 @@ def group(runs: Sequence[History]) -> list[Experiment]:
 
 
 def names(experiments: Sequence[Experiment]) -> list[str]:
-    """The folders' names, or their paths from a common parent if two names are the same.
+    """A label for each experiment: its folder's name, or a relative path if two names clash.
 
-    A run without a folder goes by what sets it apart.
+    A run without a folder is labelled with the settings that set it apart.
     """
     paths = [path for each in experiments if (path := each.runs[0].path)]
     are_distinct = len({path.name for path in paths}) == len(paths)
@@ -122,7 +122,7 @@ def names(experiments: Sequence[Experiment]) -> list[str]:
 
 
 def _differences(experiment: Experiment, experiments: Sequence[Experiment]) -> str:
-    """Nothing where another algorithm or environment says enough."""
+    """The settings that set an experiment apart. Empty if algorithms or environments differ."""
     if len({each.title for each in experiments}) > 1:
         return ""
     own, others = _essence(experiment.runs[0].config), [x.runs[0].config for x in experiments]

@@ -1,4 +1,4 @@
-"""What a notebook shows: HTML elements, and a run's page."""
+"""HTML for notebooks: basic elements, and a run's page."""
 
 import base64
 import html
@@ -22,24 +22,24 @@ _MAX_OPEN_ROWS = 10
 
 
 def as_block(content: str) -> str:
-    """Its classes keep MathJax from reading a name with dollar signs as a formula."""
+    """Wraps HTML in a `div` whose classes keep MathJax from reading dollar signs as a formula."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
 def as_picture(description: str, figure: "Figure") -> str:
-    """An element that holds the picture."""
+    """An `img` element with the figure embedded as a PNG."""
     from jaxrl.analysis.plots.figure import as_png
 
     return f'<img alt="{description}" width="640" src="{data_url("image/png", as_png(figure))}">'
 
 
 def data_url(media_type: str, content: bytes) -> str:
-    """A URL that holds its content."""
+    """A base64 `data:` URL of the content."""
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def as_table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
-    """With all cells escaped."""
+    """An HTML table, with all cells escaped."""
 
     def row(cells: Iterable[Any], tag: str) -> str:
         return f"<tr>{''.join(f'<{tag}>{escaped(cell)}</{tag}>' for cell in cells)}</tr>"
@@ -48,7 +48,7 @@ def as_table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
 
 
 def escaped(value: Any) -> str:
-    """Text that cannot add markup."""
+    """The value as printable, HTML-escaped text."""
     return html.escape(printable(value))
 
 

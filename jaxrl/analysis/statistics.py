@@ -1,6 +1,6 @@
 """Aggregates over seeds and tasks, with their intervals (Agarwal et al. 2021, arXiv:2108.13264).
 
-`Scores` have a `[..., seed]` array for each task. Tasks weigh alike, however many seeds they have.
+`Scores` have a `[..., seed]` array for each task. Tasks weigh equally, whatever their seed counts.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 Scores = Sequence[np.ndarray]
 
 _RESAMPLES = 10_000
-# A learning curve has an interval at each of its points.
+# Fewer resamples, since a learning curve needs an interval at each of its points.
 _RESAMPLES_OF_ONE_TASK = 2000
 _BATCH_SIZE = 500
 
@@ -46,12 +46,12 @@ def optimality_gap(scores: Scores) -> np.ndarray:
 
 
 def profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
-    """The `[..., threshold]` share of seeds that score above each."""
+    """The performance profile: the `[..., threshold]` fraction of seeds above each threshold."""
     return mean([task[..., None, :] > thresholds[:, None] for task in scores])
 
 
 def improvement(first: Scores, second: Scores) -> np.ndarray:
-    """The probability that a seed of the first beats one of the second on a task. A tie is half."""
+    """The probability that a seed of `first` beats one of `second` on a task. Ties count half."""
     signs = (np.sign(x[..., :, None] - y[..., None, :]) for x, y in zip(first, second, strict=True))
     return mean([(sign.mean(axis=-1) + 1) / 2 for sign in signs])
 
@@ -59,9 +59,9 @@ def improvement(first: Scores, second: Scores) -> np.ndarray:
 def bootstrap(
     statistic: Callable[..., np.ndarray], *samples: Scores, resamples: int = _RESAMPLES
 ) -> np.ndarray:
-    """`[3, ...]`: the estimate and its 95% interval, from seeds drawn again within each task.
+    """The estimate and its 95% interval as `[3, ...]`, by a bootstrap stratified by task.
 
-    With a single seed of every task there is nothing to draw, and the interval is NaN.
+    With a single seed for every task there is nothing to resample, and the interval is NaN.
     """
     estimate = statistic(*samples)
     if all(len(task) == 1 for scores in samples for task in scores):

@@ -36,9 +36,9 @@ class Curve(NamedTuple):
 def draw(
     runs: Sequence[History], path: str | Path | None, *, metric: str | None, x: str
 ) -> "Figure":
-    """One experiment gets its training and evaluation returns, and several their evaluations.
+    """Plots the training and evaluation returns of one experiment, or compares several.
 
-    Where all runs report success, its rates get a panel; so do the returns of each agent.
+    Success rates get a panel if all runs report them, and so do per-agent returns.
     """
     from jaxrl.analysis.plots.figure import Figure
 
@@ -87,7 +87,7 @@ def _draw_panel(axes: "Axes", quantity: str, curves: list[Curve], x: str) -> lis
 
 
 def tidy(axes: "Axes", x: str) -> None:
-    """Gives a panel its grid and frame, and steps their short form."""
+    """Sets a panel's grid and frame, and abbreviates step counts on the x axis."""
     from matplotlib.ticker import EngFormatter
 
     if x == "steps":
@@ -150,15 +150,15 @@ def _of_agents(runs: Sequence[History], curves: list[Curve]) -> list[tuple[str, 
 
 
 def draw_curve(axes: "Axes", curve: Curve, x: str) -> Any:
-    """Seeds may have their points at different places, so each is read off between its own."""
+    """Draws the seeds' interquartile mean and its interval, interpolated onto a common grid."""
     series = curve.experiment.series(curve.metric, x)
     grid = np.unique(np.concatenate([[], *(places for places, _ in series)]))
     if len(grid) > _MAX_POINTS:
         grid = grid[np.linspace(0, len(grid) - 1, _MAX_POINTS).astype(int)]
     values = np.array([np.interp(grid, *seed, left=np.nan, right=np.nan) for seed in series])
-    # A seed that took all the steps sooner keeps its last value, or the slowest would end alone.
+    # A seed that finished sooner keeps its last value, or the curve would end on the slowest alone.
     ends = [steps[-1] for steps, _ in curve.experiment.series(curve.metric, "steps")]
-    # So does one that diverged, or the curve would be the survivors'.
+    # A diverged seed keeps its last value too, to avoid survivorship bias.
     stopped = curve.experiment.have_diverged(curve.metric)
     for row, (places, own), end, has_diverged in zip(values, series, ends, stopped, strict=True):
         if end == max(ends) or has_diverged:

@@ -1,4 +1,4 @@
-"""What all pictures share: labels that show as typed, and saving."""
+"""Helpers for all plots: labels that are shown verbatim, and saving."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def shortened(text: str) -> str:
-    """Printable, and without its middle if it is long."""
+    """The text made printable, with an ellipsis for its middle if it is long."""
     text, half = printable(text), _MAX_LETTERS // 2
     return text if len(text) <= _MAX_LETTERS else f"{text[:half]}…{text[-half:]}"
 
@@ -34,7 +34,7 @@ def check_picture(path: str | Path | None) -> None:
 
 
 def save(figure: "Figure", path: str | Path) -> None:
-    """In the format that the suffix names."""
+    """Saves the figure in the format that the path's suffix names."""
     with saving(path) as file:
         figure.savefig(file, format=_format(path))
 

@@ -1,4 +1,4 @@
-"""Where in a plane of goals an agent succeeds, and where its curriculum sends it."""
+"""Maps an agent's success over a 2D goal space, with the goals that its curriculum proposes."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ _NAME = "a map of goals"
 
 
 def can_be_mapped(env: AnyEnv) -> bool:
-    """Says so of an environment that takes goals."""
+    """Whether a goal-conditioned environment's goals are 2D, continuous and bounded."""
     space = goal_space(env.spec, _NAME)
     return (
         space.shape == (2,)
@@ -35,7 +35,7 @@ def can_be_mapped(env: AnyEnv) -> bool:
 
 
 class GoalMap:
-    """Plays one deterministic episode for the middle of each cell of a grid."""
+    """A map of success, from one deterministic episode for the centre of each cell of a grid."""
 
     def __init__(self, agent: Agent[Any], env: AnyEnv, seeds: Sequence[int], title: str) -> None:
         check_takes_goals(env, _NAME)

@@ -1,4 +1,4 @@
-"""Encodes pictures as a GIF or an MP4."""
+"""Encodes frames as a GIF or an MP4."""
 
 import io
 import math
@@ -16,14 +16,14 @@ _DEFAULT_STEP_SECONDS = 0.04
 
 
 class Film:
-    """Plays at the true speed, given a picture of every `stride`-th step. The last is held for 1 s.
+    """A real-time video, from a frame of every `stride`-th step. The last frame is held for 1 s.
 
     Args:
-        source: What errors call the owner of `render`.
-        dt: The seconds of a step, if they are known.
-        steps_per_action: How many steps lie between two pictures at a stride of 1.
+        source: The prefix of `render` in error messages, which names its owner.
+        dt: The duration of a step in seconds, or None if it is unknown.
+        steps_per_action: The number of steps between two frames at a stride of 1.
         suffix: ".gif" or ".mp4".
-        shortest: The fewest seconds that a frame may last.
+        shortest: The minimum duration of a frame, in seconds.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Film:
         self._encoder = (_Gif if suffix == ".gif" else _Mp4)(seconds * self.stride)
 
     def add(self, picture: Any) -> None:
-        """Takes a `[height, width, 3]` uint8 image."""
+        """Appends a `[height, width, 3]` uint8 frame."""
         pixels = np.asarray(picture)
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
             raise InputError(
@@ -50,7 +50,7 @@ class Film:
         self._encoder.add(pixels)
 
     def finish(self) -> bytes:
-        """The content of the file."""
+        """Finishes encoding, and returns the file's bytes."""
         return self._encoder.finish()
 
 
@@ -63,7 +63,7 @@ class _Gif:
     def add(self, pixels: np.ndarray) -> None:
         from PIL import Image
 
-        # One picture at a time gets its palette while the next is drawn.
+        # One frame is quantised in the background while the next is drawn.
         wait(self._frames[-1:])
         quantize = Image.fromarray(pixels).quantize
         self._frames.append(self._quantizer.submit(quantize, method=Image.Quantize.FASTOCTREE))
@@ -71,7 +71,7 @@ class _Gif:
     def finish(self) -> bytes:
         self._quantizer.shutdown()
         first, *rest = (frame.result() for frame in self._frames)
-        # The format counts in hundredths of a second. Rounding each duration would add up.
+        # GIF counts in hundredths of a second. Rounding each duration would accumulate error.
         starts = np.round(100 * self._seconds * np.arange(len(self._frames))).astype(int)
         durations = [*(10 * np.diff(starts)).tolist(), 1000]
         file = io.BytesIO()
@@ -100,7 +100,7 @@ class _Mp4:
         # The defaults take several times as long, for a smaller file.
         options = {"preset": "ultrafast", "crf": "27"}
         self._stream = self._container.add_stream("h264", self._rate, options)
-        # The encoder then works while the next picture is drawn.
+        # With frame threading, the encoder works while the next frame is drawn.
         self._stream.codec_context.thread_type = "FRAME"
         self._stream.codec_context.pix_fmt = "yuv420p"
         self._last: np.ndarray | None = None
@@ -108,7 +108,7 @@ class _Mp4:
     def add(self, pixels: np.ndarray) -> None:
         import av
 
-        # That format needs even sides.
+        # YUV 4:2:0 needs an even height and width.
         padding = [(0, side % 2) for side in pixels.shape[:2]]
         if np.any(padding):
             pixels = np.pad(pixels, [*padding, (0, 0)], "edge")

@@ -1,4 +1,4 @@
-"""An episode to look at: an MP4, a GIF, or Brax's HTML viewer."""
+"""Records an episode as an MP4, a GIF, or a page for Brax's HTML viewer."""
 
 import contextlib
 import dataclasses
@@ -36,12 +36,12 @@ _SIMULATOR_FRAME_SECONDS = 0.04
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    """One episode, which shows itself in a notebook.
+    """A recorded episode, which displays in a notebook.
 
     Attributes:
         content: The file's bytes.
         suffix: The file's suffix: ".mp4", ".gif" or ".html".
-        steps: How many steps it shows: the whole episode, up to 2,000.
+        steps: The number of steps shown: the whole episode, up to 2,000.
         episode_return: The return over those steps.
     """
 
@@ -153,13 +153,13 @@ def _record_simulator(
 def _play(
     agent: Agent[Any], state: AgentState, env: Environment, key: Key, explore: bool
 ) -> tuple[list[Moment], float]:
-    """The moments of one episode, and its return."""
+    """Plays one episode, and returns its unwrapped states with their parameters, and its return."""
     states, total = record_episode(agent, state, env, key, explore=explore, limit=_MAX_STEPS)
     return [unwrapped_state(env, each, env.params) for each in states], total
 
 
 def _shown(moments: list[Any], stride: int) -> list[Any]:
-    """The end is what tells a success from a failure, so it is always shown."""
+    """Every `stride`-th state, and always the last, which tells a success from a failure."""
     return [*moments[:-1:stride], moments[-1]]
 
 
@@ -171,6 +171,6 @@ def _record_on_host(
         agent, state, env, key, explore=explore, limit=_MAX_STEPS, stride=film.stride
     )
     with contextlib.closing(shots):
-        for pixels, steps, total in shots:  # noqa: B007 - The last of them count.
+        for pixels, steps, total in shots:  # noqa: B007 - Their last values are returned.
             film.add(pixels)
     return Recording(film.finish(), suffix, steps, total)

@@ -35,7 +35,7 @@ def make_episode(env: Environment, moments: Sequence[Moment]) -> Episode:
 
 
 def step_seconds(env: Environment, moment: Moment) -> float:
-    """The duration of a step in a moment's episode, which may have a time step of its own."""
+    """The duration of a step in seconds, at the episode's own physics time step."""
     physics = physics_of(env)
     assert physics is not None
     nominal = physics.model()[0].opt.timestep
@@ -43,7 +43,7 @@ def step_seconds(env: Environment, moment: Moment) -> float:
 
 
 def draw_episode(episode: Episode, renderer: Renderer) -> Iterator[np.ndarray]:
-    """A picture of each frame: by MuJoCo's renderer as far as that works, and then by NumPy."""
+    """Yields an image per frame: from MuJoCo's renderer, and from NumPy once that fails."""
     drawn = 0
     for picture in renderer.draw(episode):
         drawn += 1

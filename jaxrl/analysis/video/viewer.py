@@ -66,7 +66,7 @@ class _Link:
     Attributes:
         geoms: The items in the link's frame, as the viewer reads them.
         poses: The `[frame, 7]` positions and quaternions.
-        lengths: For a tendon's segment, its half length in each frame, and 0 where it is absent.
+        lengths: A tendon segment's half length in each frame, or 0 where it is absent.
     """
 
     geoms: list[dict[str, Any]]
@@ -99,7 +99,7 @@ def viewer_page(scene: Scene, frame_seconds: float) -> str:
 
 
 def _links(scene: Scene) -> dict[str, _Link]:
-    """The bodies and the tendons' segments by name, after the point that the camera follows."""
+    """The links by name: the camera's target, then the bodies and the tendons' segments."""
     model, data = scene.model, scene.data
     bodies = np.zeros((len(scene), model.nbody, 7))
     segments: dict[str, _Link] = {}
@@ -150,7 +150,7 @@ def _add_segments(scene: Scene, frame: int, segments: dict[str, _Link]) -> None:
 def _geoms(
     scene: Scene, item: Item, place: np.ndarray, rotation: np.ndarray
 ) -> list[dict[str, Any]]:
-    """An item as the viewer reads it, given its pose in its link."""
+    """An item's geoms in the viewer's format, given its pose in its link."""
     common = {"pos": place, "rot": _quaternion(rotation), "rgba": scene.colour(item)}
     radius, _, half_length = item.size
     if item.kind in ("sphere", "box"):
