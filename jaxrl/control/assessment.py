@@ -34,7 +34,7 @@ _PROBE = 0.1
 
 @dataclasses.dataclass(frozen=True)
 class Assessment:
-    """A controller's metrics. The dicts are by condition: "clean", "noise" and "attack".
+    """A controller's metrics. The dicts are keyed by condition: "clean", "noise" and "attack".
 
     Attributes:
         safe_rate: The fraction of episodes that stay safe for the whole horizon.
@@ -60,7 +60,7 @@ def assess(
 ) -> Assessment:
     """Runs a controller clean, under uniform sensor noise, and under a gradient-sign attack.
 
-    All in one compiled call. Only the controller's observation is perturbed.
+    All conditions run in one compiled call. Only the controller's observation is perturbed.
 
     Args:
         plant: A `Plant` or a built-in's name.

@@ -80,10 +80,10 @@ def lqr(
     """The discrete linear-quadratic regulator of the plant, linearised at the origin.
 
     Args:
-        plant: The origin must be an equilibrium under zero input.
+        plant: A plant whose origin is an equilibrium under zero input.
         state_cost: Q, or its diagonal. Default: by Bryson's rule, 1 / the square of each state's
             largest safe value, or of its largest initial value where it is unbounded.
-        input_cost: R, or its diagonal. Default: likewise, from the input bounds.
+        input_cost: R, or its diagonal. Default: by Bryson's rule, from the input bounds.
     """
     import scipy.linalg
 

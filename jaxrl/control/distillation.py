@@ -84,7 +84,7 @@ def fit(student: Student, spec: EnvSpec, lesson: Lesson, seed: int) -> Policy:
 
 
 def make_student(env: AnyEnv, robust: bool, settings: dict[str, Any]) -> Student:
-    """Checks the settings against the environment."""
+    """Builds the student, and checks its settings against the environment."""
     refuse_unknown("student setting", settings, SETTINGS)
     if read_value("robust", robust, bool):
         of_plant = {"perturbation": env.sensor_error} if isinstance(env, Plant) else {}

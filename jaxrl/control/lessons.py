@@ -27,7 +27,7 @@ from jaxrl.training.host.collect import safe_env_action
 Teacher = Callable[[PyTree], jax.Array]
 
 _HOST_COPIES = 8
-# As they are recorded, joined, and put on the device.
+# The data exists three times: as recorded, as joined, and on the device.
 _COPIES_IN_MEMORY = 3
 
 
@@ -40,7 +40,7 @@ def check_lesson_fits(env: AnyEnv, samples: int) -> None:
 
 
 def record_lesson(teacher: Teacher, env: AnyEnv, samples: int, key: Key) -> Lesson:
-    """At least `samples` rows, less those that are not finite."""
+    """Records at least `samples` observations and actions, and drops the non-finite rows."""
     play: Any = _on_host if isinstance(env, HostEnv) else _compiled
     lesson = merge_leading_axes(play(teacher, env, samples, key))
     is_finite = np.asarray(jax.jit(finite_rows)((lesson, jnp.zeros(len(lesson.action)))))
@@ -51,7 +51,7 @@ def record_lesson(teacher: Teacher, env: AnyEnv, samples: int, key: Key) -> Less
 
 
 def _compiled(teacher: Teacher, env: Environment, samples: int, key: Key) -> Lesson:
-    """Each copy runs for a whole time limit, so that no part of an episode is favoured."""
+    """Records in JAX. Each copy runs a whole time limit, so no part of an episode is favoured."""
     steps = min(time_limit(env), samples)
     envs = VectorEnv(env, math.ceil(samples / steps))
 

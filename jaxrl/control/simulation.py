@@ -19,12 +19,12 @@ from jaxrl.envs.tasks.plants.built_in import make_plant
 from jaxrl.envs.tasks.plants.plant import Plant
 from jaxrl.training.footprint import check_bytes_fit
 
-# What a controller sees of a state.
+# Maps a state and a key to the controller's observation.
 Sensor = Callable[[jax.Array, Key], jax.Array]
 
 
 class Episode(NamedTuple):
-    """One episode: `[step + 1, state]` states, `[step, input]` inputs, and its least margin."""
+    """One episode: `[step + 1, state]` states, `[step, input]` inputs, the least safety margin."""
 
     states: jax.Array
     inputs: jax.Array
@@ -37,8 +37,8 @@ class Trajectories:
 
     Attributes:
         states: `[episode, step + 1, state]`.
-        inputs: `[episode, step, input]`, clipped.
-        is_safe: `[episode]`, for the whole horizon.
+        inputs: `[episode, step, input]`, clipped to the input bounds.
+        is_safe: `[episode]`, whether the state stays safe for the whole horizon.
     """
 
     states: np.ndarray
@@ -72,7 +72,7 @@ def play_episode(
 
 
 def check_paths_fit(plant: Plant, episodes: int, remedy: str) -> None:
-    """Refuses more episodes than there is memory for their float32 states and inputs."""
+    """Raises if the episodes' float32 states and inputs would not fit in memory."""
     needed = 4 * episodes * plant.horizon * (plant.starts.size + plant.inputs.size)
     check_bytes_fit(f"{episodes:,} episodes of {plant.horizon:,} steps", needed, remedy)
 
@@ -107,6 +107,6 @@ def simulate(
 
 
 def as_trajectories(paths: Episode) -> Trajectories:
-    """Converts stacked paths to `Trajectories`."""
+    """Converts a batched `Episode` to `Trajectories`."""
     states, inputs, margin = map(np.array, paths)
     return Trajectories(states, inputs, margin >= 0)

@@ -97,7 +97,7 @@ class Student(Agent[StudentState]):
     def loss(
         self, state: StudentState, params: PyTree, obs: PyTree, action: jax.Array
     ) -> jax.Array:
-        """The mean over a batch."""
+        """The imitation loss, averaged over a batch."""
         answer = self._answer(state, params, obs)
         if isinstance(answer, Categorical):
             return -answer.log_prob(action).mean()
@@ -119,7 +119,7 @@ class Student(Agent[StudentState]):
         )
 
     def amplitudes(self, spec: EnvSpec) -> list[np.ndarray | None]:
-        """`perturbation` for each array of an observation, or `None` for one that is left alone."""
+        """The FGSM step sizes for each array of an observation, or None where it is unperturbed."""
         parts = array_spaces(spec.observation_space)
         seen = {path for path, _ in inputs_of(spec, privileged=False)}
         sizes = [x.size * (path in seen and x.dtype.kind == "f") for path, x in parts.items()]

@@ -22,7 +22,7 @@ def paper_experts(plant_name: str | None) -> list[Controller]:
 
 
 def train_experts(stage: Stage, count: int, band: Sequence[float], key: Key) -> list[Policy]:
-    """Each is the first candidate of its own run whose safe rate lies in the range."""
+    """Trains `count` experts, each until its safe rate lies in `band`, or takes the nearest."""
     train = stage.trainer(stage.plant, lambda policy: as_controller(stage.plant, policy))
 
     def miss(candidate: Candidate) -> float:

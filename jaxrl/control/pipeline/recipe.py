@@ -32,13 +32,13 @@ class Recipe:
     """The pipeline's resolved settings, all checked before anything trains.
 
     Attributes:
-        settings: As resolved, by their flat names.
+        settings: The resolved settings, by their flat names.
         expert: The stage that trains the experts.
         expert_safe_rate: The range of safe rates that a trained expert should have.
         switching: The stage that trains the switching policy.
         mixing: The stage that trains the mixing policy.
         max_weight: Bound on the absolute value of the mixing weights.
-        students: The distillation.
+        students: The stage that distils the two students.
     """
 
     settings: dict[str, Any]
@@ -51,7 +51,7 @@ class Recipe:
 
 
 def split_parts(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Flat settings by part, and then by their own name."""
+    """Groups flat `PART.NAME` settings as `{part: {name: value}}`."""
     given: dict[str, dict[str, Any]] = {part: {} for part in _PARTS}
     for name, value in settings.items():
         part, _, own = name.partition(".")
@@ -62,7 +62,7 @@ def split_parts(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def read_recipe(plant: Plant, tuned_for: str | None, settings: dict[str, Any]) -> Recipe:
-    """Applies the defaults, those of a built-in plant, and then `settings`."""
+    """Merges the defaults, a built-in plant's tuned settings, and `settings`, in that order."""
     given = split_parts(settings)
     text = resources.files(__package__).joinpath("recipes.toml").read_text(encoding="utf-8")
     recipes = tomllib.loads(text)

@@ -25,16 +25,16 @@ _LISTED_STARTS = 10
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class PipelineResult:
-    """The pipeline's result, which prints as a table. Dicts are by row, as in "robust student".
+    """The pipeline's result, which prints as a table. Dict keys are rows, like "robust student".
 
     Attributes:
         plant: The plant.
         seed: Seed of the training runs.
-        settings: As resolved, by their flat names.
-        controllers: The students and trained experts are policies, and the others functions.
+        settings: The resolved settings, by their flat names.
+        controllers: A policy for each student and trained expert, and a function for other rows.
         assessments: Each controller's metrics and episodes.
-        unsafe_starts: What `falsify` found for each student, as `[found, state]`.
-        no_baseline: Why there is no LQR, if there is none.
+        unsafe_starts: Each student's `[found, state]` unsafe initial states, from `falsify`.
+        no_baseline: The reason why there is no LQR baseline, or None.
     """
 
     plant: Plant
@@ -88,7 +88,7 @@ class PipelineResult:
         """Writes the table, the portraits and the networks into a new or empty folder."""
         folder = check_empty_folder(folder)
         for name in (name for name in self.controllers if name.startswith("expert")):
-            # Only those that are dense networks have such a file.
+            # Only experts that are dense networks can be exported in this format.
             with contextlib.suppress(InputError):
                 self._export(name, folder, "polar")
         formats = ["polar", "reachnn", *["onnx"] * bool(importlib.util.find_spec("onnx"))]

@@ -22,7 +22,7 @@ from jaxrl.training.loop import Loop
 
 # Far from the seeds that users give `assess`, so that validation and test states differ.
 VALIDATION_SEED = 2**31 - 1
-# One more safe episode in a thousand is not worth an early policy, which may use twice the energy.
+# Tolerance in safe rate: under 1 in 1,000 is not worth an early policy with up to twice the energy.
 _AS_SAFE = 0.0009
 
 
@@ -39,12 +39,12 @@ class Stage:
     """An agent that trains on a plant, or on a combination of experts for it.
 
     Attributes:
-        agent: With its schedule set.
-        plant: As it is trained on, with this stage's reward and horizon.
-        judged_plant: With the whole horizon.
-        steps: Over all environments.
-        num_envs: Copies of the environment.
-        candidates: How often the policy is validated.
+        agent: The agent, with its schedule set.
+        plant: The plant for training, with this stage's reward and horizon.
+        judged_plant: The plant for validation, with the full horizon.
+        steps: Training steps, summed over all environments.
+        num_envs: Number of parallel environments.
+        candidates: Number of validations during training.
         validation_episodes: Number of episodes per validation.
     """
 
@@ -86,7 +86,7 @@ class Stage:
 
 
 def safest(candidates: Iterator[Candidate], what: str) -> Policy:
-    """Among those that are about as safe as the safest, that with the least energy."""
+    """The policy with the least energy among the candidates about as safe as the safest."""
     judged = list(candidates)
     highest = max(each.safe_rate for each in judged)
     if not highest:

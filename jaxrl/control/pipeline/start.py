@@ -46,15 +46,15 @@ def run_pipeline(
             are trained, and stopped while they are imperfect.
         out: A new or empty folder for the table, the portraits and the exported networks.
         seed: Seed of the training runs. The table's initial states are the same for all seeds.
-        progress: Whether to name each stage on standard error.
-        **settings: As `PART.NAME`, with the parts `expert`, `switching`, `mixing`, `student`
-            and `robust`, such as `**{"mixing.algorithm": "ddpg"}`.
+        progress: Whether to print each stage's name to standard error.
+        **settings: Overrides named `PART.NAME`, where the part is `expert`, `switching`, `mixing`,
+            `student` or `robust`, such as `**{"mixing.algorithm": "ddpg"}`.
     """
     built, seed = make_plant(plant), read_value("seed", seed, int, SEED)
     tuned_for, began = built.name if isinstance(plant, str) else None, time.monotonic()
     recipe = read_recipe(built, tuned_for, settings)
     if experts is not None:
-        Switching(built, experts)  # It checks them.
+        Switching(built, experts)  # The constructor validates the experts.
     if out is not None:
         check_empty_folder(out)
     expert_key, switching_key, mixing_key = jax.random.split(jax.random.key(seed), 3)

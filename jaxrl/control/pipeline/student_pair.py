@@ -17,14 +17,14 @@ from jaxrl.runs.policy import Policy
 
 @dataclasses.dataclass(frozen=True)
 class Students:
-    """Trains both students. Too large a perturbation makes one unsafe, so several are tried.
+    """Trains both students. Too large a perturbation makes a student unsafe, so several are tried.
 
     Attributes:
-        direct: The agent.
-        robust: The agent of the first try.
-        recorded_plant: With the horizon of the teacher's episodes.
-        judged_plant: With the whole horizon.
-        tries: Each halves the weight decay and the perturbation of the one before.
+        direct: The direct student's agent.
+        robust: The robust student's agent for the first try.
+        recorded_plant: The plant with the horizon of the teacher's episodes.
+        judged_plant: The plant for validation, with the full horizon.
+        tries: Maximum number of tries. Each halves the robust weight decay and perturbation.
         validation_episodes: Number of episodes on which each try is validated.
     """
 
@@ -36,7 +36,7 @@ class Students:
     validation_episodes: int
 
     def train(self, teacher: Controller, seed: int) -> tuple[Policy, Policy]:
-        """The direct one, and the first try that is as safe in all conditions, or the nearest."""
+        """The direct student, and the first robust try as safe in all conditions, or the best."""
         lesson = functools.cache(lambda count: watch(teacher, self.recorded_plant, count, seed))
 
         def taught(student: Student) -> Policy:
