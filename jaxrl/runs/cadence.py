@@ -6,13 +6,13 @@ from jaxrl.runs.config.settings import RunSettings
 from jaxrl.training import plan
 from jaxrl.training.loop import Loop
 
-# A run that may end early often has far more `steps` than it will take. Its default cadences are
-# those of a run this long, which doubles each time that it gets there.
+# A run that may stop early often has far more `steps` than it will take. Its default intervals are
+# chosen for a run of this length, which doubles each time the run reaches it.
 _FIRST_HORIZON = 100_000
 
 
 class Cadence:
-    """Each method takes the step of the last row or checkpoint. The run's end is always due."""
+    """A run's schedule, given the step of the last row or checkpoint. Its end is always due."""
 
     def __init__(self, loop: Loop, settings: RunSettings) -> None:
         self._loop = loop
@@ -35,28 +35,28 @@ class Cadence:
     def evaluates_at_start(self) -> bool:
         """Whether there is an evaluation at step 0.
 
-        A Python environment needs further copies for it, and so has one only if it has others
-        before the end.
+        A Python environment needs extra copies to evaluate, so it is evaluated at step 0 only if
+        another evaluation comes before the end.
         """
         if isinstance(self._loop.env, HostEnv):
             return self.next_evaluation(logged=0) < self._settings.steps
         return self.eval_every(logged=0) > 0
 
     def next_row(self, logged: int) -> int:
-        """The step of the next row. Every evaluation has one."""
+        """The step of the next logged row. Every evaluation logs a row."""
         usual = plan.default_log_every(self._loop, self._horizon(logged))
         regular = self._next_mark(logged, self._settings.log_every or usual)
         return min(regular, self.next_evaluation(logged))
 
     def next_checkpoint(self, saved: int) -> int:
-        """The step of the next checkpoint that does not go by the clock."""
+        """The step of the next checkpoint by `checkpoint_every`, or else the run's last step."""
         return self._next_mark(saved, self._settings.checkpoint_every or 0)
 
     def _next_mark(self, after: int, every: int) -> int:
         return plan.next_mark(self._loop, after, every, self._settings.steps)
 
     def _horizon(self, logged: int) -> int:
-        """The length of run that the default cadences are chosen for."""
+        """The run length that the default intervals are chosen for."""
         settings = self._settings
         if settings.stop_at_return is None and settings.max_seconds is None:
             return settings.steps

@@ -1,4 +1,4 @@
-"""Finds where a seed's parameters stopped being finite, and puts its agent back."""
+"""Finds where a seed's parameters became non-finite, and rolls its agent back."""
 
 import re
 import warnings
@@ -14,14 +14,14 @@ from jaxrl.training.loop import Loop
 from jaxrl.training.metrics import UpdateMean
 from jaxrl.training.trainer import ChunkResult
 
-# What is worth naming of a path such as "critic.params.0.Dense_1.bias".
+# The prefix to report of a path such as "critic.params.0.Dense_1.bias".
 _MAIN_PART = re.compile(r"\w+\.(params|optimizer_state)|normalizer\.\w+")
 
 
 def first_sign(
     loop: Loop, result: ChunkResult, good: AgentState, now: AgentState, index: int
 ) -> tuple[int, str]:
-    """How many steps ago a metric of the member's updates broke, or else 0; and what broke."""
+    """Steps since the member's first non-finite update metric, or 0, and what became non-finite."""
     before = named_floats(good)
     after = named_floats(now)
     broken = [
@@ -44,7 +44,7 @@ def first_sign(
 
 
 def warn(name: str, entry: dict[str, Any]) -> None:
-    """Tells of an entry of `Progress.divergences`."""
+    """Warns about an entry of `Progress.divergences`."""
     warnings.warn(
         f"{name} diverged at step {entry['steps']:,}: non-finite {entry['quantity']}. It stops "
         f"with its networks of step {entry['kept_steps']:,}; try a lower learning_rate, "
@@ -54,10 +54,10 @@ def warn(name: str, entry: dict[str, Any]) -> None:
 
 
 def revert(stopped: np.ndarray, good: AgentState, now: AgentState) -> AgentState:
-    """The agents `now`, except that the `[seed]` mask picks `good` ones."""
+    """The agent states `now`, with the seeds in the `stopped` mask rolled back to `good`."""
 
     def revert_part(old: Any, new: Any) -> Any:
-        # All seeds read the first one's clocks, so those must go on.
+        # All seeds read the first seed's counters, so counters are not rolled back.
         return new if isinstance(new, Lockstep) else replace_rows(stopped, old, new)
 
     reverted: AgentState = jax.tree.map(

@@ -1,4 +1,4 @@
-"""Trains runs side by side: one `for` over a `Runner`, with their logs around it."""
+"""Trains a batch of runs: the loop over a `Runner`, and the logging around it."""
 
 import contextlib
 import dataclasses
@@ -57,7 +57,7 @@ def train_runs(
     """Trains to the end. The runner's folder must be locked.
 
     Raises:
-        Stop: If a callback has stopped the runs of a sweep, which are saved and not ended.
+        Stop: If a callback stopped a sweep. Its runs are saved, but unfinished.
     """
     first_step = runner.progress.steps
     is_shown = progress and distributed.is_leader()
@@ -69,7 +69,7 @@ def train_runs(
         stack.enter_context(display)
         try:
             with runner.signals.at_once():
-                # Before the compilation, since it may fail or ask for a login.
+                # Connect before compiling, since W&B may fail or ask for a login.
                 with distributed.failing_together():
                     for output in outputs:
                         output.open_remote(stack)
@@ -97,13 +97,13 @@ def train_runs(
 
 
 def finish_runs(runner: Runner, outputs: Sequence[RunOutput]) -> list[Run]:
-    """Writes what remains of runs that have ended."""
+    """Writes the final files of runs that have ended, and returns the runs."""
     agents = runner.agents()
     with distributed.failing_together():
         if outputs[0].name is None:
             outputs[0].draw_goals(agents, runner.progress.steps)
             return [outputs[0].finish(agents, runner.best, runner.progress)]
-        # The runs of a sweep get their part of its last checkpoint.
+        # Each run of a sweep gets its slice of the sweep's last checkpoint.
         arrays: dict[str, np.ndarray] = {}
         if runner.folder and distributed.is_leader():
             arrays = checkpoint.read_newest(runner.folder, lambda x: x.read(x.shapes))
@@ -122,7 +122,7 @@ def finish_runs(runner: Runner, outputs: Sequence[RunOutput]) -> list[Run]:
 def _log(
     runner: Runner, outputs: Sequence[RunOutput], display: ProgressDisplay, rows: dict[int, Row]
 ) -> bool:
-    """Hands each run its rows, and says whether a callback has asked to stop."""
+    """Logs each run's rows, and returns whether a callback asked to stop."""
     by_run = []
     for output, place in _places(outputs):
         seeds = enumerate(output.config.run.seeds, place.start)
@@ -137,14 +137,14 @@ def _log(
             output.log(of_run)
         if agents is not None:
             outputs[0].draw_goals(agents, progress.steps)
-        # After all logs have the rows, since a callback may raise.
+        # Callbacks come after all logging, since one may raise.
         for output, of_run in by_run:
             output.call_back(of_run)
     return any(distributed.gather(any(output.wants_stop for output in outputs)))
 
 
 def _places(outputs: Sequence[RunOutput]) -> Iterator[tuple[RunOutput, slice]]:
-    """Each run with its part of the axis `[seed]`."""
+    """Each run with its slice of the `[seed]` axis."""
     ends = itertools.accumulate(output.config.run.num_seeds for output in outputs)
     places = itertools.starmap(slice, itertools.pairwise([0, *ends]))
     return zip(outputs, places, strict=True)
@@ -158,7 +158,7 @@ def _stop_message(runner: Runner) -> str:
 def _headline(runner: Runner, title: str | None) -> str:
     config = runner.config
     layout = runner.trainer.layout
-    # The trials of a sweep differ in the other settings.
+    # A sweep's title omits the environment's settings, which may differ between trials.
     details = {} if title else dict(config.env_settings)
     if backend := backend_of(runner.loop.env):
         details["backend"] = backend

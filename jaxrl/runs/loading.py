@@ -22,16 +22,16 @@ from jaxrl.runs.storage.folder import RunFolder
 
 @interruptible
 def load(path: str | Path, *, agent: Agent[Any] | None = None, env: EnvLike = None) -> Run:
-    """Opens a run at its newest whole checkpoint, whether it is finished, stopped or under way.
+    """Opens a run at its newest complete checkpoint, whether finished, stopped or still running.
 
-    The folder holds data only. Code that it names as `py:module:Name` is imported once the run is
-    played; other code of your own must be handed in again.
+    The folder holds data only. Code that it names as `py:module:Name` is imported when the agent is
+    first needed; other code of your own must be passed again.
 
     Args:
-        path: The folder.
+        path: The run's folder.
         agent: For a run with your own modules, optimiser or agent class: an agent that has them.
             All other settings come from the folder.
-        env: For `evaluate` on a run with your own environment. A policy needs none.
+        env: Your own environment, if the run used one. `evaluate` needs it; a policy does not.
     """
     folder = RunFolder(path)
     folder.read_manifest()
@@ -41,7 +41,7 @@ def load(path: str | Path, *, agent: Agent[Any] | None = None, env: EnvLike = No
 
 
 class _Unplayed(Run):
-    """The run of a `py:` algorithm, which imports it when the agent is first needed."""
+    """A run of a `py:` algorithm, whose code is imported when the agent is first needed."""
 
     def __init__(self, folder: RunFolder, checkpoint: Checkpoint, env: EnvLike) -> None:
         self._given_env = env

@@ -1,4 +1,4 @@
-"""What is logged and written of one run, which may have trained beside others."""
+"""The logs and files of one run, which may train in a batch with others."""
 
 import contextlib
 import dataclasses
@@ -36,12 +36,12 @@ class RunOutput:
     """Every process keeps the rows; only the leader logs and writes.
 
     Attributes:
-        config: The run's.
-        env: Its environment.
-        folder: Its folder, if it has one.
-        callback: Gets each row.
-        name: Tells it from the runs beside it, if it is part of a sweep.
-        rows: Those logged so far.
+        config: The run's config.
+        env: The run's environment.
+        folder: The run's folder, or `None` if it is not saved.
+        callback: Called with each row.
+        name: The run's name within a sweep, or `None` outside one.
+        rows: The rows logged so far.
         wants_stop: Whether the callback has returned `False`.
     """
 
@@ -64,30 +64,30 @@ class RunOutput:
         self._mapped_steps: int | None = None
 
     def open_remote(self, stack: contextlib.ExitStack) -> None:
-        """Connects to Weights & Biases, if that is wanted, until `stack` ends."""
+        """Connects to Weights & Biases, if `wandb_project` is set, until `stack` closes."""
         if self.config.run.wandb_project and distributed.is_leader():
             log = wandb.WandbLog(self.config, self.folder, self.rows)
             self._remote.append(stack.enter_context(log))
 
     def open_files(self) -> None:
-        """Starts the files afresh from the rows so far."""
+        """Rewrites the log files from the rows so far."""
         if self.folder and distributed.is_leader():
             self._files.append(_open_files(self.folder, self.rows))
 
     def log(self, rows: list[Row]) -> None:
-        """Takes the rows of one point."""
+        """Logs the rows of one step."""
         for logger in (*self._files, self.rows.extend, *self._remote):
             logger(rows)
 
     def call_back(self, rows: list[Row]) -> None:
-        """Hands the rows of one point to the callback."""
+        """Passes each row of one step to the callback."""
         if self.callback and distributed.is_leader():
             for row in rows:
                 answer = self.callback(dict(row))
                 self.wants_stop |= answer is False or answer is np.False_
 
     def curve_so_far(self) -> "Figure | None":
-        """Outside a sweep, whose wave has runs of many kinds."""
+        """The learning curve so far; `None` without rows, or in a sweep, whose runs differ."""
         if self.name is not None or not self.rows:
             return None
         metrics = as_metrics(self.rows, self.config.run.seeds)
@@ -95,7 +95,7 @@ class RunOutput:
         return draw([history], None, metric=None, x="steps")
 
     def draw_goals(self, agents: AgentState, steps: int) -> None:
-        """Outside a sweep, writes the picture of a run whose goals in a plane are chosen for it."""
+        """Writes the goal map of a run whose agent chooses 2D goals, except in a sweep."""
         is_wanted = self.config.agent.chooses_goals and self.name is None
         if not (is_wanted and self.folder and distributed.is_leader() and can_be_mapped(self.env)):
             return
@@ -114,7 +114,7 @@ class RunOutput:
         return GoalMap(config.agent, config.eval_env(self.env), config.run.seeds, config.title)
 
     def finish(self, agents: AgentState, best: AgentState, progress: Progress) -> Run:
-        """Writes the summary, and outside a sweep the picture."""
+        """Writes the summary, and outside a sweep the learning curve, and returns the run."""
         if progress.stopped_by == CALLBACK:
             self._add_last_scores(progress)
         run = Run(self.config, self.env, agents, best, progress, self.rows, self.folder)
@@ -132,7 +132,7 @@ class RunOutput:
             run.plot().savefig(file, format="png")
 
     def _add_last_scores(self, progress: Progress) -> None:
-        """A callback ends a run after its last rows were logged, perhaps without an evaluation."""
+        """Adds the final scores to the last rows, which a callback may have left unscored."""
         last = [row for row in self.rows if row["steps"] == progress.steps]
         for row in last:
             index = self.config.run.seeds.index(row["seed"])

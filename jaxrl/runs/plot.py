@@ -28,7 +28,7 @@ def plot(
     """Draws runs on one figure: the interquartile mean over seeds, with a 95% bootstrap interval.
 
     Args:
-        runs: Runs or their folders, finished or not. Those that differ only in their seeds make
+        runs: Runs or their folders, finished or not. Runs that differ only in their seeds make
             one curve.
         path: Where to save the figure, if anywhere.
         metric: A name from `metrics.jsonl`. Default: the returns.
@@ -39,7 +39,7 @@ def plot(
 
 
 def read_history(run: Run | str | Path) -> History:
-    """A folder needs neither a checkpoint nor the user's modules."""
+    """A run's config and metrics. Reading a folder needs no checkpoint and no user code."""
     if isinstance(run, Run):
         return History(run.path, run.config, run.metrics, run.summary["diverged_seeds"])
     folder = RunFolder(run)

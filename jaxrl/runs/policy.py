@@ -1,4 +1,4 @@
-"""A trained agent as a plain function, with the statistics of wrappers that it trained under."""
+"""A trained agent as a plain function, with the statistics of its normalising wrappers."""
 
 import math
 import warnings
@@ -27,10 +27,10 @@ from jaxrl.ops.trees import select
 
 
 class Policy:
-    """Maps observations, as the environment gives them, to actions, as it takes them.
+    """Maps the environment's observations to actions in the environment's action space.
 
-    It works under `jit`, `vmap`, `scan` and `grad`, unless the agent remembers the episode. Then it
-    keeps that memory from call to call, until `reset` or a batch of another size.
+    It works under `jit`, `vmap`, `scan` and `grad`, unless the agent has a carry, as a recurrent
+    one does. Then it keeps the carry between calls, until `reset` or a batch of another size.
     """
 
     def __init__(self, agent: Agent[Any], state: AgentState) -> None:
@@ -38,7 +38,7 @@ class Policy:
         self.state = state
         self._carry: PyTree = None
         self._rows: int | None = None
-        # By `explore`: whether `act` changes its carry, which shows when it is traced.
+        # By `explore`: whether `act` changes the carry. Tracing fills it in.
         self._remembers: dict[bool, bool] = {}
 
         def act(state: AgentState, obs: PyTree, carry: PyTree, key: Key | None) -> tuple[Any, Any]:
@@ -57,13 +57,13 @@ class Policy:
     def __call__(self, obs: Any, key: Key | None = None, *, action_mask: Any = None) -> Any:
         """Takes one observation or a batch, and returns one action or a batch.
 
-        They are NumPy arrays, except under a JAX transform. With several agents, the arguments and
-        the result are dicts of those who are left.
+        Actions are NumPy arrays, except under a JAX transform. With several agents, the arguments
+        and the result are dicts keyed by the agents that are still in the episode.
 
         Args:
-            obs: A `privileged_state` may be left out of it.
-            key: Samples the action as in training. Without one, it is deterministic.
-            action_mask: For an environment that gives its mask beside the observation.
+            obs: The observation, which may omit its `privileged_state`.
+            key: A PRNG key to sample the action as in training. Without one, it is deterministic.
+            action_mask: The legal actions, if the environment gives them outside the observation.
         """
         spec = self.state.spec
         if isinstance(spec, MultiAgentSpec):
@@ -72,10 +72,10 @@ class Policy:
         return _as_given(spec, self._step(batch, leading, key), leading)
 
     def reset(self, done: Any = None) -> None:
-        """Forgets the episode so far. It matters only for agents that remember it.
+        """Resets the carry, such as a recurrent state. It does nothing for stateless agents.
 
         Args:
-            done: For a batch of environments: `[env]` flags of those to forget. Default: all.
+            done: `[env]` flags of the environments to reset in a batch. Default: all.
         """
         if done is None or self._rows is None:
             self._rows = None
@@ -125,7 +125,7 @@ def _is_traced(tree: PyTree) -> bool:
 
 
 def _as_given(spec: EnvSpec, action: jax.Array, leading: tuple[int, ...]) -> Any:
-    """A batch, or a single action where there was a single observation."""
+    """The batch of actions, or a single action for a single observation."""
     array: Any = action if _is_traced(action) else np.array(action)
     if leading:
         return array
@@ -149,7 +149,7 @@ def _read_mask(spec: EnvSpec, mask: Any) -> Any:
 
 
 def _as_batch(spec: EnvSpec, obs: Any) -> tuple[PyTree, tuple[int, ...]]:
-    """`[batch, ...]` arrays, and the leading axes that they came with."""
+    """The observation as `[batch, ...]` arrays, and its original leading axes."""
     space, leading = spec.observation_space, []
     if isinstance(space, Dict) and spec.has_part(PRIVILEGED):
         space = Dict(without_privileged(space.spaces))
@@ -185,7 +185,7 @@ def standardizing(
     statistics: Statistics,
     how: dict[str, float | None] | None,
 ) -> tuple[Agent[Any], AgentState]:
-    """An agent and its state that take the observations from inside `NormalizeObservation`."""
+    """The agent and state with `NormalizeObservation`'s statistics built in, if it has any."""
     if OBSERVATIONS not in statistics:
         return agent, state
     if how is None:

@@ -1,4 +1,4 @@
-"""How far a run has come. A checkpoint holds this beside the arrays."""
+"""A run's progress, which a checkpoint stores beside the arrays."""
 
 import dataclasses
 import math
@@ -19,31 +19,31 @@ CALLBACK = "callback"
 
 @dataclasses.dataclass
 class Progress:
-    """Lists have an entry per seed. Times add up over all resumes, less the work that was lost.
+    """A run's counters and scores. Times add up over resumes, without the work that was lost.
 
     Attributes:
-        steps: Taken so far.
-        logged_steps: Those of the last logged row.
-        evaluated_steps: Those of the last evaluation.
-        scores: Its `eval_return`, and so on.
-        best_eval_return: The highest of any evaluation after step 0.
-        best_steps: When that was.
-        divergences: For each seed that has stopped: the `seed`, its `steps` and the `quantity`.
-        dropped_transitions: Up to the last logged row, over all seeds.
-        compile_seconds: Tracing and compiling.
-        train_seconds: Inside the compiled chunks.
-        seconds: On the clock, without compilation.
-        machine: The `device`, its numbers, and the package `versions` that trained last.
-        backend: That of Brax's physics, if the environment has it.
+        steps: Environment steps per seed so far.
+        logged_steps: The step of the last logged row.
+        evaluated_steps: The step of the last evaluation.
+        scores: The last evaluation's metrics, such as `eval_return`, per seed.
+        best_eval_return: Each seed's highest evaluation return after step 0.
+        best_steps: The step of each seed's best evaluation.
+        divergences: For each diverged seed: the `seed`, its `steps` and the non-finite `quantity`.
+        dropped_transitions: Transitions dropped up to the last logged row, over all seeds.
+        compile_seconds: Time spent tracing and compiling.
+        train_seconds: Time spent in the compiled chunks.
+        seconds: Wall-clock time, without compilation.
+        machine: The `device`, the device and process counts, and the package `versions` last used.
+        backend: The Brax physics backend, if the environment has one.
         physics: Whether a kernel or XLA ran Brax's or Playground's physics last, and why.
         dense_layers: Whether the kernel or XLA ran the default networks' dense layers last.
-        ranges: Those within which the environment draws its parameters.
+        ranges: The domain randomisation ranges of the environment's parameters.
         eval_model: Whether a randomised run is evaluated `nominal` or `randomized`.
-        reports_success: Whether the environment has ever done so.
-        env_statistics: Those of a Python environment's normalising wrappers, if it has any.
-        best_env_statistics: The same at the best evaluations.
-        standardization: How a policy applies them, if it can.
-        stopped_by: What has ended the run before its steps, if anything has.
+        reports_success: Whether the environment has ever reported success.
+        env_statistics: Each seed's statistics of a Python environment's normalising wrappers.
+        best_env_statistics: The wrappers' statistics at each seed's best evaluation.
+        standardization: The `epsilon` and `clip` for a policy to apply the statistics, if it can.
+        stopped_by: What stopped the run early, if anything.
     """
 
     scores: dict[str, list[float]]
@@ -71,7 +71,7 @@ class Progress:
 
     @classmethod
     def at_start(cls, num_seeds: int) -> Self:
-        """Before the first step."""
+        """The progress before the first step."""
         unknown = [math.nan] * num_seeds
         return cls({"eval_return": list(unknown)}, unknown, [0] * num_seeds)
 
@@ -94,18 +94,18 @@ class Progress:
 
     @property
     def diverged_seeds(self) -> list[int]:
-        """The seeds that have stopped."""
+        """The seeds that have diverged."""
         return sorted(divergence["seed"] for divergence in self.divergences)
 
     @property
     def steps_per_second(self) -> float:
-        """Of all seeds together, without compilation, evaluation or saving."""
+        """Training throughput over all seeds, without compilation, evaluation or saving."""
         return len(self.best_steps) * self.steps / self.train_seconds if self.steps else math.nan
 
     def add_scores(self, scores: dict[str, list[float]], seeds: range, steps: int) -> np.ndarray:
-        """Takes in the evaluation of some step, and returns a `[seed]` mask of where it is best.
+        """Records an evaluation, and returns a `[seed]` mask of the seeds with a new best.
 
-        That of step 0 never is, so that a run's best policy is one that it has trained.
+        Step 0 never counts, so that a run's best policy is a trained one.
         """
         self.scores = scores
         self.evaluated_steps = steps
@@ -126,33 +126,33 @@ class Progress:
         return is_best
 
     def add_divergence(self, seed: int, steps_ago: int, quantity: str) -> dict[str, Any]:
-        """Notes that a seed goes back to the last logged row, and returns the new entry."""
+        """Records that a seed is rolled back to the last logged row, and returns the entry."""
         when = {"steps": self.steps - steps_ago, "quantity": quantity}
         self.divergences.append({"seed": seed} | when | {"kept_steps": self.logged_steps})
         return self.divergences[-1]
 
     def has_reached_return(self, settings: RunSettings) -> bool:
-        """Says whether every seed that has not diverged has reached `stop_at_return`."""
+        """Whether every seed that has not diverged has reached `stop_at_return`."""
         if settings.stop_at_return is None:
             return False
         pairs = zip(settings.seeds, self.best_eval_return, strict=True)
         return all(x >= settings.stop_at_return or seed in self.diverged_seeds for seed, x in pairs)
 
     def is_out_of_time(self, settings: RunSettings) -> bool:
-        """Says whether the run has used up `max_seconds`."""
+        """Whether the run has used up `max_seconds`."""
         return settings.max_seconds is not None and self.seconds >= settings.max_seconds
 
     def is_over(self, settings: RunSettings) -> bool:
-        """Says whether the run has reached its steps, was stopped early, or has lost all seeds."""
+        """Whether the run has reached its steps, was stopped early, or diverged in all seeds."""
         has_no_seed = len(self.divergences) == settings.num_seeds
         return self.logged_steps >= settings.steps or self.stopped_by is not None or has_no_seed
 
     def is_finished(self, config: Config) -> bool:
-        """Says whether it is over, and has been scored."""
+        """Whether the run is over and has had its final evaluation."""
         return self.is_over(config.run) and self.evaluated_steps == self.steps
 
     def part(self, place: slice, seeds: range, as_seeds: range) -> Self:
-        """That of the `seeds` at `place` alone, which it calls `as_seeds`. The times stay."""
+        """The progress of `seeds[place]` alone, renumbered `as_seeds`. Times are unchanged."""
         renamed = dict(zip(seeds[place], as_seeds, strict=True))
         return dataclasses.replace(
             self,
@@ -197,7 +197,7 @@ class Progress:
 
 
 def this_machine(devices: int) -> dict[str, Any]:
-    """The hardware and the package versions of a run on so many devices."""
+    """The hardware and the package versions of a run on `devices` devices."""
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
     counts = {"devices": devices, "processes": jax.process_count()}
     return {"device": jax.devices()[0].device_kind, **counts, "versions": versions}

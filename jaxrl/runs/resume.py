@@ -34,7 +34,7 @@ _FIXED = (
     "seed", "num_seeds", "num_envs", "update_every", "init_from", "replay_from", "eval_agents",
     "eval_randomized", "stacked_frames",
 )  # fmt: skip
-# They say how the environment is computed, and not what it is.
+# Settings that change how the environment is computed, but not the task.
 CHANGE_NO_TASK = (f"{ENV_PREFIX}workers", f"{ENV_PREFIX}kernel", f"{ENV_PREFIX}naconmax")
 _START_ANEW = "start a new run with --init-from"
 
@@ -49,12 +49,12 @@ def resume(
     callback: Callback | None = None,
     **settings: Any,
 ) -> Run:
-    """Continues a run from its newest whole checkpoint, or from step 0 if it has none yet.
+    """Continues a run from its newest complete checkpoint, or from step 0 if it has none yet.
 
     Args:
         path: The run's folder.
         agent: As for `load`.
-        env: For a run with your own environment: that environment.
+        env: Your own environment, if the run used one.
         progress: As for `train`.
         callback: As for `train`. It gets the rows that follow the checkpoint.
         **settings: Changes from here on. `steps`, the new total, extends the run, and `devices`
@@ -76,7 +76,7 @@ def resume_with(
 ) -> Run:
     """`resume`, for settings whose names may collide with its arguments."""
     folder.read_manifest()
-    # A run that has ended is only reported, which needs no right to write.
+    # A finished run is only reported, which needs no write permission.
     is_writable = os.access(folder.path, os.W_OK)
     is_read_only = not (is_writable or distributed.are_several()) and folder.summary.exists()
     with contextlib.nullcontext() if is_read_only else folder.locked():
@@ -134,7 +134,7 @@ def _prepare(folder: RunFolder, changes: dict[str, Any], steps: int, *, is_done:
 
 
 def _change(stored: Config, settings: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
-    """The new config, and those of its stored entries that differ."""
+    """The new config, and its stored entries that changed."""
     agent, run, env_settings = resolve_changes(stored.agent, stored.run, settings)
     env_settings = stored.env_settings | env_settings
     config = dataclasses.replace(stored, agent=agent, run=run, env_settings=env_settings)
@@ -155,7 +155,7 @@ def _change(stored: Config, settings: dict[str, Any]) -> tuple[Config, dict[str,
 
 
 def _restore(folder: RunFolder, runner: Runner, changes: dict[str, Any]) -> bool:
-    """Says whether there was a checkpoint."""
+    """Restores the newest checkpoint, and returns whether there was one."""
     remedy = "pass the agent and the environment that the run was trained with"
     if suspects := [name for name in changes if name in runner.config.agent.names()]:
         remedy = f"leave {' or '.join(suspects)} as it was, or {_START_ANEW}"
@@ -181,7 +181,7 @@ def _restore(folder: RunFolder, runner: Runner, changes: dict[str, Any]) -> bool
 
 
 def _lift_early_stop(runner: Runner, given: dict[str, Any], changes: dict[str, Any]) -> None:
-    """A run goes on once the setting that stopped it allows; after a callback, if given `steps`."""
+    """Clears an early stop once its limit is raised, or a callback's stop if `steps` is given."""
     so_far = runner.progress
     settings = runner.config.run
     if so_far.stopped_by is None:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MAX_POINTS = 1000
-# From an environment, and parameters for it or `None`, to a result for each of those.
+# Maps an environment and a list of its params, or `None`, to one result per params.
 Play = Callable[[AnyEnv, Sequence[PyTree] | None], list[EvalResult]]
 
 
@@ -35,7 +35,7 @@ class GridScores:
     """The result of `Run.evaluate_grid`. It prints as a table, and shows itself in a notebook.
 
     Attributes:
-        title: Names the run, and the model that the shifts start from.
+        title: The run's title, and the model that the shifts start from.
         rows: For each point, its `settings`, each seed's `eval_return` and `eval_length`, the
             interquartile mean of the returns as `score`, and that mean's 95% `interval`.
     """
@@ -52,7 +52,7 @@ class GridScores:
         return as_block(f"<p><b>{escaped(self.title)}</b></p>{picture}{as_table(header, rows)}")
 
     def plot(self, path: str | Path | None = None) -> "Figure":
-        """Draws the score against the first setting, with a curve for each choice of the others."""
+        """Draws the score against the first setting, with a curve per combination of the others."""
         from jaxrl.analysis.plots.figure import Figure
 
         check_picture(path)

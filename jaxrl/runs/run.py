@@ -60,7 +60,7 @@ class Run:
 
     Attributes:
         agent: The agent, with all settings resolved.
-        agent_state: Its last state. Every leaf starts with the axis `[seed]`.
+        agent_state: The agent's last state. Every leaf starts with the axis `[seed]`.
         seeds: The seed of each row of that axis.
         config: All settings by name, as in `config.json`.
         metrics: A `[seed, entry]` array by name, with NaN where there was nothing to report.
@@ -93,7 +93,7 @@ class Run:
         rows: Sequence[Row],
         folder: RunFolder | None,
     ) -> None:
-        """Sets all that needs no agent."""
+        """Sets the attributes that need no agent."""
         self._title = config.title
         self._folder = folder
         self._is_best = False
@@ -125,7 +125,7 @@ class Run:
     def best(self) -> Self:
         """This run with each seed's agent as it was at its highest evaluation.
 
-        By default it is scored on fresh initial states, and not on those that picked it.
+        By default it is scored on fresh initial states, not on the ones that selected it.
         """
         if np.isnan(self.summary["best_eval_return"]).all():
             raise InputError("the run has no best policy, since no evaluation has given a return")
@@ -139,11 +139,11 @@ class Run:
     def against(self, other: "Run", agents: str | Sequence[str]) -> Self:
         """This run with some of its agents played by another's, to evaluate, render or act with.
 
-        Its `metrics`, `summary` and `plot` stay those of this run's training.
+        Its `metrics`, `summary` and `plot` still describe this run's training.
 
         Args:
-            other: A run with the same agents and spaces. Its seeds are dealt out in turn.
-            agents: The names of the agents or groups that it plays.
+            other: A run with the same agents and spaces. Its seeds are assigned round-robin.
+            agents: The names of the agents or groups that `other` plays.
         """
         own = self.agent_state
         if not isinstance(other, Run):
@@ -171,7 +171,7 @@ class Run:
         return Policy(*standardizing(self.agent, state, statistics, self._progress.standardization))
 
     def make_env(self, **changes: Any) -> Any:
-        """The environment that the run trained on, with its settings, of which some may change."""
+        """The run's training environment, with `changes` applied to its settings."""
         if not changes:
             self._env = self._config.make_env() if self._env is None else self._env
             return self._env
@@ -191,15 +191,15 @@ class Run:
     ) -> np.ndarray:
         """Plays whole episodes, and returns their `[seed, episode]` returns.
 
-        With several agents that is the mean of the `eval_agents`; `score` has each one's.
+        With several agents, a return is the mean over `eval_agents`; `score` has each agent's.
 
         Args:
-            episodes: Per seed. Default: the run's `eval_episodes`.
-            explore: Draws actions as in training, in place of the deterministic ones.
-            env: Another environment, with the same actions and shape of observations. Unless
-                `make_env` gave it its own, it gets the run's time limit and action repeat.
-            eval_seed: Chooses the initial states. Default: 0, those that training scored on; or 1
-                for agents that those scores picked, as in `best`.
+            episodes: Episodes per seed. Default: the run's `eval_episodes`.
+            explore: Whether to sample actions as in training, instead of acting deterministically.
+            env: Another environment, with the same actions and observation shape. It gets the run's
+                time limit and action repeat, unless `make_env` gave it its own.
+            eval_seed: The seed of the initial states. Default: 0, as in training's evaluations; or
+                1 for agents that those evaluations selected, as in `best`.
             randomized: Whether domain randomisation is on. Default: as `eval_randomized` says, or
                 as another `env` has it.
         """
@@ -244,7 +244,7 @@ class Run:
 
         Args:
             grid: The values by setting, as in `{"env.body_mass": [0.5, 1, 2]}`.
-            episodes: Per seed and point. All points have the same initial states.
+            episodes: Episodes per seed and grid point. All points have the same initial states.
             explore: As for `evaluate`.
             eval_seed: As for `evaluate`.
             randomized: As for `evaluate`. A grid over `env.randomize.NAME` is always randomised.
@@ -344,12 +344,12 @@ class Run:
         return self._checked(env if randomized is None else self._as_played(env, randomized))
 
     def _own_env(self, randomized: bool | None, **changes: Any) -> AnyEnv:
-        """As it is evaluated. A change to the randomisation asks for it."""
+        """The run's evaluation environment. Changing a randomisation setting turns it on."""
         config = self._config
         if randomized is None and any(map(is_randomization, changes)):
             env: AnyEnv = self.make_env(**changes)
             return env
-        # The nominal model does without a function that the folder could not hold.
+        # The nominal model needs no randomisation function, which a folder cannot store.
         is_built = self._env is None or bool(changes)
         is_lost = RANDOMIZATION_FN in config.lost_env_settings
         if is_built and is_lost and not or_default(randomized, config.run.eval_randomized):
@@ -357,7 +357,7 @@ class Run:
         return self._as_played(self.make_env(**changes), randomized)
 
     def _as_played(self, env: AnyEnv, randomized: bool | None) -> AnyEnv:
-        # Settings may have fixed all that a randomised run drew.
+        # Changed settings may have fixed every parameter that the run randomised.
         if randomized and not self._progress.eval_model:
             require_randomized(env)
         return self._config.eval_env(env, randomized)
@@ -376,7 +376,7 @@ class Run:
         explore: bool,
         eval_seed: int | None,
     ) -> list[EvalResult]:
-        """A `[seed, episode]` result for each of `params`, or one with the environment's own."""
+        """A `[seed, episode]` result for each of `params`, or one for the environment's params."""
         episodes = self._config.run.eval_episodes if episodes is None else episodes
         count = len(self.seeds)
         seeds = self.seeds * (len(params) if params else 1)

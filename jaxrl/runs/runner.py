@@ -1,4 +1,4 @@
-"""Takes a run through its chunks, and evaluates, watches and saves it between them."""
+"""Trains a run chunk by chunk, with evaluation, divergence checks and checkpoints in between."""
 
 import contextlib
 import importlib
@@ -62,26 +62,26 @@ class Runner:
 
     The constructor traces the programs and finds bad input; it compiles and writes nothing. Call
     `plan_start` or `restore` next. Chunks end at logged rows, evaluations and checkpoints, and
-    otherwise wherever the clock says. Those other cuts change nothing that is stored or logged,
-    except times and what a seed does after it has diverged. Several processes agree on all that
-    their clocks and signals decide.
+    otherwise after a wall-clock interval. These timed boundaries change nothing stored or logged,
+    except times and what a seed does after it has diverged. All processes agree on every decision
+    that depends on a clock or a signal.
 
     Args:
-        config: The run's. The members of a sweep count as consecutive seeds of its first trial.
-        env: Its environment.
-        population: Its members.
-        layout: Their devices.
-        folder: Where its checkpoints go.
-        names: What warnings call each member.
-        trainer: That of an earlier population of the same kind and size, to use again.
+        config: The run's config. A sweep's members count as consecutive seeds of its first trial.
+        env: The training environment.
+        population: The members to train, one per seed.
+        layout: The members' placement on devices.
+        folder: The folder for checkpoints, or `None`.
+        names: Each member's name in warnings.
+        trainer: A trainer to reuse, from an earlier population of the same kind and size.
         is_watched: Whether a callback gets the rows, and so may end the run at any of them.
     """
 
     # Each leaf starts with the axis `[seed]`.
     _states: RunState
-    # What has happened since the last logged row.
+    # The metrics accumulated since the last logged row.
     _sums: MetricSums
-    # The agents at the last logged row, to which a seed that diverges goes back.
+    # The agent states at the last logged row, to which a diverged seed is rolled back.
     _logged: AgentState
     # The agents at their best evaluations, on the host.
     best: AgentState
@@ -125,14 +125,14 @@ class Runner:
         self._tracing_seconds = time.perf_counter() - began
 
     def plan_start(self, first_seed: int | None = None) -> None:
-        """Reads and checks what a run takes over at step 0. A sweep has its own `first_seed`."""
+        """Reads and checks `init_from` and `replay_from`. A sweep passes its own `first_seed`."""
         plan.warn_if_idle(self.config.agent, self.loop, self._settings.steps)
         self._warm_start, self.progress.env_statistics = plan_warm_start(
             self.config, self.trainer, or_default(first_seed, self._settings.seed)
         )
 
     def restore(self, checkpoint: Checkpoint, remedy: str) -> None:
-        """Goes on from a checkpoint. `remedy` is for one that does not fit the run."""
+        """Restores a checkpoint. `remedy` is the error's advice if it does not fit the run."""
         trainer = self.trainer
         stored = read_states(checkpoint, trainer, remedy)
         states = stored["state"]
@@ -147,7 +147,7 @@ class Runner:
         began = time.perf_counter()
         trainer = self.trainer
         trainer.compile(with_init=self._warm_start is not None, meanwhile=self._import_writers)
-        # The first exchange gives up on a process that is still compiling after half a minute.
+        # The first collective times out on a process that is still compiling after 30 seconds.
         distributed.gather(None)
         if self._warm_start:
             self._states = jax.block_until_ready(self._warm_start(trainer.init()))
@@ -172,8 +172,8 @@ class Runner:
     def running(self, logs: Sequence[Path]) -> Iterator[None]:
         """The context to iterate in. The `logs` reach the disk before each checkpoint.
 
-        Leaving it without an error ends the run with a last evaluation; if that is early, it counts
-        as a callback's doing. After an error, the run is saved if it can be.
+        Leaving it without an error ends the run with a final evaluation; leaving early counts as a
+        stop by a callback. After an error, the run is saved if possible.
         """
         progress = self.progress
         self._check_can_evaluate()
@@ -202,12 +202,12 @@ class Runner:
                 self._saver.wait()
 
     def __iter__(self) -> Iterator[dict[int, Row]]:
-        """After each chunk, at least once: a row by index for each running member, or no rows."""
+        """Yields at least once per chunk: the running members' rows by index, or an empty dict."""
         progress = self.progress
         is_first = self._cadence.evaluates_at_start
         try:
             while not self.is_over:
-                # So that curves start with the policy that training starts from.
+                # Evaluate before the first chunk, so that curves start at the initial policy.
                 is_first = is_first and progress.is_at_start
                 if not is_first and (iterations := self._next_length()):
                     self._run_chunk(iterations)
@@ -219,7 +219,7 @@ class Runner:
                 if (is_first or is_late or is_due) and not self._diverged.all():
                     self._waiting.add(self._make_point(is_late))
                 is_first = False
-                # A checkpoint counts on all rows before it being logged.
+                # All earlier rows must be logged before a checkpoint.
                 must_save = not self.is_over and self._is_save_due()
                 is_ready = any(distributed.gather(self._waiting.is_ready(self.trainer.eval_batch)))
                 if self._waiting.points and (is_ready or must_save or self.is_over):
@@ -239,7 +239,7 @@ class Runner:
 
     @property
     def is_over(self) -> bool:
-        """Whether the run has reached its steps, has been stopped early, or has lost all seeds."""
+        """Whether the run has reached its steps, was stopped early, or diverged in all seeds."""
         return self.progress.is_over(self._settings)
 
     def agents(self) -> AgentState:
@@ -260,7 +260,7 @@ class Runner:
         self.progress.seconds = time.perf_counter() - self._clock_zero
 
     def _is_late(self) -> bool:
-        """By the clock of the process that writes the checkpoint's seconds."""
+        """Whether `max_seconds` is used up, by the clock of the process that checkpoints it."""
         return bool(distributed.gather(self.progress.is_out_of_time(self._settings))[0])
 
     # Training.
@@ -288,11 +288,11 @@ class Runner:
 
     @property
     def _diverged(self) -> np.ndarray:
-        """A `[seed]` mask."""
+        """A `[seed]` mask of the diverged seeds."""
         return np.isin(self._settings.seeds, self.progress.diverged_seeds)
 
     def _revert_diverged(self, result: ChunkResult) -> None:
-        """Under `vmap` a diverged seed is still computed, but nothing of that is kept or logged."""
+        """Rolls diverged seeds back. `vmap` still computes them, but nothing is kept or logged."""
         if result.is_finite.all() and not self._diverged.any():
             return
         layout = self.trainer.layout
@@ -332,7 +332,7 @@ class Runner:
         return Point(progress.steps, rows, self._states.agent if is_put_off else None)
 
     def _release(self) -> Iterator[dict[int, Row]]:
-        """The rows that have waited, with their scores."""
+        """Runs the pending evaluations, and yields the queued rows with their scores."""
         if unscored := self._waiting.unscored:
             self._await_evaluation()
             versions: list[Any] = [point.agents for point in unscored]
@@ -347,7 +347,7 @@ class Runner:
     # Evaluation.
 
     def _check_can_evaluate(self) -> None:
-        """Finds out before any training whether the environment can run twice at once."""
+        """Checks before training that evaluation copies can open beside the training ones."""
         if self._cadence.next_evaluation(self.progress.logged_steps) >= self._settings.steps:
             return
         cause = None
@@ -374,7 +374,7 @@ class Runner:
 
     def _evaluate(self) -> EvalResult:
         self._await_evaluation()
-        # A simulator may exist only once.
+        # Close the training copies first, since a simulator may allow only one instance.
         if self.is_over or self.progress.steps >= self._settings.steps:
             self.trainer.close()
         return self.trainer.evaluate(self._states.agent)
@@ -392,7 +392,7 @@ class Runner:
     # Saving.
 
     def _import_writers(self) -> None:
-        """These take seconds, which would otherwise hold up training or the answer to a signal."""
+        """Imports the writers early: their seconds of import would delay training or a signal."""
         if self.folder:
             for module in ("orbax.checkpoint", "tensorboardX", "jaxrl.analysis.plots.figure"):
                 importlib.import_module(module)
@@ -413,7 +413,7 @@ class Runner:
 
     def _save_after(self, error: BaseException) -> None:
         is_unwritable = isinstance(error, RunError) and not isinstance(error, EnvError)
-        # Processes can only save together, and of an error the others may know nothing.
+        # Processes can only save together, and the others may not know of this error.
         is_alone = distributed.are_several() and not isinstance(error, Stop)
         if self._saver is None or is_unwritable or is_alone or not self._can_save:
             return
@@ -437,7 +437,7 @@ def _make_trainer(
     settings = config.run
     loop = Loop(config.agent, env, settings.num_envs, settings.train_episode_steps)
     is_host = isinstance(env, HostEnv)
-    # What may end the run, or is drawn at each evaluation, cannot wait.
+    # An evaluation cannot be deferred if it may end the run, or if goals are plotted at each one.
     is_prompt = is_watched or settings.stop_at_return is not None or config.agent.chooses_goals
     eval_batch = 1 if is_host or is_prompt or settings.eval_every == 0 else settings.eval_batch
     episodes = eval_batch * settings.eval_episodes

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C, SIGTERM and SIGHUP back until the run can be saved."""
+"""Defers Ctrl-C, SIGTERM and SIGHUP until the run can be saved."""
 
 import contextlib
 import signal
@@ -15,15 +15,15 @@ _SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SI
 
 
 class Stop(BaseException):
-    """A signal has asked the run to stop. It ends at the `StopSignals` that raised it."""
+    """A request to stop the run. For a signal, it ends at the `StopSignals` that raised it."""
 
 
 class StopSignals:
-    """A context in which these signals raise `Stop`, in `check` and within `at_once` only.
+    """A context in which stop signals raise `Stop`, but only in `check` and within `at_once`.
 
-    When it ends, the signal takes its course: the program's own handler if it has one, and then
-    `KeyboardInterrupt`, or `SystemExit` with 128 plus its number. One that is ignored, as under
-    `nohup`, stays so. Several processes stop in `check` only, all together.
+    On exit, the signal takes effect: the program's own handler runs if it has one, and then comes
+    `KeyboardInterrupt`, or `SystemExit` with 128 plus its number. An ignored signal, as under
+    `nohup`, stays ignored. Several processes stop in `check` only, all together.
     """
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class StopSignals:
             raise Stop
 
     def at_once(self) -> contextlib.AbstractContextManager[None]:
-        """A context for long work that changes nothing, and so may be dropped."""
+        """A context that a signal interrupts at once, for long work that changes no state."""
         if distributed.are_several():
             return contextlib.nullcontext()
         self._at_once = Interruption(Stop)
@@ -73,7 +73,7 @@ class StopSignals:
 
 @contextlib.contextmanager
 def ignoring_hangups() -> Iterator[None]:
-    """As `nohup` does, for work that cannot be saved before it ends."""
+    """Ignores SIGHUP, as `nohup` does, for work that cannot be saved before it ends."""
     with contextlib.ExitStack() as stack:
         if hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)

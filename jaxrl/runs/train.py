@@ -33,7 +33,7 @@ from jaxrl.training.sharding import choose_layout, usual_count
 
 _LENGTHS = ("steps", "schedule_steps")
 _CADENCE = {"num_envs", "update_every", "updates_per_step"}
-# More are weighed before they are listed, which by itself can fill the memory.
+# With more seeds, memory is checked first, since merely listing them can exhaust it.
 _FEW_SEEDS = 1000
 
 
@@ -58,12 +58,12 @@ def train(
             "py:module:Name", which starts from the task's preset or the general one; or an agent,
             which is taken as it is.
         env: An ID such as "Pendulum-v1" or "brax:hopper", or anything else that `make_env` takes.
-        config: A TOML, YAML or JSON file of settings, which may also name the two above.
+        config: A TOML, YAML or JSON file of settings, which may also name `algorithm` and `env`.
         out: A folder for the run. Without one, nothing is written.
         progress: Whether to show progress on standard error.
         callback: Gets each row of `metrics.jsonl` as a dict, as it is logged. Returning `False`
             ends the run. If it raises, the run is saved and the error passed on.
-        **settings: Those of the run, such as `steps`, `num_seeds` and `stop_at_return`, any
+        **settings: Run settings, such as `steps`, `num_seeds` and `stop_at_return`, any
             setting of the agent, and `env.NAME` for the environment. `jaxrl list` shows all.
 
     Raises:
@@ -77,7 +77,7 @@ def train(
 
 
 def free_folder(out: str | Path | None) -> RunFolder | None:
-    """The folder, unless it holds a run already."""
+    """The folder for `out`, or `None` without one. Refuses a folder that already holds a run."""
     folder = None if out is None else RunFolder(out)
     with distributed.failing_together():
         if folder and distributed.is_leader():
@@ -98,7 +98,7 @@ def configure(
 def resolve_for_devices(
     algorithm: str | Agent[Any], env: EnvLike, settings: dict[str, Any]
 ) -> tuple[Config, AnyEnv]:
-    """`resolve`, after which each device has an environment, unless the user set the cadence."""
+    """`resolve`, with environments for each device, unless the user set the update cadence."""
     config, built_env = resolve(algorithm, env, settings)
     if isinstance(algorithm, str) and not settings.keys() & _CADENCE:
         config = _with_envs_for_each_device(config)
@@ -111,7 +111,7 @@ def gather_settings(
     config_file: str | Path | None,
     settings: dict[str, Any],
 ) -> tuple[str | Agent[Any], EnvLike, dict[str, Any]]:
-    """The algorithm, the environment, and all that goes on top of the preset. JAX stays idle."""
+    """The algorithm, the environment, and the overrides of the preset. Starts no JAX backend."""
     from_file = {} if config_file is None else read_config_file(config_file)
     in_file = from_file.pop("algorithm", None), from_file.pop("env", None)
     algorithm = in_file[0] if algorithm is None else algorithm
@@ -154,7 +154,7 @@ def start(
 
 @contextlib.contextmanager
 def creating(folder: RunFolder, create: Callable[[], None]) -> Iterator[None]:
-    """Keeps a new folder locked. A signal waits until `resume` could go on from it."""
+    """Creates a folder and keeps it locked. Signals are deferred until `resume` could open it."""
     with contextlib.ExitStack() as stack:
         with StopSignals():
             stack.enter_context(folder.locked())

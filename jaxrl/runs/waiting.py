@@ -1,6 +1,6 @@
-"""Rows that wait for their scores, so that several evaluations are played side by side.
+"""Queues rows until they have their scores, so that several evaluations run in one batched call.
 
-On an accelerator, an evaluation is a thousand small steps in a row, and twenty take hardly longer.
+On an accelerator, an evaluation is a thousand small sequential steps; twenty take hardly longer.
 """
 
 import time
@@ -9,12 +9,12 @@ from typing import NamedTuple
 from jaxrl.agents.state import AgentState
 from jaxrl.runs.logs.rows import Row
 
-# So that the logs of a slow run still move.
+# Keeps the logs of a slow run up to date.
 _LONGEST_WAIT = 30.0
 
 
 class Point(NamedTuple):
-    """The rows of some step by member, with the agents if they are still to be evaluated."""
+    """One step's rows by member, with the agent states if they are still to be evaluated."""
 
     steps: int
     rows: dict[int, Row]
@@ -22,24 +22,24 @@ class Point(NamedTuple):
 
 
 class Waiting:
-    """The points that have not been logged yet. Those behind an evaluation keep their order."""
+    """The queue of points that are not logged yet. Points behind an evaluation wait in order."""
 
     def __init__(self) -> None:
         self.points: list[Point] = []
         self._since = 0.0
 
     def add(self, point: Point) -> None:
-        """Puts it last."""
+        """Appends a point to the queue."""
         if not self.points:
             self._since = time.monotonic()
         self.points.append(point)
 
     @property
     def unscored(self) -> list[Point]:
-        """The points with an evaluation to play."""
+        """The points whose evaluation is pending."""
         return [point for point in self.points if point.agents is not None]
 
     def is_ready(self, batch: int) -> bool:
-        """Says whether there is nothing to wait for, or no reason to wait any longer."""
+        """Whether no evaluation is pending, the batch is full, or the wait has timed out."""
         is_overdue = time.monotonic() - self._since > _LONGEST_WAIT
         return len(self.unscored) in (0, batch) or is_overdue

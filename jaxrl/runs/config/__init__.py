@@ -1,1 +1,1 @@
-"""From what a user asks for to a run's settings, and back from their stored form."""
+"""A run's configuration: config files, presets, resolution, and the stored form."""

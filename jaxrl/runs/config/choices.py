@@ -10,7 +10,7 @@ from jaxrl.core.errors import InputError
 
 
 def read_choices(name: str, given: Any, kind: Any = None) -> list[Any]:
-    """A list, or text in which commas part the values and brackets hold a value that has commas.
+    """The values to try, from a list or comma-separated text with brackets around nested commas.
 
     Brackets around all the text make a list, unless they are the one value of a setting whose
     `kind` is a tuple.

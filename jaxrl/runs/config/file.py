@@ -24,7 +24,7 @@ _ENV_ID = ("env.id", "env.name")
 
 
 def read_config_file(path: str | Path) -> dict[str, Any]:
-    """Tables give dotted names, and dashes in names count as underscores.
+    """Flat settings: tables give dotted names, and dashes in names count as underscores.
 
     A run's folder stands for its `config.json`.
     """
@@ -80,7 +80,7 @@ def _parse_toml(text: str) -> Any:
 
 
 class _YamlLoader(yaml.BaseLoader):
-    """Builds no objects, and reads 3e-4, 010 and `no` as YAML 1.2 does, unlike PyYAML's own."""
+    """A YAML loader that builds no objects, and reads 3e-4, 010 and `no` as YAML 1.2 does."""
 
     depth = values = 0
 
@@ -124,7 +124,7 @@ def _at(text: str, line: int, column: int = 0) -> str:
 
 
 def _check_size(content: Any) -> None:
-    """Goes level by level, since YAML's aliases can make a few lines stand for billions."""
+    """Limits depth and size level by level, since a few YAML aliases can expand to billions."""
     level = [content]
     for _ in range(_MAX_DEPTH):
         groups = [each for each in level if isinstance(each, dict | list)]
@@ -147,7 +147,7 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, Any
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Parsers let the last of two entries win, though the user may be looking at the first."""
+    """A dict that refuses conflicting duplicate keys, of which parsers silently keep the last."""
     table: dict[str, Any] = {}
     for name, value in pairs:
         if table.setdefault(name, value) is not value and not _is_same_scalar(table[name], value):

@@ -18,19 +18,19 @@ from jaxrl.envs.wrappers import steps_per_action
 
 Values = dict[str, Any]
 
-# The settings that set the speed of a step, and that follow `steps`.
+# The settings that determine the cost of a step, and that depend on `steps`.
 SIZES = "num_envs", "update_every", "updates_per_step", "batch_size"
-# The presets were tuned on actions that last from half of this many seconds on.
+# The presets were tuned on actions that last at least half this many seconds.
 _ACTION_SECONDS = 0.035
 _MOST_STRETCH = 8
 _CONTROL_SUITE_REPEAT = 2
-# Observations of more numbers get fewer steps, and a smaller replay buffer.
+# Larger observations get fewer steps and a smaller replay buffer.
 _SMALL_OBSERVATION = 128
 _ON_ACCELERATORS = {"num_envs": 8, "batch_size": 8, "warmup_steps": 4, "replay_size": 4, "steps": 4}
-# One call then plays all of a run's evaluations.
+# Enough to batch all of a run's evaluations into one call.
 _EVAL_BATCH = 11
 _SMALLEST_MINIBATCH = 64
-# By the user's setting, the preset's that would contradict it or change its meaning.
+# For each setting that the user may give, the preset's settings that would conflict with it.
 _GIVE_WAY = {
     "critic": ("num_critics",),
     "hidden": ("critic_hidden",),
@@ -47,7 +47,7 @@ class GeneralPreset(NamedTuple):
     """An algorithm's settings for any task, as `presets.toml` has them for a CPU.
 
     Attributes:
-        is_asked: Whether the user has named it. Only then does a Python environment get it.
+        is_asked: Whether the user named this preset. Only then does a Python environment get it.
     """
 
     settings: Values
@@ -55,7 +55,7 @@ class GeneralPreset(NamedTuple):
     is_asked: bool
 
     def fit(self, env: AnyEnv, given: Mapping[str, Any]) -> Values:
-        """The settings for `env`, beside the `given` values of the agent and the run."""
+        """The preset adapted to `env` and to the `given` agent and run settings."""
         if isinstance(env, HostEnv) and not self.is_asked:
             return {}
         unfit = {name for setting in given for name in _GIVE_WAY.get(setting, ())}
@@ -73,7 +73,7 @@ class GeneralPreset(NamedTuple):
 
 
 def suite_action_repeat(env_id: str | None, env: AnyEnv) -> int:
-    """The action repeat of a benchmark suite's ID, given its environment without one; else 1."""
+    """The action repeat for a benchmark suite's task, or else 1. `env` has no repeat yet."""
     if env_id in SUITES["dm_control"]:
         repeat = _CONTROL_SUITE_REPEAT
     elif env_id in SUITES["brax"]:
@@ -93,14 +93,14 @@ def _steps_per_tuned_action(env: AnyEnv) -> int:
 
 
 def _for_duration(settings: Values, stretch: int) -> Values:
-    """Keeps the horizons as long in seconds, where steps are `stretch` times shorter."""
+    """Settings that keep the horizons in seconds when steps are `stretch` times shorter."""
     decays = settings.keys() & {"gamma", "gae_lambda"}
     lengths = dict.fromkeys(("n_step", "noise_steps", "short_episodes"), stretch)
     return _scaled(settings, lengths) | {x: round(settings[x] ** (1 / stretch), 5) for x in decays}
 
 
 def _for_actions(settings: Values, size: int) -> Values:
-    """Entropy adds up over the dimensions. Wide noise on many of them would hide each's effect."""
+    """Entropy targets and noise scaled by action size: entropy adds up, and wide noise blurs."""
     factors = {"target_entropy": size, "final_target_entropy": size, "initial_log_std": 1 / size}
     return {x: round(settings[x] * factors[x], 3) for x in factors if x in settings}
 
@@ -110,7 +110,7 @@ def _scaled(settings: Values, factors: Mapping[str, float]) -> Values:
 
 
 def _sizes(preset: Values, spec: EnvSpec, given: Mapping[str, Any]) -> Values:
-    """A run of a quarter of the steps has half the environments, and so half the updates."""
+    """The run's sizes. A quarter of the steps gives half the environments and half the updates."""
     observed = sum(space.size for space in array_spaces(spec.observation_space).values())
     smallness = min(_SMALL_OBSERVATION / observed, 1)
     length = math.sqrt(smallness) * min(given.get("num_envs", math.inf) / preset["num_envs"], 1)
@@ -136,7 +136,7 @@ def _sizes(preset: Values, spec: EnvSpec, given: Mapping[str, Any]) -> Values:
 
 
 def _rollout_sizes(preset: Values, usual_envs: int, given: Mapping[str, Any]) -> Values:
-    """Keeps the size of the rollout and its number of minibatches, which must tile it."""
+    """On-policy sizes that keep the rollout size and the minibatch count, which must divide it."""
     rows = usual_envs * preset["update_every"]
     length = given.get("sequence_length") or 1
     batch_size = given.get("batch_size", 1)
@@ -152,7 +152,7 @@ def _rollout_sizes(preset: Values, usual_envs: int, given: Mapping[str, Any]) ->
     rows = num_envs * update_every
     minibatches = preset["num_envs"] * preset["update_every"] // preset["batch_size"]
     wanted = max(rows / minibatches, _SMALLEST_MINIBATCH)
-    # Devices and a recurrent policy's sequences share out a minibatch.
+    # A minibatch must split evenly over devices, and into a recurrent policy's sequences.
     unit = math.lcm(math.gcd(rows, _SMALLEST_MINIBATCH), length)
     sizes = [rows // count for count in range(1, 4 * minibatches) if rows % (count * unit) == 0]
     batch_size = min(sizes, key=lambda size: abs(math.log(size / wanted)), default=rows)

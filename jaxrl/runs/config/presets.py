@@ -1,4 +1,4 @@
-"""Finds the preset for an algorithm and a task: one that is tuned to it, or the general one."""
+"""Finds the preset for an algorithm and a task: a tuned preset, or the general one."""
 
 import contextlib
 import itertools
@@ -18,14 +18,14 @@ ENV_PREFIX = "env."
 ACCELERATOR = "accelerator"
 GENERAL = "general"
 _INHERITS, _SHARED = "inherits", "shared"
-# By add-on, the setting of a preset that it cannot take.
+# For each add-on, the preset setting that it does not support.
 _REFUSED_BY = {"icm": "n_step", "her": "normalize_reward"}
 
 Preset = dict[str, Any] | GeneralPreset
 
 
 def all_presets() -> dict[str, dict[str, dict[str, Any]]]:
-    """The tuned settings by algorithm and task, with all that they inherit."""
+    """The presets by algorithm and task, with their inherited settings filled in."""
     text = resources.files(__package__).joinpath("presets.toml").read_text(encoding="utf-8")
     tables = tomllib.loads(text)
     return {
@@ -45,12 +45,12 @@ def _with_inherited(tables: dict[str, Any], algorithm: str, task: str) -> dict[s
 
 
 def preset(algorithm: str, env_id: str | None, settings: Mapping[str, Any] = {}) -> dict[str, Any]:
-    """The tuned settings for a task, or else those for its family, such as `brax:*`, or for `*`.
+    """The tuned settings for a task, or else for its family, such as `brax:*`, or else for `*`.
 
     A variant, such as `Driving-v0,env.resolution=full`, comes first if the `settings` ask for it.
-    On a GPU or TPU, so does `TASK,accelerator` before `TASK`, and likewise for a family.
-    Gymnasium's twin of a built-in task has that task's. Where there are none, an algorithm with
-    add-ons has those of the most of its parts that have any.
+    On a GPU or TPU, `TASK,accelerator` comes before `TASK`, for families too. The Gymnasium
+    version of a built-in task uses the built-in's preset. An algorithm with add-ons falls back on
+    the preset for the largest subset of its add-ons that has one.
     """
     task = full_id(env_id) if env_id else ""
     own = [task, task.removeprefix("gym:")]
@@ -72,9 +72,9 @@ def preset(algorithm: str, env_id: str | None, settings: Mapping[str, Any] = {})
 def chosen_preset(
     choice: Any, algorithm: str, env_id: str | None, settings: Mapping[str, Any]
 ) -> Preset:
-    """By the setting `preset`: the task's own, none, the general one, or another task's.
+    """The preset that `choice` selects: the task's own, none, the general one, or another task's.
 
-    Another task lends all but the settings of its environment, and a family those for the device.
+    Another task's preset comes without its `env.` settings; a family's is chosen for the device.
     """
     try:
         wants_own = read_value("preset", choice, bool)
@@ -109,7 +109,7 @@ def _named_preset(
 
 
 def _has_general(task: str) -> bool:
-    """Says whether it names the general preset, or a compiled task or family, which lends that."""
+    """Whether `task` selects the general preset: by name, or as a compiled task or family."""
     if task == GENERAL or task.endswith(":*"):
         return task == GENERAL or is_compiled(task)
     with contextlib.suppress(InputError):
@@ -118,7 +118,7 @@ def _has_general(task: str) -> bool:
 
 
 def _for_head(found: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Without a head that the user's actor or choice replaces, or the bonus tuned to it."""
+    """The preset, without `head` and `entropy_coef` if the user's choice replaces its head."""
     head = found.get("head")
     if head is None or settings.get("head", None if settings.get("actor") else head) == head:
         return found
@@ -126,7 +126,7 @@ def _for_head(found: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, A
 
 
 def _by_task(algorithm: str) -> dict[str, dict[str, Any]]:
-    """For each task, the preset of the algorithm with the most of its add-ons that has one."""
+    """The algorithm's presets by task, each for the largest subset of its add-ons that has one."""
     found: dict[str, dict[str, Any]] = {}
     (base, *add_ons), presets = algorithm.split("+"), all_presets()
     for count in range(len(add_ons), -1, -1):

@@ -34,7 +34,7 @@ def resolve(
     """Applies defaults, then the preset, then `settings`.
 
     An agent object gets no preset, and neither does a run with the setting `preset=False`. Where
-    no preset is tuned to the task, a pure-JAX environment gets the algorithm's general one.
+    no preset is tuned to the task, a pure-JAX environment gets the algorithm's general preset.
     """
     env_id = env if isinstance(env, str) else None
     settings = dict(settings)
@@ -93,7 +93,7 @@ def _import_path(settings: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _changed_defaults(agent: Agent[Any]) -> dict[str, Any]:
-    """Where a user's agent differs from the algorithm that it inherits from. No preset applies."""
+    """The defaults that a user's agent changes from its built-in parent. Presets skip them."""
     kin = built_in_kin(agent)
     defaults = make_agent(kin).as_dict() if kin else {}
     return {x: getattr(agent, x) for x, default in defaults.items() if getattr(agent, x) != default}
@@ -108,7 +108,7 @@ def _given_values(agent: Agent[Any], settings: dict[str, Any]) -> dict[str, Any]
 def _with_suite_repeat(
     env_id: str, for_env: dict[str, Any], build: Callable[..., AnyEnv]
 ) -> tuple[AnyEnv, dict[str, Any]]:
-    """An ID's environment under a general preset, and any setting that its suite adds."""
+    """The environment with its suite's action repeat, and that setting if it was added."""
     built = build(env_id, **for_env)
     repeat = suite_action_repeat(env_id, built)
     if repeat == 1 or ACTION_REPEAT in for_env:
@@ -119,7 +119,7 @@ def _with_suite_repeat(
 def resolve_changes(
     agent: Agent[Any], run: RunSettings, settings: dict[str, Any]
 ) -> tuple[Agent[Any], RunSettings, dict[str, Any]]:
-    """Applies flat settings to an agent and a run, and returns those for the environment."""
+    """Applies flat settings to an agent and a run; returns both, and the environment's settings."""
     for_agent, for_env, for_run = split_settings(settings)
     _refuse_unknown_settings(agent, for_agent)
     return agent.replace(**for_agent), run.replace(**for_run), read_env_settings(for_env)

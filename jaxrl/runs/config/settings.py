@@ -1,4 +1,4 @@
-"""All that defines a run: its own settings, its agent's and its environment's."""
+"""A run's configuration: the settings of the run, the agent and the environment."""
 
 import dataclasses
 from typing import Any
@@ -58,11 +58,11 @@ class RunSettings(Settings):
     eval_episodes: int = static(32, "Deterministic episodes per evaluation and seed.", SIZE)
     eval_batch: int = static(
         1,
-        "Evaluations that wait for each other, and are then played side by side.",
+        "Policy snapshots evaluated in one batched call.",
         Range(1, 100, "between 1 and 100"),
     )
     eval_agents: tuple[str, ...] = static(
-        (), "With several agents, those whose mean is the evaluation's return. Default: all."
+        (), "With several agents, the agents averaged in the evaluation return. Default: all."
     )
     eval_randomized: bool = static(
         False, "Evaluates with the domain randomisation of training, not on the nominal model."
@@ -81,7 +81,7 @@ class RunSettings(Settings):
     )
     wandb_project: str | None = static(None, "A Weights & Biases project to log to.")
     import_path: tuple[str, ...] = static(
-        (), "Folders to find `py:` modules in, if Python does not. Default: where they were found."
+        (), "Extra folders to import `py:` modules from. Default: where they were found."
     )
 
     def __post_init__(self) -> None:
@@ -99,11 +99,11 @@ class RunSettings(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """All that defines a run.
+    """A run's complete configuration.
 
-    `env_id` is `None` where the environment came as an object. `lost_env_settings` names those
-    that were objects, of which a folder holds the names only. `algorithm_id` is set where the
-    algorithm came as `py:module:Name`.
+    `env_id` is `None` if the environment was given as an object. `lost_env_settings` names the
+    environment settings that were objects, of which a folder holds only the names. `algorithm_id`
+    is set if the algorithm was given as `py:module:Name`.
     """
 
     agent: Agent[Any]
@@ -120,19 +120,19 @@ class Config:
 
     @property
     def title(self) -> str:
-        """Names the run in pictures and on the terminal."""
+        """The run's title in figures and on the terminal."""
         return run_title(self.algorithm, self.env_id)
 
     def make_env(self, own: EnvLike = None, **changes: Any) -> Any:
         """Builds a stored run's environment, or wraps the user's `own` as it was in training."""
-        # A changed parameter is no longer drawn.
+        # A parameter that is set explicitly is no longer randomised.
         ranges = {f"{RANDOMIZE}.{name}" for name in changes}
         settings = {x: self.env_settings[x] for x in self.env_settings if x not in ranges} | changes
         named = self.env_id if own is None else own
         make_importable([named, *settings.values()], self.run.import_path)
         lost = [name for name in self.lost_env_settings if name not in changes]
         if own is not None and not isinstance(own, str):
-            # Those of an object were applied by jaxrl; those of an ID may be its arguments.
+            # jaxrl applied an object's stored settings; an ID's may be constructor arguments.
             applied = changes if self.env_id else settings
             again = {name: applied[name] for name in applied.keys() - {*COMMON_SETTINGS, *lost}}
             return remake_env(own, again, settings)
@@ -147,17 +147,17 @@ class Config:
         return remake_env(own or self.env_id, settings, kept)
 
     def eval_env(self, env: AnyEnv, randomized: bool | None = None) -> AnyEnv:
-        """The run's environment as it is evaluated, by default as `eval_randomized` says."""
+        """The evaluation environment: randomised or nominal, by default per `eval_randomized`."""
         return env if or_default(randomized, self.run.eval_randomized) else nominal(env)
 
     def is_own_id(self, env: EnvLike) -> bool:
-        """Says whether it is the ID of the run's environment."""
+        """Whether `env` is the ID of the run's environment."""
         if not (isinstance(env, str) and self.env_id):
             return False
         return full_id(env) == full_id(self.env_id)
 
     def settings_missing_in(self, env: AnyEnv) -> list[str]:
-        """Those of the run's ID that an environment object does not show to have."""
+        """The run's `env.NAME=value` settings that an environment object does not report."""
         if self.env_id is None:
             return []
         shown = traits(env).settings
@@ -170,7 +170,7 @@ class Config:
 
 
 def read_env_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Reads text as what it spells: an environment would take "false" for true."""
+    """Parses string values as literals, since an environment would take "false" for true."""
     flat = flat_ranges(settings)
     return {name: read_literal(x) if isinstance(x, str) else x for name, x in flat.items()}
 

@@ -1,4 +1,4 @@
-"""A run's config and its environment's spec as plain JSON. Of code, it holds names only."""
+"""A run's config and its environment's spec as plain JSON. Code is stored by name only."""
 
 import dataclasses
 import math
@@ -30,7 +30,7 @@ from jaxrl.networks.calls import name_of
 from jaxrl.runs.config.presets import ENV_PREFIX
 from jaxrl.runs.config.settings import Config, RunSettings, split_settings
 
-# Stands where a setting was an object, such as a Flax module, that JSON cannot hold.
+# The key of a placeholder for an object, such as a Flax module, that JSON cannot hold.
 OBJECT = "python_object"
 _BACKEND = f"{ENV_PREFIX}backend"
 _SPACES: dict[str, type[Space]] = {
@@ -39,7 +39,7 @@ _SPACES: dict[str, type[Space]] = {
 
 
 def encode_config(config: Config) -> dict[str, Any]:
-    """One flat mapping, with the names that `--set` takes."""
+    """The config as one flat JSON mapping, with the names that `--set` takes."""
     env_settings = {ENV_PREFIX + name: value for name, value in config.env_settings.items()}
     settings = config.run.as_dict() | config.agent.as_dict() | env_settings
     encoded = {name: encode_value(value) for name, value in settings.items()}
@@ -49,7 +49,7 @@ def encode_config(config: Config) -> dict[str, Any]:
 
 
 def with_backend(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored config that names its Brax backend. The first release left out `generalized`."""
+    """The stored config with its Brax backend named. The first release left out `generalized`."""
     family, _, name = str(stored.get("env")).partition(":")
     if family == "brax" and _BACKEND not in stored and has_spring(name):
         return stored | {_BACKEND: "generalized"}
@@ -57,7 +57,7 @@ def with_backend(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def decode_without_agent(stored: dict[str, Any]) -> Config:
-    """All of a config that needs none of the user's code. Its `agent` is `None`."""
+    """Rebuilds the parts of a config that need none of the user's code. `agent` is `None`."""
     _, for_env, for_run = split_settings(with_backend(stored))
     algorithm_id = stored["algorithm"] if is_own(stored["algorithm"]) else None
     lost = tuple(name for name, value in for_env.items() if has_objects(value))
@@ -101,10 +101,10 @@ def decode_config(stored: dict[str, Any], agent: Agent[Any] | None) -> Config:
 def without_objects(
     stored: dict[str, Any], agent: str | Agent[Any], given: dict[str, Any]
 ) -> dict[str, Any]:
-    """Drops the stand-ins for objects from a saved config, if the objects are `given` again."""
+    """Drops the object placeholders from a saved config. The objects must be supplied again."""
     objects = [name for name, value in stored.items() if isinstance(value, dict)]
     lost = [name for name in objects if name not in given and not _has_object(agent, name)]
-    # The code that such a name imports brings the agent's objects with it.
+    # Importing a `py:` algorithm supplies the agent's objects.
     lost = [name for name in lost if name.startswith(ENV_PREFIX) or not is_own(agent)]
     if lost:
         raise InputError(
@@ -115,18 +115,18 @@ def without_objects(
 
 
 def has_objects(stored_value: Any) -> bool:
-    """Says whether it is, or holds, the stand-in for an object."""
+    """Whether a stored value is or contains an object placeholder."""
     is_list = isinstance(stored_value, list)
     return any(map(has_objects, stored_value)) if is_list else isinstance(stored_value, dict)
 
 
 def _has_object(agent: str | Agent[Any], name: str) -> bool:
-    """A number, such as the default learning rate, cannot take the place of a schedule."""
+    """Whether the agent's setting is an object: a plain number cannot stand in for a schedule."""
     return has_objects(encode_value(getattr(agent, name, None)))
 
 
 def encode_value(value: Any) -> Any:
-    """One setting, as a stored config has it."""
+    """A setting's value as JSON, with a placeholder for any object."""
     if isinstance(value, tuple | list):
         return [encode_value(item) for item in value]
     if hasattr(value, "tolist"):
@@ -141,7 +141,7 @@ def encode_value(value: Any) -> Any:
 
 
 def encode_spec(spec: EnvSpec) -> dict[str, Any]:
-    """Lets a policy open without its environment."""
+    """The spec as JSON, so that a policy can be loaded without its environment."""
     if isinstance(spec, MultiAgentSpec):
         agents = [{"name": name, **encode_spec(spec.agent_spec(name))} for name in spec.agents]
         return {"agents": agents, "max_episode_steps": spec.max_episode_steps}
@@ -166,7 +166,7 @@ def decode_spec(stored: dict[str, Any]) -> EnvSpec:
 
 
 def was_cut_to_32_bits(stored: EnvSpec, spec: EnvSpec) -> bool:
-    """Says whether they differ only in Boxes whose integers the first release cut to 32 bits."""
+    """Whether the specs differ only in Boxes whose integers the first release cut to 32 bits."""
     old, new = (array_spaces(each.observation_space) for each in (stored, spec))
     if old.keys() != new.keys() or stored.action_space != spec.action_space:
         return False

@@ -1,1 +1,1 @@
-"""Where a run's metrics go while it trains."""
+"""Metric logging: the progress display, `metrics.jsonl`, TensorBoard and W&B."""

@@ -21,7 +21,7 @@ from jaxrl.runs.progress import Progress
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Gives the curve so far, once there is one.
+# Returns the learning curve so far, or `None` if there is none yet.
 DrawCurve = Callable[[], "Figure | None"]
 _SECONDS_BETWEEN = 0.25
 # So that drawing takes no more than a twentieth of a run.
@@ -43,7 +43,7 @@ class _TerminalBar(rich.progress.Progress):
 
 
 class NotebookBar:
-    """Plain HTML, which unlike a widget needs no extension, and stays in a saved notebook."""
+    """An HTML progress bar, which unlike a widget needs no extension, and stays when saved."""
 
     def __init__(self, share: float, draw_curve: DrawCurve) -> None:
         self._share = share
@@ -61,13 +61,13 @@ class NotebookBar:
         self._output = show(self._page(), raw=True, display_id=True)
 
     def show(self, share: float, status: str) -> None:
-        """Takes the share of the run that is done, and shows it if it is time."""
+        """Records the fraction done and the status, and redraws at a limited rate."""
         self._share, self._status = share, status
         if (now := time.monotonic()) >= self._bar_due:
             self._refresh(with_curve=now >= self._curve_due)
 
     def stop(self) -> None:
-        """Leaves the last state in sight."""
+        """Draws the final state, which stays in the cell."""
         self._refresh(with_curve=True)
 
     def _refresh(self, *, with_curve: bool) -> None:
@@ -84,7 +84,7 @@ class NotebookBar:
 
 
 class ProgressDisplay:
-    """A context that is called with each point's rows, and `show`s the run after each chunk."""
+    """A run's progress display. Call it with each step's rows, and `show` after each chunk."""
 
     def __init__(
         self, done_steps: int, total_steps: int, draw_curve: DrawCurve, *, enabled: bool
@@ -116,7 +116,7 @@ class ProgressDisplay:
             self._bar.stop()
 
     def say(self, line: str) -> None:
-        """Prints a line that stays."""
+        """Prints a permanent line."""
         self._console.print(printable(line), soft_wrap=True, emoji=False)
 
     def __call__(self, rows: Sequence[Row]) -> None:

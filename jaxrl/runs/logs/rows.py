@@ -1,4 +1,4 @@
-"""Logged rows, one per seed and point, and `metrics.jsonl`, from which all other logs follow."""
+"""Logged rows, one per seed and logged step, and `metrics.jsonl`, the source of all other logs."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from jaxrl._platform.files import read_bytes, replacing, to_json
 from jaxrl.runs.progress import Progress
 
 Row = dict[str, Any]
-# Gets the rows of all running seeds at one point.
+# Takes the rows of all running seeds at one step.
 Logger = Callable[[list[Row]], None]
 
 
@@ -34,7 +34,7 @@ def make_rows(
 
 
 def scalars(row: Row) -> dict[str, float]:
-    """What a row has to show against its steps."""
+    """A row's finite metrics, without `seed` and `steps`."""
     return {
         name: value
         for name, value in row.items()
@@ -64,20 +64,20 @@ def append_rows(path: Path, rows: Iterable[Row]) -> None:
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
-    """Replaces the file."""
+    """Replaces the file with these rows."""
     with replacing(path) as file:
         file.write(_lines(rows))
 
 
 def read_rows(path: Path, seeds: Sequence[int], until: float = math.inf) -> list[Row]:
-    """The rows up to so many steps. A damaged line costs that line only."""
+    """The rows up to step `until`. Damaged lines are skipped."""
     lines = read_bytes(path).rstrip().splitlines() if path.exists() else []
     rows: list[Row] = []
     damaged: list[int] = []
     for number, line in enumerate(lines, 1):
         if (row := _parse_row(line, seeds)) is not None:
             rows.append(row)
-        # A kill may tear the last line, and a power cut all that a checkpoint did not wait for.
+        # A kill may truncate the last line, and a power cut any line after the last checkpoint.
         elif line.strip() and number < len(lines) and not (rows and rows[-1]["steps"] >= until):
             damaged.append(number)
     if damaged:

@@ -1,6 +1,6 @@
 """TensorBoard's event files, one per seed.
 
-tensorboardX gives the format. Its own writer keeps a thread and a file open for each seed, and
+Only the format comes from tensorboardX. Its writer keeps a thread and a file open per seed, and
 hides a full disk.
 """
 
@@ -13,9 +13,9 @@ from jaxrl.runs.logs.rows import Logger, Row, scalars
 
 
 def open_tensorboard(folder: Path, earlier: Sequence[Row]) -> Logger:
-    """Starts with the rows so far, in place of older files, so that no step shows twice."""
+    """A logger that replaces older event files with the rows so far, so no step shows twice."""
     file_name = f"events.out.tfevents.{time.time_ns()}.jaxrl"
-    # With this, the "relative" axis shows the run's seconds, whatever pauses it had.
+    # The "relative" axis then shows the run's seconds, without its pauses.
     clock_zero = time.time() - (earlier[-1]["seconds"] if earlier else 0)
     for old in folder.glob("seed_*/events.out.tfevents.*.jaxrl"):
         old.unlink()
@@ -38,7 +38,7 @@ def open_tensorboard(folder: Path, earlier: Sequence[Row]) -> Logger:
                     event.wall_time = clock_zero + row["seconds"]
                     file.write(_record(event.SerializeToString()))
 
-    # Its import need not hold up the first step.
+    # Without earlier rows, the first step need not wait for the import of tensorboardX.
     if earlier:
         log(earlier)
     return log

@@ -1,4 +1,4 @@
-"""Weights & Biases: one of its runs per seed, in a group."""
+"""Weights & Biases logging: one W&B run per seed, in a group."""
 
 import importlib.util
 import uuid
@@ -14,13 +14,13 @@ from jaxrl.runs.storage.folder import SWEEP_FILE, RunFolder
 
 
 def check_installed() -> None:
-    """Says what to install, before any time is spent."""
+    """Raises an error with the extra to install if `wandb` is missing."""
     if importlib.util.find_spec("wandb") is None:
         raise missing_extra("wandb_project", "wandb")
 
 
 class WandbLog:
-    """A context that sends whichever rows W&B does not have yet, earlier ones included."""
+    """A logger and context that sends the rows that W&B lacks, earlier ones included."""
 
     def __init__(self, config: Config, folder: RunFolder | None, earlier: Sequence[Row]) -> None:
         import wandb

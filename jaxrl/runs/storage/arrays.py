@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-# Pieces are compressed side by side, and need less memory than whole arrays.
+# Chunks are compressed in parallel, and need less memory than whole arrays.
 _PIECE_BYTES = 2**24
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
@@ -21,7 +21,7 @@ _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EAC
 def write_store(path: Path, arrays: dict[str, Any], *, together: bool = False) -> None:
     """Writes arrays, none of them empty, into a new folder. A failure raises `OSError`.
 
-    With `together`, all processes must call it, and each writes its own parts of JAX's arrays.
+    With `together`, all processes must call it, and each writes its own shards of JAX arrays.
     """
     import orbax.checkpoint as ocp
 
@@ -34,7 +34,7 @@ def write_store(path: Path, arrays: dict[str, Any], *, together: bool = False) -
     try:
         with _failing_quietly(), saver, _plain(path) as place:
             saver.save(place, args=ocp.args.PyTreeSave(arrays, save_args=in_pieces))
-        # orbax can return from a save that it cannot read, and older checkpoints go after this.
+        # orbax can finish a save that it cannot read, and older checkpoints are deleted next.
         read_store(path, [min(arrays, key=lambda name: arrays[name].size)])
     except (ValueError, RuntimeError) as error:
         # tensorstore has the system's error as text only.
@@ -45,7 +45,7 @@ def write_store(path: Path, arrays: dict[str, Any], *, together: bool = False) -
 
 
 def read_store(path: Path, names: list[str]) -> dict[str, Any]:
-    """Reads some of the arrays."""
+    """Reads the arrays with these `names`, as NumPy arrays."""
     import orbax.checkpoint as ocp
 
     as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
@@ -57,12 +57,12 @@ def read_store(path: Path, names: list[str]) -> dict[str, Any]:
 
 
 def is_plain(path: Path) -> bool:
-    """Says whether it has no sign that orbax takes for a pattern or a separator."""
+    """Whether the path has no character that orbax takes for a pattern or a separator."""
     return not set("[]*?\\") & set(path.as_posix())
 
 
 def _checkpointer(together: bool, **handling: Any) -> Any:
-    """By default, orbax would wait for all processes."""
+    """A checkpointer for all processes (orbax's default) if `together`, or else for this one."""
     import orbax.checkpoint as ocp
 
     own = jax.process_index()
@@ -73,7 +73,7 @@ def _checkpointer(together: bool, **handling: Any) -> Any:
 
 @contextlib.contextmanager
 def _failing_quietly() -> Iterator[None]:
-    """On a full disk, orbax prints a traceback per array, which bury the error that it raises."""
+    """Silences orbax's traceback per array on a full disk, which would bury the actual error."""
     usual_hook, log = sys.unraisablehook, logging.getLogger("absl")
 
     def hook(unraisable: Any) -> None:
@@ -95,7 +95,7 @@ def _failing_quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _plain(path: Path) -> Iterator[Path]:
-    """Another way to `path`, if it is not plain."""
+    """The path itself, or a route to it through a symlink if orbax would misread it."""
     if is_plain(path):
         yield path
         return

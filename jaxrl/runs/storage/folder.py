@@ -24,12 +24,12 @@ from jaxrl.training import distributed
 FORMAT_VERSION = 1
 # Marks the folder of a sweep.
 SWEEP_FILE = "sweep.json"
-# NFS can go on denying a new file for this long.
+# NFS can hide a new file for this long.
 _SECONDS_TO_SHOW = 60
 
 
 class RunFolder:
-    """Knows where each part of a run is, and never writes over another run."""
+    """A run's folder: the paths of its files, and checks against overwriting another run."""
 
     def __init__(self, path: str | Path, part_of: "RunFolder | None" = None) -> None:
         refuse_url(path)
@@ -52,16 +52,16 @@ class RunFolder:
 
     @property
     def resume_command(self) -> str:
-        """What continues this run."""
+        """The shell command that resumes this run, or its sweep."""
         return f"jaxrl resume {shlex.quote(str(self._whole))}"
 
     def check_free(self) -> None:
-        """Refuses a place where any file of a run stands already."""
+        """Refuses a path that already holds any file of a run."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self} is a file; choose a folder for the run")
         parts = [self.config, self.metrics, self.summary, self.curve]
         parts += [self.checkpoints, self.tensorboard, self.sweep]
-        # A manifest of ours by itself is what a kill leaves in the middle of `create`.
+        # A kill in the middle of `create` leaves only our manifest, which may be overwritten.
         if not self._has_manifest():
             parts.append(self.manifest)
         for part in parts:
@@ -74,7 +74,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other writers out. The system frees the lock when its process ends, however."""
+        """Locks other writers out. The OS frees the lock however the process ends."""
         lock = filelock.FileLock(self.path / ".lock")
         if distributed.are_several() and not is_plain(self.path):
             raise InputError(f"several processes cannot save in {self.path}; avoid []*?\\ in it")
@@ -88,7 +88,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writing(self, what: str) -> Iterator[None]:
-        """Turns a failed write into a message that says how to go on."""
+        """Turns a failed write into a `RunError` that says how to resume."""
         try:
             yield
         except OSError as error:
@@ -130,12 +130,12 @@ class RunFolder:
         write_json(self.config, stored | changes)
 
     def change_spec(self, spec: EnvSpec) -> None:
-        """Stores it, if the run has had another so far."""
+        """Stores the spec in the manifest, if it differs from the stored one."""
         if spec != self.read_spec():
             write_json(self.manifest, self.read_manifest() | {"spec": encode_spec(spec)})
 
     def read_manifest(self) -> dict[str, Any]:
-        """Refuses what is not a run in a format that this version reads."""
+        """The manifest. Refuses a folder that holds no run in a format that this version reads."""
         if self.sweep.exists():
             raise InputError(
                 f"{self} holds a sweep; name one of its trials' folders, or in Python use "
@@ -167,7 +167,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def expecting_keys(self, path: Path) -> Iterator[None]:
-        """Names the file whose JSON lacks an entry."""
+        """Turns a `KeyError` into an `InputError` that names the damaged file."""
         try:
             yield
         except KeyError as error:

@@ -33,18 +33,18 @@ class Saver:
         self._due_at = time.monotonic() + _SECONDS_BETWEEN
 
     def is_due(self) -> bool:
-        """Says whether the clock calls for a checkpoint."""
+        """Whether a timed checkpoint is due."""
         return self._job is None and time.monotonic() >= self._due_at
 
     def save(self, tree: PyTree, progress: Progress) -> None:
-        """Returns as soon as it has a copy of `tree`, which a thread then writes."""
+        """Copies `tree` to the host and writes it in a thread; with several processes, blocks."""
         self.wait()
         began = time.monotonic()
         if distributed.are_several():
-            # A thread's exchanges would mix with those of training.
+            # A thread's collectives would interleave with training's.
             self._write(checkpoint.as_arrays(tree), progress, began)
             return
-        # Two threads that import the same packages may each see them half done.
+        # Two threads that import the same packages may each see them partly initialised.
         importlib.import_module("orbax.checkpoint")
         arrays = checkpoint.to_host(tree, len(progress.best_steps))
         self._job = self._pool.submit(self._write, arrays, copy.deepcopy(progress), began)
@@ -55,20 +55,20 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
-        """Waits for the save under way, and raises its error."""
+        """Waits for the save in progress, and raises its error."""
         job, self._job = self._job, None
         if job:
             job.result()
 
     def close(self) -> None:
-        """Lets the save under way end, come what may."""
+        """Waits for the save in progress, without raising its error."""
         self._pool.shutdown()
 
     def _write(self, arrays: dict[str, Any], progress: Progress, began: float) -> None:
         folder = self._folder
         write = checkpoint.write_together if distributed.are_several() else checkpoint.write
         with folder.writing("a checkpoint"):
-            # A resume does not log again what came before its checkpoint.
+            # A resume does not log the rows before its checkpoint again.
             for log in self._logs if distributed.is_leader() else ():
                 sync(log)
             write(folder.checkpoints / str(progress.steps), arrays, progress)
@@ -82,6 +82,6 @@ class Saver:
 
 
 def _return_freed_memory() -> None:
-    """Each of a save's threads keeps what it has freed under glibc, so saves would add up."""
+    """Returns freed memory to the OS. glibc keeps it per thread, so saves would add up."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
