@@ -1,4 +1,4 @@
-"""Hashes any Python object by its content, alike in every process.
+"""Hashes any Python object by its content, with the same result in every process.
 
 A pickle will not do: it names importable code without its body, fails on lambdas and locks, and
 differs with the order of sets and with which equal values are one object.
@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _PLAIN = (type(None), bool, int, float, complex, str)
-# Objects of these modules and classes are a process's resources, counters or passing state.
+# Objects of these modules and classes are a process's resources, counters or temporary state.
 _TRANSIENT = (
     "_io.", "_thread.", "asyncio.", "concurrent.", "logging.", "multiprocessing.", "numpy.random.",
     "queue.", "random.", "socket.", "subprocess.", "tempfile.", "threading.", "weakref.",
@@ -37,7 +37,7 @@ _CYCLE = b"cycle"
 
 
 class _Node(NamedTuple):
-    """What a value has by itself, and the values that it holds."""
+    """A value's own content as a label, and the values that it contains."""
 
     label: bytes | str
     parts: Iterable[Any] = ()
@@ -50,7 +50,7 @@ def digest(value: Any) -> str:
     The user's code counts with its bytecode and the globals that it reads. The code of installed
     libraries counts by name, and random generators, locks, files and the like by their type.
     """
-    # Each value is kept beside its hash, so that no other takes its ID.
+    # Each value is kept alive beside its hash, so that its `id` is not reused.
     known: dict[int, tuple[Any, bytes]] = {}
     # A graph of objects can be deeper than Python's stack.
     stack: list[tuple[Any, _Node, Iterator[Any], list[bytes]]] = []
@@ -153,7 +153,7 @@ def _closed_over(function: types.FunctionType) -> Iterator[Any]:
 
 
 def _read_by(code: types.CodeType, namespace: dict[str, Any]) -> dict[str, Any]:
-    """The globals that code reads, and what it names within those that are the user's modules."""
+    """The globals that code reads, and the attributes that it reads from the user's modules."""
     instructions = list(_instructions(code))
     names = {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     attributes = {x.argval for x in instructions if x.opname in ("LOAD_ATTR", "LOAD_METHOD")}
@@ -216,7 +216,7 @@ def _native_state(value: Any) -> Any:
 
 @functools.cache
 def _is_library(module: str) -> bool:
-    """Says whether a module is Python's, jaxrl's or installed, and so is not being edited."""
+    """Whether a module is Python's, jaxrl's or installed, and so is not being edited."""
     file = getattr(sys.modules.get(module), "__file__", None)
     if file is None or module == "__main__":
         return module.partition(".")[0] in sys.stdlib_module_names - {"__main__"}

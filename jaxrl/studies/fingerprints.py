@@ -19,16 +19,16 @@ from jaxrl.runs.config.stored import encode_value, has_objects
 from jaxrl.runs.progress import this_machine
 from jaxrl.studies.digests import digest
 
-# By the software that took them, and then by the name of a setting, the digests of objects.
-# Bytecode and libraries' attributes change with versions, so only those of one software compare.
+# Digests of objects, by software version and then by setting. Bytecode and libraries' attributes
+# change with versions, so only digests from the same software can be compared.
 Fingerprints = dict[str, dict[str, str]]
 
-# Training changes a Python environment. By its digest afterwards, this has its fingerprint before.
+# Maps a Python environment's digest after training, which changes it, to its original fingerprint.
 _BEFORE_USE: dict[str, str] = {}
 
 
 def objects_among(agent: Agent[Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The agent's class, and those of its and other settings that are objects or `py:` names."""
+    """The agent's class, and the agent's and other settings that are objects or `py:` names."""
     objects = {
         name: import_object(value) if is_own(value) else value
         for name, value in (dict(settings) | agent.as_dict()).items()
@@ -38,12 +38,12 @@ def objects_among(agent: Agent[Any], settings: Mapping[str, Any]) -> dict[str, A
 
 
 def take_fingerprints(objects: Mapping[str, Any]) -> Fingerprints:
-    """The fingerprints under this software. A Gymnasium or PettingZoo object is reset for it."""
+    """The objects' fingerprints under this software. Resets Gymnasium and PettingZoo objects."""
     return {_software(): {name: _fingerprint(each) for name, each in objects.items()}}
 
 
 def changed_object(stored: Fingerprints, own: Fingerprints) -> str | None:
-    """The name of an object that differs, among those that one software has seen on both sides."""
+    """The name of an object whose fingerprints under the same software differ, or `None`."""
     for software in stored.keys() & own.keys():
         for name in sorted(stored[software].keys() & own[software].keys()):
             if stored[software][name] != own[software][name]:
@@ -53,7 +53,7 @@ def changed_object(stored: Fingerprints, own: Fingerprints) -> str | None:
 
 @contextlib.contextmanager
 def keeping_fingerprints(objects: list[Any]) -> Iterator[None]:
-    """What happens to these objects within the context does not make them others."""
+    """A context whose changes to these objects, as by training, leave their fingerprints alone."""
     distinct = list({id(each): each for each in objects}.values())
     before = [_fingerprint(each) for each in distinct]
     try:
@@ -89,6 +89,6 @@ def _is_stepped_in_python(value: Any) -> bool:
 
 @functools.cache
 def _software() -> str:
-    """A digest of the versions, and of jaxrl's source, which a checkout has in place of one."""
+    """A digest of the package versions, and of jaxrl's source, which a checkout may change."""
     sources = {path.read_bytes() for path in Path(__file__).parents[1].rglob("*.py")}
     return digest([this_machine(1)["versions"], gymnasium.__version__, sources])

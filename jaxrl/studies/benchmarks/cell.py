@@ -33,14 +33,14 @@ from jaxrl.studies.fingerprints import changed_object, objects_among, take_finge
 CELL_FILE = "cell.json"
 # In a run's folder: the error on its first line, and then the traceback.
 FAILURE_FILE = "failure.txt"
-# Also there: the lock that a process holds while it has the run, and the seeds that it trains.
+# In a run's folder: the lock of the process that trains it, and the seeds of its last attempt.
 CLAIM_FILE = ".claim"
 ATTEMPT_FILE = ".attempt"
 _MAX_LETTERS = 48
 
 
 def folder_name(name: str) -> str:
-    """Such as `brax-ant`. A name that loses more than its colons gets a checksum."""
+    """A safe folder name such as `brax-ant`, with a checksum if more than colons had to change."""
     plain = re.sub(r"[^\w.+-]+", "-", name).strip(".-")[:_MAX_LETTERS]
     if plain and plain == name.replace(":", "-"):
         return plain
@@ -72,11 +72,11 @@ def _settings_of_object(env: EnvLike) -> dict[str, Any]:
 
 @dataclasses.dataclass
 class Cell:
-    """What `train` gets for each of its runs, but for the seeds.
+    """One algorithm on one task: the arguments of `train` for its runs, except for the seeds.
 
     Attributes:
         task: The row's name in the table.
-        name: The column's.
+        name: The column's name in the table.
         objects: By setting, the objects and code that `cell.json` has fingerprints of.
     """
 
@@ -117,7 +117,7 @@ class Cell:
         return f"{self.name} on {self.task}"
 
     def folder(self, first_seed: int) -> RunFolder:
-        """That of the run which starts with this seed."""
+        """The folder of the run that starts with this seed."""
         return RunFolder(self.path / f"seed-{first_seed}")
 
     @contextlib.contextmanager
@@ -127,7 +127,7 @@ class Cell:
             yield
 
     def unfinished(self, seeds: range, seeds_per_run: int) -> list[range]:
-        """The seeds of each run that is still to do: first those begun, then new ones."""
+        """The seeds of each run that is still to do: started runs first, then new ones."""
         begun = self.read_begun()
         held = {seed for run in begun for seed in run}
         runs = [
@@ -142,7 +142,7 @@ class Cell:
         return runs
 
     def read_begun(self) -> list[range]:
-        """`begun`, under the lock. It writes nothing where no command has been."""
+        """Calls `begun` under the lock. It creates nothing if the cell has no folder yet."""
         if not self.path.is_dir():
             return []
         with self.locked():
@@ -152,7 +152,7 @@ class Cell:
         """The seeds of each run that is stored or claimed. The cell must be locked.
 
         Raises:
-            InputError: If those runs were asked to have other settings or objects.
+            InputError: If those runs were started with other settings or objects.
         """
         runs = [run for path in sorted(self.path.glob("seed-*")) if (run := _seeds_in(path))]
         if runs and (stored := read_record(self.path)) and (change := self._change_from(stored)):
@@ -175,14 +175,14 @@ class Cell:
         return stored | self.settings | {"preset": False}
 
     def write_record(self) -> None:
-        """Stores what is asked for. The cell must be locked, and `begun` must have accepted it."""
+        """Writes `cell.json`. The cell must be locked, and `begun` must have accepted it."""
         stored = read_record(self.path)
         record = stored if stored and not self._change_from(stored) else self._record
         fingerprints = self._fingerprints | record.get("fingerprints", {})
         write_json(self.path / CELL_FILE, record | {"fingerprints": fingerprints})
 
     def fitted_steps(self, fit: Callable[[], int]) -> int:
-        """The steps of all runs under a budget in seconds, which the first process fits."""
+        """The steps of each run under a budget in seconds. Only the first process calls `fit`."""
         with filelock.FileLock(self.path / ".pilot"):
             steps: int = read_json(self.path / CELL_FILE).get("steps") or fit()
             with self.locked():
@@ -213,7 +213,7 @@ class Cell:
 
 
 def overlap(first: range, second: range) -> bool:
-    """Says whether two runs have a seed in common."""
+    """Whether two runs have a seed in common."""
     return first.start < second.stop and second.start < first.stop
 
 

@@ -26,12 +26,12 @@ _MAX_SEEDS = 100_000
 
 @dataclasses.dataclass
 class Request:
-    """A benchmark as it was asked for. Reading it leaves JAX idle.
+    """The arguments of a benchmark, parsed without starting JAX's backend.
 
     Attributes:
-        algorithms: By name, as `jaxrl.benchmark` takes them.
-        envs: By name, with suites spelled out.
-        settings: For all runs, but for the seeds.
+        algorithms: The algorithms by name, as `jaxrl.benchmark` takes them.
+        envs: The environments by name, with suites expanded.
+        settings: The settings of all runs, except for the seeds.
     """
 
     algorithms: dict[str, Any]
@@ -44,7 +44,7 @@ class Request:
 def read_request(
     algorithms: Any, envs: Any, config: str | Path | None, settings: dict[str, Any]
 ) -> Request:
-    """`settings` go on top of those in the file `config`."""
+    """Parses a benchmark's arguments. `settings` override the file `config`."""
     settings = ({} if config is None else read_config_file(config)) | settings
     in_file = settings.pop("algorithm", None), settings.pop("env", None)
     algorithms = _by_name("algorithm", in_file[0] if algorithms is None else algorithms)
@@ -59,13 +59,13 @@ def read_request(
             f"{_MAX_SEEDS:,}; lower num_seeds"
         )
     per_run = read_value("seeds_per_run", settings.pop("seeds_per_run", None), int | None, SIZE)
-    # Seeds that train side by side would share their seconds.
+    # Seeds that train in one batch would share their time budget.
     usual = 1 if "max_seconds" in settings else len(seeds)
     return Request(algorithms, envs, settings, seeds, min(per_run or usual, len(seeds)))
 
 
 def plan_cells(request: Request, out: RunFolder) -> list[Cell]:
-    """Task by task, so that a benchmark cut short has whole rows."""
+    """The cells, ordered by task, so that an interrupted benchmark has complete rows."""
     out.check_free()
     cells = []
     for task, env in request.envs.items():
@@ -111,7 +111,7 @@ def _check_known(env: Any, settings: dict[str, Any]) -> None:
 
 
 def _by_name(kind: str, given: Any) -> dict[str, Any]:
-    """From a dict, a list, text with commas, or a single one."""
+    """Algorithms or environments by name, from a dict, a list, comma-separated text or one item."""
     if isinstance(given, Mapping):
         pairs = [(read_value(f"the name of an {kind}", x, str), given[x]) for x in given]
     else:

@@ -33,7 +33,7 @@ from jaxrl.training import distributed
 
 # The subfolder with the tables and pictures.
 RESULTS = "results"
-# Of a budget in seconds: for the pilot run, and for training. The rest evaluates and saves.
+# Shares of a time budget for the pilot run and for training. The rest evaluates and saves.
 _PILOT_SHARE, _TRAINING_SHARE = 0.1, 0.85
 _ENDLESS = 10**9
 
@@ -50,20 +50,20 @@ def benchmark(
 ) -> Comparison:
     """Trains each algorithm on each task, and compares all the runs in the folder.
 
-    The same call goes on after a kill, skips what is done, and tries failed runs again. Several
-    processes may make it at once. A run that fails gives a warning, and is listed as `missing`.
+    Repeating the call resumes after a kill, skips finished runs, and retries failed ones. Several
+    processes may call it at once. A run that fails gives a warning, and is listed as `missing`.
 
     Args:
         algorithms: Names, agents or config files: as a list, as text with commas, or as a dict by
             their names in the table. A dict's value may also be settings, with an `algorithm`.
         envs: IDs or environments, in those forms. Text or a list may also name the suites "brax",
             "dm_control" and "minatar".
-        out: The folder. Its subfolder `results` gets the tables and pictures.
+        out: The benchmark's folder. Its subfolder `results` gets the tables and figures.
         config: A file of settings for all runs, which may also name the `algorithm`s and `env`s.
         progress: As for `train`.
         **settings: As for `train`, such as `num_seeds` and `steps`. Also `seconds`, a budget for
             each run, to which its steps are fitted unless they are given; and `seeds_per_run`,
-            which train side by side: by default all, or one under a budget in seconds.
+            the seeds trained in one batch: by default all, or one under a budget in seconds.
     """
     request = read_request(algorithms, envs, config, settings)
     return run_benchmark(request, RunFolder(out), progress=progress)[0]
@@ -108,11 +108,11 @@ class _Job:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[bool]:
-        """Says whether the run is this process's to do, for as long as the context lasts."""
+        """Tries to claim the run while the context lasts, and yields whether that succeeded."""
         with contextlib.ExitStack() as stack:
             try:
                 self.cell.path.mkdir(parents=True, exist_ok=True)
-                # The plan is stored with the claim, so that no other plan gets in between.
+                # The record is written under the claim's lock, so that no other gets in between.
                 with self.cell.locked():
                     is_mine = self._claim(stack)
             except OSError as error:
@@ -137,7 +137,7 @@ class _Job:
         return True
 
     def attempt(self, *, progress: bool) -> bool:
-        """Says whether the run has ended. Otherwise its folder has the error."""
+        """Trains the run, and returns whether it finished. An error is written to its folder."""
         for seed in self.seeds:
             (self.cell.folder(seed).path / FAILURE_FILE).unlink(missing_ok=True)
         try:
@@ -188,7 +188,7 @@ def _jobs(cells: list[Cell], request: Request) -> list[_Job]:
 
 
 def _work_through(jobs: list[_Job], *, progress: bool) -> int:
-    """Returns how many have failed."""
+    """Runs the jobs that this process can claim, and returns how many failed."""
     failures = 0
     for number, job in enumerate(jobs, 1):
         with job.claimed() as is_mine:
@@ -197,13 +197,13 @@ def _work_through(jobs: list[_Job], *, progress: bool) -> int:
                     print(printable(f"[{number}/{len(jobs)}] {job}"), file=sys.stderr)
                 failures += not job.attempt(progress=progress)
         if number < len(jobs) and jobs[number].cell is not job.cell:
-            # The programs of a whole suite would fill the memory.
+            # The compiled programs of a whole suite would fill the memory.
             jax.clear_caches()
     return failures
 
 
 def _steps_within(seconds: float, cell: Cell, settings: dict[str, Any]) -> int:
-    """From a pilot run, so that schedules end as the time does."""
+    """The steps that fit in `seconds`, from a pilot run, so that schedules end on time."""
     brief: dict[str, Any] = settings | {"steps": _ENDLESS, "max_seconds": _PILOT_SHARE * seconds}
     brief.update(stop_at_return=None, eval_every=0, eval_episodes=1, wandb_project=None)
     pilot = train(cell.algorithm, cell.env, progress=False, **brief)
@@ -214,14 +214,14 @@ def _steps_within(seconds: float, cell: Cell, settings: dict[str, Any]) -> int:
 
 
 def _sizes_of_pilot(cell: Cell, settings: dict[str, Any]) -> dict[str, Any]:
-    """A general preset's sizes would follow the fitted steps, and change the pilot's pace."""
+    """The pilot's sizes, since a general preset's would follow the fitted steps and alter speed."""
     config, _ = configure(cell.algorithm, cell.env, None, settings | {"steps": _ENDLESS})
     values = config.agent.as_dict() | config.run.as_dict()
     return {name: values[name] for name in SIZES if name in values}
 
 
 def extrapolate(steps: np.ndarray, seconds: np.ndarray, until: float) -> int:
-    """The steps at a later time, at the pace of the second half, since a warm-up is quicker."""
+    """The steps at time `until`, at the speed of the second half, since the warm-up is faster."""
     halfway = np.interp(seconds[-1] / 2, [0, *seconds], [0, *steps])
     pace = (steps[-1] - halfway) / (seconds[-1] / 2)
     return max(round(float(f"{steps[-1] + pace * (until - seconds[-1]):.3g}")), 1)

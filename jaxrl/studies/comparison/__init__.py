@@ -1,1 +1,1 @@
-"""Comparisons of finished runs: tables, aggregates over tasks, and their pictures."""
+"""Comparisons of finished runs: tables, aggregates over tasks, and figures."""

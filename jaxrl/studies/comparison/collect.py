@@ -29,7 +29,7 @@ from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.studies.benchmarks.cell import FAILURE_FILE, read_record
 from jaxrl.studies.fingerprints import Fingerprints
 
-# They change what is reported on the way, or belong to the task, but change no policy.
+# Settings that affect only reporting, or belong to the task, and change no policy.
 _OF_REPORTS = (
     "eval_every", "eval_episodes", "eval_batch", "log_every", "eval_agents", "eval_randomized",
     "preset",
@@ -38,7 +38,7 @@ _CUSTOM = "custom environment"
 
 
 class _Found(NamedTuple):
-    """A finished run. The `physics` are all that makes its task another than one of the same ID."""
+    """A finished run. `physics` holds the settings that tell apart tasks with the same ID."""
 
     history: History
     summary: dict[str, Any]
@@ -69,7 +69,7 @@ class Result:
         return _action_repeat(self.experiment.runs[0].config)
 
     def by_seed(self, name: str) -> np.ndarray:
-        """A `[seed]` entry of the summaries. That of a whole run stands for each of its seeds."""
+        """A summary entry as a `[seed]` array. A per-run value is repeated for the run's seeds."""
         parts = [
             np.broadcast_to(np.array(summary[name], float), len(summary["seeds"]))
             for summary in self.summaries
@@ -78,14 +78,14 @@ class Result:
 
 
 class Collection(NamedTuple):
-    """The results by task and algorithm, and the `run` and `reason` of those that are missing."""
+    """The results by task and algorithm, and the `run` and `reason` of each missing run."""
 
     results: dict[tuple[str, str], Result]
     missing: list[dict[str, str]]
 
 
 def collect(runs: Any) -> Collection:
-    """Takes what `jaxrl.compare` does. A run that is reached twice counts once."""
+    """Collects the `runs` of `jaxrl.compare`. A run that is reached twice counts once."""
     found: dict[object, _Found] = {}
     missing: dict[Path, dict[str, str]] = {}
     for name, given in runs.items() if isinstance(runs, Mapping) else [(None, runs)]:
@@ -196,7 +196,7 @@ def _describe(
 
 
 def _is_of_method(key: str, summary: dict[str, Any]) -> bool:
-    """Says whether an `env.` setting changes how the agent learns, but not what it is scored on."""
+    """Whether an `env.` setting changes how the agent learns, but not what it is scored on."""
     name = key.removeprefix(ENV_PREFIX)
     if is_randomization(name):
         return not _is_evaluated_randomized(summary)
@@ -230,7 +230,7 @@ def _sort(runs: Sequence[_Found]) -> dict[tuple[str, str], Result]:
 
 
 def _with_objects(runs: Sequence[_Found]) -> list[_Found]:
-    """Adds an environment object to the physics, where a task's fingerprints can be compared."""
+    """Adds an environment object's fingerprint to `physics`, if a task's runs are comparable."""
     shared: dict[str, set[str]] = {}
     for run in runs:
         software = {name for name, taken in run.fingerprints.items() if "env" in taken}
@@ -246,19 +246,19 @@ def _with_objects(runs: Sequence[_Found]) -> list[_Found]:
 
 
 def _kin(run: _Found, runs: Sequence[_Found]) -> list[str]:
-    """What differs among the runs of its task."""
+    """The keys of `physics` that differ among the runs of this run's task."""
     return _differing([other.physics for other in runs if other.task == run.task])
 
 
 def _variants(runs: Sequence[_Found]) -> list[list[_Found]]:
-    """Those that are more seeds of one experiment stay together."""
+    """Groups the runs into experiments, whose runs differ only in their seeds."""
     alike = [run.history._replace(config=_training(run)) for run in runs]
     originals = {id(history): run for history, run in zip(alike, runs, strict=True)}
     return [[originals[id(history)] for history in each.runs] for each in group(alike)]
 
 
 def _training(run: _Found) -> dict[str, Any]:
-    """Its config without the task. The runs of a benchmark's cell are known to share their code."""
+    """A run's config without its task's settings. A benchmark cell's runs share their code."""
     config = _defaults(run.history.config["algorithm"]) | run.history.config
     kept = {
         key: _shown(value) if run.cell and has_objects(value) else value
@@ -276,7 +276,7 @@ def _training(run: _Found) -> dict[str, Any]:
 
 @functools.cache
 def _defaults(algorithm: str) -> dict[str, Any]:
-    """For the settings that an earlier release did not have."""
+    """An algorithm's default settings, to fill in any that an older stored config lacks."""
     settings = RunSettings().as_dict() | (
         make_agent(algorithm).as_dict() if is_known(algorithm) else {}
     )
@@ -284,7 +284,7 @@ def _defaults(algorithm: str) -> dict[str, Any]:
 
 
 def _columns(name: str, variants: Sequence[tuple[str, list[_Found]]]) -> list[str]:
-    """Tells apart those on one task: by settings or by folder, whichever needs fewer columns."""
+    """Column names for an algorithm's variants: by settings or by folder, whichever gives fewer."""
     rows = [row for row, _ in variants]
     firsts = [runs[0] for _, runs in variants]
     settings = [

@@ -1,4 +1,4 @@
-"""The numbers of a comparison, which its tables and pictures show."""
+"""The numbers of a comparison, which its tables and figures show."""
 
 import functools
 import itertools

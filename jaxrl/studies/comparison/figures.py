@@ -1,4 +1,4 @@
-"""The pictures of a comparison. An algorithm has the same colour in all of them."""
+"""The figures of a comparison. An algorithm has the same colour in all of them."""
 
 import itertools
 import math
@@ -81,7 +81,7 @@ def _draw_intervals(
 
 
 def _figure(width: float, height: float, names: Sequence[str]) -> "Figure":
-    """With the algorithms' legend below."""
+    """An empty figure with the algorithms' legend below it."""
     from matplotlib.lines import Line2D
 
     from jaxrl.analysis.plots.figure import Figure

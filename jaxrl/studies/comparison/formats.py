@@ -26,20 +26,20 @@ _IN_LATEX = {
 
 
 class Table(NamedTuple):
-    """The first of the `rows` is the header, and the first column has their names."""
+    """A titled table. The first of the `rows` is the header; the first column names the rows."""
 
     title: str
     rows: list[list[str]]
 
 
 def as_text(tables: Sequence[Table], notes: Sequence[str]) -> str:
-    """For a terminal."""
+    """The tables and notes as aligned text, for a terminal."""
     blocks = ["\n".join([table.title, *aligned(table.rows)]) for table in tables]
     return "\n\n".join([*blocks, "\n".join(map(printable, notes))]).strip()
 
 
 def as_markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
-    """With GitHub's tables."""
+    """The tables and notes as GitHub-flavoured Markdown."""
     blocks = []
     for table in tables:
         header, *rows = (f"| {' | '.join(map(_in_markdown, row))} |" for row in table.rows)
@@ -50,7 +50,7 @@ def as_markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
 
 
 def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
-    """Floats to include in a paper, which need the package booktabs. The notes are comments."""
+    """The tables as LaTeX floats, which need the package booktabs. The notes are comments."""
     blocks = ["\n".join(f"% {printable(note)}" for note in notes)]
     for table in tables:
         header, *rows = (" & ".join(map(_in_latex, row)) + r" \\" for row in table.rows)
@@ -62,13 +62,13 @@ def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
 
 
 def as_html(tables: Sequence[Table], notes: Sequence[str]) -> str:
-    """For a notebook."""
+    """The tables and notes as HTML, for a notebook."""
     parts = [f"<p>{escaped(x.title)}</p>{as_table(x.rows[0], x.rows[1:])}" for x in tables]
     return as_block("".join([*parts, *(f"<p>{escaped(note)}</p>" for note in notes)]))
 
 
 def as_csv(rows: Sequence[dict[str, Any]]) -> str:
-    """With a header. An unknown number is empty."""
+    """The rows as CSV with a header. A non-finite number is left empty."""
     file = io.StringIO()
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerows([*map(list, rows[:1]), *(map(_in_csv, row.values()) for row in rows)])

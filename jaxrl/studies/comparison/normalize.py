@@ -12,7 +12,7 @@ from jaxrl.envs.suites import SUITES
 from jaxrl.runs.config.file import read_config_file
 from jaxrl.studies.comparison.collect import Result
 
-# By where a scale comes from, what the reader must know of it.
+# The note to the reader for each source of a scale.
 SOURCES = {
     "reference": "the reference is 1",
     "bounds": "the lowest and highest possible returns are 0 and 1",
@@ -21,14 +21,14 @@ SOURCES = {
 
 
 class Scale(NamedTuple):
-    """`source` is one of `SOURCES`."""
+    """The returns that are normalised to 0 and 1, and their `source`, a key of `SOURCES`."""
 
     low: float
     high: float
     source: str
 
     def normalize(self, returns: np.ndarray) -> np.ndarray:
-        """A seed without a return counts as the worst, since leaving it out would flatter."""
+        """Normalised scores. A missing return counts as the worst, since omitting it flatters."""
         if self.high == self.low:
             return np.where(np.isfinite(returns), 1.0, 0.0)
         scores = (returns - self.low) / (self.high - self.low)
@@ -37,7 +37,7 @@ class Scale(NamedTuple):
 
 
 def read_reference(reference: Mapping[str, Any] | str | Path | None) -> dict[str, Scale]:
-    """By task, as the reference spells it."""
+    """The reference's scales, by its own names for the tasks."""
     if reference is None:
         return {}
     given = reference if isinstance(reference, Mapping) else read_config_file(reference)
@@ -57,7 +57,7 @@ def read_reference(reference: Mapping[str, Any] | str | Path | None) -> dict[str
 def check_reference(
     reference: Mapping[str, Scale], by_task: Mapping[str, Sequence[Result]]
 ) -> None:
-    """Refuses a name that no row has. The suites' other tasks may stay, for other tables."""
+    """Refuses a reference task that no row has, unless it belongs to a suite."""
     if not reference:
         return
     names = [name for task, results in by_task.items() for name in _names(task, results)]
@@ -71,7 +71,7 @@ def check_reference(
 
 
 def choose_scale(task: str, results: Sequence[Result], reference: Mapping[str, Scale]) -> Scale:
-    """The user's, or else that of the control suite, or else the range of these results."""
+    """A task's scale: the user's reference, the control suite's bounds, or the results' range."""
     physics = results[0].physics
     by_key = {_as_key(name): scale for name, scale in reference.items()}
     for name in _names(task, results):
@@ -96,5 +96,5 @@ def _names(task: str, results: Sequence[Result]) -> list[str]:
 
 
 def _as_key(task: str) -> str:
-    """A config file reads dashes as underscores."""
+    """A task's name with underscores for dashes, as a config file reads it."""
     return task.replace("-", "_")

@@ -24,12 +24,12 @@ _TEXTS, _PICTURES = (".md", ".tex", ".csv", ".json"), (".png", ".pdf", ".svg")
 def compare(runs: Any, *, reference: Reference = None) -> "Comparison":
     """Tabulates the final evaluations of finished runs, by task and algorithm.
 
-    Runs that differ in their seeds alone are pooled. Those of one ID on other physics, settings or
+    Runs that differ only in their seeds are pooled. Runs of one ID with other physics, settings or
     time limits get rows of their own, and other settings of an algorithm get columns of their own.
 
     Args:
-        runs: Runs, or folders with runs at any depth; or a dict of those, by their column's name.
-        reference: By task, the return that is normalised to 1, or those for 0 and 1 as a pair. It
+        runs: Runs, or folders with runs at any depth; or a dict of either, by column name.
+        reference: By task, the return that is normalised to 1, or the pair for 0 and 1. It
             may be a TOML, YAML or JSON file. Default: the bounds on Playground's control suite, and
             elsewhere the lowest evaluation and the best seed of these runs.
     """
@@ -55,8 +55,8 @@ class Comparison(Estimates):
             runs, and the `dropped_episodes` of their last evaluations.
         seeds: A dict for each seed, with its `steps`, `eval_return` and `normalized` score.
         scales: By task, the `low` and `high` returns that are normalised to 0 and 1.
-        shared_tasks: Those that all algorithms have, over which they are aggregated.
-        missing: The `run` and the `reason`, for each that is failed, unfinished or unreadable.
+        shared_tasks: The tasks that all algorithms have, over which scores are aggregated.
+        missing: The `run` and the `reason`, for each failed, unfinished or unreadable run.
     """
 
     def __repr__(self) -> str:
@@ -66,19 +66,19 @@ class Comparison(Estimates):
         return formats.as_html(tables(self), notes(self))
 
     def to_markdown(self) -> str:
-        """The tables and their notes."""
+        """The tables and their notes as Markdown."""
         return formats.as_markdown(tables(self), notes(self))
 
     def to_latex(self) -> str:
-        """The tables, for the package booktabs."""
+        """The tables as LaTeX, for the package booktabs."""
         return formats.as_latex(tables(self), notes(self))
 
     def to_csv(self) -> str:
-        """The `rows`. A name that a spreadsheet would run as a formula gets an apostrophe first."""
+        """The `rows` as CSV. An apostrophe escapes a name that would run as a formula."""
         return formats.as_csv(self.rows)
 
     def to_json(self) -> str:
-        """All attributes and estimates, with null for NaN."""
+        """All attributes and estimates as JSON, with null for NaN."""
         names = "tasks", "algorithms", "shared_tasks", "rows", "seeds", "missing"
         content = {name: getattr(self, name) for name in names}
         content["scales"] = {task: scale._asdict() for task, scale in self.scales.items()}
@@ -86,7 +86,7 @@ class Comparison(Estimates):
         return to_json(content, indent=2) + "\n"
 
     def to_pandas(self, *, by_seed: bool = False) -> Any:
-        """A frame of the `rows`, or of the `seeds`. It needs the extra pandas."""
+        """A DataFrame of the `rows`, or of the `seeds`. It needs the extra pandas."""
         try:
             import pandas
         except ImportError as error:
@@ -139,7 +139,7 @@ class Comparison(Estimates):
                 save(pictures[name], file)
                 files.append(file)
             else:
-                # It would be of other runs than the tables beside it.
+                # A leftover figure would show other runs than the tables beside it.
                 file.unlink(missing_ok=True)
         return files
 

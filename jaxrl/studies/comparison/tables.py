@@ -12,7 +12,7 @@ _AGGREGATES = {"iqm": "IQM", "median": "Median", "mean": "Mean", "optimality_gap
 
 
 def tables(comparison: Estimates) -> list[Table]:
-    """Those that have anything to show."""
+    """The comparison's tables, without the empty ones."""
     if not comparison.rows:
         return []
     found = [_returns(comparison), _budgets(comparison)]

@@ -1,4 +1,4 @@
-"""A sweep's ranking as text, as a notebook shows it, and as a picture."""
+"""A sweep's ranking as text, as HTML and as a figure."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def as_lines(ranking: Ranking, swept: Sequence[str]) -> list[str]:
 
 
 def as_page(heading: str, ranking: Ranking, swept: Sequence[str], picture: "Figure | None") -> str:
-    """HTML with the picture and all trials. All text is escaped."""
+    """HTML with the figure and all trials. All text is escaped."""
     header, *rows = _cells(ranking, swept)
     return as_block(
         f"<p><b>{escaped(heading)}</b></p>{as_picture('ranking', picture) if picture else ''}"
@@ -41,7 +41,7 @@ def as_page(heading: str, ranking: Ranking, swept: Sequence[str], picture: "Figu
 
 
 def draw(title: str, ranking: Ranking, swept: Sequence[str], path: str | Path | None) -> "Figure":
-    """Above, the best trials with their seeds; below, all trials against each of the settings."""
+    """Draws the best trials with their seeds, and below them all scores against each setting."""
     from jaxrl.analysis.plots.figure import Figure
 
     check_picture(path)

@@ -1,4 +1,4 @@
-"""What a sweep is to do and how far it has come, and its two files."""
+"""A sweep's plan and progress, and the two files that store them."""
 
 import dataclasses
 import shutil
@@ -16,18 +16,18 @@ RANKING, PICTURE, BEST = "ranking.json", "ranking.png", "best.json"
 
 @dataclasses.dataclass
 class Record:
-    """Plain data. Only this says which runs have ended, since a user may extend or delete them.
+    """A sweep's plan and progress. It alone says which runs ended: users may change the folders.
 
     Attributes:
         swept: The names of the settings that differ.
         shared: The stored config that all trials have in common.
-        trials: By number, the rest of each one's.
-        devices: As the user asked.
-        wave_size: Likewise.
-        ended: For each run that has: its `trial`, `name`, `seeds`, `eval_return`,
+        trials: Each trial's remaining config, by trial number.
+        devices: The number of devices that the user asked for, if any.
+        wave_size: The user's limit on the members of a wave, if any.
+        ended: For each run that has ended: its `trial`, `name`, `seeds`, `eval_return`,
             `diverged_seeds` and `dropped_episodes`.
-        under_way: The wave that the sweep's checkpoints are of.
-        fingerprints: Of the environment and the other objects that all trials share.
+        under_way: The wave in progress, to which the sweep's checkpoints belong.
+        fingerprints: Digests of the environment and the other objects that all trials share.
     """
 
     swept: list[str]
@@ -41,7 +41,7 @@ class Record:
 
     @classmethod
     def of(cls, swept: list[str], configs: list[dict[str, Any]], **options: int | None) -> Self:
-        """Before the first wave."""
+        """The record of a new sweep, from its trials' stored configs."""
         first = configs[0]
         shared = {x: first[x] for x in first if all(x in c and c[x] == first[x] for c in configs)}
         trials = [{name: x for name, x in each.items() if name not in shared} for each in configs]
@@ -49,7 +49,7 @@ class Record:
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
-        """Refuses what is not a sweep in a format that this version reads."""
+        """Reads a sweep's record. Refuses a folder without one in a format this version reads."""
         if not folder.sweep.is_file():
             cause = f"{folder.sweep.name} is missing" if folder.path.exists() else "no such folder"
             raise InputError(f"{folder} holds no sweep: {cause}")
@@ -75,13 +75,13 @@ class Record:
         self.write_plan(folder)
 
     def write_plan(self, folder: RunFolder) -> None:
-        """Stores what the sweep is to do."""
+        """Stores the sweep's plan."""
         plan = {name: x for name, x in vars(self).items() if name not in ("ended", "under_way")}
         with folder.writing("the sweep"):
             write_json(folder.sweep, {"format_version": FORMAT_VERSION} | plan)
 
     def write_progress(self, folder: RunFolder) -> None:
-        """Stores how far it has come. Between waves, the checkpoints have had their use."""
+        """Stores the sweep's progress. Between waves, it deletes the obsolete checkpoints."""
         with folder.writing("the sweep"):
             write_json(folder.path / _PROGRESS, {"ended": self.ended, "under_way": self.under_way})
             if not self.under_way and folder.checkpoints.exists():
@@ -92,12 +92,12 @@ class Record:
         return self.shared | self.trials[trial]
 
     def remainder(self, trial: int) -> Part:
-        """The seeds of a trial that have not ended, which are its last."""
+        """A trial's unfinished seeds, which are always its last ones."""
         done = sum(len(run["seeds"]) for run in self.ended if run["trial"] == trial)
         return Part(trial, self.shared["seed"] + done, self.shared["num_seeds"] - done)
 
     def name(self, part: Part) -> str:
-        """That of its folder."""
+        """The name of the part's run folder."""
         name = f"trial-{part.trial:0{len(str(len(self.trials) - 1))}}"
         if part.num_seeds == self.shared["num_seeds"]:
             return name

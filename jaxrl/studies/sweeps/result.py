@@ -34,7 +34,7 @@ class Sweep:
             mean's 95% `interval`, its `seeds`, their `eval_return`, its `diverged_seeds`, the
             `dropped_episodes` of those evaluations, and the names of its `runs`. Trials in which a
             seed diverged come last.
-        finished: Whether that is all of them.
+        finished: Whether all trials have ended.
         path: The sweep's folder, or `None` if it was not saved.
     """
 
@@ -120,7 +120,7 @@ def load_sweep(path: str | Path, *, agent: Agent[Any] | None = None, env: EnvLik
 
 
 def write_outcome(sweep: Sweep, folder: RunFolder) -> None:
-    """Writes the picture, the best config and the ranking."""
+    """Writes the ranking, its figure and the best config."""
     with folder.writing("the ranking"):
         with replacing(folder.path / PICTURE) as file:
             sweep.plot().savefig(file, format="png")

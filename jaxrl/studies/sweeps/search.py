@@ -35,7 +35,7 @@ def trial_settings(
 ) -> list[dict[str, Any]]:
     """Every point of the grid with each of the same `samples` draws.
 
-    `kinds` has the annotations of the settings, as far as they are known.
+    `kinds` maps settings to their type annotations, where known.
     """
     _check_names(grid, random)
     within = Range(1, _MAX_TRIALS, f"between 1 and {_MAX_TRIALS}")
@@ -81,7 +81,7 @@ def _read_draw(name: str, given: Any, kind: Any) -> Draw:
         raise InputError(f"the range of {name} needs {'0 < ' * bool(scale)}LOW < HIGH, not {given}")
 
     def draw(generator: np.random.Generator) -> Any:
-        # Each whole number stands for the stretch up to the next.
+        # Each integer covers the interval up to the next one.
         ends = np.array([low, high + is_whole], float)
         number = np.exp(generator.uniform(*np.log(ends))) if scale else generator.uniform(*ends)
         unit = min(number, high - low) if scale else high - low

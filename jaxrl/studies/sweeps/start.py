@@ -35,7 +35,7 @@ _OPTIONS = ("devices", "wave_size")
 
 
 class Search(NamedTuple):
-    """What a sweep was asked for: the settings that all trials have, and each one's own."""
+    """A sweep's request: the settings that all trials share, and each trial's own."""
 
     algorithm: str | Agent[Any]
     env: EnvLike
@@ -65,8 +65,8 @@ def sweep(
     Args:
         algorithm: As for `train`.
         env: As for `train`.
-        grid: By setting, the values to try. All their combinations are tried.
-        random: By setting, what to draw from: "LOW:HIGH", "LOW:HIGH:log", a list, or one of
+        grid: The values to try, by setting. All their combinations are tried.
+        random: The distribution of each setting: "LOW:HIGH", "LOW:HIGH:log", a list, or one of
             SciPy's distributions. The draws follow from `seed`.
         samples: How many draws go with each point of the grid. Default: 16.
         wave_size: The most members, that is trials times seeds, to train at once. Default: as
@@ -76,7 +76,7 @@ def sweep(
         progress: As for `train`.
         callback: As for `train`. Each row also has its `trial`. Returning `False` saves and stops
             the whole sweep, which `resume_sweep` continues.
-        **settings: As for `train`; all trials have them.
+        **settings: As for `train`, shared by all trials.
     """
     for name, search in {"grid": grid, "random": random}.items():
         if not isinstance(search, Mapping | None):
@@ -99,7 +99,7 @@ def read_search(
     config_file: str | Path | None,
     given: dict[str, Any],
 ) -> Search:
-    """In `given`, as in a file, `grid.NAME` and `random.NAME` sweep NAME. JAX stays idle."""
+    """Parses a sweep, in which `grid.NAME` and `random.NAME` sweep NAME. Starts no JAX backend."""
     algorithm, env, settings = gather_settings(algorithm, env, config_file, given)
     grid, random = (_take_table(settings, table, given) for table in ("grid", "random"))
     if fixed := [name for name in (*grid, *random) if name in given]:
@@ -154,14 +154,14 @@ def resume_sweep(
     progress: bool = True,
     callback: Callback | None = None,
 ) -> Sweep:
-    """Continues a sweep from the newest checkpoint of the wave that was under way.
+    """Continues a sweep from the newest checkpoint of the wave that was in progress.
 
     Args:
         path: The sweep's folder.
         agent: As for `resume`.
         env: As for `resume`.
-        devices: Another number of them.
-        wave_size: Another limit, for the waves that have no checkpoint yet.
+        devices: A new number of devices.
+        wave_size: A new limit on the members of a wave, for waves without a checkpoint.
         progress: As for `sweep`.
         callback: As for `sweep`.
     """
@@ -183,7 +183,7 @@ def resume_sweep(
 
 @contextlib.contextmanager
 def _with_same_objects(record: Record, trial: Trial, env: EnvLike) -> Iterator[None]:
-    """Refuses other objects than the earlier trials had, and enters these in the record."""
+    """Refuses objects that differ from the earlier trials', and records their fingerprints."""
     given = trial.config.env_id if env is None else env
     objects = objects_among(trial.config.agent, {"env": given})
     fingerprints = take_fingerprints(objects)
@@ -198,7 +198,7 @@ def _with_same_objects(record: Record, trial: Trial, env: EnvLike) -> Iterator[N
 
 
 def _take_table(settings: dict[str, Any], table: str, given: dict[str, Any]) -> dict[str, Any]:
-    """Removes it from `settings`. What is `given` for a setting replaces what the file says."""
+    """Pops `table`'s entries from `settings`. A `given` setting overrides the file's entry."""
     if table in settings:
         raise InputError(f"{table} must be a table of settings, not {settings[table]!r}")
     entries = {x: settings.pop(x) for x in list(settings) if x.startswith(f"{table}.")}

@@ -30,7 +30,7 @@ class Trial(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Seeds of a trial that train in one wave and make one run: all, unless they do not fit."""
+    """The seeds of a trial that train in one wave as one run: all, unless they do not fit."""
 
     trial: int
     seed: int
@@ -38,7 +38,7 @@ class Part(NamedTuple):
 
 
 def setting_kinds(algorithm: str | Agent[Any]) -> dict[str, Any]:
-    """The annotations of the settings by name, without those that only some environments have."""
+    """The settings' type annotations by name, without environment-specific settings."""
     agent = make_agent(algorithm) if isinstance(algorithm, str) else algorithm
     of_agent = typing.get_type_hints(type(agent))
     return typing.get_type_hints(RunSettings) | of_agent | dict.fromkeys(_WHOLE_OF_ANY_ENV, int)
@@ -59,7 +59,7 @@ def resolve_trials(
 
 
 def building_once(build: Callable[[dict[str, Any]], AnyEnv]) -> Callable[[dict[str, Any]], AnyEnv]:
-    """An environment can take seconds to build, and most trials have the same."""
+    """Caches `build` by settings: an environment can take seconds, and most trials share one."""
     built: dict[str, AnyEnv] = {}
 
     def build_once(settings: dict[str, Any]) -> AnyEnv:
@@ -89,7 +89,7 @@ def swept_settings(group: Sequence[Trial]) -> set[str]:
 
 
 def plan_waves(pending: Sequence[Part], most_members: int) -> list[list[Part]]:
-    """The fewest waves, as even as can be: each new size is another compilation."""
+    """The fewest waves, as equal in size as possible, since each new size compiles again."""
     parts = [
         Part(whole.trial, seeds[0], len(seeds))
         for whole in pending

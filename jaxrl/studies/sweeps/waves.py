@@ -31,10 +31,10 @@ _MAX_MEMBERS = 1_000_000
 
 
 class SweepPlan:
-    """The constructor plans the waves and finds bad input; it compiles and writes nothing.
+    """A sweep's waves. The constructor plans and validates them; it compiles and writes nothing.
 
     Attributes:
-        runs: By name, those that have ended, if the sweep has no folder to keep them in.
+        runs: The finished runs by name, if the sweep has no folder to keep them in.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class SweepPlan:
             if any(distributed.gather(any(output.wants_stop for output in outputs))):
                 return
             trainer = runner.trainer
-            # Its states must be freed before the next wave is weighed against the free memory.
+            # Free this wave's states before the next wave's memory check.
             self._next = None
             del runner
             self._next = self._prepare(index + 1, trainer)
@@ -107,7 +107,7 @@ class SweepPlan:
         return [resumed, *planned] if resumed else planned
 
     def _plan_waves(self, trial: Trial, pending: list[Part]) -> list[list[Part]]:
-        """Weighs the largest too, so that no wave is refused after others have trained."""
+        """Plans a group's waves, and checks that the largest fits in memory before any trains."""
         agent, settings, env = trial.config.agent, trial.config.run, trial.env
         loop = Loop(agent, env, settings.num_envs)
         saved = what_is_saved(trial.config, self._folder)
