@@ -25,7 +25,7 @@ from jaxrl.cli.options import given, set_option, show, unused_path
 @click.option(
     "--seconds",
     metavar="T",
-    help="Seconds per run, without compilation. Unless --steps is given, they are fitted to it.",
+    help="Seconds per run, without compilation. The steps are fitted to it, unless given.",
 )
 @click.option(
     "--seeds-per-run",

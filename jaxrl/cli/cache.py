@@ -1,11 +1,11 @@
-"""Keeps JAX's compilation cache whole and within a bound, without importing JAX."""
+"""Keeps JAX's compilation cache intact and within a size limit, without importing JAX."""
 
 import os
 import zlib
 from pathlib import Path
 
 _MAX_BYTES = 10**9
-# Its time is that of the newest entry that has been checked.
+# A marker file, whose modification time is that of the newest checked entry.
 _CHECKED = ".checked"
 # JAX compresses with Zstandard where Python has it, and otherwise with zlib.
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -13,7 +13,7 @@ _ZLIB_MAGIC = b"\x78"
 
 
 def delete_broken(folder: Path) -> None:
-    """Deletes the entries that a full disk or a kill has cut short, which JAX never replaces."""
+    """Deletes the entries truncated by a full disk or a kill, which JAX never replaces."""
     mark = folder / _CHECKED
     checked = mark.stat().st_mtime_ns if mark.exists() else 0
     newest = checked
@@ -29,9 +29,9 @@ def delete_broken(folder: Path) -> None:
 
 
 def trim(folder: Path) -> None:
-    """Deletes the least recently used files beyond the bound.
+    """Deletes the least recently used files beyond the size limit.
 
-    JAX's own bound reads the whole folder at each write, and building a simulator makes hundreds.
+    JAX's own limit reads the whole folder at each write, and building a simulator makes hundreds.
     """
     files = [(path, path.stat()) for path in folder.rglob("*") if path.is_file()]
     files.sort(key=lambda file: file[1].st_atime, reverse=True)

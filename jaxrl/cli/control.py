@@ -1,4 +1,4 @@
-"""The commands that lead to a controller's file: `control` and `export`."""
+"""The commands that write a controller to a file: `control` and `export`."""
 
 from pathlib import Path
 from typing import Any

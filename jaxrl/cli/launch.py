@@ -18,7 +18,7 @@ _PARTING_SECONDS = 15
 
 
 def launch_options(command: Callable[..., None]) -> Callable[..., None]:
-    """`--devices`, and the flags that `join_processes` takes."""
+    """Adds `--devices`, and the flags that `join_processes` takes."""
     for option in (
         click.option("--process-id", metavar="I", help="Index of this process, from 0."),
         click.option(
@@ -43,7 +43,7 @@ def launch_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def join_processes(flags: dict[str, Any]) -> None:
-    """Takes its flags out of `flags`, and starts `jax.distributed` if they or a launcher ask."""
+    """Pops the launch flags, and starts `jax.distributed` if they or a launcher ask for it."""
     wanted, address, count, index = map(
         flags.pop, ("distributed", "coordinator", "num_processes", "process_id")
     )
@@ -78,14 +78,14 @@ def join_processes(flags: dict[str, Any]) -> None:
 
 
 def _launched_several() -> bool:
-    """`sbatch` by itself sets no variable of a step, and starts one process only."""
+    """Whether a launcher started several processes. Plain `sbatch` sets no step variables."""
     counts = (os.environ.get(name, "") for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"))
     is_pod = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
     return is_pod or any(count.isdigit() and int(count) > 1 for count in counts)
 
 
 def _bind_address(address: str | None) -> str | None:
-    """JAX listens on all interfaces, which processes on one machine have no need of."""
+    """The address if it is loopback, or else `None`, with which JAX listens on all interfaces."""
     if address is None:
         return None
     host, _, port = address.rpartition(":")

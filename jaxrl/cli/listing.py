@@ -153,7 +153,7 @@ def _presets(algorithm: str | None = None, env_id: str | None = None, env: Any =
 
 
 def _preset_of(algorithm: str, env_id: str, env: Any) -> dict[str, dict[str, Any]]:
-    """What a run on the environment starts from, by the name of the preset."""
+    """The settings that a run on the environment starts from, by preset name."""
     from jaxrl.envs.wrappers import ActionRepeat
     from jaxrl.runs.config.general_preset import GeneralPreset, suite_action_repeat
     from jaxrl.runs.config.presets import GENERAL, chosen_preset

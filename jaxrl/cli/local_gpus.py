@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 _DEVICE_FILES = Path("/dev")
-# With AMD's, the first chooses among those that the last leaves.
+# In order of precedence: on AMD, HIP's variable selects among the GPUs that ROCR's leaves.
 _VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
@@ -17,7 +17,7 @@ def local_device_ids() -> list[int] | None:
     """Indices among the visible GPUs. To JAX, an empty list means all, and `None` its own rule."""
     if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
-    # First, as in JAX: within an allocation, mpirun's ranks inherit the variables of its daemon.
+    # Open MPI first, as in JAX: in a SLURM allocation, ranks inherit their daemon's variables.
     if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
         rank = _number("OMPI_COMM_WORLD_LOCAL_RANK")
         tasks = _number("OMPI_COMM_WORLD_LOCAL_SIZE")
@@ -32,9 +32,9 @@ def _share_under_slurm() -> list[int] | None:
     per_task = _gpus_per_task()
     visible = _count_visible(default=on_node)
     if 0 < visible < on_node or 0 < visible <= per_task:
-        # SLURM has bound this task to its own.
+        # SLURM has bound this task to its own GPUs.
         return list(range(visible))
-    # Such as "4(x2),3". The fullest node counts, so that all tasks get equally many.
+    # Such as "4(x2),3". The fullest node counts, so that all tasks get equally many GPUs.
     counts = re.findall(r"(?:^|,)(\d+)", os.environ["SLURM_STEP_TASKS_PER_NODE"])
     tasks = max(map(int, counts), default=0)
     return _share(_number("SLURM_LOCALID"), tasks, visible)
@@ -51,7 +51,7 @@ def _share(rank: int, tasks: int, visible: int) -> list[int] | None:
 
 
 def _count_visible(default: int = 0) -> int:
-    """Without JAX, whose backend must not start before the processes have joined."""
+    """Counts the visible GPUs without JAX, whose backend must not start before processes join."""
     for name in _VISIBLE:
         if name in os.environ:
             return len([entry for entry in os.environ[name].split(",") if entry.strip()])
@@ -59,7 +59,7 @@ def _count_visible(default: int = 0) -> int:
 
 
 def _gpus_per_task() -> int:
-    """SLURM writes it as "2" or "a100:2"; 0 if it was not asked for."""
+    """SLURM's GPUs per task, written as "2" or "a100:2"; 0 if not requested."""
     counts = re.findall(r"(?:^|[:,])(\d+)(?=,|$)", os.environ.get("SLURM_GPUS_PER_TASK", ""))
     return sum(map(int, counts))
 

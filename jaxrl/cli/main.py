@@ -1,6 +1,6 @@
 """The entry point, and the exit statuses: 0 done, 1 the run failed, 2 bad input.
 
-It imports the commands late, so that Ctrl-C is taken care of from the start.
+The commands are imported late, so that Ctrl-C is handled from the start.
 """
 
 import os
@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run() -> NoReturn:
-    """`main` as a process."""
+    """Runs `main` as a process, and exits with its status."""
     try:
         start_watchdog(_INTERRUPTED)
         make_output_expendable()
@@ -80,7 +80,7 @@ def _invoke(arguments: Sequence[str] | None) -> int:
 
 
 def _has_joined_processes() -> bool:
-    """It imports nothing, since Ctrl-C may have left a package half imported."""
+    """Whether `jax.distributed` has started. Imports nothing: Ctrl-C may have broken an import."""
     distributed = sys.modules.get("jax.distributed")
     return distributed is not None and bool(distributed.is_initialized())
 

@@ -1,4 +1,4 @@
-"""What several commands share. They all import JAX late, so that --help does not wait for it."""
+"""Options and helpers that commands share. Commands import JAX late, so that --help is fast."""
 
 import itertools
 from collections.abc import Callable
@@ -18,7 +18,7 @@ best_option = click.option("--best", is_flag=True, help="Use the best policy ins
 
 
 def set_option(examples: str) -> Callable[[Any], Any]:
-    """`--set`, which gives a dict as `settings`."""
+    """The `--set` option, which passes a dict as `settings`."""
     return click.option(
         "--set",
         "settings",
@@ -45,7 +45,7 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def unused_path(stem: str, suffix: str = "") -> Path:
-    """STEM, or else STEM-2, and so on."""
+    """The first unused path among STEM, STEM-2, STEM-3 and so on, with the suffix."""
     ends = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     return next(path for end in ends if not (path := Path(stem + end + suffix)).exists())
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def report_run(summary: dict[str, Any], folder: Path) -> None:
-    """Fails if a seed has diverged."""
+    """Prints a run's summary, and fails if a seed has diverged."""
     if _is_leader():
         _show_run(summary, folder)
     if stopped := len(summary["divergences"]):
@@ -21,7 +21,7 @@ def report_run(summary: dict[str, Any], folder: Path) -> None:
 
 
 def report_sweep(sweep: "Sweep", folder: Path) -> None:
-    """Fails if no trial has a score, or a seed has diverged in every one."""
+    """Prints a sweep's ranking. Fails if no trial has a score, or each has a diverged seed."""
     from jaxrl.studies.sweeps.record import BEST, PICTURE
 
     if _is_leader():
@@ -55,7 +55,7 @@ def _show_run(summary: dict[str, Any], folder: Path) -> None:
     stopped = {entry["seed"]: entry for entry in summary["divergences"]}
     columns = (summary[name] for name in ("seeds", "eval_return", "best_eval_return", "best_steps"))
     for seed, last, best, best_steps in zip(*columns, strict=True):
-        # The highest of several evaluations flatters; `eval --best` scores that agent afresh.
+        # The highest of several evaluations is biased up; `eval --best` scores that agent afresh.
         notes = [f"best at step {best_steps:,}"] if best > last else []
         notes += [f"diverged at step {stopped[seed]['steps']:,}"] if seed in stopped else []
         show(f"  seed {seed}: {last:.1f}" + (f" ({'; '.join(notes)})" if notes else ""))

@@ -1,6 +1,6 @@
 """Shortens the command's start-up with process-wide settings.
 
-They go through environment variables, so that the user's own win, and JAX stays unimported.
+JAX is configured by environment variables, so that the user's values win and JAX stays unimported.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _FOR_JAX = {
 
 
 def speed_up_process() -> None:
-    """Call it before JAX is imported."""
+    """Tunes the garbage collector, and JAX's cache and tracebacks. Call it before importing JAX."""
     # Importing and tracing create millions of objects, which keep triggering the garbage collector.
     gc.set_threshold(100_000, 20, 20)
     for name, value in _FOR_JAX.items():

@@ -143,7 +143,7 @@ def _join_and_read(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _provide_as_before(place: "RunFolder", settings: dict[str, Any]) -> None:
-    """The same devices make a resume exact."""
+    """Provides the CPU devices that the run had before, which makes a resume exact."""
     from jaxrl._platform.files import read_json
     from jaxrl.studies.sweeps.record import Record
 
@@ -160,7 +160,7 @@ def _new_folder(config: "Config", prefix: str = "") -> "RunFolder":
     from jaxrl.runs.storage.folder import RunFolder
     from jaxrl.training import distributed
 
-    # Runs that a script launches together differ in the last part only.
+    # The random suffix tells apart runs that a script launches in the same second.
     stamp = distributed.gather(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")[0]
     name = f"{prefix}{config.algorithm}-{config.env_id}-{stamp}"
     return RunFolder(Path("runs", re.sub(r"[^\w.-]+", "-", name)))

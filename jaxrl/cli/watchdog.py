@@ -8,12 +8,12 @@ import time
 
 from jaxrl._platform.interrupts import CtrlC
 
-# For the command to end by itself, which also closes environments and removes partial files.
+# Time for the command to end by itself, which also closes environments and removes partial files.
 _GRACE_SECONDS = 1.0
 
 
 def start_watchdog(status: int) -> None:
-    """A compilation, a long program or the wait for other processes can take minutes."""
+    """Starts a thread that exits on Ctrl-C: compiling, computing or waiting can take minutes."""
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
@@ -32,6 +32,6 @@ def _watch(signals: socket.socket, status: int) -> None:
 
 
 def _is_held() -> bool:
-    """A run has its own handler while it has something to save."""
+    """Whether SIGINT has another handler, as while a run has something to save."""
     handler = signal.getsignal(signal.SIGINT)
     return not (isinstance(handler, CtrlC) or handler is signal.default_int_handler)
