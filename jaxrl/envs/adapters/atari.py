@@ -34,7 +34,7 @@ class AtariOptions(Settings):
 
 
 def names() -> list[str]:
-    """The names of the ROMs that ale-py holds."""
+    """The names of ale-py's ROMs."""
     return sorted(_ale().roms.get_all_rom_ids())
 
 
@@ -44,13 +44,13 @@ def settings(name: str) -> list[str]:
 
 
 def make(name: str, given: dict[str, Any]) -> "Atari":
-    """Builds a game from settings that may still be text."""
+    """Builds a game from settings that may be unparsed strings."""
     refuse_unknown(f"atari:{name} setting", given, AtariOptions.names())
     return Atari(name, AtariOptions(**given))
 
 
 class Atari(HostEnv):
-    """Reported returns are those of whole games, unclipped, whatever the training settings."""
+    """An Atari game. Reported returns are always those of whole games, without reward clipping."""
 
     def __init__(self, game: str, options: AtariOptions) -> None:
         self._game, self._options = game, options
@@ -103,7 +103,7 @@ class _Games(Autoreset):
             actions = np.where(self._has_lost_life, self._fire, actions)
         step = super().step(actions, wanted)
         options = self._options
-        # Where a game has ended, the lives are already those of the next.
+        # After a game ends, `lives` already belongs to the next game.
         lost_life = (step.info["lives"] < self._lives) & ~(step.terminated | step.truncated)
         self._lives = step.info["lives"]
         self._has_lost_life = lost_life

@@ -29,7 +29,7 @@ class BraxEnv(PhysicsEnv):
             )
         _prepare_brax()
         self.brax_env = env
-        # An environment without physics may have any name there, or none.
+        # An environment without physics may have an arbitrary `backend`, or none.
         backend = getattr(env, "backend", None)
         self.backend: str | None = backend if backend in get_args(Backend) else None
         super().__init__(env, _EPISODE_STEPS, kernel if self.backend else False)
@@ -60,7 +60,7 @@ def _prepare_brax() -> Any:
 
 
 def _classes() -> dict[str, type]:
-    """Brax's registry, with whatever the user has added to it."""
+    """Brax's registry, including the environments that the user has registered."""
     return dict(_prepare_brax()._envs)  # noqa: SLF001 - Brax has no public listing.
 
 
@@ -70,18 +70,18 @@ def names() -> list[str]:
 
 
 def settings(name: str) -> list[str]:
-    """The arguments of the environment's class, and ours."""
+    """The argument names of the environment's class, and `kernel`."""
     return [*_kinds(_classes()[name]), KERNEL]
 
 
 def has_spring(name: str) -> bool:
-    """Says whether it is one of Brax's own tasks with that backend. A user's may need another."""
+    """Whether the task is Brax's own and supports the spring backend. A user's task may not."""
     env_class = _classes().get(name, object)
     return env_class.__module__.startswith("brax.") and name not in _WITHOUT_SPRING
 
 
 def _kinds(env_class: type) -> dict[str, Any]:
-    """The type of each setting that a Brax environment takes, going by its default."""
+    """The type of each setting of a Brax environment, inferred from its default."""
     kinds: dict[str, Any] = {}
     for name, parameter in inspect.signature(env_class).parameters.items():
         default = parameter.default
@@ -95,9 +95,9 @@ def _kinds(env_class: type) -> dict[str, Any]:
 
 
 def make(name: str, given: dict[str, Any]) -> BraxEnv:
-    """Builds a Brax environment from settings that may still be text.
+    """Builds a Brax environment from settings that may be unparsed strings.
 
-    Brax's own tasks default to the spring backend, which is many times as fast as their classes'.
+    Brax's own tasks default to the spring backend, many times as fast as their classes' default.
     """
     if has_spring(name):
         given = {"backend": "spring"} | given

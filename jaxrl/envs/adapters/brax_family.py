@@ -16,7 +16,7 @@ def names() -> list[str]:
 
 
 def settings(name: str) -> list[str]:
-    """The names of a task's settings. A goal task's come before its robot's."""
+    """The names of a task's settings. A goal task's settings precede those of its robot."""
     if name not in GOAL_TASKS:
         return brax.settings(name)
     own = [setting for setting in GOAL_TASKS[name].params.names() if setting != MODEL]
@@ -24,7 +24,7 @@ def settings(name: str) -> list[str]:
 
 
 def make(name: str, given: dict[str, Any]) -> Environment:
-    """Builds a Brax task or a goal task, from settings that may still be text."""
+    """Builds a Brax task or a goal task from settings that may be unparsed strings."""
     return GOAL_TASKS[name](given) if name in GOAL_TASKS else brax.make(name, given)
 
 
@@ -34,18 +34,18 @@ def adapt(env: Any, kernel: bool | str = True) -> brax.BraxEnv | None:
 
 
 def has_spring(name: str) -> bool:
-    """Says whether the task is known to run on the spring backend."""
+    """Whether the task is known to run on the spring backend."""
     return brax.has_spring(GOAL_TASKS[name].body if name in GOAL_TASKS else name)
 
 
 def physics_of(env: Any) -> PhysicsEnv | None:
-    """The Brax or Playground environment inside any other."""
+    """The Brax or Playground environment inside wrappers or a goal task, or None."""
     inner = unwrapped(env)
     inner = inner.physics if isinstance(inner, BraxTask) else inner
     return inner if isinstance(inner, PhysicsEnv) else None
 
 
 def backend_of(env: Any) -> str | None:
-    """The backend of any environment that runs on Brax's physics."""
+    """The Brax backend of an environment, or None if it does not run on Brax's physics."""
     physics = physics_of(env)
     return physics.backend if isinstance(physics, brax.BraxEnv) else None

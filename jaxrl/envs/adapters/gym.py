@@ -1,4 +1,4 @@
-"""Takes a Gymnasium environment as an ID, a function or an object."""
+"""Adapts a Gymnasium environment, given as an ID, a factory function or an instance."""
 
 import contextlib
 import functools
@@ -31,12 +31,12 @@ _ROBOTICS = ("Fetch", "PointMaze_", "AntMaze_", "HandReach", "HandManipulate", "
 
 
 def is_gymnasium(env: Any) -> bool:
-    """Says whether it is a single or a vector environment."""
+    """Whether `env` is a Gymnasium environment, single or vector."""
     return isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
 
 
 def adapt_copies(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> HostEnv:
-    """Adapts the user's object, or else what `make` builds, taking ownership of `first`."""
+    """Adapts the instance `first`. Given a factory `make`, closes `first` and uses the factory."""
     with contextlib.nullcontext() if make is None else contextlib.closing(first):
         refuse_unknown("setting for an environment object", given, HostOptions.names())
         kind = SingleEnvs if isinstance(first, gymnasium.Env) else VectorEnvs
@@ -44,19 +44,19 @@ def adapt_copies(first: Any, make: Callable[[], Any] | None, given: dict[str, An
 
 
 def names() -> list[str]:
-    """The IDs that are registered now."""
+    """The IDs currently in Gymnasium's registry."""
     return sorted(gymnasium.registry)
 
 
 def has(name: str) -> bool:
-    """A module that the name starts with registers its environments only once it is imported."""
+    """Whether an ID may exist. A "module:Name-v0" may, since the module registers it on import."""
     return ":" in name or is_registered(name)
 
 
 def is_registered(name: str) -> bool:
-    """Imports gymnasium-robotics for a name that looks like one of its own."""
+    """Whether Gymnasium has the ID, after importing gymnasium-robotics if the ID suggests it."""
     if name not in gymnasium.registry and name.startswith(_ROBOTICS):
-        # It announces changes to tasks that are not the one asked for.
+        # The import prints notices about unrelated tasks.
         with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
             try:
                 importlib.import_module("gymnasium_robotics")
@@ -66,7 +66,7 @@ def is_registered(name: str) -> bool:
 
 
 def settings(name: str) -> list[str]:
-    """The common settings, and the arguments that the environment's class names."""
+    """The host settings, and the named arguments of the environment's class."""
     return [*dict.fromkeys([*HostOptions.names(), *_arguments(name, _find(name)).named])]
 
 
@@ -75,7 +75,7 @@ def make(name: str, given: dict[str, Any]) -> HostEnv:
     registration = _find(name)
     ours, arguments = _arguments(name, registration).split(name, given, HostOptions.names())
     options = HostOptions(**ours)
-    # By its registration, so that a worker finds an ID which only this process has registered.
+    # Pass the registration, since a worker may lack an ID that only this process has registered.
     build = functools.partial(
         gymnasium.make, registration, max_episode_steps=options.max_episode_steps, **arguments
     )

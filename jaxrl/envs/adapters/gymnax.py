@@ -1,4 +1,4 @@
-"""gymnax's environments, without the reset that its `step` pays for every time."""
+"""gymnax's environments, without the auto-reset that gymnax's `step` computes at every step."""
 
 import dataclasses
 import importlib
@@ -36,14 +36,14 @@ class GymnaxEnv(Environment):
         with jax.ensure_compile_time_eval():
             spaces = env.observation_space(params), env.action_space(params)
         self.spec = EnvSpec(*spaces, int(getattr(params, _LIMIT)))
-        # Shapes and loops may depend on the others.
+        # Only floats are traced, since shapes and loops may depend on the other parameters.
         fields = vars(params).items()
         self.params = {name: x for name, x in fields if isinstance(x, float) or has_tracer(x)}
 
     def reset(self, key: Key, params: PyTree) -> tuple[Any, PyTree]:
         params = self._params.replace(**params)
         obs, state = self.gymnax_env.reset_env(key, params)
-        # Some start a field as an integer or a Python float that their step makes something else.
+        # Some tasks reset a field to an integer or a Python float, and change its type in a step.
         action = zeros(self.spec.action_space)
         stepped = jax.eval_shape(lambda: self.gymnax_env.step_env(key, state, action, params)[1])
         return jax.tree.map(_like, state, stepped), self._shaped(obs)
@@ -68,7 +68,7 @@ class GymnaxEnv(Environment):
         return jax.tree.map(_like, after, state), outcome
 
     def render(self, state: Any, params: PyTree) -> np.ndarray:
-        """Its own figure if it draws one, and otherwise the planes of an observation in colours."""
+        """The environment's figure if it has `render`, else the observation's planes in colour."""
         params = self._params.replace(**params)
         state = jax.tree.map(jnp.asarray, state)
         if hasattr(self.gymnax_env, "render"):
@@ -89,12 +89,12 @@ def names() -> list[str]:
 
 
 def settings(name: str) -> list[str]:
-    """The arguments of the environment's class, and its parameters."""
+    """The names of the constructor's arguments and of the environment's parameters."""
     return list(_defaults(name))
 
 
 def make(name: str, given: dict[str, Any]) -> GymnaxEnv:
-    """Builds an environment from settings that may still be text."""
+    """Builds an environment from settings that may be unparsed strings."""
     defaults = _defaults(name)
     given = {key: read_value(key, value, type(defaults[key])) for key, value in given.items()}
     fields = vars(_gymnax().make(name)[1])

@@ -1,4 +1,4 @@
-"""Takes a PettingZoo parallel environment as a name, a function or an object."""
+"""Adapts a PettingZoo parallel environment, given as a name, a factory function or an instance."""
 
 import contextlib
 import functools
@@ -23,13 +23,13 @@ _TURN_BASED = "is turn-based, but jaxrl takes parallel environments only"
 
 
 def is_pettingzoo(env: Any) -> bool:
-    """Says whether it has PettingZoo's interface, of either kind."""
+    """Whether `env` has PettingZoo's interface, parallel or turn-based."""
     is_theirs = any(base.__module__.startswith("pettingzoo.") for base in type(env).__mro__)
     return is_theirs or hasattr(env, "possible_agents")
 
 
 def adapt_copies(first: Any, make: Callable[[], Any] | None, given: dict[str, Any]) -> ParallelEnvs:
-    """Adapts the user's object, or else what `make` builds, taking ownership of `first`."""
+    """Adapts the instance `first`. Given a factory `make`, closes `first` and uses the factory."""
     with contextlib.nullcontext() if make is None else contextlib.closing(first):
         refuse_unknown("setting for an environment object", given, OPTIONS)
         if hasattr(first, "agent_iter"):
@@ -50,12 +50,12 @@ def names() -> list[str]:
 
 
 def has(name: str) -> bool:
-    """Any module may have a `parallel_env`, so only `make` can refuse a name."""
+    """Always true: any module may have a `parallel_env`, so only `make` can refuse a name."""
     return True
 
 
 def settings(name: str) -> list[str]:
-    """The common settings, and the arguments that the environment names."""
+    """The host settings, and the named arguments of the environment's constructor."""
     return [*dict.fromkeys([*OPTIONS, *_arguments(_creators(name)).named])]
 
 
@@ -64,7 +64,7 @@ def make(name: str, given: dict[str, Any]) -> HostEnv:
     creators = _creators(name)
     taken = _arguments(creators)
     ours, arguments = taken.split(name, given, OPTIONS)
-    # Or else the environment's own limit would cut a longer one short.
+    # Otherwise the environment's own time limit would cut a longer `max_episode_steps` short.
     if "max_cycles" in taken.named and (limit := HostOptions(**ours).max_episode_steps):
         arguments.setdefault("max_cycles", limit)
     build = functools.partial(creators[0], **arguments)
@@ -83,7 +83,7 @@ def _pettingzoo() -> Any:
 
 
 def _creators(name: str) -> list[Any]:
-    """What builds it, and then what that passes its arguments on to, by convention."""
+    """The environment's constructor, then any `raw_env` that it passes its arguments on to."""
     if {"/", "-"} & set(name):
         return [_registered(name)]
     package = name.partition(".")[0]
@@ -118,6 +118,6 @@ def _if_parallel(name: str, build: Callable[[], Any]) -> Any:
 
 
 def _arguments(creators: list[Any]) -> Arguments:
-    """Those of the first that names any."""
+    """The arguments of the first constructor that names any, or else of the last."""
     each = [*map(Arguments.of, creators)]
     return next((arguments for arguments in each if arguments.named), each[-1])

@@ -23,10 +23,10 @@ NACONMAX = "naconmax"
 class PlaygroundEnv(PhysicsEnv):
     """Adapts an unwrapped `MjxEnv`, whose actions lie in [-1, 1].
 
-    An observation that is a dict stays one, so its `privileged_state` reaches the critics alone.
+    Dict observations stay dicts, so that only the critics see `privileged_state`.
 
     Attributes:
-        task: Its name in the registry, if it was made by that.
+        task: The environment's name in Playground's registry, if it was loaded by name.
     """
 
     preset_family = "playground"
@@ -48,14 +48,14 @@ class PlaygroundEnv(PhysicsEnv):
         return self.playground_env.mjx_model, self.playground_env.mj_model, "mjx"
 
     def registered_randomizer(self) -> Callable[..., Any] | None:
-        """That of its task, or else the one that all tasks of its class have."""
+        """The task's domain randomizer or, without a task name, the one its class's tasks share."""
         found = set()
         for suite in import_playground().locomotion, import_playground().manipulation:
             for name, creator in suite._envs.items():  # noqa: SLF001 - No public list has them.
                 kind = getattr(creator, "func", creator)
                 is_kin = isinstance(kind, type) and isinstance(self.playground_env.unwrapped, kind)
                 if name == self.task or (self.task is None and is_kin):
-                    # It prints a line for a task that has none.
+                    # Playground prints a line for a task without a randomizer.
                     with contextlib.redirect_stdout(io.StringIO()):
                         found.add(suite.get_domain_randomizer(name))
         return found.pop() if len(found) == 1 else None
@@ -70,7 +70,7 @@ class PlaygroundEnv(PhysicsEnv):
         return {f"reward/{name}" if name in terms else name: value for name, value in metrics}
 
     def _own_key(self, key: Key) -> Key:
-        # Playground keeps the key in its state, and a checkpoint takes plain arrays best.
+        # Playground keeps the key in its state, and raw key data is easier to checkpoint.
         return jax.random.key_data(key)
 
 

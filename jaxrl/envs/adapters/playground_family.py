@@ -31,13 +31,13 @@ def names() -> list[str]:
 
 
 def settings(name: str) -> list[str]:
-    """The entries of the environment's config, nested ones with dots, and ours."""
+    """The names of the config's entries, dotted where nested, and `kernel`."""
     return [*config_entries(import_playground().registry.get_default_config(name)), KERNEL]
 
 
 @without_simulators_notices()
 def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
-    """Builds an environment from settings that may still be text."""
+    """Builds an environment from settings that may be unparsed strings."""
     registry = import_playground().registry
     kernel = read_value(KERNEL, given.get(KERNEL, True), bool)
     overrides = read_overrides(registry.get_default_config(name), given)
@@ -65,9 +65,9 @@ def _on_its_impl(env: Any, kernel: bool | str, naconmax: Any) -> PlaygroundEnv:
 
 
 def with_timestep(env: Any, given: Mapping[str, Any]) -> Any:
-    """Any environment, with a `sim_dt` that was `given` as the timestep of its MJX model.
+    """The environment, with any `sim_dt` in `given` set as the timestep of its MJX model.
 
-    `MjxEnv` counts its substeps by `sim_dt`, but leaves it to each class to tell the model.
+    `MjxEnv` derives its substeps from `sim_dt`, but leaves the model's timestep to each subclass.
     """
     if _SIM_DT not in given or not (hasattr(env, "mjx_model") and hasattr(env, _SIM_DT)):
         return env
@@ -94,13 +94,13 @@ def config_entries(config: Any) -> dict[str, Any]:
 
 
 def read_overrides(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The `config_overrides` among settings that may still be text."""
+    """Parses Playground's `config_overrides` from settings that may be strings."""
     defaults = config_entries(config)
     overrides = {
         key: read_like(key, x, defaults[key]) for key, x in given.items() if key in defaults
     }
     if _IMPL in defaults:
-        # Playground's own default, Warp, is quick on an NVIDIA card only.
+        # Playground's default, Warp, is fast only on an NVIDIA GPU.
         overrides[_IMPL] = read_value(_IMPL, given.get(_IMPL, "jax"), Literal["jax", "warp"])
         if overrides[_IMPL] == "warp":
             prepare_warp()

@@ -1,8 +1,8 @@
 """Playground's environments on MJX's Warp implementation.
 
-Warp keeps the contacts of all worlds in one buffer, beside other workspace without an `[env]` axis.
-None of that outlives a step. So the state leaves it out, and can be reset, sharded and saved by
-rows like any other. Each call gets the workspace anew, sized for the worlds that it really has.
+Warp keeps all worlds' contacts in one buffer, and has other workspace without an `[env]` axis.
+The workspace does not outlive a step, so the state omits it, and can be reset, sharded and saved by
+rows like any other state. Each call allocates a new workspace, sized for its number of worlds.
 """
 
 import contextlib
@@ -23,15 +23,15 @@ from jaxrl.envs.adapters.playground import NACONMAX, PlaygroundEnv
 from jaxrl.envs.physics.base import with_model
 from jaxrl.ops.trees import merge_leading_axes, take
 
-# A key of a state's `info`: the contacts that the buffer would have had to hold, -1 if another
+# A key of a state's `info`: the required size if the contact buffer has overflowed, -1 if another
 # buffer has overflowed, or 0.
 _OVERFLOW = "overflow"
-# `make_data` leaves these as the allocator gave them, which must not reach a checkpoint.
+# `make_data` leaves these fields uninitialised, and such memory must not reach a checkpoint.
 _UNINITIALISED = re.compile(r"^island_|^map_|islandid$|^nidof$|jtdaj")
 
 
 def prepare_warp() -> None:
-    """Refuses another Warp than the one that MJX pins, and keeps it from printing."""
+    """Checks that Warp has the version that MJX pins, and silences its logs below warnings."""
     needs = "\n".join(importlib.metadata.requires("mujoco-mjx") or ())
     pinned = re.search(r"warp-lang==([\w.]+)", needs)
     found = importlib.metadata.version("warp-lang")
@@ -42,12 +42,12 @@ def prepare_warp() -> None:
 
 
 class WarpEnv(PlaygroundEnv):
-    """Adapts an `MjxEnv` whose model is Warp's.
+    """Adapts an `MjxEnv` whose model uses the Warp implementation.
 
     Args:
         env: The environment.
-        naconmax: The contacts that all worlds of a call may have together. Default: Warp's estimate
-            for one world of the model, times the worlds.
+        naconmax: The contact capacity shared by all worlds of a call. Default: Warp's estimate
+            for one world of the model, times the number of worlds.
     """
 
     def __init__(self, env: Any, naconmax: int | None) -> None:
@@ -63,7 +63,7 @@ class WarpEnv(PlaygroundEnv):
         return "Warp"
 
     def explain_misfit(self, value: float) -> str:
-        """The error message for a step that has overflowed."""
+        """The error message for a step in which a buffer has overflowed."""
         if value > 0:
             return (
                 f"Warp's contact buffer has overflowed, so contacts were lost; it is for all "
@@ -103,7 +103,7 @@ class WarpEnv(PlaygroundEnv):
 
     @contextlib.contextmanager
     def _sized_for(self, worlds: int) -> Iterator[Any]:
-        """Gives blank `Data`, and has the environment's own `make_data` build the same."""
+        """Yields blank `Data` for `worlds`, and sizes the environment's `make_data` to match."""
         from mujoco import mjx
 
         config = self._config
@@ -123,7 +123,7 @@ class WarpEnv(PlaygroundEnv):
 
 
 def _stored(states: Any, earlier: jax.Array) -> Any:
-    """`[world]` states without the shared workspace. An overflow stays on record."""
+    """The `[world]` states without the shared workspace, and with any overflow so far in `info`."""
     from mujoco.mjx.warp.types import DATA_NON_VMAP
 
     data = states.data._impl  # noqa: SLF001
@@ -137,7 +137,7 @@ def _stored(states: Any, earlier: jax.Array) -> Any:
 
 
 def _over_all_worlds(of_batch: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """A function of one world, whose `vmap`s, however many, become one call of `of_batch`."""
+    """Wraps `of_batch` as a function of one world, whose nested `vmap`s merge into one call."""
     merging = jax.custom_batching.custom_vmap(of_batch)
 
     @merging.def_vmap
