@@ -1,1 +1,1 @@
-"""What Brax's and Playground's adapters share: the step's kernel, and the model's fields."""
+"""Code shared by the Brax and Playground adapters: fused steps and domain randomisation."""

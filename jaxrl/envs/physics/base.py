@@ -1,4 +1,4 @@
-"""What Brax's and Playground's environments share: a state that holds a step's whole outcome."""
+"""The base class of Brax and Playground environments, whose state holds a step's whole outcome."""
 
 import copy
 import functools
@@ -31,7 +31,7 @@ KERNEL = "kernel"
 # Keys of a state's `info`, as Brax's training wrappers fill them.
 _STEPS = "steps"
 _TRUNCATION = "truncation"
-# Ours: the episode's fields of the model.
+# The key that jaxrl adds to `info`, for the episode's randomised model fields.
 _FIELDS = "model_fields"
 _NO_JIT = "if it keeps a jitted step in an attribute, call the plain one"
 _INITIAL = ("init_q", "key_", "qpos0")
@@ -44,8 +44,8 @@ class PhysicsEnv(Environment):
     `info["truncation"]` is no termination. With `kernel`, each of the two functions is fused whole,
     so that neither library needs a patch, and observations and rewards cost nothing extra.
 
-    The model is folded into the kernels. After `with_model_fields`, the fields that `params` change
-    are their inputs instead: `reset` computes them, and the state keeps them.
+    The model is a constant of the kernels. After `with_model_fields`, the fields that `params`
+    change are kernel inputs instead: `reset` computes them, and the state keeps them.
     """
 
     has_costly_steps = True
@@ -62,23 +62,23 @@ class PhysicsEnv(Environment):
 
     @property
     def dt(self) -> float:
-        """The seconds of a step."""
+        """The duration of a step in seconds."""
         return float(self._env.unwrapped.dt)
 
     def model(self) -> tuple[Any, Any, str]:
-        """The `brax.System` or `mjx.Model`, its `MjModel`, and Brax's name for the physics."""
+        """The `brax.System` or `mjx.Model`, its `MjModel`, and the backend's name in Brax."""
         raise NotImplementedError
 
     def pose(self, state: Any) -> dict[str, Any]:
-        """The fields of an `MjData` that say where all bodies are."""
+        """The `MjData` fields that determine the poses of all bodies."""
         raise NotImplementedError
 
     def registered_randomizer(self) -> Callable[..., Any] | None:
-        """The `randomization_fn` that its library has for the task, if any."""
+        """The `randomization_fn` that the task's library registers for it, if any."""
         return None
 
     def with_model_fields(self, names: Sequence[str], function: Callable[..., Any] | None) -> Self:
-        """A copy whose `params` also have these factors, and the switch of a `randomization_fn`."""
+        """A copy whose `params` gain the factors `names`, and a flag that enables `function`."""
         if self._fields:
             names = [*self._fields.paths, *names]
             function = function or self._fields.function
@@ -92,15 +92,15 @@ class PhysicsEnv(Environment):
 
     @property
     def factors(self) -> list[str]:
-        """The names of the factors among its `params`."""
+        """The names of the model's scale factors among `params`."""
         return list(self._fields.paths) if self._fields else []
 
     def partner(self, name: str) -> str | None:
-        """The factor that scales the other half of a stiffness or a density, if there is one."""
+        """The factor on the other field of a stiffness or density pair, or None."""
         return self._fields.partner(name) if self._fields and name in self.factors else None
 
     def refuse_unused(self, name: str, ranges: Mapping[str, tuple[float, float]]) -> None:
-        """Refuses a factor on rows that nothing uses, given the `ranges` of all factors."""
+        """Refuses a factor that scales only unused rows, given the `ranges` of all factors."""
         assert self._fields is not None
         reason = self._fields.why_unused(name, ranges)
         if reason is None:
@@ -126,13 +126,13 @@ class PhysicsEnv(Environment):
         return _with_fields(after, fields), outcome
 
     def lower(self) -> None:
-        """Finds out, without running anything, whether the kernels can be built."""
+        """Lowers the reset and the step without running them, to learn whether kernels build."""
         self._reset.lower(self._own_key(jax.random.key(0)), self._field_types)
         action = zeros(self.spec.action_space)
         self._step.lower(self._stepped, action, self._kept(self._field_types))
 
     def runs_on(self) -> str:
-        """What runs the physics, and why if it is XLA. It is known once that has been lowered."""
+        """Whether a kernel or XLA runs the physics, with any fallback's reason. Needs lowering."""
         if not self.kernel:
             return "XLA"
         if len(self._refusals) == 1:
@@ -156,7 +156,7 @@ class PhysicsEnv(Environment):
         def step_with_unread(state: Any, action: jax.Array, fields: dict[str, jax.Array]) -> Any:
             return step(state, action, self._unread | fields)
 
-        # Tracing the physics takes seconds; under `jit` it happens once for all users of it.
+        # Tracing the physics takes seconds; under `jit`, all callers share one trace.
         self._reset = jax.jit(self._wrapped("resets", reset))
         self._step = jax.jit(self._wrapped("steps", step_with_unread))
         self._first = jax.eval_shape(self._reset, self._own_key(key), self._field_types)
@@ -164,7 +164,7 @@ class PhysicsEnv(Environment):
         if self._fields:
             by_reset, by_step = (used_inputs(*call)[-1] for call in self._calls())
             self._refuse_unread(self._fields, by_reset, by_step)
-            # Each input of a kernel costs time at every step, so zeros stand in for these.
+            # Each kernel input costs time at every step, so constant zeros replace unread fields.
             unread = [path for path in self._fields.rarely_read if not by_step[path]]
             self._unread = host_zeros({path: self._field_types[path] for path in unread})
 
@@ -172,7 +172,7 @@ class PhysicsEnv(Environment):
         return {path: x for path, x in fields.items() if path not in self._unread}
 
     def _calls(self) -> list[tuple[Any, ...]]:
-        """The reset and the step as JAX code, each with arguments that end with the fields."""
+        """The unfused reset and step, each with example arguments that end with the fields."""
         reset, step = self._unfused
         return [
             (reset, self._own_key(jax.random.key(0)), self._field_types),
@@ -182,7 +182,7 @@ class PhysicsEnv(Environment):
     def _refuse_unread(
         self, fields: ModelFields, by_reset: dict[str, bool], by_step: dict[str, bool]
     ) -> None:
-        """Training would look randomised, and not be."""
+        """Refuses fields that the physics never reads, since randomising them has no effect."""
         types = self._field_types
         backend = self.model()[2]
         # Brax's own backends keep masses in the state. MJX keeps only the initial position there.
@@ -222,7 +222,7 @@ class PhysicsEnv(Environment):
 
     @functools.cached_property
     def _stepped(self) -> Any:
-        """The types after a step, which may make a float of a metric that starts as 0."""
+        """The state's types after a step, which may turn a metric that starts as 0 into a float."""
 
         def first_step(state: Any, fields: dict[str, jax.Array]) -> Any:
             state = _with_count(state)
@@ -266,7 +266,7 @@ def _with_count(state: Any) -> Any:
 
 
 def _widened(state: Any, like: Any) -> Any:
-    """In dtypes that hold the values of both, and without weak types."""
+    """`state` in dtypes that also hold the values of `like`, and without weak types."""
 
     def widen(leaf: Any, other: Any) -> Any:
         leaf = jnp.asarray(leaf)
@@ -274,7 +274,7 @@ def _widened(state: Any, like: Any) -> Any:
             return leaf
         return leaf.astype(jnp.promote_types(leaf.dtype, other.dtype))
 
-    # The loop's check of a step names any other change.
+    # A changed tree structure is left for the training loop's step check to report.
     if len({jax.tree.structure(state), jax.tree.structure(like)}) > 1:
         return state
     return jax.tree.map(widen, state, like)

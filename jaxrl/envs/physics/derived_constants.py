@@ -1,8 +1,8 @@
 """How the constants that `mj_setConst` derives change with the fields that they come from.
 
-They set how soft contacts and limits are, how strong a muscle is, and where a loop closes. Left as
-they were, a heavier robot would sink deeper into the floor than it does in MuJoCo. A factor moves
-bodies but turns none, so every orientation at `qpos0` is the nominal one.
+They set how soft contacts and limits are, how strong a muscle is, and where a loop closes. Without
+updating them, a heavier robot would sink deeper into the floor than in MuJoCo. A factor moves
+bodies but rotates none, so every orientation at `qpos0` is the nominal one.
 """
 
 from collections.abc import Collection, Mapping
@@ -78,7 +78,7 @@ class DerivedConstants:
 
     @property
     def names(self) -> list[str]:
-        """The constants that change."""
+        """The names of the constants that depend on the scaled fields."""
         return [name for group in self._dependent for name in group]
 
     def __call__(self, factors: Mapping[str, jax.Array]) -> tuple[Arrays, Arrays]:
@@ -131,11 +131,11 @@ class DerivedConstants:
         return magnitudes, positions
 
     def _rotated(self, bodies: Any, vectors: Any, xp: Any) -> Any:
-        """Vectors in the frames of some bodies, along the world's axes."""
+        """Rotates vectors from the frames of `bodies` into the world frame."""
         return xp.einsum("bxa,ba->bx", self._data.xmat.reshape(-1, 3, 3)[bodies], vectors)
 
     def _points(self, fields: Any, xp: Any) -> Any:
-        """Where the bodies and their parts are at `qpos0`."""
+        """The world positions of bodies, centres of mass, joints, geoms and sites at `qpos0`."""
         model = self._model
         free = model.jnt_type == _FREE
         is_free = np.isin(np.arange(model.nbody), model.jnt_bodyid[free])[:, None]
@@ -191,7 +191,7 @@ class DerivedConstants:
             + xp.diag(fields.dof_armature + on_dofs @ reflected)
         )
         armature = fields.tendon_armature + on_tendons @ reflected
-        # MuJoCo drops what a tendon adds outside the entries that it stores.
+        # MuJoCo drops the tendon armature that falls outside the mass matrix's stored entries.
         layout = model.M_rownnz, model.M_rowadr, model.M_colind
         stored = _dense(np.ones(len(model.M_colind)), *layout, model.nv)
         of_tendons = xp.einsum("t,td,te->de", armature, tendons, tendons)
@@ -247,7 +247,7 @@ class DerivedConstants:
         cloud = xp.concatenate([*corners, *others])
         low, high = cloud.min(axis=0), cloud.max(axis=0)
 
-        # A body reaches to its joints, to those of its children, and around its geoms.
+        # A body's size spans its joints, its children's joints and its geoms.
         owners = [model.jnt_bodyid, model.body_parentid[model.jnt_bodyid]]
         owner = np.concatenate([*owners, model.geom_bodyid[is_bounded]])
         ends = xp.concatenate([points.anchors, points.anchors, points.geoms[is_bounded]])
@@ -270,7 +270,7 @@ def _as_mjx(mj_model: Any) -> Any:
 
 
 def _dense(values: Any, counts: Any, addresses: Any, columns: Any, width: int) -> np.ndarray:
-    """One of MuJoCo's sparse matrices."""
+    """Converts one of MuJoCo's sparse matrices to a dense array."""
     import mujoco
 
     dense = np.zeros((len(counts), width))
@@ -292,7 +292,7 @@ def _driven(mj_model: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _subtrees(parents: np.ndarray) -> np.ndarray:
-    """`[body, body]`: whether the second is the first or lies below it."""
+    """The `[body, body]` matrix that is 1 where the column's body is in the row's subtree."""
     below = np.eye(len(parents))
     for body in range(len(parents) - 1, 0, -1):
         below[parents[body]] += below[body]
@@ -300,7 +300,7 @@ def _subtrees(parents: np.ndarray) -> np.ndarray:
 
 
 def _averaging(mj_model: Any) -> np.ndarray:
-    """`[dof, dof]`: averages over a ball joint, and over each half of a free joint."""
+    """The `[dof, dof]` matrix that averages over a ball joint and each half of a free joint."""
     joint = mj_model.dof_jntid
     half = (np.arange(mj_model.nv) - mj_model.jnt_dofadr[joint]) // 3
     together = (joint[:, None] == joint) & (half[:, None] == half)

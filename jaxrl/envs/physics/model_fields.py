@@ -1,4 +1,4 @@
-"""The fields of a Brax or MJX model that differ between episodes.
+"""Domain randomisation: the fields of a Brax or MJX model that differ between episodes.
 
 A factor scales a field, or the rows of one named element, as in `body_mass.torso`. A
 `randomization_fn` is one written for Brax's or Playground's trainers.
@@ -20,7 +20,7 @@ from jaxrl.envs.physics.derived_constants import SOLVER_CONSTANTS, SOURCES, Deri
 from jaxrl.envs.physics.unused_rows import takes_geom_size, why_unused
 from jaxrl.ops.trees import named_floats, named_leaves, replace_leaves
 
-# A setting; and among a simulator's parameters, the flag that switches that function on.
+# The name of a setting, and of the flag in `params` that enables the function.
 RANDOMIZATION_FN = "randomization_fn"
 STIFFNESS, DENSITY = "actuator_stiffness", "body_density"
 USUAL_FIELDS = (
@@ -37,14 +37,14 @@ USUAL_FIELDS = (
     "jnt_stiffness",
     "opt.gravity",
 )
-# Each of these quantities lies in two fields.
+# Each of these quantities spans two fields.
 _PAIRS = {
     STIFFNESS: ("actuator_gainprm", "actuator_biasprm"),
     DENSITY: ("body_mass", "body_inertia"),
 }
-# Spring and positional raise these to the power of 1 - scale. The ant's scales are 1.
+# The spring and positional backends raise these to the power 1 - scale. The ant's scales are 1.
 _SCALES = {"link.inertia.mass": "spring_mass_scale", "link.inertia.i": "spring_inertia_scale"}
-# By the prefix of a field, the method of `MjModel` that finds its elements by name.
+# Maps a field's prefix to the `MjModel` method that finds its elements by name.
 _ELEMENTS = {
     "actuator": "actuator",
     "body": "body",
@@ -57,7 +57,7 @@ _ELEMENTS = {
 
 
 def may_be_field(name: str) -> bool:
-    """Says whether a name starts as one of Brax's or MJX's fields does."""
+    """Whether the first part of a dotted name is a field of a Brax or MJX model."""
     with quiet_mujoco():
         from brax.base import System
 
@@ -65,7 +65,7 @@ def may_be_field(name: str) -> bool:
 
 
 def _copies_in_brax(mj_model: Any) -> dict[str, tuple[str, Any]]:
-    """By each leaf that Brax's own backends read, the MuJoCo field and index that it copies."""
+    """Maps each leaf that Brax's own backends read to the MuJoCo field and index that it copies."""
     joints = mj_model.dof_jntid
     return {
         "actuator.bias_q": ("actuator_biasprm", np.s_[:, 1]),
@@ -93,17 +93,17 @@ def _copies_in_brax(mj_model: Any) -> dict[str, tuple[str, Any]]:
 
 
 class ModelFields:
-    """Computes an episode's fields, and puts them into the model.
+    """Computes an episode's randomised fields, and puts them into the model.
 
     Args:
         model: A `brax.System` or an `mjx.Model`.
-        mj_model: The `MjModel` that it was made from.
-        backend: Brax's name for the physics.
+        mj_model: The `MjModel` that `model` was made from.
+        backend: The backend's name in Brax.
         names: The factors' names.
         function: Maps the model and `[env]` keys to a batched model and its `in_axes`.
 
     Attributes:
-        paths: By a factor's name, the model's leaves that it scales.
+        paths: Maps a factor's name to the paths of the model's leaves that it scales.
     """
 
     def __init__(
@@ -178,7 +178,7 @@ class ModelFields:
         return reasons[0] if reasons and all(reasons) else None
 
     def draw(self, key: Key, params: PyTree) -> dict[str, jax.Array]:
-        """The leaves that differ from the model's, by path."""
+        """Samples an episode's randomised leaves, keyed by path."""
         fields = {}
         if self.function:
             for path, drawn in self._call_function(self.function, key).items():
@@ -208,12 +208,12 @@ class ModelFields:
 
     @property
     def _unscaled(self) -> set[str]:
-        """The leaves to hold what the backend computes with, so that a factor acts on that."""
+        """The paths of leaves stored with their exponent applied, so that factors act linearly."""
         paths = {path for paths in self.paths.values() for path in paths}
         return set() if self._has_solver else _SCALES.keys() & paths
 
     def _factors(self, params: Mapping[str, Any], xp: Any = jnp) -> dict[str, Any]:
-        """By MuJoCo's field, the factor of each of its elements."""
+        """Maps each scaled MuJoCo field to its elementwise factors."""
         factors: dict[str, Any] = {}
         for name, targets in self._targets.items():
             for field, flags in targets.items():
@@ -226,7 +226,7 @@ class ModelFields:
         return factors
 
     def _by_path(self, by_field: Mapping[str, Any]) -> dict[str, Any]:
-        """Arrays in the shapes of MuJoCo's fields, for the leaves that the backend reads."""
+        """Maps arrays keyed by MuJoCo field to arrays keyed by the leaves the backend reads."""
         copied = {field for field, _ in self._copies.values()}
         arrays = {x: by_field[x] for x in by_field if x in self._leaves and x not in copied}
         for path, (field, index) in self._copies.items():
@@ -235,7 +235,7 @@ class ModelFields:
         return arrays
 
     def _find(self, name: str) -> dict[str, np.ndarray]:
-        """By MuJoCo's field, flags of the elements that a factor scales."""
+        """Maps each MuJoCo field that a factor scales to a mask of the scaled elements."""
         if name in self._copies:
             field, index = self._copies[name]
             flags = np.zeros(self._leaves[field].shape, bool)
@@ -267,7 +267,7 @@ class ModelFields:
         return rows[self._mj_model.dof_jntid] if prefix == "dof" else rows
 
     def _stiffness(self, name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """A servo's force is `gain[0] * ctrl + bias[0] + bias[1] * length + bias[2] * speed`."""
+        """Masks the stiffness in `gain[0]*ctrl + bias[0] + bias[1]*length + bias[2]*speed`."""
         import mujoco
 
         model = self._mj_model
@@ -281,11 +281,11 @@ class ModelFields:
         }
 
     def _spread(self, by_row: Any, field: str) -> Any:
-        """An array of rows, in a shape that multiplies the field."""
+        """Reshapes one value per row so that it broadcasts against the field."""
         return by_row.reshape(-1, *[1] * (self._leaves[field].ndim - 1))
 
     def _call_function(self, function: Callable[..., Any], key: Key) -> dict[str, jax.Array]:
-        """The leaves that it changes, for a batch of one."""
+        """Calls a `randomization_fn` on a batch of one key, and returns the changed leaves."""
         keys = jax.random.key_data(key)[None]
         try:
             if "rng" in inspect.signature(function).parameters:

@@ -13,7 +13,7 @@ from jaxrl.core.types import PyTree
 
 
 def task_reads(path: str, function: Callable[..., Any], *arguments: PyTree) -> bool:
-    """Says whether code outside the simulators reads `path` of the last argument, a dict."""
+    """Whether code outside the simulators reads the entry `path` of the last argument, a dict."""
     jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
     *_, fields = jax.tree.unflatten(jax.tree.structure(arguments), jaxpr.invars)
     return _is_read(jaxpr, {fields[path]})
@@ -25,7 +25,7 @@ def _is_read(jaxpr: Jaxpr, field: set[Var]) -> bool:
         if not any(takes):
             continue
         file = Path(summarize(equation.source_info).partition(".py:")[0])
-        # Brax's package has its tasks too, and a task may cast rays itself.
+        # Brax's package also contains tasks, and a task may cast rays itself.
         is_task = _lies_in(file, "brax", "envs") or _lies_in(file, "mujoco", "mjx/_src/ray")
         if not is_task and (_lies_in(file, "brax") or _lies_in(file, "mujoco")):
             continue

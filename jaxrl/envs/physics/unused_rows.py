@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-# Flags of the rows in use, and why the others are not.
+# A mask of the rows in use, and the reason why the other rows are unused.
 Rule = tuple[Any, str]
 
-# By field, the field that switches each of its rows on, and what it means if that is 0.
+# Maps a field to the field that enables each of its rows, and the reason to give where that is 0.
 _SWITCHES = {
     "actuator_actrange": ("actuator_actlimited", "the activation has no limits"),
     "actuator_biasprm": ("actuator_biastype", "the actuator has no bias"),
@@ -47,12 +47,12 @@ _FRICTION_DIMENSIONS = (3, 4, 6)
 def why_unused(
     model: Any, field: str, rows: np.ndarray, bounds: tuple[Any, Any], *, has_solver: bool
 ) -> str | None:
-    """Why a factor on some rows of a field changes nothing, or `None` if it may.
+    """Why a factor on some rows of a field has no effect, or None if it may have one.
 
     Args:
         model: An `MjModel`.
         field: The field's name in MuJoCo.
-        rows: Flags of the rows that are scaled.
+        rows: A mask of the scaled rows.
         bounds: The smallest and the largest factor that each element of the field may get.
         has_solver: False for Brax's spring and positional, which have soft joints and no `condim`.
     """
@@ -77,7 +77,7 @@ def why_unused(
 
 
 def takes_geom_size(model: Any) -> np.ndarray:
-    """Flags of the geoms whose shape is given by `geom_size`."""
+    """A mask of the geoms whose shape is given by `geom_size`."""
     import mujoco
 
     kinds = mujoco.mjtGeom
@@ -88,7 +88,7 @@ def takes_geom_size(model: Any) -> np.ndarray:
 def _contact_rules(
     model: Any, field: str, rows: np.ndarray, bounds: tuple[Any, Any], *, has_solver: bool
 ) -> list[Rule]:
-    """`[geom, geom]` rules: whether the first's row counts in a contact with the second."""
+    """`[geom, geom]` rules: whether the first geom's row affects its contact with the second."""
     explicit = _explicit_pairs(model)
     rules = [
         (_may_touch(model) | explicit, "the geom collides with nothing"),
@@ -157,7 +157,7 @@ def _other_rules(model: Any, field: str) -> list[Rule]:
 
 
 def _may_touch(model: Any) -> np.ndarray:
-    """`[geom, geom]` flags of the pairs that MuJoCo's filters let collide."""
+    """A `[geom, geom]` mask of the pairs that MuJoCo's filters let collide."""
     import mujoco
 
     body = model.geom_bodyid
