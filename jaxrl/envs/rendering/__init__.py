@@ -1,1 +1,1 @@
-"""Pictures of a MuJoCo model in motion. A renderer's process imports these, so none has JAX."""
+"""Renders MuJoCo episodes. The renderer's subprocess imports these modules, so none imports JAX."""

@@ -11,36 +11,36 @@ ZOOM = 0.36
 # In degrees, as for MuJoCo's free camera.
 AZIMUTH = 107.0
 _FROM_THE_SIDE, _FROM_ABOVE = -21.0, -55.0
-# In radii of the robot. With anything farther in view, the robot would be a few pixels.
+# In robot radii. With anything farther in view, the robot would be only a few pixels wide.
 _FARTHEST = 50
 
 
 class Spheres(NamedTuple):
-    """Bounds of things, as `[frame, thing, 3]` centres and `[frame, thing]` radii."""
+    """Bounding spheres of objects, as `[frame, thing, 3]` centres and `[frame, thing]` radii."""
 
     centres: np.ndarray
     radii: np.ndarray
 
     def only(self, things: np.ndarray | slice) -> Self:
-        """The things that a mask or a slice chooses."""
+        """The spheres that a mask or a slice selects."""
         return type(self)(self.centres[:, things], self.radii[:, things])
 
     def joined(self, other: Self) -> Self:
-        """The things of both."""
+        """These spheres concatenated with `other`."""
         return type(self)(*(np.concatenate(pair, axis=1) for pair in zip(self, other, strict=True)))
 
     def reach_from(self, points: np.ndarray) -> np.ndarray:
-        """The `[frame, thing]` distances from `[frame, 3]` points to each thing's far side."""
+        """The `[frame, thing]` distances from `[frame, 3]` points to each sphere's far side."""
         return np.asarray(np.linalg.norm(self.centres - points[:, None], axis=2) + self.radii)
 
     def bound(self) -> Self:
-        """One sphere for each frame, around all things."""
+        """One sphere per frame that encloses all of the frame's spheres."""
         reach = self.radii[..., None]
         middle = ((self.centres - reach).min(axis=1) + (self.centres + reach).max(axis=1)) / 2
         return type(self)(middle[:, None], self.reach_from(middle).max(axis=1, keepdims=True))
 
     def at_once(self) -> Self:
-        """The things of all frames in one."""
+        """The spheres of all frames, merged into a single frame."""
         return type(self)(self.centres.reshape(1, -1, 3), self.radii.reshape(1, -1))
 
 
@@ -51,7 +51,7 @@ class View(NamedTuple):
         targets: The `[frame, 3]` points in the middle of the picture.
         radius: The distance from a target within which everything is in the picture.
         elevation: The camera's pitch in degrees.
-        follows: Whether the targets differ.
+        follows: Whether the camera tracks the robot.
     """
 
     targets: np.ndarray
@@ -61,7 +61,7 @@ class View(NamedTuple):
 
     @property
     def distance(self) -> float:
-        """From the camera to its target."""
+        """The distance from the camera to its target."""
         return 1.05 * self.radius * math.hypot(1, 1 / ZOOM)
 
     @property
@@ -76,7 +76,7 @@ class View(NamedTuple):
 def choose_view(robot: Spheres, goals: Spheres, landmarks: Spheres) -> View:
     """A fixed view of the whole episode, or one that follows a robot that travels.
 
-    Goals stay in the picture. Landmarks are in a fixed view, and a travelling robot leaves them.
+    Goals always stay in view. Landmarks count only for a fixed view.
     """
     around = robot.bound()
     centres = around.centres[:, 0]
@@ -103,7 +103,7 @@ def choose_view(robot: Spheres, goals: Spheres, landmarks: Spheres) -> View:
 
 
 def _choose_elevation(things: Spheres) -> float:
-    """What lies flat is seen from above."""
+    """The camera's pitch: from above for a flat scene, otherwise from the side."""
     extents = np.ptp(things.centres, axis=1)
     is_flat = extents[:, 2].max() < 0.2 * np.median(extents[:, :2].max(axis=1))
     return _FROM_ABOVE if is_flat else _FROM_THE_SIDE

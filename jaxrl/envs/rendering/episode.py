@@ -12,14 +12,14 @@ _GEOMETRY = (
     *("body_pos", "body_quat", "jnt_pos", "jnt_axis", "qpos0"),
     *("geom_pos", "geom_quat", "geom_size", "site_pos", "site_quat"),
 )
-# In metres or radians.
+# A pose with a larger value, in metres or radians, counts as diverged.
 _LARGEST = 1e6
 
 Pose = Mapping[str, np.ndarray]
 
 
 class Goal(NamedTuple):
-    """A goal on the floor that is no part of the model, with the distance that counts as there."""
+    """A goal on the floor that is not part of the model, with its success radius."""
 
     place: np.ndarray
     radius: float
@@ -27,12 +27,12 @@ class Goal(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Episode:
-    """All that a video shows.
+    """The model, poses and goal that a video shows.
 
     Attributes:
         model: The `MjModel` that was simulated.
-        poses: For each frame, fields of an `MjData`. With `xpos` and `xquat`, those place the
-            bodies, whatever `qpos` says.
+        poses: `MjData` fields per frame. If `xpos` and `xquat` are among them, they place the
+            bodies, regardless of `qpos`.
         goal: The goal to mark, if any.
     """
 
@@ -57,7 +57,7 @@ def simulated_model(mj_model: Any, system: Any, fields: Mapping[str, Any]) -> An
 
 
 def finite_poses(poses: Sequence[Pose]) -> list[Pose]:
-    """Where a simulation has blown up, the last pose before that stays in the picture."""
+    """The poses, with each diverged pose replaced by the last valid one."""
     shown: list[Pose] = [{}]
     for pose in poses:
         is_finite = all((np.abs(value) < _LARGEST).all() for value in pose.values())
@@ -80,7 +80,7 @@ def set_pose(model: Any, data: Any, pose: Pose) -> None:
 
 
 def _place_bodies(model: Any, data: Any, xpos: np.ndarray, xquat: np.ndarray) -> None:
-    """Moves each body, with all that is attached to it, from where its joints have put it."""
+    """Moves each body, with its geoms and sites, from its kinematic pose to `xpos` and `xquat`."""
     import mujoco
 
     before = data.xmat.reshape(-1, 3, 3).copy()

@@ -1,7 +1,7 @@
-"""MuJoCo's own renderer, in a process of its own. This module is also that process's program.
+"""MuJoCo's OpenGL renderer, run in a subprocess. This module is also the subprocess's program.
 
 MuJoCo chooses its OpenGL backend once, when it is imported, and a driver that fails may abort its
-process. Neither affects the caller of a fresh process.
+process. A fresh subprocess shields the caller from both.
 """
 
 import contextlib
@@ -23,17 +23,17 @@ from jaxrl.envs.rendering.episode import Episode
 from jaxrl.envs.rendering.scene import SHADOW_ALPHA, SUN, Scene
 
 BACKEND = "MUJOCO_GL"
-# Values of that variable.
+# Values of `MUJOCO_GL` that name no backend.
 _OFF = ("disable", "disabled", "off", "false", "0")
 _ANY = ("enable", "enabled", "on", "true", "1", "")
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _READY = b"ready"
-# On a CPU, blending two sizes of a texture takes a sixth of a frame's time.
+# On a CPU, blending two mipmap levels takes a sixth of a frame's time.
 _FOR_MESA = {"LP_PERF": "no_mip_linear"}
 
 
 class Renderer:
-    """Starts at once, so that it is ready when the episode has been played. Close it afterwards."""
+    """A rendering subprocess, started early to be ready when the episode ends. Must be closed."""
 
     def __init__(self) -> None:
         self._backends = _backends_to_try()
@@ -42,7 +42,7 @@ class Renderer:
 
     @functools.cached_property
     def backend(self) -> str | None:
-        """The value of `MUJOCO_GL` under which MuJoCo has drawn a picture, if there is one."""
+        """The first value of `MUJOCO_GL` under which MuJoCo draws a test picture, or None."""
         while self._backends and self._read(len(_READY)) != _READY:
             self.close()
             del self._backends[0]
@@ -50,7 +50,7 @@ class Renderer:
         return self._backends[0] if self._backends else None
 
     def draw(self, episode: Episode) -> Iterator[np.ndarray]:
-        """The `[height, width, 3]` uint8 pictures of one episode. They end if the process does."""
+        """Yields an episode's `[height, width, 3]` uint8 frames, until the subprocess ends."""
         if self.backend is None:
             return
         assert self._process is not None
@@ -64,7 +64,7 @@ class Renderer:
             yield np.frombuffer(pixels, np.uint8).reshape(HEIGHT, WIDTH, 3)
 
     def close(self) -> None:
-        """Ends the process."""
+        """Kills the subprocess."""
         if self._process is not None:
             with contextlib.suppress(OSError), self._process:
                 self._process.kill()
@@ -73,9 +73,9 @@ class Renderer:
     def _start(self) -> None:
         if not self._backends:
             return
-        # A process that cannot start is one more backend that does not work.
+        # A subprocess that cannot start counts as a failed backend.
         with contextlib.suppress(OSError):
-            # In a session of its own, Ctrl-C reaches the caller alone, which then ends it.
+            # A new process session sends Ctrl-C only to the caller, which then kills the child.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _PROGRAM, *map(str, sys.path)],
                 stdin=subprocess.PIPE,
@@ -105,7 +105,7 @@ def working_backend() -> str | None:
 
 
 def has_screen() -> bool:
-    """Says whether a window may be opened."""
+    """Whether a display is available for opening a window."""
     return sys.platform != "linux" or bool({"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys())
 
 
@@ -116,14 +116,14 @@ def _backends_to_try() -> list[str]:
         return [named]
     libraries = ("EGL", "OSMesa") if sys.platform == "linux" else ()
     installed = [name.lower() for name in libraries if ctypes.util.find_library(name)]
-    # GLFW draws in a hidden window. On macOS, MuJoCo takes the name for CGL, which needs none.
+    # GLFW draws in a hidden window. On macOS, MuJoCo maps "glfw" to CGL, which needs no window.
     return installed + (["glfw"] if has_screen() else [])
 
 
 def serve() -> None:
-    """Says when OpenGL works, then reads an episode and writes its pictures."""
+    """The subprocess: signals that OpenGL works, then reads an episode and writes its frames."""
     replies = os.fdopen(os.dup(1), "wb")
-    # Drivers print.
+    # Drivers print to standard output, which would corrupt the replies.
     os.dup2(2, 1)
     import mujoco
 
@@ -163,7 +163,7 @@ def _draw(scene: Scene) -> Iterator[bytes]:
 
 
 def _set_quality(scene: Scene) -> None:
-    """At MuJoCo's own quality, a frame takes a CPU ten times as long."""
+    """Lowers the quality, since MuJoCo's default takes a CPU ten times as long per frame."""
     import mujoco
 
     model, vis = scene.model, scene.model.vis

@@ -18,7 +18,7 @@ _FOCAL_LENGTH = HEIGHT / 2 / ZOOM
 _AMBIENT, _SUNLIGHT, _HEADLIGHT = 0.45, 0.45, 0.3
 _IN_SHADOW = 0.6
 _SKY = np.array([0.87, 0.92, 0.97])
-# The side of the floor's texture, and how many copies of it lead from near and sharp to the haze.
+# The side of the floor's texture, and the number of its blur levels from sharp to hazy.
 _TEXELS, _LEVELS = 128, 24
 # The depths at which the haze begins and hides the floor, in distances of the camera's target.
 _CLEAR, _HIDDEN = 1.2, 10
@@ -30,7 +30,7 @@ class _Fragments(NamedTuple):
     Attributes:
         faces: For each fragment, the index of its face.
         pixels: For each fragment, the index of its pixel in the flat picture.
-        values: `[attribute, fragment]` attributes of the corners, interpolated and over the depth.
+        values: The `[attribute, fragment]` interpolated corner attributes, divided by depth.
     """
 
     faces: np.ndarray
@@ -74,7 +74,7 @@ class Rasterizer:
         return np.frombuffer(pixels, np.uint8).reshape(HEIGHT, WIDTH, 3)
 
     def _draw_background(self, eye: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
-        """The flat picture of packed colours, and each pixel's nearness: one over its depth."""
+        """The flat background image of packed colours, and each pixel's inverse depth."""
         image = np.full((HEIGHT, WIDTH), _packed(_SKY[None]))
         nearness = np.zeros((HEIGHT, WIDTH), np.float32)
         if self._floor:
@@ -130,7 +130,7 @@ class Rasterizer:
 
 
 class _Floor:
-    """A level plane. It fills most of a picture, and needs no triangles: a row has one depth."""
+    """A level plane, which fills most of a picture. It needs no triangles: a row has one depth."""
 
     def __init__(
         self, scene: Scene, plane: Item, projection: np.ndarray, lights: np.ndarray
@@ -169,7 +169,7 @@ class _Floor:
         is_inside: np.ndarray | bool = True
         for axis, stride in enumerate((1, _TEXELS)):
             hits, scale = self._hits[axis], float(self._texels_per_metre[axis])
-            # The large multiple makes all positive, so that the cast rounds them down.
+            # The large offset makes all coordinates positive, so that the cast rounds them down.
             start = (place[axis] * scale - _TEXELS / 2) % _TEXELS + 2**10 * _TEXELS
             along = (hits * (height * scale) + start).astype(np.int32)
             along &= _TEXELS - 1
@@ -189,7 +189,7 @@ class _Floor:
         image: np.ndarray,
         nearness: np.ndarray,
     ) -> None:
-        """Darkens the flat picture of the background, given vertices from the eye."""
+        """Draws the faces' shadows on the flat background image. Points are relative to the eye."""
         heights = np.maximum(points[2] + (eye[2] - self._plane.place[2]), 0)
         shadows = points - heights * (SUN / SUN[2])[:, None]
         pixels = _rasterize(_times(self._projection, shadows), faces).pixels
@@ -207,7 +207,7 @@ class _Floor:
         levels = []
         for haze in np.linspace(0, 1, _LEVELS):
             depth = _CLEAR + haze * (_HIDDEN - _CLEAR)
-            # A pixel covers more of the floor the farther it looks, and the flatter.
+            # A pixel covers more of the floor at a greater distance and a shallower angle.
             metres = self._distance * depth**1.5 / _FOCAL_LENGTH
             blur = np.exp(-((3 * metres * self._texels_per_metre[0] * frequencies) ** 2))
             colours = np.fft.irfft2(spectrum * blur[..., None], axes=(0, 1)).reshape(-1, 3)
@@ -218,9 +218,9 @@ class _Floor:
 def _rasterize(
     points: np.ndarray, faces: np.ndarray, brightness: np.ndarray | None = None
 ) -> _Fragments:
-    """The fragments of the faces that look to the eye, given `[(x, y, w), vertex]` points.
+    """The fragments of the front-facing triangles, given `[(x, y, w), vertex]` points.
 
-    With `[corner, face]` brightness, their values are 1 and the brightness, each over the depth.
+    With `[corner, face]` brightness, their values are 1 and the brightness, divided by depth.
     """
     kept, top, heights = _find_rows(points, faces)
     corners = points.take(faces.take(kept, axis=1), axis=1)
@@ -254,7 +254,7 @@ def _rasterize(
 
 def _find_rows(points: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The indices of the faces that may be seen, their first rows, and their numbers of rows."""
-    # A corner behind the eye is NaN, with which a face may cover any row.
+    # A corner behind the eye becomes NaN, so that its face may cover any row.
     on_screen = points[:2] / np.where(points[2] > 0, points[2], np.nan)
     (x0, x1, x2), y = on_screen.take(faces, axis=1)
     top = np.ceil(np.fmax(y.min(axis=0), 0))
@@ -266,7 +266,7 @@ def _find_rows(points: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _ranges(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For all the numbers in some ranges, the index of the range, and the number."""
+    """Concatenates integer ranges, and returns each element's range index and its value."""
     owners = np.repeat(np.arange(len(starts)), lengths)
     return owners, np.arange(len(owners)) + (starts + lengths - lengths.cumsum()).take(owners)
 
@@ -283,7 +283,7 @@ def _brightness(cosines: np.ndarray) -> np.ndarray:
 
 
 def _packed(colours: np.ndarray) -> np.ndarray:
-    """One uint32 for each of `[pixel, 3]` colours between 0 and 1."""
+    """Packs each of `[pixel, 3]` colours between 0 and 1 into one uint32."""
     channels = np.zeros((len(colours), 4), np.uint8)
     channels[:, :3] = (255 * colours + 0.5).clip(0, 255)
     return channels.view(np.uint32)[:, 0]

@@ -1,4 +1,4 @@
-"""What each frame of an episode holds, as MuJoCo says. Every kind of video draws this."""
+"""The contents of each frame of an episode, as MuJoCo lists them, for all renderers."""
 
 import copy
 import functools
@@ -14,18 +14,18 @@ from jaxrl.envs.rendering.shapes import Shape, shape_of
 
 # The direction to the sun, where the model's own lights are not used.
 SUN = np.array([-0.3, -0.5, 1.0]) / math.hypot(0.3, 0.5, 1.0)
-# What is more transparent casts no shadow.
+# Objects with a lower alpha cast no shadow.
 SHADOW_ALPHA = 0.5
 _GOAL_RGBA = np.array([0.1, 0.75, 0.3, 0.6], np.float32)
 _SOLIDS = ("plane", "hfield", "sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh", "sdf")
-# Room for the tendons' segments and our marks, beside the geoms and the sites.
+# Capacity for tendon segments and jaxrl's marks, beyond the geoms and the sites.
 _MORE_GEOMS = 2000
-# On each side of the camera's target.
+# The number of grid lines on each side of the camera's target.
 _GRID_LINES = 8
 
 
 class Item(NamedTuple):
-    """A geom, a site, a tendon's segment or a mark of ours, in one frame.
+    """A geom, a site, a tendon's segment or a mark that jaxrl adds, in one frame.
 
     Attributes:
         role: MuJoCo's name for the type of the object, or "unknown" for a mark.
@@ -51,10 +51,10 @@ class Item(NamedTuple):
 
 
 class Scene:
-    """Poses a model frame by frame, and has `mjv_updateScene` list what is to be seen.
+    """Poses a model frame by frame, and lists the visible objects with `mjv_updateScene`.
 
     Attributes:
-        model: A copy of the episode's, whose floor reaches as far as the robot goes.
+        model: A copy of the episode's model, with the floor extended as far as the robot goes.
         data: The `MjData` of the latest frame.
         mjv_scene: The `MjvScene` of the latest frame.
         view: Where the camera looks.
@@ -69,12 +69,12 @@ class Scene:
         self.data = mujoco.MjData(model)
         self.mjv_scene = mujoco.MjvScene(model, model.ngeom + model.nsite + _MORE_GEOMS)
         self._options = mujoco.MjvOption()
-        # Their lengths are sensor readings, which a pose lacks.
+        # Rangefinder rays take their lengths from sensor readings, which a pose lacks.
         self._options.flags[mujoco.mjtVisFlag.mjVIS_RANGEFINDER] = False
         self._camera = mujoco.MjvCamera()
         self._roles = _names(mujoco.mjtObj, "mjOBJ_")
         self._kinds = _names(mujoco.mjtGeom, "mjGEOM_")
-        # Tendons change their lengths, so there is no end to their shapes.
+        # The cache is bounded, since a tendon gives a new shape whenever its length changes.
         self._shape: Callable[..., Shape] = functools.lru_cache(self.mjv_scene.maxgeom)(
             functools.partial(shape_of, model)
         )
@@ -160,7 +160,7 @@ class Scene:
         )
 
     def _choose_view(self, items: list[Item]) -> View:
-        """The robot is what joints move, and goals are mocap bodies."""
+        """Chooses the view, taking jointed bodies as the robot and mocap bodies as goals."""
         model = self.model
         jointed, mocap, still = [], [], []
         for item in items:
@@ -180,7 +180,7 @@ class Scene:
         if (goal := self._goal) is not None:
             goals = goals.joined(self._still(np.array([*goal.place, 0]), goal.radius))
 
-        # What stands still is scenery if it is large or collides, and otherwise may mark a goal.
+        # A static geom is scenery if it is large or collides, and otherwise may mark a goal.
         largest = 3 * np.median(robot.bound().radii)
         landmarks = [
             item
@@ -238,7 +238,7 @@ class Scene:
         return is_level and self.body(item) == 0 and item.rgba[3] == 1
 
     def _extend(self, floor: Item) -> Item:
-        """To the physics a plane has no edge, so the robot may go beyond the one that is drawn."""
+        """Enlarges the drawn floor to cover the robot's path, as the physical one is infinite."""
         size = self.model.geom_size[floor.id]
         travel = np.abs((self.view.targets - floor.place) @ floor.rotation).max(axis=0)[:2]
         # A simulation that blows up would stretch the texture beyond a float's precision.
@@ -246,14 +246,14 @@ class Scene:
         is_left = (size[:2] > 0) & (travel > size[:2] - self.view.radius) & (travel > size[:2] / 2)
         factors = np.ones(2)
         factors[is_left] = (travel + 10 * self.view.distance)[is_left] / size[:2][is_left]
-        # The last number is the side of a cell.
+        # A plane's third size is its grid spacing.
         size *= (*factors, factors.max())
         if floor.material >= 0 and not self.model.mat_texuniform[floor.material]:
             self.model.mat_texrepeat[floor.material] *= factors
         return floor._replace(size=tuple(size.tolist()))
 
     def _add_grid(self) -> None:
-        """Over a plain floor, a robot that the camera follows would seem to stay where it is."""
+        """Draws a grid, since a tracked robot would seem to stand still on a plain floor."""
         assert self.floor is not None
         spacing = 2.0 ** round(math.log2(self.view.radius))
         middle = np.round(self._camera.lookat / spacing) * spacing

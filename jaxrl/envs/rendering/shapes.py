@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _SLICES, _STACKS = 14, 4
-# Half the side of a plane without bounds, in extents of the model.
+# Half the side of an unbounded plane, in units of the model's extent.
 _ENDLESS = 50
 
 
@@ -26,7 +26,7 @@ class Shape(NamedTuple):
 
 def shape_of(model: Any, kind: str, size: tuple[float, ...], asset: int) -> Shape:
     """The shape of a kind such as "capsule", given the `size` and `dataid` of an `MjvGeom`."""
-    # NumPy is quick when the long axis is innermost.
+    # Fortran order, since NumPy is fastest when the long axis is innermost.
     return Shape(*map(np.asfortranarray, _make(model, kind, size, asset)))
 
 
@@ -51,7 +51,7 @@ def _make(model: Any, kind: str, size: tuple[float, ...], asset: int) -> Shape:
             *half_sides, top, _ = model.hfield_size[asset]
             return _terrain(top * heights.reshape(rows, columns), half_sides)
         case _:
-            # Odd numbers stand for convex hulls.
+            # A mesh's `dataid` is twice its ID, plus 1 for its convex hull.
             return _mesh(model, asset // 2)
 
 
@@ -71,7 +71,7 @@ def _cylinder(radius: float, half_length: float) -> Shape:
 
 
 def _revolved(outline: np.ndarray, normals: np.ndarray) -> Shape:
-    """Turns `[point, (distance, height)]`, from the bottom up, about the z axis."""
+    """Revolves a `[point, (distance, height)]` outline, listed bottom up, about the z axis."""
     angles = np.linspace(0, 2 * np.pi, _SLICES + 1)
 
     def turned(points: np.ndarray) -> np.ndarray:
