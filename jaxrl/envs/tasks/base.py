@@ -1,4 +1,4 @@
-"""What the built-in environments share."""
+"""The base class of the built-in environments."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from jaxrl.core.protocols import Environment
 
 
 class BuiltIn(Environment):
-    """Its settings are those of its `params`, which are a `Settings`."""
+    """A built-in environment, whose settings are the fields of its `params`, a `Settings`."""
 
     def __init__(self, **settings: Any) -> None:
         self.params = self.params.replace(**settings)

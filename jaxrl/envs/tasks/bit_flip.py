@@ -31,7 +31,7 @@ class BitFlip(BuiltIn, GoalTask):
     """Turn one string of bits into another, a flip at a time."""
 
     reward_elsewhere: ClassVar[float] = -1.0
-    # No action leaves the bits as they are.
+    # Every action flips a bit, so the agent could not stay at the goal.
     ends_at_goal: ClassVar[bool] = True
     dt = 0.3
     params = BitFlipParams()

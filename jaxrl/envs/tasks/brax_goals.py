@@ -16,7 +16,7 @@ from jaxrl.core.values import POSITIVE
 from jaxrl.envs.adapters import brax
 from jaxrl.envs.tasks.goal_task import GoalState, GoalTask, goal_observations
 
-# The field of a task's parameters that holds those of its physics. It is no setting.
+# The field of a task's parameters that holds the physics' parameters. It is not a setting.
 MODEL = "model"
 
 
@@ -34,7 +34,7 @@ class AntParams(ReacherParams):
 
 
 class BraxTask(GoalTask):
-    """Goals lie in a disc around the origin, uniformly."""
+    """A goal task on a Brax robot, with goals uniform in a disc around the origin."""
 
     body: ClassVar[str]
     radius: ClassVar[float]
@@ -52,7 +52,7 @@ class BraxTask(GoalTask):
         self.spec = EnvSpec(spaces, self.physics.spec.action_space, self.max_episode_steps)
 
     def with_model_fields(self, names: Sequence[str], function: Callable[..., Any] | None) -> Self:
-        """As for `PhysicsEnv`."""
+        """A copy with randomised model fields, as from `PhysicsEnv.with_model_fields`."""
         changed = copy.copy(self)
         changed.physics = self.physics.with_model_fields(names, function)
         changed.params = self.params.replace(model=changed.physics.params)
@@ -70,7 +70,7 @@ class BraxTask(GoalTask):
         return world, outcome.terminated
 
     def pose(self, state: GoalState) -> dict[str, Any]:
-        """As for `PhysicsEnv`."""
+        """The `MjData` fields that determine the poses of all bodies."""
         return self.physics.pose(self._shown(state))
 
     def _shown(self, state: GoalState) -> Any:
@@ -87,13 +87,13 @@ class GoalReacher(BraxTask):
     params = ReacherParams()
 
     def look(self, world: Any) -> tuple[jax.Array, jax.Array]:
-        # Brax's own observation gives its target away, which a relabelled goal would contradict.
+        # Brax's observation reveals its own target, which a relabelled goal would contradict.
         angles, speeds = world.obs[:4], world.pipeline_state.qd[:2]
         tip = world.pipeline_state.x.pos[2, :2] + world.obs[8:10]
         return jnp.concatenate([angles, speeds]), tip
 
     def _shown(self, state: GoalState) -> Any:
-        """With Brax's target where the goal is."""
+        """The Brax state to render, with Brax's target moved to the goal."""
         physics = state.world.pipeline_state
         places = jnp.asarray(physics.x.pos).at[2, :2].set(state.goal)
         joints = jnp.asarray(physics.q).at[2:].set(state.goal)
@@ -107,7 +107,7 @@ class GoalAnt(BraxTask):
     body: ClassVar[str] = "ant"
     radius: ClassVar[float] = 5.0
     max_episode_steps: ClassVar[int] = 500
-    # With -1, falling over would be the best thing to do.
+    # With -1, the best policy would end the episode by falling over.
     reward_elsewhere: ClassVar[float] = 0.0
     params = AntParams()
 

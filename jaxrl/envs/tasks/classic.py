@@ -76,7 +76,7 @@ class CartPoleParams(Settings):
 
 
 class CartPole(BuiltIn):
-    """Balance a pole (Barto et al. 1983). The state is (x, its rate, angle, its rate)."""
+    """Balance a pole (Barto et al. 1983). The state is (x, velocity, angle, angular velocity)."""
 
     MAX_X, MAX_ANGLE = 2.4, math.radians(12)
     dt = 0.02

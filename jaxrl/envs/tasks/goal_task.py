@@ -1,4 +1,4 @@
-"""What the goal environments of ours share."""
+"""The base class of the built-in goal-conditioned environments."""
 
 import abc
 from typing import Any, ClassVar, NamedTuple
@@ -13,7 +13,7 @@ from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, OBSERVATION, Key, PyTr
 
 
 class GoalState(NamedTuple):
-    """The goal has no effect on the world."""
+    """A goal task's state: the world, and a goal that does not affect its dynamics."""
 
     world: PyTree
     goal: jax.Array
@@ -28,8 +28,8 @@ class GoalTask(Environment):
     """A world, and a goal in it. The reward is 1 higher at the goal than elsewhere.
 
     Attributes:
-        reward_elsewhere: -1 or 0.
-        ends_at_goal: Whether success terminates.
+        reward_elsewhere: The reward away from the goal, -1 or 0.
+        ends_at_goal: Whether success terminates the episode.
     """
 
     reward_elsewhere: ClassVar[float]
@@ -37,18 +37,18 @@ class GoalTask(Environment):
 
     @abc.abstractmethod
     def start(self, key: Key, params: Any) -> GoalState:
-        """Draws a world and a goal."""
+        """Samples an initial world and a goal."""
 
     @abc.abstractmethod
     def advance(self, world: PyTree, action: jax.Array, params: Any) -> tuple[PyTree, Any]:
-        """The next world, and whether that ends the episode whatever the goal."""
+        """The next world, and whether it terminates the episode regardless of the goal."""
 
     @abc.abstractmethod
     def look(self, world: PyTree) -> tuple[jax.Array, jax.Array]:
-        """The observation, and the goal that is achieved."""
+        """The observation and the achieved goal."""
 
     def is_reached(self, achieved: jax.Array, desired: jax.Array, params: Any) -> jax.Array:
-        """By default, within the `tolerance` among the parameters."""
+        """Whether the goal is reached: by default, within a distance of `params.tolerance`."""
         return jnp.less_equal(jnp.linalg.norm(achieved - desired), params.tolerance)
 
     def reset(self, key: Key, params: Any) -> tuple[GoalState, PyTree]:

@@ -37,7 +37,7 @@ class MatrixGameParams(GameParams):
 
 
 class _Game(BuiltIn):
-    """The state is what the row player sees: one-hot moves, oldest first, and zeros at first."""
+    """A repeated game. The state is both players' one-hot moves, oldest first, initially zeros."""
 
     dt = 0.1
     params: Any = GameParams()
@@ -77,7 +77,7 @@ class _Game(BuiltIn):
         return state, TimeStep(_views(*state), reward)
 
     def render(self, state: PyTree, params: GameParams) -> np.ndarray:
-        """The cells of the matrix, with that of the last round marked."""
+        """Draws the matrix's cells, with the last round's cell marked."""
         played = np.outer(state[0][-1], state[1][-1])
         side = max(played.shape)
         canvas = Canvas(left=-1, right=side, bottom=-side, top=1, width=240)
@@ -104,20 +104,20 @@ def _as_matrix(name: str, rows: Matrix) -> np.ndarray:
 
 
 class MatrixGame(_Game):
-    """Any game. The default is zero-sum, with the value 3.2."""
+    """A game with custom payoffs. The default is zero-sum, with the value 3.2."""
 
     params = MatrixGameParams()
 
 
 class PrisonersDilemma(_Game):
-    """0 cooperates, and 1 defects."""
+    """The iterated prisoner's dilemma: action 0 cooperates, and 1 defects."""
 
     payoffs = ((-1, -3), (0, -2))
     column_payoffs = ((-1, 0), (-3, -2))
 
 
 class Coordination(_Game):
-    """Both gain only if both play 0."""
+    """A coordination game: both players gain only if both play action 0."""
 
     payoffs = column_payoffs = ((10, -10), (-10, -10))
 

@@ -16,7 +16,7 @@ from jaxrl.envs.tasks.base import BuiltIn
 from jaxrl.envs.tasks.canvas import BODY, GOAL, INK, Canvas
 from jaxrl.envs.tasks.goal_task import GoalState, GoalTask, goal_observations
 
-# Walls are the middle lines of `[wall, end, xy]` bars. This U lies around the origin.
+# Walls are `[wall, end, xy]` centre lines. This U-shaped wall surrounds the origin.
 _U = np.array([[(-2, 3), (-2, -2)], [(-2, -2), (2, -2)], [(2, -2), (2, 3)]], np.float32)
 # Eight lanes from the bottom to the top, joined on the right and on the left in turn.
 _LANES = np.array(
@@ -24,7 +24,7 @@ _LANES = np.array(
     np.float32,
 )
 _NO_WALLS = np.zeros((0, 2, 2), np.float32)
-# More than a step, so that none passes through; within the tolerance, so that no goal is lost.
+# Wider than a step, so the point cannot tunnel; within the tolerance, so every goal is reachable.
 _WALL_HALF_WIDTH = 0.25
 
 

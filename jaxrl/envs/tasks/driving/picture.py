@@ -26,7 +26,7 @@ def from_above(car: Car, goal: Any, boxes: Boxes, trail: Any) -> np.ndarray:
 
 
 def as_seen(depth: Any, plan: Any) -> np.ndarray:
-    """The left, front and right cameras in a row, near being dark, above the map."""
+    """The left, front and right depth images in a row, above the map. Near objects are dark."""
     from PIL import Image
 
     (width, height), (front, left, right) = _CAMERA_SIZE, np.asarray(depth)

@@ -1,4 +1,4 @@
-"""What the car sees of the world, as images of bytes."""
+"""The car's depth cameras and map, as uint8 images."""
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ _GOAL_MARK_RADIUS = 2.0
 
 
 def depth_images(car: Car, boxes: Boxes, height: int, width: int) -> jax.Array:
-    """`[camera, height, width]`: the length of each pixel's ray in decimetres, up to 255.
+    """`[camera, height, width]` depth images: each pixel's ray length in decimetres, up to 255.
 
     The cameras are level pinholes with square pixels. All boxes are equally high, and higher than
     the cameras, so a column of pixels sees no box but the nearest.
@@ -35,7 +35,7 @@ def depth_images(car: Car, boxes: Boxes, height: int, width: int) -> jax.Array:
 
 
 def map_image(car: Car, boxes: Boxes, goal: jax.Array, side: int) -> jax.Array:
-    """`[side, side]` from above, with the car in the middle, facing up.
+    """The `[side, side]` top-down map, with the car in the middle, facing up.
 
     A goal beyond the map is marked on the border, in its direction.
     """
@@ -56,13 +56,13 @@ def map_image(car: Car, boxes: Boxes, goal: jax.Array, side: int) -> jax.Array:
 
 
 def as_seen_from(car: Car, point: jax.Array) -> jax.Array:
-    """How far it lies ahead, and to the left."""
+    """A point in the car's frame: its distance ahead, and to the left."""
     (x, y), (cos, sin) = point - car.position, direction(car.heading)
     return jnp.stack([x * cos + y * sin, y * cos - x * sin])
 
 
 def _from_centre(count: int) -> np.ndarray:
-    """The places of pixels, falling from the first to the last."""
+    """The offsets of `count` pixels from their centre, in descending order."""
     return (count - 1) / 2 - np.arange(count)
 
 

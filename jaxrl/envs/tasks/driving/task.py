@@ -21,7 +21,7 @@ from jaxrl.ops.trees import select
 # The cameras' height and width, and the map's side.
 _SIZES = {"small": (9, 18, 20), "full": (72, 128, 80)}
 _SIDE = Range(5, 1024, "between 5 and 1024")
-# At top speed the car moves less than its radius in one, so it passes through no corner.
+# At top speed the car moves less than its radius per substep, so it passes through no corner.
 _SUBSTEPS = 5
 _STEERING_COMMANDS, _TRAIL_STEPS = 5, 256
 _ODOMETRY_SCALES = np.array([15, 50, 1, 1, 9.8, 15, 100], np.float32)
@@ -31,7 +31,7 @@ _CRAWLING_SPEED, _STALLING_SPEED, _STEPS_TO_GET_GOING = 0.99, 0.05, 10
 
 
 class DrivingParams(Settings):
-    """The images and the layouts."""
+    """The image sizes and the number of obstacles."""
 
     resolution: Literal["small", "full"] = static(
         "small", "Default size of the camera images and the map: small or full."
@@ -57,7 +57,7 @@ class DrivingParams(Settings):
 
 
 class DrivingState(NamedTuple):
-    """`trail` has the last positions, for `render`, and `obs` the stacks that a step moves on."""
+    """The task's state. `trail` holds recent positions for `render`, and `obs` the frame stacks."""
 
     car: Car
     goal: jax.Array
@@ -144,7 +144,7 @@ class Driving(BuiltIn):
 
 
 def _endings(car: Car, state: DrivingState) -> tuple[jax.Array, jax.Array]:
-    """Whether it has arrived, and whether it has collided."""
+    """Whether the car has arrived, and whether it has collided."""
     collided = state.boxes.distances(car.position).min() < world.CAR_RADIUS
     return (_distance(car, state.goal) < world.GOAL_RADIUS) & ~collided, collided
 
@@ -156,7 +156,7 @@ def _frames(car: Car, goal: jax.Array, boxes: Boxes, params: DrivingParams) -> d
 
 
 def _odometry(car: Car, goal: jax.Array, *rates: jax.Array) -> jax.Array:
-    """The car does not slip, so its heading is its velocity's, and stands in for it at rest."""
+    """The scaled speed, goal distance and bearing, and `rates`. The car moves along its heading."""
     distance = _distance(car, goal)
     cos, sin = sensors.as_seen_from(car, goal) / jnp.maximum(distance, 1e-6)
     return jnp.stack([car.speed, distance, cos, sin, *rates]) / _ODOMETRY_SCALES

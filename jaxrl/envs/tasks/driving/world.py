@@ -16,13 +16,13 @@ COASTING = (-0.5, -0.4)
 _WHEELBASE, _FULL_LOCK = 2.5, 0.5
 _FULL_THROTTLE, _FULL_BRAKE, _DRAG = 4.0, 16.0, 0.25
 _GOAL_DISTANCES, _BOX_SIDES = (10.0, 50.0), (3.0, 7.0)
-# The car cannot reverse. Its tightest turn, of radius 4.6, fits into this.
+# The clear radius at the start. The car cannot reverse, so its tightest turn (4.6) must fit.
 _ROOM_AT_START = 8.0
 _FAR_AWAY = 100 * FIELD
 
 
 class Car(NamedTuple):
-    """`position` is `[2]`; the others are scalars."""
+    """The car's `[2]` position, and its scalar heading and speed."""
 
     position: jax.Array
     heading: jax.Array
@@ -42,7 +42,7 @@ class Boxes(NamedTuple):
 
 
 def direction(angle: jax.Array) -> jax.Array:
-    """Unit vectors, along a new last axis."""
+    """The unit vectors at these angles, along a new last axis."""
     return jnp.stack([jnp.cos(angle), jnp.sin(angle)], axis=-1)
 
 
@@ -62,7 +62,7 @@ def drive(car: Car, action: jax.Array, seconds: float) -> Car:
 def draw_layout(key: Key, count: int) -> tuple[Car, jax.Array, Boxes]:
     """A car at rest on the origin, a goal, and the fence with `count` boxes.
 
-    The first box stands on the straight way. Those that would crowd the start or the goal are
+    The first box blocks the straight path. Boxes too close to the start or the goal are
     moved out of sight.
     """
     keys = jax.random.split(key, 4)

@@ -24,12 +24,12 @@ class Body:
     """A kind of disc.
 
     Attributes:
-        radius: Of the disc.
-        colour: In pictures.
-        is_solid: Solid bodies repel each other.
-        reach: Initial positions are uniform within this of the origin, on each axis.
+        radius: The disc's radius.
+        colour: The disc's colour when rendered.
+        is_solid: Whether the body repels other solid bodies.
+        reach: Initial positions are uniform in [-reach, reach] on each axis.
         gain: The force of a full push.
-        top_speed: The cap on its speed.
+        top_speed: The maximum speed.
     """
 
     radius: float
@@ -54,13 +54,13 @@ def distances(first: jax.Array, second: jax.Array) -> jax.Array:
 
 
 def to_others(rows: jax.Array) -> jax.Array:
-    """For each of `[n, ...]` rows, the others in their order: `[n, n - 1, ...]`."""
+    """For each of `[n, ...]` rows, all the other rows in order, as `[n, n - 1, ...]`."""
     count = len(rows)
     return rows[np.arange(count - 1) + (np.arange(count - 1) >= np.arange(count)[:, None])]
 
 
 class Physics:
-    """Bodies that move, and landmarks that do not."""
+    """The dynamics of moving bodies among fixed landmarks."""
 
     def __init__(self, movers: Sequence[Body], landmarks: Sequence[Body]) -> None:
         self._bodies, self._movers = (*movers, *landmarks), len(movers)
@@ -92,11 +92,11 @@ class Physics:
         return jnp.logical_and(self._repels[own], apart < self._touching[own])
 
     def draw(self, world: World) -> Canvas:
-        """A square around the origin that holds all bodies."""
+        """Draws a square around the origin that holds all bodies."""
         places = np.concatenate([world.positions, world.landmarks])
         edge = max(1.0, np.abs(places).max()) + _RIM
         canvas = Canvas(left=-edge, right=edge, bottom=-edge, top=edge, width=320)
-        # The agents, which come first, may cover a landmark; it must still show.
+        # Landmarks are drawn last, so that an agent does not hide them.
         for body, place in zip(self._bodies, places, strict=True):
             canvas.disc(tuple(place), body.radius, body.colour)
         return canvas
@@ -105,7 +105,7 @@ class Physics:
         places = jnp.concatenate([world.positions, world.landmarks])
         apart = distances(world.positions, places)
         depth = _CONTACT_MARGIN * jax.nn.softplus((self._touching - apart) / _CONTACT_MARGIN)
-        # Discs at one place have no direction to part in.
+        # Discs at the same position have no direction of repulsion.
         strength = jnp.where(self._repels & (apart > 0), _CONTACT_FORCE * depth / apart, 0.0)
         return (strength[..., None] * (world.positions[:, None] - places[None])).sum(axis=1)
 

@@ -42,7 +42,7 @@ class _Particles(BuiltIn):
         return self._physics.draw(state).pixels()
 
     def _describe(self, choices: dict[str, int]) -> None:
-        """Sets the spec, from each agent's number of choices and the shapes of a first look."""
+        """Sets the spec, from each agent's number of actions and a reset's observation shapes."""
         _, obs = jax.eval_shape(lambda: self.reset(jax.random.key(0), self.params))
         self.spec = MultiAgentSpec(
             {agent: Box(-math.inf, math.inf, obs[agent].shape) for agent in choices},
@@ -64,7 +64,7 @@ class _Particles(BuiltIn):
 
 
 def _surroundings(world: World) -> jax.Array:
-    """A row per mover: its velocity and position, and the ways to the landmarks and the others."""
+    """A row per mover: its velocity, position, and offsets to the landmarks and other movers."""
     here = world.positions[:, None]
     ways = world.landmarks[None] - here, to_others(world.positions) - here
     return jax.lax.collapse(jnp.concatenate([world.velocities[:, None], here, *ways], axis=1), 1)
@@ -107,13 +107,13 @@ class Spread(_Particles):
         return world, TimeStep(self._observe(world), reward, info=info)
 
     def _observe(self, world: World) -> PyTree:
-        # The zeros are the others' messages: they never speak.
+        # The zeros are the other agents' messages, which are always empty in this task.
         rows = jnp.pad(_surroundings(world), ((0, 0), (0, 2 * (len(self._agents) - 1))))
         return dict(zip(self._agents, rows, strict=True))
 
 
 class TagParams(ParticleParams):
-    """Who and what is in the field."""
+    """The numbers of predators, prey and obstacles."""
 
     num_adversaries: int = static(3, "Number of predators.", COUNT)
     num_good: int = static(1, "Number of prey.", COUNT)
@@ -161,7 +161,7 @@ class Tag(_Particles):
 
 
 class Conversation(NamedTuple):
-    """The listener's world, the index of its goal, and what it has last heard."""
+    """The listener's world, the index of its goal, and the speaker's last message."""
 
     world: World
     goal: jax.Array
@@ -196,7 +196,7 @@ class SpeakerListener(_Particles):
         return state, TimeStep(self._observe(state), -(apart[state.goal] ** 2), info=info)
 
     def render(self, state: Conversation, params: ParticleParams) -> np.ndarray:
-        """The listener has a dot in its goal's colour."""
+        """Draws the world, and marks the listener with a dot in its goal's colour."""
         canvas = self._physics.draw(state.world)
         canvas.disc(tuple(state.world.positions[0]), 0.05, _COLOURS[state.goal])
         return canvas.pixels()

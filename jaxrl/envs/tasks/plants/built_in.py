@@ -23,7 +23,7 @@ def van_der_pol(state: jax.Array, input_: jax.Array) -> jax.Array:
 
 
 def poly3d(state: jax.Array, input_: jax.Array, *, reduced: bool) -> jax.Array:
-    """The exact step of dx = y + z²/2, dy = z, dz = u. The reduced one omits x + h·y."""
+    """The exact step of dx = y + z²/2, dy = z, dz = u. `reduced` omits x + h·y from the next x."""
     (x, y, z), u, h = state, input_[0], _PERIOD
     rest = z * h**2 / 2 + u * h**3 / 6 + (z**2 * h + z * u * h**2 + u**2 * h**3 / 3) / 2
     return jnp.stack([rest if reduced else x + h * y + rest, y + h * z + u * h**2 / 2, z + h * u])

@@ -52,16 +52,16 @@ class Plant(Environment):
     episode that never does as a success. Its `params` are its `Reward`.
 
     Args:
-        dynamics: In JAX, from a `[state]` vector and an `[input]` vector to the next state.
-        safe: `(low, high)`, which may be infinite. Or a function of the state that gives a flag,
-            or better for `falsify`, a margin that is negative outside.
-        inputs: `(low, high)`. Inputs are clipped to them.
+        dynamics: A JAX function from a `[state]` vector and an `[input]` vector to the next state.
+        safe: The safe set, as `(low, high)`, which may be infinite. Or a function from a state to a
+            flag or, better for `falsify`, to a margin that is negative outside.
+        inputs: The `(low, high)` bounds to which inputs are clipped.
         starts: `(low, high)` of the uniform initial state distribution. Default: `safe`.
-        horizon: The steps of an episode.
-        disturbance: Each step adds uniform noise within ± this to the state.
+        horizon: The episode length in steps.
+        disturbance: The amplitude of the uniform noise that each step adds to the state.
         sensor_error: The largest observation error in `assess`. Default: a tenth of the half-width
             of `starts`.
-        reward: Default: one whose costs are scaled to `starts` and `inputs`.
+        reward: The reward's weights. Default: costs scaled to `starts` and `inputs`.
         name: The plant's name in tables and plots.
         state_names: The states' names in plots.
     """
@@ -120,7 +120,7 @@ class Plant(Environment):
         return changed
 
     def margin(self, state: jax.Array) -> jax.Array:
-        """At least 0 where one state is safe. In a box it is the distance to the nearest face."""
+        """A state's safety margin: negative if unsafe; in a box, the scaled distance to a face."""
         if isinstance(self.safe, Box):
             width = self.starts.high - self.starts.low
             to_faces = jnp.minimum(state - self.safe.low, self.safe.high - state)
@@ -132,11 +132,11 @@ class Plant(Environment):
         return jnp.where(is_defined, margin, -jnp.inf).astype(jnp.float32)
 
     def clip(self, input_: jax.Array) -> jax.Array:
-        """Brings one `[input]` vector within its bounds."""
+        """Clips one `[input]` vector to the input bounds."""
         return jnp.clip(input_, self.inputs.low, self.inputs.high)
 
     def draw_start(self, key: Key) -> jax.Array:
-        """One `[state]` vector."""
+        """Samples one initial `[state]` vector."""
         low, high = self.starts.low, self.starts.high
         return jax.random.uniform(fused(key), low.shape, jnp.float32, low, high)
 
@@ -220,5 +220,5 @@ def _finite(name: str, box: Box) -> Box:
 
 
 def _reach(box: Box) -> float:
-    """The largest 1-norm in it."""
+    """The largest 1-norm of a point in the box."""
     return float(np.maximum(-box.low, box.high).sum())
