@@ -1,1 +1,1 @@
-"""Flax modules, and the checks on those that users hand in."""
+"""The default Flax networks, and the checks on custom ones."""

@@ -1,4 +1,4 @@
-"""A stochastic policy and a value function, which may share a CNN or a trunk, and may remember."""
+"""A stochastic policy and a value function, which may share a CNN or a trunk, and be recurrent."""
 
 import dataclasses
 from typing import NamedTuple
@@ -27,17 +27,17 @@ class Seen(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ActorAndCritic:
-    """Observations, which come normalised, pass what is shared, any cell, and the last networks.
+    """Passes normalised observations through any shared encoder and cell, then actor and critic.
 
     Attributes:
-        spec: The environment's.
-        actor: Gives the inputs of the `head`.
-        head: Makes a distribution of them.
-        critic: Gives the value.
+        spec: The environment's spec.
+        actor: The network that outputs the inputs of the `head`.
+        head: Turns the actor's outputs into an action distribution.
+        critic: The value network.
         shared: An `Encoder` of the images, or a trunk. Its parameters count as the actor's.
-        cell: A recurrent cell.
-        branches: By "actor" and "critic", those that have a cell, each with the `Encoder` of what
-            its cell reads beside the shared features. A critic without one uses the actor's cell.
+        cell: The recurrent cell, or None.
+        branches: Maps "actor" and "critic", if they have a cell, to the `Encoder` of the cell's
+            inputs besides the shared features. A critic without an entry uses the actor's cell.
     """
 
     spec: EnvSpec
@@ -89,9 +89,9 @@ class ActorAndCritic:
         carry: PyTree = (),
         sequences: Sequences | None = None,
     ) -> tuple[Seen, PyTree]:
-        """What `policy` and `value` take, from `[batch, ...]` observations, and the next carry.
+        """The inputs of `policy` and `value` for `[batch, ...]` observations, and the next carry.
 
-        Without the `critic`, its cell rests. `run_cell` describes the last two arguments.
+        If `critic` is None, its cell does not run. `run_cell` describes the last two arguments.
         """
         if self.cell is None:
             features = self._shared_features(actor, obs)
@@ -114,7 +114,7 @@ class ActorAndCritic:
         return call_network(self.critic, params, *self._for_critic(seen))[:, 0]
 
     def _init_encoders(self, key: Key, obs: PyTree) -> dict[str, PyTree]:
-        """Of all that comes before the cells."""
+        """The initial parameters of the shared encoder and of the cells' encoders."""
         params: dict[str, PyTree] = {"actor": {}, "critic": {}}
         if self.shared is not None:
             params["actor"]["encoder"] = init_network(
@@ -159,7 +159,7 @@ class ActorAndCritic:
 
 
 def _arguments(module: nn.Module, obs: PyTree, features: jax.Array | None) -> tuple[PyTree, ...]:
-    """The user's module takes features in place of the observation; a default one takes both."""
+    """A network's inputs: features replace the observation, but a default network takes both."""
     if features is None:
         return (obs,)
     return (obs, features) if isinstance(module, Network) else (features,)

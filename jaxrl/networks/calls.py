@@ -18,7 +18,7 @@ from jaxrl.ops.trees import named_leaves, type_change
 
 
 def as_linen(role: str, given: Any) -> Any:
-    """Wraps an NNX module, or a function that builds one. Anything else stays as it is."""
+    """Wraps an NNX module, or a function that builds one, for Linen. Other values pass through."""
     if isinstance(given, nn.Module) or not callable(given):
         return given
     if isinstance(given, type) and issubclass(given, nn.Module):
@@ -35,7 +35,7 @@ def name_of(given: Any) -> str:
 
 
 def as_twin(module: nn.Module) -> nn.Module:
-    """For a further critic, which must not start with the weights that an NNX module brings."""
+    """The module for a further critic, which must not start from the same given NNX weights."""
     return module.clone(is_twin=True) if hasattr(module, "is_twin") else module
 
 
@@ -48,11 +48,11 @@ def init_network(
     `flax_collections`, which holds the statistics. Optimisers do not see it.
 
     Args:
-        module: From `Agent.make_network`, or any Linen module.
-        key: Draws the parameters.
-        *inputs: `[batch, ...]` examples.
+        module: A network from `Agent.make_network`, or any Linen module.
+        key: The key for parameter initialisation.
+        *inputs: Example `[batch, ...]` inputs.
         size: If given, the output must be `[batch, size]`, or `[batch]` for a size of 1.
-        role: What error messages call the module.
+        role: The module's name in error messages.
     """
     name = f"the {role} {name_of(module)}"
     variables, has_modes = modes.init(module, key_for(module, key), *inputs)
@@ -79,7 +79,7 @@ def init_network(
 
 
 def call_network(module: nn.Module, params: PyTree, *inputs: PyTree) -> jax.Array:
-    """A module's output as `[batch, size]` in float32, whatever it computes in.
+    """A module's output as `[batch, size]` in float32, whatever its compute dtype.
 
     It runs in training mode on the `params` that `Agent.minimize` hands to a loss, in inference
     mode on those from `Agent.in_inference_mode`, and deterministically on any others.
@@ -91,7 +91,7 @@ def call_network(module: nn.Module, params: PyTree, *inputs: PyTree) -> jax.Arra
 
 
 def apply_network(module: nn.Module, params: PyTree, *inputs: PyTree) -> Any:
-    """`call_network`, for an output of any form."""
+    """Applies a module as `call_network` does, but returns its output unchanged."""
     if not modes.has_modes(params):
         return module.apply({"params": params}, *inputs)
     held = params[COLLECTIONS]
@@ -105,7 +105,7 @@ def apply_network(module: nn.Module, params: PyTree, *inputs: PyTree) -> Any:
 
 
 def _as_array(value: Any) -> jax.Array:
-    """An array with a dtype of its own, which a Python number lacks."""
+    """The value as an array that is not weakly typed, as a Python number would be."""
     return jnp.asarray(value, jnp.result_type(value))
 
 
@@ -122,7 +122,7 @@ def _carried(
         return modes.apply(module, {**params, COLLECTIONS: marked}, *inputs)[1]
 
     def settle(value: jax.Array, after: jax.ShapeDtypeStruct) -> jax.Array:
-        """A Python number takes the shape and dtype that training gives it."""
+        """Gives a weakly typed value the shape and dtype that it has after a training call."""
         return jnp.full(after.shape, value, after.dtype) if value.weak_type else value
 
     before = jax.tree.map(jnp.asarray, collections)

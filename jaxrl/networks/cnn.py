@@ -38,7 +38,7 @@ _SMALLEST_ATARI_SIDE = 36
 
 @dataclasses.dataclass(frozen=True)
 class Vision:
-    """How images are encoded. `None` chooses by an image's size.
+    """The configuration of the image encoder. A setting of None is chosen by the image's size.
 
     Attributes:
         layers: The convolutions of every image that `by_key` does not name.
@@ -66,7 +66,7 @@ class Vision:
         return dataclasses.replace(self, layers=layers, by_key=())
 
     def check_keys(self, spec: EnvSpec) -> None:
-        """Refuses layers for what is not an image, since they would go unused."""
+        """Refuses keys of `by_key` that name no image, since their layers would go unused."""
         specs = (
             [spec.agent_spec(x) for x in spec.agents]
             if isinstance(spec, MultiAgentSpec)
@@ -89,7 +89,7 @@ class Vision:
         elif side >= 16:
             layers, features = (Convolution(16, 4, 2), Convolution(32, 3, 2)), 128
         else:
-            # MinAtar's (Young and Tian 2019).
+            # MinAtar's network (Young and Tian 2019).
             layers, features = (Convolution(16, 3, 1),), 128
         for layer in self.layers or ():
             if side < layer.kernel:
@@ -99,7 +99,7 @@ class Vision:
 
 
 def read_layers(entries: Sequence[str]) -> tuple[Layers | None, tuple[tuple[str, Layers], ...]]:
-    """A `Vision`'s `layers` and `by_key`. An entry such as "map:8/4/2" begins those of a key."""
+    """Parses a `Vision`'s `layers` and `by_key`. An entry like "map:8/4/2" starts a new key."""
     groups: dict[str | None, Layers] = {}
     key = None
     for entry in entries:
@@ -132,7 +132,7 @@ class CNN(nn.Module):
         layers, features = self.vision.layout(self.space)
         gain = HIDDEN_GAIN if self.vision.orthogonal else None
         x, scale = as_image(self.space, images), scale_of(self.space, images)
-        # Bytes go in as they are, which is a quarter of the memory to move.
+        # uint8 images stay uint8, which moves a quarter of the memory of float32.
         x = x if x.dtype == jnp.uint8 else x.astype(jnp.float32)
         precision = self.vision.precision
 
@@ -166,7 +166,7 @@ class Conv(nn.Module):
 
 
 def keyed_entries(by_key: Mapping[str, Any]) -> str:
-    """Writes `{"map": ["8/4/2", "16/3/1"]}` as the command line does."""
+    """Formats `{"map": ["8/4/2", "16/3/1"]}` in the command line's syntax."""
     return ",".join(
         f"{key}:{','.join(read_value('cnn', layers, tuple[str, ...]))}"
         for key, layers in by_key.items()

@@ -12,7 +12,7 @@ from jaxrl.networks.mlp import HIDDEN_GAIN, Style, dense_layers
 
 
 def images_among(inputs: Inputs, vision: Vision) -> Inputs:
-    """The image parts that go through a CNN, which excludes those for which it has no layers."""
+    """The image parts that go through a CNN: all but those configured with no layers."""
     return tuple(
         (path, x) for path, x in inputs if is_image(x) and vision.of_part(path).layers != ()
     )
@@ -40,10 +40,10 @@ class Encoder(nn.Module):
 
 
 class Network(nn.Module):
-    """An `Encoder`, then `dense_layers` on its features and any further `[batch, n]`.
+    """An `Encoder`, then `dense_layers` on its features and any further `[batch, n]` inputs.
 
-    With `repeats_further`, those enter every dense layer, and the last takes their `unsigned`
-    columns as magnitudes.
+    With `repeats_further`, the further inputs enter every dense layer, and the last layer takes the
+    absolute values of their `unsigned` columns.
     """
 
     inputs: Inputs
@@ -73,7 +73,7 @@ class Network(nn.Module):
 
 
 class Trunk(nn.Module):
-    """An `Encoder` and hidden layers, the last activated too: the features that others share."""
+    """A shared trunk: an `Encoder` and hidden layers, with an activation after the last too."""
 
     inputs: Inputs
     vision: Vision

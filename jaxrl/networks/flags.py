@@ -1,7 +1,7 @@
-"""Hands a mode to the parts of a module, through the flags that the user's code leaves unset.
+"""Passes the training or inference mode to submodules, through flags that the user leaves unset.
 
-A container such as `nn.Sequential` passes no flag on, so each call of a part goes through a
-`Caller`. Linen and NNX share its one rule: an unset flag takes the mode of the code around it.
+A container such as `nn.Sequential` passes no flag on, so each call of a submodule goes through a
+`Caller`. The rule is the same for Linen and NNX: an unset flag inherits the enclosing mode.
 """
 
 import contextlib
@@ -27,12 +27,12 @@ FLAGS = {
 
 
 class Mode(NamedTuple):
-    """How a network runs.
+    """The mode that a network runs in.
 
     Attributes:
-        name: Tells the modes apart.
-        training: Whether unset flags say training.
-        forced: The flags that say inference even where the user's code sets them.
+        name: The mode's unique name.
+        training: Whether unset flags are set to training.
+        forced: The flags that are set to inference even where the user's code sets them.
     """
 
     name: str
@@ -49,13 +49,13 @@ DETERMINISTIC = Mode("deterministic", training=False, forced=frozenset(FLAGS))
 
 @dataclasses.dataclass(frozen=True)
 class Caller:
-    """The code around a call of a module.
+    """The context in which a module is called.
 
     Attributes:
-        mode: The network's.
-        training: Whether the nearest flag around the call says training.
+        mode: The mode of the whole network.
+        training: Whether the nearest enclosing flag is set to training.
         is_outermost: Whether the call is of the network itself.
-        has_flag: Whether a module around the call has a flag.
+        has_flag: Whether an enclosing module has a flag.
         found: Collects the names of the flags in the whole network.
     """
 
@@ -70,7 +70,7 @@ _caller: contextvars.ContextVar[Caller] = contextvars.ContextVar("caller")
 
 
 def current_caller() -> Caller:
-    """The caller of the module that runs next. Outside `running_in`, that is deterministic."""
+    """The context of the next module call. Outside `running_in`, its mode is deterministic."""
     return _caller.get(None) or Caller(DETERMINISTIC, training=False)
 
 
@@ -83,7 +83,7 @@ def running_in(mode: Mode) -> Iterator[set[str]]:
 
 
 def as_outermost() -> contextlib.AbstractContextManager[None]:
-    """For a wrapper: the module that it calls counts as the network itself."""
+    """A context in which the next module called counts as the network itself, for wrappers."""
     return _called_by(dataclasses.replace(current_caller(), is_outermost=True))
 
 
@@ -98,11 +98,11 @@ def call_with_flags(
     """Calls a method with the module's unset flags filled in, and its forced flags replaced.
 
     Args:
-        module: A copy, whose attributes change for the length of the call.
-        method: Bound to the module.
-        args: As the user's code passed them.
-        kwargs: As the user's code passed them.
-        parameters: The method's, without `self`.
+        module: A copy of the module, whose attributes change for the duration of the call.
+        method: The method, bound to `module`.
+        args: The positional arguments, as the user's code passed them.
+        kwargs: The keyword arguments, as the user's code passed them.
+        parameters: The method's parameters, without `self`.
         attributes: The flags among the module's attributes, with `None` for the unset ones.
     """
     caller = current_caller()
@@ -112,7 +112,7 @@ def call_with_flags(
     passed = dict.fromkeys(parameters) | by_position | dict(kwargs)
     arguments = {name: passed[name] for name in FLAGS if name in passed}
     stated = {name: x for name, x in [*attributes.items(), *arguments.items()] if x is not None}
-    # A flag that a transform has traced tells nothing here.
+    # A traced flag has no concrete value, so it is ignored.
     votes = [
         value == FLAGS[name]
         for name, value in stated.items()
@@ -129,7 +129,7 @@ def call_with_flags(
         value = (training and name not in forced) == FLAGS[name]
         if name in attributes:
             own[name] = value
-        # Linen's layers refuse a flag that comes both ways.
+        # Linen's layers refuse a flag given both as an attribute and as an argument.
         if name in attributes and arguments.get(name) is None:
             continue
         if name in by_position:
@@ -147,7 +147,7 @@ def call_with_flags(
 
 
 def flag_attributes(module: Any) -> dict[str, Any]:
-    """A module's flag attributes, but for any `None` that leaves the flag to an argument."""
+    """A module's flag attributes, except those that are None and also arguments of `__call__`."""
     held = {name: value for name, value in vars(module).items() if name in FLAGS}
     if not (held and callable(module)):
         return held
@@ -156,7 +156,7 @@ def flag_attributes(module: Any) -> dict[str, Any]:
 
 
 def pool_over_replicas(batch_norm: Any) -> None:
-    """Makes a copy of Flax's BatchNorm take its statistics over all devices too."""
+    """Makes a copy of Flax's BatchNorm pool its batch statistics over all devices."""
     given = batch_norm.axis_name
     axes = () if given is None else given if isinstance(given, tuple) else (given,)
     if replicas.count() > 1 and replicas.REPLICA_AXIS not in axes:
@@ -174,7 +174,7 @@ def _called_by(caller: Caller) -> Iterator[None]:
 
 def _call_linen(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     module = context.module
-    # Only a bound module is a copy that lasts for this call.
+    # Only a bound module is a temporary copy, whose attributes are safe to change.
     if module.scope is None:
         return method(*args, **kwargs)
     if isinstance(module, nn.BatchNorm):
@@ -193,10 +193,10 @@ def _is_set(value: Any, default: Any) -> bool:
     """Whether the user's code has set a Linen attribute.
 
     Flax does not record whether a value that equals the default was passed. Inside a module that
-    has the mode to pass on, it counts as passed, so that module runs as in plain Flax.
+    has a flag, the value counts as passed, so that the module runs as in plain Flax.
     """
     caller = current_caller()
     if caller.is_outermost and default is dataclasses.MISSING:
-        # The network could not have been built without some value.
+        # A required field had to be given some value, so that value is not a choice of mode.
         return False
     return caller.has_flag or value is not default

@@ -1,4 +1,4 @@
-"""NNX modules in the form of Linen's, which is all that the agents know."""
+"""Wraps NNX modules as Linen modules, the only kind that the agents use."""
 
 import functools
 import inspect
@@ -19,14 +19,14 @@ from jaxrl.networks.modes import COLLECTIONS
 from jaxrl.ops.tracing import used_inputs
 
 _STATISTICS = "batch_stats"
-# By collection and name.
+# Keyed by collection and name.
 Arrays = dict[tuple[str, str], jax.Array]
 
 
 class _Source:
-    """What the user gave, and a copy of its module that all calls start from.
+    """The user's module or factory function, and a copy of the module that all calls start from.
 
-    Linen does not look inside. Two are equal, and so share their programs, while they are of the
+    It is opaque to Linen. Two sources are equal, and so share compiled programs, if they wrap the
     same object with the same weights.
     """
 
@@ -46,11 +46,11 @@ class _Source:
 
 
 class FromNNX(nn.Module):
-    """Holds an NNX module's arrays by their paths, such as `layers/0/kernel`.
+    """A Linen module that holds an NNX module's arrays by their paths, such as `layers/0/kernel`.
 
     Attributes:
-        source: Gives the module.
-        is_twin: Shuffles the rows of given kernels, so that two critics do not stay equal.
+        source: The wrapped NNX module.
+        is_twin: Whether to shuffle the rows of given kernels, so that two critics differ.
     """
 
     source: _Source
@@ -133,7 +133,7 @@ class FromNNX(nn.Module):
 
 
 def from_nnx(role: str, given: Callable[..., Any]) -> FromNNX:
-    """From an NNX module, or a function of `rngs` that builds one."""
+    """Wraps an NNX module, or a function of `rngs` that builds one."""
     expected = f"{role} must be a Flax module, or a function of `rngs` that builds an NNX module"
     try:
         module = given if isinstance(given, nnx.Module) else given(rngs=nnx.Rngs(0))
@@ -145,7 +145,7 @@ def from_nnx(role: str, given: Callable[..., Any]) -> FromNNX:
 
 
 def _place(path: tuple[Any, ...], leaf: Any) -> tuple[str, str] | None:
-    """Where a variable or a plain array is held. Keys, and plain arrays of integers, are not."""
+    """A leaf's Linen collection and name; None for RNG state, empty variables, non-float arrays."""
     name = "/".join(map(str, path))
     if not isinstance(leaf, nnx.Variable):
         return ("constants", name) if jnp.issubdtype(leaf.dtype, jnp.floating) else None
@@ -163,7 +163,7 @@ def _arrays(module: nnx.Module) -> Arrays:
 
 
 def _with_arrays(module: nnx.Module, arrays: Arrays) -> Any:
-    """A copy with variables of its own, which the current trace may change."""
+    """A copy of the module with `arrays` in new variables, which the current trace may mutate."""
 
     def replace(path: tuple[Any, ...], leaf: Any) -> Any:
         place = _place(path, leaf)
@@ -176,7 +176,7 @@ def _with_arrays(module: nnx.Module, arrays: Arrays) -> Any:
 
 
 def _parts(module: nnx.Module) -> list[Any]:
-    """A module and all the modules in it."""
+    """A module and all its submodules."""
     return [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]
 
 
@@ -187,7 +187,7 @@ def _reseed(module: nnx.Module, draw: Callable[[], Key]) -> None:
 
 
 def _intercept(module: nnx.Module, caller: flags.Caller) -> None:
-    """Routes a copy's calls through `call_with_flags`. NNX has no hook, so it takes subclasses."""
+    """Routes a copy's calls through `call_with_flags`, by subclassing, since NNX has no hook."""
     for part in _parts(module):
         if isinstance(part, nnx.BatchNorm):
             flags.pool_over_replicas(part)
@@ -224,7 +224,7 @@ def _is_from_flax(function: Callable[..., Any]) -> bool:
 
 @functools.cache
 def _intercepted_class(kind: Any, mode: Mode) -> type:
-    """One subclass for each mode, since `nnx.jit` tells its programs apart by the class."""
+    """An intercepting subclass per mode, since `nnx.jit` caches its programs by class."""
 
     def intercept(function: Any) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -245,9 +245,9 @@ def _intercepted_class(kind: Any, mode: Mode) -> type:
 
 
 def _is_set(kind: Any, name: str, value: Any) -> bool:
-    """Whether the user's code has set an attribute: to inference, against the default.
+    """Whether the user's code has set a flag attribute to inference, against its default.
 
-    NNX's layers start in training mode, so that value says nothing.
+    NNX's layers start in training mode, so a training value does not count as set.
     """
     parameter = inspect.signature(kind.__init__).parameters.get(name)
     if value is None or value == FLAGS[name]:

@@ -28,7 +28,7 @@ class CategoricalHead:
 
 @dataclasses.dataclass(frozen=True)
 class MultiCategoricalHead:
-    """The actor gives the logits of one choice after those of another; a mask is laid out alike."""
+    """The actor gives the concatenated logits of all sub-actions; a mask has the same layout."""
 
     counts: tuple[int, ...]
 

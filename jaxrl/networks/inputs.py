@@ -1,4 +1,4 @@
-"""Sorts the arrays of an observation into images and vectors, and brings each into form."""
+"""Sorts the arrays of an observation into images and vectors, and formats each for a network."""
 
 import functools
 import operator
@@ -11,14 +11,14 @@ from jaxrl.core.spaces import ArraySpace, Box, Discrete, MultiDiscrete, PartPath
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, PRIVILEGED, PyTree
 
-# The arrays that a network reads, each with its place in the observation.
+# The arrays that a network reads, each as its path in the observation and its space.
 Inputs = tuple[tuple[PartPath, ArraySpace], ...]
 
 _SMALLEST_SIDE = 5
 
 
 def inputs_of(spec: EnvSpec, *, privileged: bool) -> Inputs:
-    """What a default network reads: all but the mask, and the privileged part only if it may."""
+    """A default network's inputs: every part but the action mask, the privileged one optionally."""
     hidden = [(ACTION_MASK,)] if privileged else [(ACTION_MASK,), (PRIVILEGED,)]
     parts = array_spaces(spec.observation_space).items()
     return tuple((path, space) for path, space in parts if path[:1] not in hidden and space.size)
@@ -32,7 +32,7 @@ def without_privileged(obs: PyTree) -> PyTree:
 
 
 def part_at(obs: PyTree, path: PartPath) -> jax.Array:
-    """One array of an observation."""
+    """The array at `path` in an observation."""
     part: jax.Array = functools.reduce(operator.getitem, path, obs)
     return part
 
@@ -43,34 +43,34 @@ def dotted(path: PartPath) -> str:
 
 
 def is_image(space: ArraySpace) -> bool:
-    """A Box of three axes, or four for a stack of frames, or of two if it holds bytes."""
+    """Whether a space is an image: a Box of three axes, four for frame stacks, or two if uint8."""
     has_axes = len(space.shape) in (3, 4) or (len(space.shape) == 2 and space.dtype == np.uint8)
     return isinstance(space, Box) and has_axes and min(image_sides(space)) >= _SMALLEST_SIDE
 
 
 def image_sides(space: ArraySpace) -> tuple[int, ...]:
-    """The height and width."""
+    """An image's height and width."""
     return tuple(space.shape[axis] for axis in _side_axes(space.shape))
 
 
 def is_planes_first(space: ArraySpace) -> bool:
-    """Says whether an image's first axis is one of frames or channels, and no side."""
+    """Whether an image's first axis holds frames or channels, rather than its height."""
     return -len(space.shape) not in _side_axes(space.shape)
 
 
 def as_image(space: ArraySpace, batch: jax.Array) -> jax.Array:
-    """`[batch, height, width, channels]`, whatever the order was, still in its own dtype."""
+    """Images of any layout as `[batch, height, width, channels]`, in their own dtype."""
     batch = jnp.moveaxis(batch, _side_axes(space.shape), (1, 2))
     return batch.reshape(*batch.shape[:3], -1)
 
 
 def scale_of(space: ArraySpace, batch: jax.Array) -> float:
-    """Bytes are divided by their upper bound, unless a normaliser has made floats of them."""
+    """The input scale: one over the upper bound for uint8, or 1 for others, normalised ones too."""
     return 1 / max(int(space.high.max()), 1) if batch.dtype == jnp.uint8 else 1.0
 
 
 def as_vector(space: ArraySpace, batch: jax.Array) -> jax.Array:
-    """`[batch, features]` floats. Each choice among alternatives becomes one-hot."""
+    """A batch as `[batch, features]` floats, with discrete values one-hot encoded."""
     rows = batch.reshape(len(batch), space.size)
     if not isinstance(space, Discrete | MultiDiscrete):
         return rows.astype(jnp.float32) * scale_of(space, rows)
@@ -80,7 +80,7 @@ def as_vector(space: ArraySpace, batch: jax.Array) -> jax.Array:
 
 
 def _side_axes(shape: tuple[int, ...]) -> tuple[int, int]:
-    """The channels lie beside a square, or else at the shorter end."""
+    """The height and width axes: two equal sides, or else channels are the shorter end axis."""
     if len(shape) == 2:
         return -2, -1
     first, middle, last = shape[-3:]

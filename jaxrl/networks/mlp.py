@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxrl._platform.precision import Precision
 from jaxrl.kernels.dense.layers import Layer, activate, apply_layers
 
-# All of `jax.nn` that work on each number by itself.
+# The elementwise activations of `jax.nn`.
 Activation = Literal[
     "relu", "tanh", "celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh",
     "identity", "leaky_relu", "log_sigmoid", "mish", "relu6", "selu", "sigmoid", "silu",
@@ -22,11 +22,11 @@ HIDDEN_GAIN = math.sqrt(2)
 
 
 class Style(NamedTuple):
-    """What all layers of a network have in common.
+    """The settings shared by all layers of a network.
 
     Attributes:
         activation: The name of the hidden layers' activation in `jax.nn`.
-        layer_norm: Whether they are normalised before it (Ba et al. 2016, arXiv:1607.06450).
+        layer_norm: Whether LayerNorm precedes the activation (Ba et al. 2016, arXiv:1607.06450).
         precision: The precision of the matmuls.
         use_kernel: Whether a CPU may run the layers in jaxrl's kernel.
     """
@@ -42,7 +42,7 @@ class Style(NamedTuple):
 
 
 def activation_name(given: Any) -> Any:
-    """The name of a function such as `jax.nn.gelu`. Anything else stays as it is."""
+    """The name of an activation function such as `jax.nn.gelu`. Other values pass through."""
     names = (name for name in get_args(Activation) if getattr(jax.nn, name) is given)
     return next(names, given)
 
@@ -63,7 +63,7 @@ def dense_layers(
         inputs: The features.
         hidden: The hidden layers' widths.
         outputs: The width of the last layer, which is linear.
-        style: That of the layers.
+        style: The layers' activation, normalisation and precision.
         output_gain: If given, weights start orthogonal, with this gain in the last layer.
         beside: If given, a further `[batch, n]` input for each layer, the last included.
     """
@@ -135,7 +135,7 @@ class LayerNorm(nn.Module):
 
 
 def orthogonal(gain: float) -> Callable[..., jax.Array]:
-    """Seed by seed: on a CPU, batched QR decompositions can wait for each other's threads."""
+    """An orthogonal initialiser, sequential under `vmap`: batched QR can stall a CPU's threads."""
 
     def draw(key: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
         one = functools.partial(nn.initializers.orthogonal(gain), shape=shape, dtype=dtype)

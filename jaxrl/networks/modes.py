@@ -31,16 +31,16 @@ Tree = TypeVar("Tree")
 class Marked(struct.PyTreeNode):
     """A network's mutable collections, with the mode that its calls run in.
 
-    A loss returns no statistics, and may call its network under `vmap` or `scan`. So they leave it
-    as a cotangent, as Flax's float8 scales do.
+    A loss returns no statistics, and may call its network under `vmap` or `scan`. So the statistics
+    leave the loss as a cotangent, as Flax's float8 scales do.
 
     Attributes:
         collections: The values that every call starts from.
-        mode: Static.
-        key: Draws the dropout.
+        mode: The mode of every call. Static.
+        key: The dropout key.
         receiver: Zeros, whose gradient is the sum of all calls' changes, then the number of calls.
-            Without it, the changes are dropped.
-        has_acting_outputs: Static. Outputs are deterministic, and only gradients follow the mode.
+            If None, the changes are dropped.
+        has_acting_outputs: Whether outputs are deterministic, with the mode's gradients. Static.
     """
 
     collections: dict[str, PyTree]
@@ -50,7 +50,7 @@ class Marked(struct.PyTreeNode):
     has_acting_outputs: bool = struct.field(pytree_node=False, default=False)
 
     def report(self, output: PyTree, moved: dict[str, PyTree]) -> PyTree:
-        """The `output` of a call that has left the collections at `moved`."""
+        """`output`, with the collections' change to `moved` as the receiver's cotangent."""
         if self.receiver is None or not self.collections:
             return output
         change, _ = ravel_pytree(jax.tree.map(_change, self.collections, moved))
@@ -59,17 +59,17 @@ class Marked(struct.PyTreeNode):
 
 
 def has_modes(node: Any) -> bool:
-    """Says whether this is the dict of such a network's parameters."""
+    """Whether a node is the parameter dict of a network with modes."""
     return isinstance(node, dict) and COLLECTIONS in node
 
 
 def any_has_modes(params: PyTree) -> bool:
-    """Says whether any of the networks in a pytree has modes."""
+    """Whether any network in a pytree has modes."""
     return any(map(has_modes, jax.tree.leaves(params, has_modes)))
 
 
 def weights(params: PyTree) -> PyTree:
-    """What an optimiser changes: the parameters of all networks, without their collections."""
+    """The trainable parameters of all networks, without their mutable collections."""
 
     def strip(node: Any) -> Any:
         return {x: node[x] for x in node if x != COLLECTIONS} if has_modes(node) else node
@@ -87,7 +87,7 @@ def with_weights(params: PyTree, new: PyTree) -> PyTree:
 
 
 def in_mode(mode: Mode, tree: Tree, key: Key | None = None) -> Tree:
-    """Marks the networks in a pytree, each with a key of its own. Their statistics do not move."""
+    """Marks the networks in a pytree with a mode and a key each. Their statistics stay fixed."""
 
     def mark(index: int, entry: PyTree) -> Marked:
         collections = entry.collections if isinstance(entry, Marked) else entry
@@ -104,7 +104,7 @@ def for_acting(tree: Tree, key: Key, *, explore: bool) -> Tree:
 
 
 def with_acting_outputs(params: Tree) -> Tree:
-    """Within a loss: networks that give their deterministic outputs, with training's gradients."""
+    """Marks a loss's networks to give deterministic outputs, with training mode's gradients."""
     return _map_entries(lambda _, entry: entry.replace(has_acting_outputs=True), params)
 
 
@@ -113,8 +113,8 @@ def grad(
 ) -> tuple[PyTree, Metrics, PyTree]:
     """`replicas.grad` of a loss whose networks run in training mode.
 
-    Returns the gradients of the `weights`, the metrics, and `params` with the new statistics. Those
-    are the mean over all calls and replicas.
+    Returns the gradients of the `weights`, the metrics, and `params` with the new statistics, which
+    are averaged over all calls and replicas.
     """
     if not any_has_modes(params):
         return *replicas.grad(loss, params), params
@@ -139,8 +139,8 @@ def grad(
 
 
 def init(module: nn.Module, key: Key, *inputs: PyTree) -> tuple[PyTree, bool]:
-    """A module's variables, and whether it or any part of it has a flag for its mode."""
-    # A new name makes `nn.jit` trace its part again, so that the flags in it are found.
+    """A module's variables, and whether it or any submodule has a mode flag."""
+    # A unique name makes `nn.jit` retrace its submodule, so that the flags in it are found.
     mutable = nn.DenyList(("intermediates", uuid.uuid4().hex))
     with running_in(DETERMINISTIC) as flags:
         variables = module.init(key, *inputs, mutable=mutable)
@@ -159,7 +159,7 @@ def apply(module: nn.Module, params: PyTree, *inputs: PyTree) -> tuple[Any, PyTr
 
     if not isinstance(held, Marked):
         return deterministic(), collections
-    # Flax falls back on this stream, whichever a layer asks for.
+    # Flax falls back on the "params" RNG stream, whichever stream a layer asks for.
     rngs = None if held.key is None else {"params": key_for(module, held.key)}
     # `nn.jit` keeps a trace for each list of mutable names, and must not reuse another mode's.
     mutable = [*collections, f"jaxrl_{held.mode.name}"]
@@ -180,7 +180,7 @@ def _straight_through(value: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def _map_entries(function: Callable[[int, Any], Any], tree: Tree) -> Tree:
-    """Maps each network's place in the pytree and its entry `COLLECTIONS` to a new entry."""
+    """Replaces each network's `COLLECTIONS` entry by `function(index in the pytree, entry)`."""
     nodes, structure = jax.tree.flatten(tree, has_modes)
     for index, node in enumerate(nodes):
         if has_modes(node):

@@ -1,4 +1,4 @@
-"""Networks of players in repeated games. Both map `[batch, round, move]` histories to a pair."""
+"""Networks for repeated games, from `[batch, round, move]` histories to values and any logits."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from jaxrl.networks.mlp import Style, dense_layers
 
 
 class OpponentModel(nn.Module):
-    """Gives `[batch, moves]` values, and the logits of the opponent's next move."""
+    """An LSTM opponent model: gives `[batch, moves]` values, and the opponent's move logits."""
 
     lstm_size: int
     hidden: tuple[int, ...]
@@ -22,7 +22,7 @@ class OpponentModel(nn.Module):
         history = history.astype(jnp.float32)
         # Under `shard_map`, a scan's carry must start out varying as its inputs do.
         blank = jnp.zeros_like(history, shape=(len(history), self.lstm_size))
-        # On a CPU, a loop over a few rounds costs more than they do.
+        # Unrolled, since on a CPU the loop's overhead exceeds the cost of a few rounds.
         lstm = nn.RNN(nn.OptimizedLSTMCell(self.lstm_size), unroll=4)
         memory: Any = lstm(history, initial_carry=(blank, blank))
         logits = nn.Dense(history.shape[2], name="prediction")(memory[:, -1])
@@ -31,7 +31,7 @@ class OpponentModel(nn.Module):
 
 
 class ActionValues(nn.Module):
-    """Gives a value for each move whatever the history, and predicts nothing."""
+    """Learned action values that ignore the history, with no opponent prediction."""
 
     moves: int
 

@@ -18,11 +18,11 @@ _LONGEST_MEMORY = 100
 
 
 class Sequences(NamedTuple):
-    """Says that a batch's rows are `[time, sequence]`, flattened.
+    """The layout of a batch whose rows are `[time, sequence]`, flattened.
 
     Attributes:
-        length: The steps of each sequence.
-        is_first: `[batch]`, true where an episode starts.
+        length: The number of steps in each sequence.
+        is_first: `[batch]` flags, true where an episode starts.
     """
 
     length: int
@@ -30,15 +30,15 @@ class Sequences(NamedTuple):
 
 
 class GRU(nn.GRUCell):
-    """The gated recurrent unit (Cho et al. 2014), whose gates `init_cell` sets."""
+    """The gated recurrent unit (Cho et al. 2014), whose gate biases `init_cell` sets."""
 
 
 class LSTM(nn.OptimizedLSTMCell):
-    """Long short-term memory (Hochreiter and Schmidhuber 1997), whose gates `init_cell` sets."""
+    """The LSTM (Hochreiter and Schmidhuber 1997), whose gate biases `init_cell` sets."""
 
 
 def make_cell(name: str, size: int) -> nn.Module:
-    """`gru` or `lstm`."""
+    """Builds a `gru` or `lstm` cell with orthogonal recurrent kernels."""
     kind = GRU if name == "gru" else LSTM
     return kind(size, recurrent_kernel_init=orthogonal(1.0), parent=None)
 
@@ -50,7 +50,7 @@ def initial_carry(cell: nn.Module, rows: int, features: int) -> PyTree:
             f"the recurrent cell {name_of(cell)} needs initialize_carry(key, input_shape), "
             "as Flax's cells have"
         )
-    # Bound, so that a stack of cells can ask those that its `setup` makes.
+    # Through `apply`, so that a stack of cells can reach the cells that its `setup` creates.
     one = cell.apply({}, jax.random.key(0), (1, features), method="initialize_carry")
     if any(leaf.shape[:1] != (1,) for leaf in jax.tree.leaves(one)):
         raise InputError(
@@ -79,11 +79,11 @@ def run_cell(
 
     Args:
         cell: Maps a carry and an input to the next carry and an output.
-        params: Its own.
-        carry: `[batch, ...]`, what each row was acted on with.
+        params: The cell's parameters.
+        carry: The `[batch, ...]` hidden state that each row had while acting.
         x: The inputs.
-        sequences: Without them, each row takes one step from its `carry`. With them, only the rows
-            that start a sequence or an episode do, and the others go on from the row before.
+        sequences: If None, each row takes one step from its `carry`. Otherwise only the rows that
+            start a sequence or an episode do, and the others continue from the previous step.
     """
 
     def step(carry: PyTree, x: jax.Array) -> tuple[PyTree, jax.Array]:
@@ -106,9 +106,9 @@ def run_cell(
 
 
 def _with_time_constants(cell: GRU | LSTM, params: PyTree) -> PyTree:
-    """Spreads the units' memories from 2 steps to 100 (Tallec and Ollivier 2018, arXiv:1804.11188).
+    """Sets gate biases for time constants of 2 to 100 (Tallec and Ollivier 2018, arXiv:1804.11188).
 
-    With biases of 0, a state halves at every step, and no gradient reaches back over 30 of them.
+    With biases of 0, the state halves at every step, and no gradient reaches back over 30 steps.
     """
     keep = jnp.linspace(0, math.log(_LONGEST_MEMORY - 1), cell.features, dtype=jnp.float32)
     biases = {"iz": keep} if isinstance(cell, GRU) else {"hf": keep, "hi": -keep}

@@ -11,7 +11,7 @@ from jaxrl.networks.default import Encoder, Network
 from jaxrl.networks.mlp import Dense, orthogonal
 
 _EXPANSION = 4
-# Under the square root of a norm.
+# Added under the square root of a norm.
 _EPSILON = 1e-16
 
 
