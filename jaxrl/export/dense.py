@@ -1,4 +1,4 @@
-"""The kind of controller that verifiers take, and what can be proved of it."""
+"""Dense controllers, as verifiers take them, with Lipschitz and interval bounds."""
 
 import dataclasses
 import itertools
@@ -16,14 +16,14 @@ from jaxrl.core.values import SIZE, read_value
 
 
 class _Activation(NamedTuple):
-    """All rise monotonically. `function` takes `numpy` or `jax.numpy` first."""
+    """A monotonically increasing activation. `function` takes `numpy` or `jax.numpy` first."""
 
     function: Callable[[Any, Any], Any]
     steepest: float = 1.0
     is_exact: bool = True
 
 
-# By POLAR's names.
+# Keyed by POLAR's names.
 ACTIVATIONS = {
     "ReLU": _Activation(lambda xp, x: xp.maximum(x, 0)),
     "tanh": _Activation(lambda xp, x: xp.tanh(x), is_exact=False),
@@ -48,7 +48,7 @@ def read_activation(name: Any) -> str:
 
 
 def read_activations(names: str | Sequence[str], layers: int) -> tuple[str, ...]:
-    """One for each layer, from one for all, a pair such as "ReLU_tanh", or one each."""
+    """Each layer's activation, from one name, a pair such as "ReLU_tanh", or a name per layer."""
     is_text = isinstance(names, str) or not isinstance(names, Sequence)
     each = [*map(read_activation, str(names).replace(",", "_").split("_") if is_text else names)]
     if len(each) in (1, 2):
@@ -63,10 +63,10 @@ class DenseController:
     """u = (layers(state) - offset) * scale, where each layer is activation(x @ kernel + bias).
 
     Args:
-        kernels: `[in, out]` each.
-        biases: `[out]` each.
-        activations: Of "ReLU", "tanh", "sigmoid" and "Affine": one for all layers, the last
-            included; a pair such as "ReLU_tanh" for the hidden ones and the last; or one each.
+        kernels: The `[in, out]` weights of each layer.
+        biases: The `[out]` bias of each layer.
+        activations: "ReLU", "tanh", "sigmoid" or "Affine": one for all layers, the last included; a
+            pair such as "ReLU_tanh" for the hidden layers and the last; or one per layer.
         offset: A scalar that is subtracted from the last layer's output.
         scale: A scalar that multiplies the result.
     """
@@ -103,10 +103,10 @@ class DenseController:
         return (len(self.kernels[0]), *map(len, self.biases))
 
     def __call__(self, state: Any) -> Any:
-        """From `[..., in]` to `[..., out]`: in float32 for JAX's arrays, else NumPy's float64."""
+        """Maps `[..., in]` to `[..., out]`, in float32 for JAX arrays, else in NumPy's float64."""
         xp, dtype = (jnp, jnp.float32) if isinstance(state, jax.Array) else (np, float)
         x = self._checked(xp.asarray(state, dtype))
-        # An accelerator's default would keep three digits.
+        # An accelerator's default precision would keep only three digits.
         with jax.default_matmul_precision("highest"):
             for kernel, bias, activation in self._layers():
                 bias = xp.broadcast_to(bias.astype(dtype), (*x.shape[:-1], len(bias)))
@@ -143,7 +143,7 @@ class DenseController:
         return ends.min(axis=0), ends.max(axis=0)
 
     def _propagate(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        """Both ends of each of `[box, in]` boxes, as `[2 * box, out]`."""
+        """The lower and upper output bounds of `[box, in]` boxes, stacked as `[2 * box, out]`."""
         for kernel, bias, activation in self._layers():
             centre = (high + low) / 2 @ kernel + bias
             largest = np.maximum(-low, high) @ np.abs(kernel) + np.abs(bias)

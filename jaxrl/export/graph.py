@@ -35,7 +35,7 @@ class Step:
     """One primitive. Its inputs are `Value`s or constants.
 
     Attributes:
-        within: The names of the compiled functions around it, such as `clip`, outermost first.
+        within: The names of the enclosing jitted functions, such as `clip`, outermost first.
     """
 
     primitive: core.Primitive
@@ -46,11 +46,11 @@ class Step:
 
     @property
     def name(self) -> str:
-        """The primitive's."""
+        """The primitive's name."""
         return str(self.primitive.name)
 
     def evaluate(self, *inputs: Any) -> list[jax.Array]:
-        """Its outputs for these inputs."""
+        """The primitive's outputs for these inputs."""
         result = self.primitive.bind(*inputs, **self.primitive.get_bind_params(self.params))
         return list(result) if self.primitive.multiple_results else [result]
 
@@ -73,11 +73,11 @@ class Graph:
         self.steps.reverse()
 
     def needs(self, value: Value) -> bool:
-        """Says whether the result depends on it."""
+        """Whether the graph's result depends on `value`."""
         return value in self._needed
 
     def run(self, inputs: Sequence[Any], rule: Callable[[Step, list[Any]], Sequence[Any]]) -> Any:
-        """Takes stand-ins for the inputs through `rule`. Constants reach it as NumPy arrays."""
+        """Interprets the graph with `rule` on stand-in inputs. Constants arrive as NumPy arrays."""
         known = dict(zip(self.inputs, inputs, strict=True))
         varying = set(self.inputs)
 

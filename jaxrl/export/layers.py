@@ -1,4 +1,4 @@
-"""Finds the dense layers in what a policy computes, so that users' own modules count too."""
+"""Extracts dense layers from a policy's traced program, so that custom modules work too."""
 
 import dataclasses
 import math
@@ -16,12 +16,12 @@ from jaxrl.export.policies import agent_action, seen_space, single_policy
 from jaxrl.networks.inputs import part_at
 from jaxrl.runs.policy import Policy
 
-# Linear in all their inputs at once.
+# Primitives that are linear in all their inputs jointly.
 _ADDITIVE = {
     "add", "add_any", "broadcast_in_dim", "concatenate", "neg", "reduce_sum", "reshape", "rev",
     "slice", "split", "squeeze", "stack", "sub", "transpose", "unstack",
 }  # fmt: skip
-# Linear in one of these inputs, if the others are constant.
+# Primitives that are linear in one of the listed inputs, if the others are constant.
 _MULTIPLICATIVE = {"div": (0,), "dot_general": (0, 1), "mul": (0, 1)}
 _ACTIVATIONS = {"logistic": "sigmoid", "max": "ReLU", "tanh": "tanh"}
 _DESCRIPTIONS = {
@@ -34,7 +34,7 @@ _CURE = "distil it with jaxrl.control.distill, or export it as onnx"
 
 
 class _Layer(NamedTuple):
-    """`weights` is `[in + 1, out]`, with the bias last."""
+    """A dense layer, whose `weights` are `[in + 1, out]`, with the bias last."""
 
     weights: np.ndarray
     activation: str
@@ -52,12 +52,12 @@ class _Affine:
 
 
 def as_dense(source: Any) -> DenseController:
-    """A run's first policy, or a `Policy`, with normalisation and action scaling folded in.
+    """A `Policy`, or a run's first, as dense layers with normalisation and action scaling included.
 
     Its input is the flattened observation, with a dict's parts in the order of their names.
 
     Raises:
-        InputError: Names what dense layers cannot express exactly, such as a clip or a CNN.
+        InputError: If dense layers cannot express the policy exactly, as with a clip or a CNN.
     """
     if isinstance(source, DenseController):
         return source
@@ -71,7 +71,7 @@ def as_dense(source: Any) -> DenseController:
         )
     raw = Policy(policy.agent, policy.state.replace(normalizer=Normalizer(None, None)))
     graph = Graph(lambda obs: agent_action(raw, obs), [_example(policy)])
-    # Before the identity of an image's size is built.
+    # Refuse a CNN early, before `_inputs` builds an identity matrix of the image's size.
     for step in graph.steps:
         if _DESCRIPTIONS.get(step.name) == "a CNN":
             _refuse(step)
@@ -88,14 +88,14 @@ def as_dense(source: Any) -> DenseController:
 
 
 def _example(policy: Policy) -> Any:
-    """An observation as the network gets it: the normaliser makes floats of bytes."""
+    """An example of the network's input, in which the normaliser has turned uint8 into floats."""
     spec = policy.state.spec
     seen = jax.eval_shape(policy.state.normalizer.normalize_obs, zeros(spec.observation_space))
     return {x: seen[x] for x in zeros(seen_space(spec))} if isinstance(seen, dict) else seen
 
 
 def _inputs(shapes: list[tuple[int, ...]], layers: tuple[_Layer, ...]) -> list[_Affine]:
-    """Arrays that are the output of `layers`, one after another."""
+    """Symbolic arrays of these shapes, as consecutive slices of the output of `layers`."""
     ends = np.cumsum([*map(math.prod, shapes)])
     columns = np.split(np.eye(ends[-1] + 1, ends[-1], dtype=np.float32), ends[:-1], axis=1)
     pairs = zip(columns, shapes, strict=True)
@@ -139,7 +139,7 @@ def _refuse(step: Step, what: str | None = None) -> NoReturn:
 
 
 def _closed(result: _Affine) -> list[_Layer]:
-    """Where the result only picks neurons of the last layer, as SAC's does, that layer is cut."""
+    """All layers up to `result`. If it only selects neurons, as in SAC, the last is pruned."""
     last = result.as_layer("Affine")
     picked = last.weights[:-1].argmax(axis=0)
     if not (result.layers and (last.weights == np.eye(len(last.weights))[:, picked]).all()):
@@ -149,7 +149,7 @@ def _closed(result: _Affine) -> list[_Layer]:
 
 
 def _moments(policy: Policy, path: Any, space: ArraySpace) -> tuple[np.ndarray, np.ndarray]:
-    """The flat mean and standard deviation that normalise a part, if it is never clipped."""
+    """The flat mean and standard deviation of an observation part. Refuses one that may clip."""
     normalizer = policy.state.normalizer
     moments: Any = None if normalizer.obs is None else part_at(normalizer.obs, path)
     if moments is None:
@@ -164,7 +164,7 @@ def _moments(policy: Policy, path: Any, space: ArraySpace) -> tuple[np.ndarray, 
 
 
 def _scaled(layers: list[_Layer], actions: ArraySpace) -> DenseController:
-    """With the map from [-1, 1]. One offset and scale serve all outputs, or else a layer does."""
+    """The controller, with actions rescaled from [-1, 1] by one offset and scale, or by a layer."""
     if layers[-1].activation not in ("tanh", "sigmoid"):
         raise InputError(f"dense layers cannot express the clip of unbounded actions; {_CURE}")
     low, high = (bound.astype(float).ravel() for bound in (actions.low, actions.high))

@@ -18,7 +18,7 @@ from jaxrl.runs.run import Run
 
 
 def single_policy(source: Any) -> Policy:
-    """`exported_policy`, of a single agent, and a function of one observation."""
+    """`exported_policy`, checked to be a single agent's and not recurrent."""
     policy = exported_policy(source)
     if agents := policy.state.spec.agents:
         raise InputError(
@@ -34,7 +34,7 @@ def single_policy(source: Any) -> Policy:
 
 
 def exported_policy(source: Any) -> Policy:
-    """A policy, or that of a run's first seed."""
+    """A `Policy`, or the policy of a run's first seed, without a reduced matmul precision."""
     policy = source.policy() if isinstance(source, Run) else source
     if not isinstance(policy, Policy):
         raise InputError(f"pass a run or its policy(), not a {type(source).__name__}")
@@ -45,7 +45,7 @@ def exported_policy(source: Any) -> Policy:
 
 
 def seen_space(spec: EnvSpec) -> Space:
-    """What a policy needs of an observation, or of those of several agents."""
+    """The observation space without its privileged part; for several agents, a dict of spaces."""
     if isinstance(spec, MultiAgentSpec):
         return Dict({agent: seen_space(spec.agent_spec(agent)) for agent in spec.agents})
     space = spec.observation_space
@@ -60,7 +60,7 @@ def agent_action(policy: Policy, obs: PyTree) -> jax.Array:
 def env_action(policy: Policy, obs: PyTree, acting: jax.Array | None = None) -> PyTree:
     """The deterministic action, in the environment's own space.
 
-    Several agents have dicts of both, and `acting` is false for inactive agents.
+    For several agents, observations and actions are dicts, and `acting` masks inactive agents.
     """
     spec = policy.state.spec
     if not spec.agents:
@@ -90,7 +90,7 @@ def _as_batch(spec: EnvSpec, obs: PyTree, acting: jax.Array | None = None) -> Py
 
 
 def remembers(policy: Policy) -> bool:
-    """Says whether the deterministic action depends on the carry, as it does not on OU noise."""
+    """Whether the deterministic action depends on the carry: true for an RNN, not for OU noise."""
     spec = policy.state.spec
     if not (leaves := jax.tree.leaves(carry := policy.agent.init_carry(1, spec))):
         return False
@@ -100,13 +100,13 @@ def remembers(policy: Policy) -> bool:
 
 
 class RecurrentStep:
-    """A policy that remembers, as a function of one observation and one vector of floats.
+    """A recurrent policy, as a function of one observation and one flat hidden state of floats.
 
-    The vector holds the parts of the carry that deterministic acting changes, which leaves out a
-    critic's. It has their difference from an episode's start, so that zeros start any policy.
+    The hidden state holds the parts of the carry that deterministic acting changes, so none of a
+    critic's. It stores their difference from the initial carry, so that zeros start any policy.
 
     Attributes:
-        size: That of the vector.
+        size: The length of the hidden state.
     """
 
     def __init__(self, policy: Policy) -> None:
@@ -123,7 +123,7 @@ class RecurrentStep:
         self.size = sum(self._start[index].size for index in self._changed)
 
     def __call__(self, obs: PyTree, hidden: jax.Array) -> tuple[PyTree, jax.Array]:
-        """The action in the environment's own space, and the next vector."""
+        """The action in the environment's own space, and the next hidden state."""
         leaves = list(self._start)
         ends = np.cumsum([leaves[index].size for index in self._changed])
         for index, part in zip(self._changed, jnp.split(hidden, ends[:-1]), strict=True):

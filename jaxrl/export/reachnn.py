@@ -15,10 +15,10 @@ _RANGES = {"ReLU": (0, np.inf), "tanh": (-1, 1), "sigmoid": (0, 1), "Affine": (-
 
 
 def for_reachnn(controller: DenseController) -> DenseController:
-    """The same function, without an Affine layer or a negative scale.
+    """An equivalent controller, without an Affine layer or a negative scale.
 
     Raises:
-        InputError: Names what has no such form.
+        InputError: If the controller has no such form.
     """
     controller = _without_hidden_affine(controller)
     if len(set(controller.activations[:-1])) > 1:
@@ -46,7 +46,7 @@ def _without_hidden_affine(controller: DenseController) -> DenseController:
 
 
 def _with_positive_scale(controller: DenseController) -> DenseController:
-    """Negates the last layer: f(z) = c - f(-z), with c = 1 for a sigmoid and 0 for the odd ones."""
+    """Negates the last layer: f(z) = c - f(-z), with c = 1 for a sigmoid and 0 for an odd f."""
     activation = controller.activations[-1]
     if activation == "ReLU":
         _refuse("a ReLU output with a negative scale")
@@ -63,7 +63,7 @@ def _with_positive_scale(controller: DenseController) -> DenseController:
 def _with_relu_output(controller: DenseController) -> DenseController:
     """Uses z = ReLU(z + shift) - shift, which holds if z is never below -shift.
 
-    The ReLU never acts, so the result is also right if its output is read as Affine.
+    The ReLU never clips, so the result is also right if its output is read as Affine.
     """
     *hidden, _ = controller.activations
     low, high = _RANGES[hidden[-1] if hidden else "Affine"]

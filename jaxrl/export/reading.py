@@ -15,7 +15,7 @@ from jaxrl.core.values import SIZE, read_path, read_value
 from jaxrl.export.dense import DenseController, read_activation, read_activations
 
 _MAX_MEGABYTES = 64
-# No file within that size holds more lines.
+# The most lines that a file of that size can hold.
 _MAX_NUMBERS = _MAX_MEGABYTES * 10**6 // 2
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _QUOTED = 30
@@ -32,12 +32,12 @@ def read_controller(
     *,
     shape: Sequence[int] | None = None,
 ) -> DenseController:
-    """Reads a ReachNN, POLAR or bare file, and returns a function from a state to an input.
+    """Reads a ReachNN, POLAR or bare file into a controller, which maps a state to a plant input.
 
     Args:
         path: The file.
-        activations: For a file that does not name them: one for all layers, the last included,
-            or a pair such as "ReLU_tanh" for the hidden ones and the last, or one each.
+        activations: Needed if the file names none: one for all layers, the last included,
+            a pair such as "ReLU_tanh" for the hidden layers and the last, or one per layer.
         shape: For a bare file, which holds weights and biases only: the number of inputs, and
             then each layer's width.
 
@@ -57,7 +57,7 @@ def read_controller(
 
 
 class _Items:
-    """A file's lines that are no blanks or comments, taken one after another."""
+    """A cursor over a file's lines, without blank lines and comments."""
 
     def __init__(self, text: str) -> None:
         # DOS ends a file with Ctrl-Z.
@@ -72,7 +72,7 @@ class _Items:
         return len(self._items) - self._taken
 
     def fault(self, cause: str) -> ValueError:
-        """At the line taken last."""
+        """An error that cites the line read last."""
         return ValueError(f"line {self._items[max(self._taken - 1, 0)].line}: {cause}")
 
     def text(self, what: str) -> str:
@@ -110,7 +110,7 @@ class _Items:
             raise self.fault(str(error)) from None
 
     def rest(self, count: int, promise: str) -> np.ndarray:
-        """Nothing is allocated for numbers that are only promised."""
+        """Reads exactly `count` remaining numbers, allocating only for those in the file."""
         if count > _MAX_NUMBERS:
             raise self.fault(f"{promise} needs {count:,} numbers, which is too large")
         numbers = [self.number("a weight") for _ in range(min(count, self.left))]

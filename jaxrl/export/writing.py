@@ -1,4 +1,4 @@
-"""Writes a policy in one of the formats."""
+"""Writes a policy as ONNX, or in ReachNN's or POLAR's text format."""
 
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ def write_controller(source: Any, path: str | Path, *, format: str | None = None
         format: "onnx", "reachnn" or "polar". It may be left out for a path that ends in `.onnx`.
 
     Raises:
-        InputError: Names what the format cannot express exactly.
+        InputError: If the format cannot express the policy exactly.
     """
     path = check_file(path)
     format = read_format(format, path)

@@ -15,9 +15,9 @@ Shape = tuple[int, ...]
 class Tensor:
     """An array of `shape` for each observation, which ONNX holds as `[batch, *stored]`.
 
-    Reshaping waits until a node needs it, so a dense network is only MatMul, Add and activations,
-    which is all that most verifiers read. Casting waits too: `dtype` is that of the ONNX tensor,
-    which for an image of bytes is float32.
+    Reshapes are deferred until a node needs them, so a dense network is only MatMul, Add and
+    activations, which is all that most verifiers read. Casts are deferred too: `dtype` is the ONNX
+    tensor's, which for a uint8 image is float32.
     """
 
     name: str
@@ -26,12 +26,12 @@ class Tensor:
     shape: Shape
 
     def viewed(self, shape: Sequence[int]) -> "Tensor":
-        """The same numbers in another shape."""
+        """A view of the tensor in another shape, which adds no node."""
         return dataclasses.replace(self, shape=tuple(shape))
 
 
 def widened(dtype: Any) -> np.dtype:
-    """Runtimes lack many operators for the other integer types."""
+    """`dtype`, with any integer type as int32, since runtimes lack many operators for others."""
     return np.dtype(np.int32 if np.dtype(dtype).kind in "iu" else dtype)
 
 

@@ -1,4 +1,4 @@
-"""The primitives that work on each number by itself."""
+"""ONNX translations of the elementwise primitives."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ _OPERATORS = {
     "not": "Not", "or": "Or", "pow": "Pow", "sign": "Sign", "sin": "Sin", "sqrt": "Sqrt",
     "sub": "Sub", "tanh": "Tanh",
 }  # fmt: skip
-# Each takes `Builder.node`, and then the inputs.
+# Primitives built from several nodes. Each rule takes `Builder.node`, and then the inputs.
 _COMPOSED: dict[str, Callable[..., str]] = {
     "clamp": lambda node, low, x, high: node("Min", node("Max", x, low), high),
     "erfc": lambda node, x: node("Sub", _ONE, node("Erf", x)),
@@ -34,7 +34,7 @@ NAMES = (*_OPERATORS, *_COMPOSED, "integer_pow", "select_n")
 
 
 def translate(builder: Builder, step: Step, inputs: list[Any]) -> Tensor | None:
-    """`None` for a use that ONNX's operator lacks, such as `and` on integers."""
+    """Translates an elementwise step, or returns None if ONNX cannot, as for `and` on integers."""
     shape, dtype = step.outputs[0].shape, widened(step.outputs[0].dtype)
     whole = [each for each in inputs if isinstance(each, Tensor) and each.shape == shape]
     is_aligned = len(whole) == sum(isinstance(each, Tensor) for each in inputs)
@@ -74,7 +74,7 @@ def _is_zero(operand: Any) -> bool:
 
 
 def _compact(array: np.ndarray) -> np.ndarray:
-    """Without the repetitions that broadcasting restores, as of a bias over an image."""
+    """The array without repeats that broadcasting restores, such as a bias's over an image."""
     for axis in range(array.ndim):
         if array.size and (array == (first := array.take([0], axis))).all():
             array = first

@@ -26,7 +26,7 @@ class _Operand(NamedTuple):
 
 
 def translate(builder: Builder, step: Step, inputs: list[Any]) -> Tensor | None:
-    """`None` for booleans, which MatMul does not take."""
+    """Translates a `dot_general`, or returns None for booleans, which MatMul does not take."""
     dtype = widened(step.outputs[0].dtype)
     if dtype == np.bool_:
         return None

@@ -18,7 +18,7 @@ from jaxrl.export.onnx.rules import translate
 from jaxrl.export.policies import RecurrentStep, env_action, exported_policy, remembers, seen_space
 from jaxrl.ops.trees import named_leaves
 
-# The oldest that have all the operators in use, so that runtimes since 2023 load the file.
+# The oldest versions with all the operators in use, so that runtimes since 2023 load the file.
 _OPSET, _IR_VERSION = 18, 8
 _OUTPUT = "action"
 _ACTING = "acting"
@@ -60,7 +60,7 @@ def as_model(source: Any) -> onnx.ModelProto:
         tensor = result if isinstance(result, Tensor) else builder.repeated(result, inputs[0])
         tensor = builder.cast(tensor, like.dtype)
         last = builder.shaped(tensor)
-        # Where others may read the last node, it keeps its name.
+        # If other nodes may read the last node's output, an Identity takes the output name instead.
         if len(wanted) > 1 or last != builder.nodes[-1].output[0]:
             builder.node("Identity", last)
         builder.nodes[-1].output[0] = name
@@ -75,7 +75,7 @@ def as_model(source: Any) -> onnx.ModelProto:
 
 
 def _trace(source: Any) -> tuple[Graph, PyTree, bool]:
-    """The graph, whose outputs have their names; an example observation; and if it is recurrent."""
+    """The graph with named outputs, an example observation, and whether the policy is recurrent."""
     if isinstance(source, DenseController):
         example = np.zeros(source.shape[0], np.float32)
         return Graph(lambda obs: {_OUTPUT: _dense_action(source, obs)}, [example]), example, False
@@ -94,7 +94,7 @@ def _trace(source: Any) -> tuple[Graph, PyTree, bool]:
 
     graph = Graph(outputs, examples)
     if any(each.name == "scan" for each in graph.steps):
-        # JAX then unrolls loops, such as an LSTM's. It would reuse the trace of the same function.
+        # Without jit, loops such as an LSTM's unroll. The `partial` avoids JAX's cached trace.
         with jax.disable_jit():
             graph = Graph(functools.partial(outputs), examples)
     return graph, examples[0], step is not None
@@ -112,7 +112,7 @@ def _held_as(dtype: np.dtype) -> np.dtype:
 def _acting_input(
     builder: Builder, agents: int, like: Tensor
 ) -> tuple[Tensor, onnx.ValueInfoProto]:
-    """`[batch, agent]` flags. A constant of an input's name is its default: here, that all act."""
+    """Declares the `[batch, agent]` input `acting`, whose default is that all agents act."""
     builder.constants.append(onnx.numpy_helper.from_array(np.ones((1, agents), bool), _ACTING))
     declared = onnx.helper.make_tensor_value_info(_ACTING, element_type(bool), [None, agents])
     name = builder.expanded(_ACTING, agents, like)

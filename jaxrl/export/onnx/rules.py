@@ -1,4 +1,4 @@
-"""What each primitive becomes. A rule gives `None` for a use that it cannot express."""
+"""Rules that translate primitives into ONNX. A rule returns None for a use it cannot express."""
 
 import dataclasses
 import math
@@ -16,15 +16,15 @@ _REDUCTIONS = {
     "reduce_and": "ReduceMin", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin",
     "reduce_or": "ReduceMax", "reduce_prod": "ReduceProd", "reduce_sum": "ReduceSum",
 }  # fmt: skip
-# They only move numbers: of all their inputs, or of the first, by the indices in the others.
+# Primitives that only move elements: of all inputs or, for lookups, of the first by given indices.
 _MOVES = (
     "broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "slice", "split", "squeeze",
     "stack", "tile", "unstack",
 )  # fmt: skip
 _LOOKUPS = ("dynamic_slice", "gather")
-# They take a tensor in whichever dtype holds it.
+# Primitives that take a tensor in its stored dtype, without a cast.
 _ANY_DTYPE = (*_MOVES, "convert_element_type", "transpose")
-# On integers, their results can leave the dtype's range.
+# Primitives whose integer results can overflow their dtype.
 _OVERFLOWING = (
     "abs", "add", "convert_element_type", "dot_general", "integer_pow", "mul", "neg", "reduce_prod",
     "reduce_sum", "square", "sub",
@@ -54,7 +54,7 @@ def translate(builder: Builder, step: Step, inputs: list[Any]) -> list[Tensor]:
 
 
 def _wrapped(builder: Builder, step: Step, tensor: Tensor) -> Tensor:
-    """Integers of 8 and 16 bits are computed as int32, and must overflow as they do in JAX."""
+    """Emulates JAX's overflow for integers of 8 and 16 bits, which are computed as int32."""
     dtype = np.dtype(step.outputs[0].dtype)
     if not (dtype.kind in "iu" and dtype.itemsize < 4 and step.name in _OVERFLOWING):
         return tensor
@@ -75,7 +75,7 @@ def _result(step: Step, name: str, stored: Sequence[int] | None = None) -> Tenso
 
 
 def _move(builder: Builder, step: Step, inputs: list[Any]) -> list[Tensor] | None:
-    """Runs the primitive on the numbers' positions, and gathers from those."""
+    """Translates a data movement into a Gather, by running the primitive on element indices."""
     data, indices = (inputs[:1], inputs[1:]) if step.name in _LOOKUPS else (inputs, [])
     if any(isinstance(each, Tensor) for each in indices):
         return _embed(builder, step, *inputs) if step.name == "gather" else None
@@ -105,7 +105,7 @@ def _move(builder: Builder, step: Step, inputs: list[Any]) -> list[Tensor] | Non
 
 
 def _embed(builder: Builder, step: Step, table: Any, rows: Tensor) -> list[Tensor] | None:
-    """Whole rows of a constant table, as `nn.Embed` takes them."""
+    """Translates a lookup of whole rows in a constant table, as in `nn.Embed`."""
     numbers, leading = step.params["dimension_numbers"], rows.shape[:-1]
     if isinstance(table, Tensor) or not (
         numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
