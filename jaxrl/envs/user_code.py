@@ -17,12 +17,12 @@ _EXAMPLE = "py:my_module:MyClass"
 
 
 def is_own(name: object) -> TypeGuard[str]:
-    """Says whether it is text of the form `py:module:Name`."""
+    """Whether `name` is a string with the prefix of `py:module:Name`."""
     return isinstance(name, str) and name.startswith(PREFIX)
 
 
 def import_module(module: str, example: str) -> ModuleType:
-    """`example` is an ID that shows how to name one."""
+    """Imports a user's module. `example` is a valid ID, for the error message."""
     if not all(part.isidentifier() for part in module.split(".")):
         raise InputError(f"{module!r} is not a module name; write {example}")
     # The `jaxrl` command, unlike `python`, does not look in the working directory by itself.
@@ -52,7 +52,7 @@ def import_object(own_id: str) -> Any:
 
 
 def is_pythons(found: object) -> bool:
-    """Says whether it is of the standard library, which a run's config has no reason to call."""
+    """Whether an object is from the standard library, which a run's config must not call."""
     return str(getattr(found, "__module__", "")).partition(".")[0] in sys.stdlib_module_names
 
 
@@ -69,7 +69,7 @@ def folders_of(values: Iterable[object]) -> tuple[str, ...]:
 def make_importable(values: Iterable[object], folders: Sequence[str]) -> None:
     """Lets Python find the modules of `py:` IDs in a run's `folders`, before the working directory.
 
-    One that Python finds by itself comes first. Two modules of one name are worth a warning.
+    A module already on Python's path takes precedence. Warns if two modules share a name.
     """
     for package in _packages(values):
         stored = [Path(folder).resolve() for folder in folders if _is_in(Path(folder), package)]

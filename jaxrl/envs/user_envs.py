@@ -26,7 +26,7 @@ class Creator:
     """The class, function or object that an ID names.
 
     Attributes:
-        settings: Its arguments, and the entries of a Playground class's default config.
+        settings: The names of the creator's arguments, and of a Playground class's config entries.
     """
 
     def __init__(self, env_id: str) -> None:
@@ -47,7 +47,7 @@ class Creator:
     def split(
         self, given: dict[str, Any], common: Collection[str]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The settings for the creator, and those for jaxrl, which the `common` ones are."""
+        """Splits settings into the creator's arguments and jaxrl's, which include `common`."""
         params = param_paths(getattr(self._creator, "params", None))
 
         def is_argument(name: str) -> bool:
@@ -63,7 +63,7 @@ class Creator:
         return arguments, {name: value for name, value in given.items() if name not in kept}
 
     def build(self, given: dict[str, Any], is_host: Callable[[Any], bool]) -> Any:
-        """The environment; or for one that Python steps, a function that builds copies of it."""
+        """Builds the environment or, for a host environment, returns a factory of copies."""
         if self._is_object:
             return self._creator
         entries = {} if self._config is None else playground_family.config_entries(self._config)
@@ -90,14 +90,14 @@ class Creator:
         return build
 
     def _refuse_others(self) -> None:
-        """A run's config names what is called, so that is checked as far as it can be."""
+        """Refuses what cannot build an environment, since a config could name any callable."""
         creator = self._creator
         lacks_step = isinstance(creator, type) and not hasattr(creator, "step")
         if not callable(creator) or lacks_step or is_pythons(getattr(creator, "func", creator)):
             raise InputError(f"{self._id} is no environment, nor a function that builds one")
 
     def _read(self, name: str, value: Any) -> Any:
-        """Reads text as the type of the argument's default."""
+        """Parses a setting as the type of the argument's default."""
         default = self._defaults.get(name)
         if isinstance(default, tuple | list) and isinstance(value, str | int | float | list):
             return read_like(name, value, default)
@@ -111,7 +111,7 @@ class Creator:
 def _default_config(creator: Any, defaults: dict[str, Any]) -> tuple[Any, bool]:
     """The `ConfigDict` of a class in Playground's style, if any, and whether it is passed in."""
     if isinstance(creator, type) and not defaults:
-        # Such a class passes all its arguments on.
+        # A class without named arguments passes them all on to a parent.
         for parent in creator.__mro__[1:]:
             parameters = inspect.signature(vars(parent).get("__init__", lambda: None)).parameters
             if Arguments.of(creator).takes_more and _CONFIG in parameters:
