@@ -88,7 +88,13 @@ class ActorCriticAgent(OffPolicyAgent[State], includes=[DrivingCritic]):
         module = self.make_network(spec, self.critic_atoms or 1, is_critic=True, privileged=True)
         if self.critic is None:
             module = with_action_layers(part_of(self, DrivingCritic), module)
-        return Critics(module, self._atoms() if self.critic_atoms else None)
+        if not self.critic_atoms:
+            return Critics(module)
+        assert self.value_min is not None
+        assert self.value_max is not None
+        spacing = (self.value_max - self.value_min) / (self.critic_atoms - 1)
+        places = jnp.arange(self.critic_atoms, dtype=jnp.float32)
+        return Critics(module, self.value_min + spacing * places)
 
     def make_optimizer(self, step: ArrayLike | None, *, is_critic: bool = False) -> Optimizer:
         optimizer = super().make_optimizer(step, is_critic=is_critic)
@@ -151,14 +157,14 @@ class ActorCriticAgent(OffPolicyAgent[State], includes=[DrivingCritic]):
         logits = self.apply_critics(
             state, state.critic_target, batch.next_obs, next_action, logits=True
         )
-        return categorical_target(logits, self._atoms(), backup, self.critic_reduction)
+        return categorical_target(logits, self._atoms(state), backup, self.critic_reduction)
 
     def distributional_loss(
         self, params: PyTree, state: State, batch: Batch, target: jax.Array
     ) -> tuple[jax.Array, Metrics]:
         """With `critic_atoms`: the `[batch]` cross-entropies to that target, and metrics."""
         logits = self.apply_critics(state, params, batch.obs, batch.action, logits=True)
-        return categorical_loss(logits, target, self._atoms())
+        return categorical_loss(logits, target, self._atoms(state))
 
     def action_cost(self, action: jax.Array) -> ArrayLike:
         """For an actor's loss: `action_penalty` on each row of `[batch, size]` actions."""
@@ -207,10 +213,8 @@ class ActorCriticAgent(OffPolicyAgent[State], includes=[DrivingCritic]):
     def _actor(self, spec: EnvSpec) -> nn.Module:
         return self.make_network(spec, self.outputs_per_action * spec.action_space.size)
 
-    def _atoms(self) -> jax.Array:
+    def _atoms(self, state: State) -> jax.Array:
         """The `[atom]` returns of distributional critics."""
-        assert self.value_min is not None
-        assert self.value_max is not None
-        assert self.critic_atoms is not None
-        spacing = (self.value_max - self.value_min) / (self.critic_atoms - 1)
-        return self.value_min + spacing * jnp.arange(self.critic_atoms, dtype=jnp.float32)
+        atoms = self.make_critics(state.spec).atoms
+        assert atoms is not None
+        return atoms

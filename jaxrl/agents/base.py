@@ -279,7 +279,10 @@ class Agent(Settings, Generic[State], abc.ABC):
         return Optimizer(0.0 if callable(rate) else rate, self._transform).init(params)
 
     def make_optimizer(self, step: ArrayLike | None, *, is_critic: bool = False) -> Optimizer:
-        """The `Optimizer` with which `minimize` steps the actor or the critic, at `step`."""
+        """The `Optimizer` with which `minimize` steps the actor or the critic, at `step`.
+
+        An override must keep the `transform`, whose state `init_learner` has made.
+        """
         rate = self.learning_rate_at(step, is_critic=is_critic)
         return Optimizer(rate, self._transform, self.max_grad_norm)
 

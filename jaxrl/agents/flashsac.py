@@ -102,7 +102,7 @@ class FlashSAC(SAC):
         """A step of the actor and the temperature when it is due, then one of the critics."""
         batch = self.prepare(state, batch)
         state = state.replace(return_scale=state.return_scale.widened(batch.reward))
-        reward_scale = state.return_scale.divisor(bound=jnp.abs(self._atoms()).max())
+        reward_scale = state.return_scale.divisor(bound=jnp.abs(self._atoms(state)).max())
         actor_key, next_key, target_key = jax.random.split(self.replica_key(key), 3)
 
         state, actor_metrics = self._when_due(
@@ -146,7 +146,7 @@ class FlashSAC(SAC):
         logits = self.apply_critics(state, targets, batch.obs, batch.action, logits=True)
         next_logits = logits[:, len(batch.reward) :]
         backup = functools.partial(losses.td_target, batch.reward, batch.discount)
-        return categorical_target(next_logits, self._atoms(), backup, self.critic_reduction)
+        return categorical_target(next_logits, self._atoms(state), backup, self.critic_reduction)
 
     def critic_loss(
         self, params: PyTree, state: SACState, batch: Batch, target: jax.Array
@@ -156,7 +156,7 @@ class FlashSAC(SAC):
         The batch's `obs` and `action` have twice the rows: (s, a), and then (s', a').
         """
         logits = self.apply_critics(state, params, batch.obs, batch.action, logits=True)
-        return categorical_loss(logits[:, : len(target)], target, self._atoms())
+        return categorical_loss(logits[:, : len(target)], target, self._atoms(state))
 
     def actor_loss(
         self, params: PyTree, state: SACState, batch: Batch, key: Key

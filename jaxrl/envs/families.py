@@ -125,6 +125,11 @@ def family_of(env: AnyEnv) -> str:
     return getattr(env, "preset_family", "")
 
 
+def is_users_family(env_id: str) -> bool:
+    """Whether an ID is of a registered family, whose `make` may do anything with its settings."""
+    return _split(env_id)[0] not in _RESERVED
+
+
 def find_family(env_id: str) -> tuple[Family, str]:
     """The family of an ID, and the name within it."""
     if env_id.startswith(":"):

@@ -12,11 +12,11 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.goals import RelabelRequest, RelabelResult, goal_space
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import zeros
-from jaxrl.core.types import PyTree
+from jaxrl.core.types import DESIRED_GOAL, PyTree
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.randomization import ranges_of
 from jaxrl.envs.traits import require_jax
-from jaxrl.envs.wrappers import steps_per_action, unwrapped
+from jaxrl.envs.wrappers import Wrapper, steps_per_action, unwrapped
 from jaxrl.ops.tracing import used_inputs
 from jaxrl.ops.trees import named_leaves
 
@@ -51,9 +51,29 @@ def check_takes_goals(env: Environment | HostEnv, needed_by: str) -> Environment
     """The environment, unless its goals cannot be chosen."""
     goal_space(env.spec, needed_by)
     env = require_jax(env, needed_by, "Gymnasium has no way to set a goal")
-    if not hasattr(unwrapped(env), "set_goal"):
+    if not _defines_set_goal(_goal_layers(env)[-1]):
         raise _lacks(needed_by, "set_goal(state, goal, params)")
     return env
+
+
+def takes_goals(env: Environment) -> bool:
+    """Whether an environment has a `set_goal` that all its wrappers pass on."""
+    *wrappers, source = _goal_layers(env)
+    passed_on = (type(x).reset is Wrapper.reset or _defines_set_goal(x) for x in wrappers)
+    return env.spec.has_part(DESIRED_GOAL) and _defines_set_goal(source) and all(passed_on)
+
+
+def _goal_layers(env: Environment) -> list[Environment]:
+    """The wrappers, outermost first, and last the layer that puts goals into the observation."""
+    layers = [env]
+    while isinstance(env, Wrapper) and env.env.spec.has_part(DESIRED_GOAL):
+        env = env.env
+        layers.append(env)
+    return layers
+
+
+def _defines_set_goal(env: Environment) -> bool:
+    return hasattr(env, "set_goal") and getattr(type(env), "set_goal", None) is not Wrapper.set_goal
 
 
 def _refuse_drawn_rewards(env: Environment, space: Any, needed_by: str) -> None:

@@ -15,7 +15,7 @@ from jaxrl.core.values import SIZE, not_traceable, read_value
 from jaxrl.envs import user_code
 from jaxrl.envs.adapters import gym, pettingzoo, playground, playground_family
 from jaxrl.envs.checked import time_limit
-from jaxrl.envs.families import AnyEnv, family_named, find_family, prefixes
+from jaxrl.envs.families import AnyEnv, family_named, find_family, is_users_family, prefixes
 from jaxrl.envs.history import HISTORY, History, HostHistory
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
 from jaxrl.envs.host.creators import Arguments, first_copy
@@ -118,9 +118,11 @@ def traced_settings(env_id: str | None, env: AnyEnv) -> dict[str, float]:
     params = getattr(env, "params", None)
     leaves = named_leaves(params)
     # A constructor may do anything with its arguments.
-    arguments: dict[str, Any] = {}
+    arguments: Collection[str] = ()
     if user_code.is_own(env_id):
         arguments, _ = Creator(env_id).split(param_paths(params), COMMON_SETTINGS)
+    elif env_id and is_users_family(env_id):
+        arguments = env_settings(env_id)
     return {
         name: leaves[path]
         for name, path in param_paths(params).items()
@@ -139,13 +141,15 @@ def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
     known = env_settings(env_id)
     own = _among(family.settings(name), settings)
     varied = {key: value for key, value in settings.items() if key not in known}
-    # Before the environment is built, which can take seconds.
-    for key in varied:
+    # A built-in family lists its `params`, so a typo shows before the seconds of building.
+    for key in () if is_users_family(env_id) else varied:
         if not (is_randomization(key) or (KERNEL in known and may_be_field(key))):
             fields = (RANDOMIZATION_FN, *USUAL_FIELDS) if KERNEL in known else ()
             raise unknown_name(f"{env_id} setting", key, [*known, RANDOMIZE, *fields])
     ours = {key: x for key, x in settings.items() if not (key == HISTORY and has_own_history)}
     traced = {key: own.pop(key) for key in list(own) if has_tracer(own[key])}
+    if traced and is_users_family(env_id):
+        raise not_traceable(min(traced))
     # Under a user's `jit`, a simulator's model would be made of tracers.
     with jax.core.eval_context():
         env, _ = _from_object(family.make(name, own), {})

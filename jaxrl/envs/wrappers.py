@@ -67,9 +67,9 @@ class Wrapper(Environment):
         return state, params
 
     def __getattr__(self, name: str) -> Any:
-        # A copy has no `env` until its attributes are set.
-        if name.startswith("_") or name == "env":
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        # A copy has no `env` at first. A property that has failed raises its own error again.
+        if name.startswith("_") or name == "env" or hasattr(type(self), name):
+            return object.__getattribute__(self, name)
         found = getattr(self.env, name)
         if name == "render":
             return lambda state, params: found(*self.unwrap(state, params))

@@ -19,11 +19,10 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, PyTree, Transition
 from jaxrl.envs.checked import changed_by_cast, checked_reset, checked_step, example_action
 from jaxrl.envs.families import AnyEnv
-from jaxrl.envs.goal_rules import relabeller
+from jaxrl.envs.goal_rules import relabeller, takes_goals
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
 from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.envs.traits import explain_misfit
-from jaxrl.envs.wrappers import unwrapped
 from jaxrl.networks.inputs import dotted, part_at
 from jaxrl.ops.trees import named_floats, take
 from jaxrl.testing.demands import are_equal, failing_on, require, require_pure
@@ -86,7 +85,7 @@ def _check_compiled(env: Environment, steps: int) -> Transition:
     if MISFIT in sums:
         require(not sums[MISFIT].any, explain_misfit(env, sums[MISFIT].value()))
     require(played.valid, "the environment gives infinity or NaN, as an observation or a reward")
-    if hasattr(unwrapped(env), "set_goal"):
+    if takes_goals(env):
         require(
             SUCCESS_RATE in sums, f"an environment with set_goal must report {SUCCESS} in its info"
         )

@@ -149,9 +149,11 @@ class Collector:
             choice, goals = choose_episodes(agent, agent_state, envs, reset_key, last)
             if change := type_change("choice", state.choice, choice):
                 raise InputError(f"after the first episodes, choose_episodes {change}")
-            # An episode that has given NaN says nothing, so its parameters stay.
-            choice = select(ended & transition.valid, choice, state.choice)
-            state = state.replace(episodes=episodes, choice=choice)
+            if jax.tree.leaves(choice):
+                # An episode that has given NaN has no result, and its parameters may be the cause.
+                first, _ = choose_episodes(agent, agent_state, envs, reset_key, None)
+                choice = select(transition.valid, choice, first)
+            state = state.replace(episodes=episodes, choice=select(ended, choice, state.choice))
             state = _restart(envs, state, ended, reset_key, goals)
 
             running_return = agent.gamma * state.running_return + transition.reward

@@ -90,3 +90,14 @@ def test_ppo_gives_the_distribution_that_it_acted_from(recurrent):
     sample = last.extras["sample"]
     np.testing.assert_allclose(policy.log_prob(sample), last.extras["log_prob"], 1e-6)
     np.testing.assert_array_equal(policy.to_action(sample), last.action)
+
+
+def test_overridden_atoms_hold_for_the_target_too():
+    class Wide(jaxrl.TD3):
+        def make_critics(self, spec):
+            return dataclasses.replace(super().make_critics(spec), atoms=jnp.array([0.0, 100.0]))
+
+    agent, x = Wide(hidden=(4,), critic_atoms=2, value_min=0, value_max=1), jnp.ones((1, 1))
+    batch = jaxrl.Batch(x, x, jnp.array([25.0]), jnp.zeros(1), x)
+    target = jax.jit(lambda: agent.td_target(agent.init(KEY, counter().spec), batch, KEY))()
+    np.testing.assert_allclose(target, [[0.75, 0.25]], 1e-5)

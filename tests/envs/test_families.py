@@ -6,6 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
+from jaxrl.envs.registry import traced_settings
 from tests.probes import counter
 
 pytestmark = pytest.mark.usefixtures("own_families")
@@ -94,3 +95,20 @@ def test_a_broken_entry_point_is_named_and_spares_the_others(install):
 def test_a_faulty_registration_is_refused(prefix, family, message):
     with pytest.raises(jaxrl.InputError, match=message):
         jaxrl.register_family(prefix, family)
+
+
+def test_params_are_settings_and_a_sweep_builds_anew_for_the_familys_own():
+    class Pendulums:
+        def names(self):
+            return ["heavy"]
+
+        def settings(self, name):
+            return ["mass"]
+
+        def make(self, name, settings):
+            return jaxrl.make_env("Pendulum-v1", mass=2 * settings.get("mass", 1))
+
+    jaxrl.register_family("swing", Pendulums())
+    env = jaxrl.make_env("swing:heavy", mass=3, gravity=4)
+    assert (env.params.mass, env.params.gravity) == (6, 4)
+    assert traced_settings("swing:heavy", env).keys() == {"gravity", "length"}

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.envs.goal_rules import check_takes_goals, takes_goals
 from jaxrl.envs.randomization import is_randomized, nominal
 from jaxrl.envs.traits import traits
-from tests.probes import KEY, Flicker, counter, small
+from tests.probes import KEY, UNIT, Flicker, counter, small
 
 
 class Counting(jaxrl.Wrapper):
@@ -106,3 +107,25 @@ def test_a_wrapper_that_would_lose_the_video_or_the_goal_is_refused():
 def test_only_a_pure_jax_environment_is_wrapped(env):
     with pytest.raises(jaxrl.InputError, match="wraps a pure-JAX environment"):
         Unwrapping(env)
+
+
+def test_a_typo_in_a_wrapper_is_named():
+    class Typo(jaxrl.Wrapper):
+        def reset(self, key, params):
+            return self.scael
+
+    with pytest.raises(AttributeError, match="scael"):
+        jaxrl.make_env(Typo(counter()))
+
+
+def test_a_wrapper_may_add_goals_or_leave_them_out():
+    class Aiming(jaxrl.Wrapper):
+        spec = jaxrl.EnvSpec({"achieved_goal": UNIT, "desired_goal": UNIT}, UNIT, 5)
+
+        def set_goal(self, state, goal, params):
+            return state, {"achieved_goal": jnp.zeros(1), "desired_goal": goal}
+
+    assert takes_goals(jaxrl.Wrapper(Aiming(counter())))
+    assert check_takes_goals(Aiming(counter()), "+goals")
+    assert not takes_goals(Unwrapping(jaxrl.make_env("PointReach-v0")))
+    assert takes_goals(jaxrl.make_env("PointReach-v0", history=2))

@@ -119,11 +119,13 @@ def test_signals_survive_jax_and_replace_and_leave_the_fields_alone():
     assert batch.with_signals({"other": x}).signals.keys() == {"other"}
 
 
-def test_a_repeat_keeps_a_signal_that_its_last_step_leaves_out():
+def test_a_repeat_counts_flags_and_keeps_a_signal_that_its_last_step_leaves_out():
     class Sparse(InPython):
+        signal_names = ("cost/heat", "is_near")
+
         def step(self, action):
             *outcome, info = super().step(action)
-            return *outcome, info if self.time == 1 else {}
+            return *outcome, (info if self.time == 1 else {}) | {"is_near": np.True_}
 
     with jaxrl.make_env(Sparse, action_repeat=3).open(1) as copies:
         copies.reset([0])
@@ -132,7 +134,16 @@ def test_a_repeat_keeps_a_signal_that_its_last_step_leaves_out():
         "cost/heat": 2,
         "reward/time": 1,
         "reward_alive": 0.5,
+        "is_near": 3,
     }
+
+
+def test_a_vector_wrapper_declares_signals():
+    class Declaring(gymnasium.vector.VectorWrapper):
+        signal_names = ("height",)
+
+    env = gymnasium.vector.VectorWrapper(Declaring(vector()))
+    assert jaxrl.make_env(env).signal_names == ("height",)
 
 
 @pytest.mark.parametrize(

@@ -96,3 +96,24 @@ def test_a_choice_that_cannot_be_applied_is_refused(env, choice, message):
     agent = jaxrl.with_her(small("ddpg")) if message == "her" else small("ddpg")
     with pytest.raises(jaxrl.InputError, match=message):
         train(Chooser.join(agent), env, steps=64, num_envs=2)
+
+
+def test_an_environment_starts_over_after_parameters_that_give_nan():
+    class Fragile(Paying):
+        def step(self, seen, action, key, params):
+            return super().step(seen, action, key, {"pay": jnp.where(seen > 3, jnp.nan, seen)})
+
+    _, played, _ = gather(Doubling.join(small("ddpg")), Fragile(), num_envs=1, steps=8)
+    assert played.reward[:, 0].tolist() == [1, 1, 2, 2, 0, 1, 1, 2]
+
+
+def test_a_choice_that_drops_the_goals_of_an_add_on_is_refused():
+    class Forgetful(jaxrl.AddOn):
+        name = "forgetful"
+
+        def choose_episodes(self, state, key, count, last):
+            return jaxrl.EpisodeChoice()
+
+    agent = Forgetful.join(jaxrl.with_goals(small("ddpg")))
+    with pytest.raises(jaxrl.InputError, match="drops the agent's goals"):
+        jaxrl.make_train(agent, "PointReach-v0", steps=64)

@@ -17,6 +17,7 @@ from jaxrl.core.signals import SIGNAL_NAMES, is_signal, read_signal_names
 from jaxrl.envs.host.normalizers import Normalizers, Statistics
 
 GymEnv = gymnasium.Env[Any, Any]
+_Number = Real | np.bool_ | np.ndarray
 
 
 class Copies:
@@ -123,9 +124,10 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
 def _add_signals(earlier: Any, info: Any, declared: tuple[str, ...], path: str = "") -> Any:
     """A possibly nested `info`, with the `earlier` one's signals added to its own."""
     if not isinstance(earlier, Mapping):
-        is_summed = isinstance(earlier, Real | np.ndarray) and is_signal(path[1:], declared)
-        if is_summed and isinstance(info, Real | np.ndarray | None):
-            return earlier if info is None else earlier + info
+        is_summed = isinstance(earlier, _Number) and is_signal(path[1:], declared)
+        if is_summed and isinstance(info, _Number | None):
+            # NumPy's sum of two booleans is their `or`.
+            return earlier if info is None else 1 * earlier + info
         return info
     if not isinstance(info, Mapping | None):
         return info

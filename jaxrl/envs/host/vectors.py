@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from jaxrl.core.errors import InputError, blaming_the_environment
 from jaxrl.core.signals import SIGNAL_NAMES, declared_signals, read_signal_names
@@ -102,7 +102,9 @@ def _copies_have(envs: GymVector, attribute: str) -> bool:
 
 
 def _signal_names(envs: GymVector) -> tuple[str, ...]:
-    inner: Any = envs.unwrapped
+    inner: Any = envs
+    while isinstance(inner, VectorWrapper) and not hasattr(inner, SIGNAL_NAMES):
+        inner = inner.env
     if _copies_have(inner, SIGNAL_NAMES):
         return read_signal_names(inner.get_attr(SIGNAL_NAMES)[0])
     return declared_signals(inner)
