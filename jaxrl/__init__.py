@@ -5,9 +5,5 @@ Names load on first use, so importing the package is quick and does not import J
 
 import lazy_loader
 
-from jaxrl._platform.interrupts import interruptible as _interruptible
-
 # The public names are listed once, in `__init__.pyi`, where type checkers see them too.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-# The first use of a name imports JAX, which would often lose a Ctrl-C.
-__getattr__ = _interruptible(__getattr__)

@@ -1,7 +1,6 @@
 """Environments in which a signal meets awkward code. Other processes import this by its name."""
 
 import ctypes
-import gc
 import os
 import signal
 import subprocess
@@ -13,15 +12,8 @@ import gymnasium
 from gymnasium.envs.classic_control import CartPoleEnv
 
 
-def ctrl_c_in_the_collector():
-    def callback(*_):
-        signal.raise_signal(signal.SIGINT)
-
-    gc.callbacks.append(callback)
-    try:
-        gc.collect(0)
-    finally:
-        gc.callbacks.remove(callback)
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
 
 
 def ctrl_c_under_a_bare_except():

@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxrl._platform.interrupts import interruptible
 from jaxrl._platform.streams import make_output_expendable
 from jaxrl.cli.startup import speed_up_process
 from jaxrl.cli.watchdog import start_watchdog
@@ -64,7 +63,6 @@ def run() -> NoReturn:
     sys.exit(status)
 
 
-@interruptible
 def _invoke(arguments: Sequence[str] | None) -> int:
     import click
 

@@ -1,4 +1,4 @@
-"""Ends the command on Ctrl-C while native code keeps Python from running its handler."""
+"""Ends the command on a Ctrl-C that native code delays, or that a library swallows."""
 
 import os
 import signal
@@ -6,14 +6,12 @@ import socket
 import threading
 import time
 
-from jaxrl._platform.interrupts import CtrlC
-
 # Time for the command to end by itself, which also closes environments and removes partial files.
 _GRACE_SECONDS = 1.0
 
 
 def start_watchdog(status: int) -> None:
-    """Starts a thread that exits on Ctrl-C: compiling, computing or waiting can take minutes."""
+    """Starts a thread that exits on Ctrl-C, except while a run has something to save."""
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
@@ -25,13 +23,14 @@ def start_watchdog(status: int) -> None:
 
 def _watch(signals: socket.socket, status: int) -> None:
     while numbers := signals.recv(4096):
-        if signal.SIGINT in numbers and not _is_held():
-            time.sleep(_GRACE_SECONDS)
-            if not _is_held():
-                os._exit(status)
+        if signal.SIGINT not in numbers or _has_other_handler():
+            continue
+        time.sleep(_GRACE_SECONDS)
+        if not _has_other_handler():
+            os._exit(status)
+        # A run has started since, and has not heard the signal.
+        signal.raise_signal(signal.SIGINT)
 
 
-def _is_held() -> bool:
-    """Whether SIGINT has another handler, as while a run has something to save."""
-    handler = signal.getsignal(signal.SIGINT)
-    return not (isinstance(handler, CtrlC) or handler is signal.default_int_handler)
+def _has_other_handler() -> bool:
+    return signal.getsignal(signal.SIGINT) is not signal.default_int_handler

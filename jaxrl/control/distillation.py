@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._platform.interrupts import interruptible
 from jaxrl._platform.keys import fused
 from jaxrl.control.lessons import Teacher, check_lesson_fits, record_lesson
 from jaxrl.control.student import Lesson, Student, StudentState
@@ -35,7 +34,6 @@ SETTINGS = (
 _ROBUST = {"weight_decay": 5e-5, "perturbed_share": 0.3}
 
 
-@interruptible
 def distill(
     teacher: Any, env: EnvLike = None, *, robust: bool = False, seed: int = 0, **settings: Any
 ) -> Policy:

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from jaxrl._platform.files import read_json
-from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.envs.registry import EnvLike
@@ -20,7 +19,6 @@ from jaxrl.runs.storage.checkpoint import Checkpoint, read_newest
 from jaxrl.runs.storage.folder import RunFolder
 
 
-@interruptible
 def load(path: str | Path, *, agent: Agent[Any] | None = None, env: EnvLike = None) -> Run:
     """Opens a run at its newest complete checkpoint, whether finished, stopped or still running.
 

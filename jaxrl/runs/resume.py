@@ -7,7 +7,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
 from jaxrl.envs.families import AnyEnv
@@ -39,7 +38,6 @@ CHANGE_NO_TASK = (f"{ENV_PREFIX}workers", f"{ENV_PREFIX}kernel", f"{ENV_PREFIX}n
 _START_ANEW = "start a new run with --init-from"
 
 
-@interruptible
 def resume(
     path: str | Path,
     *,

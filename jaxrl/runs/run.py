@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 import jax
 import numpy as np
 
-from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.multi.match import Match, MatchState
 from jaxrl.agents.state import AgentState
 from jaxrl.analysis.experiments import History
@@ -367,7 +366,6 @@ class Run:
         check_normalizers(self._env_statistics, env, "the run's networks")
         return env
 
-    @interruptible
     def _play(
         self,
         env: AnyEnv,

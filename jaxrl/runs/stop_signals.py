@@ -2,12 +2,12 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Self
 
-from jaxrl._platform.interrupts import Interruption
 from jaxrl.training import distributed
 
 # By name, since Windows has no SIGHUP.
@@ -28,7 +28,7 @@ class StopSignals:
 
     def __init__(self) -> None:
         self._received: int | None = None
-        self._at_once = Interruption(Stop)
+        self._stops_at_once = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -57,18 +57,31 @@ class StopSignals:
             self._received = received[0]
             raise Stop
 
-    def at_once(self) -> contextlib.AbstractContextManager[None]:
-        """A context that a signal interrupts at once, for long work that changes no state."""
-        if distributed.are_several():
-            return contextlib.nullcontext()
-        self._at_once = Interruption(Stop)
-        self.check()
-        return self._at_once
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """A context that a signal interrupts at once, for long work that changes no state.
 
-    def _receive(self, number: int, frame: FrameType | None) -> None:
-        # Launchers often send a signal twice; the second must not cut the save short.
+        If the interrupted code swallows the `Stop`, the next `check` raises it again.
+        """
+        if distributed.are_several():
+            yield
+            return
+        try:
+            self._stops_at_once = True
+            self.check()
+            yield
+        except Exception:
+            # An import turns the `Stop` into an error of its own.
+            self.check()
+            raise
+        finally:
+            self._stops_at_once = False
+
+    def _receive(self, number: int, _: FrameType | None) -> None:
         self._received = self._received or number
-        self._at_once(number, frame)
+        # Launchers often send a signal twice; the second must not cut the cleaning up short.
+        if self._stops_at_once and not isinstance(sys.exception(), Stop):
+            raise Stop
 
 
 @contextlib.contextmanager

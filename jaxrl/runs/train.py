@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.base import Agent
 from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.core.errors import InputError
@@ -37,7 +36,6 @@ _CADENCE = {"num_envs", "update_every", "updates_per_step"}
 _FEW_SEEDS = 1000
 
 
-@interruptible
 def train(
     algorithm: str | Agent[Any] | None = None,
     env: EnvLike = None,

@@ -14,7 +14,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.runs.stop_signals import Stop, StopSignals
+from jaxrl.runs.stop_signals import StopSignals
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.studies.sweeps.record import Record
 from tests import stop_probes
@@ -23,7 +23,6 @@ from tests.runs.tools import saved_steps, train
 
 ROOT = Path(__file__).parents[2]
 INTERRUPTED = "gym:tests.stop_probes:Interrupted-v0"
-LOSSES = ["ctrl_c_in_the_collector", "ctrl_c_under_a_bare_except", "ctrl_c_in_an_import"]
 TINY = "train td3 --num-envs 1 --set hidden=8 --set replay_size=1000 --set eval_episodes=1"
 
 
@@ -57,45 +56,50 @@ def wait_until(condition, seconds=300):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize("how", LOSSES)
 @pytest.mark.parametrize("command", ["train", "sweep --grid gamma=0.9"])
-def test_ctrl_c_ends_a_command_that_is_starting(command, how, tmp_path, capsys):
-    arguments = f"{command} ppo --env {INTERRUPTED} --set env.how={how} --out".split()
+def test_ctrl_c_ends_a_command_that_is_starting(command, tmp_path, capsys):
+    arguments = f"{command} ppo --env {INTERRUPTED} --set env.how=ctrl_c --out".split()
     assert main([*arguments, str(tmp_path / "run")]) == 130
     assert not capsys.readouterr().err.strip()
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("how", LOSSES)
-def test_ctrl_c_ends_a_call_that_is_starting_and_leaves_nothing_behind(how):
-    with pytest.raises(KeyboardInterrupt):
-        jaxrl.train("ppo", lambda: stop_probes.interrupted(how))
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    # No further signal comes.
-    time.sleep(0.2)
+@pytest.mark.parametrize("how", ["ctrl_c", "ctrl_c_in_an_import"])
+def test_ctrl_c_ends_the_wait_for_a_compilation(how):
+    with pytest.raises(KeyboardInterrupt), StopSignals() as signals, signals.at_once():
+        stop_probes.interrupted(how)
 
 
-@pytest.mark.parametrize("how", LOSSES)
-def test_ctrl_c_ends_the_wait_for_a_compilation_but_not_the_cleaning_up(how):
-    events = []
+def test_a_second_ctrl_c_does_not_cut_the_cleaning_up_short():
+    cleaned = []
 
     def compile_():
-        with StopSignals() as signals, contextlib.suppress(Stop), signals.at_once():
-            try:
-                stop_probes.interrupted(how)
-            finally:
-                time.sleep(0.2)
-                events.append(sys.exception())
+        try:
+            stop_probes.ctrl_c()
+        finally:
+            stop_probes.ctrl_c()
+            cleaned.append(True)
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), StopSignals() as signals, signals.at_once():
         compile_()
-    assert len(events) == 1
-    assert not isinstance(events[0], SystemExit)
+    assert cleaned
+
+
+def test_a_run_stops_at_its_next_check_if_a_library_swallows_the_stop():
+    def train_():
+        with signals.at_once():
+            stop_probes.ctrl_c_under_a_bare_except()
+        signals.check()
+        pytest.fail("Ctrl-C was lost")
+
+    with pytest.raises(KeyboardInterrupt), StopSignals() as signals:
+        train_()
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_a_command_that_waits_in_native_code(python):
-    arguments = f"train ppo --env {INTERRUPTED} --set env.how=ctrl_c_in_native_code"
+@pytest.mark.parametrize("how", ["ctrl_c_in_native_code", "ctrl_c_under_a_bare_except"])
+def test_ctrl_c_ends_a_command_that_does_not_hear_it(python, how):
+    arguments = f"train ppo --env {INTERRUPTED} --set env.how={how}"
     assert python("-m", "jaxrl", *arguments.split()).wait(120) == 130
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 
 from jaxrl._platform.files import check_empty_folder
-from jaxrl._platform.interrupts import interruptible
 from jaxrl._platform.streams import expendable
 from jaxrl.control.assessment import assess
 from jaxrl.control.combining import Mixing, Switching
@@ -28,7 +27,6 @@ from jaxrl.runs.stop_signals import StopSignals
 _EXPERTS = 2
 
 
-@interruptible
 def run_pipeline(
     plant: str | Plant,
     experts: Sequence[Any] | None = None,

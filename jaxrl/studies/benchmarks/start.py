@@ -15,7 +15,6 @@ import jax
 import numpy as np
 
 from jaxrl._platform.files import write_json
-from jaxrl._platform.interrupts import interruptible
 from jaxrl.core.errors import InputError, RunError
 from jaxrl.core.text import printable
 from jaxrl.envs.registry import make_env
@@ -38,7 +37,6 @@ _PILOT_SHARE, _TRAINING_SHARE = 0.1, 0.85
 _ENDLESS = 10**9
 
 
-@interruptible
 def benchmark(
     algorithms: Any = None,
     envs: Any = None,

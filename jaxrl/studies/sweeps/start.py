@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrl._platform.interrupts import interruptible
 from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import SEED, SIZE, read_value
@@ -43,7 +42,6 @@ class Search(NamedTuple):
     own: list[dict[str, Any]]
 
 
-@interruptible
 def sweep(
     algorithm: str | Agent[Any] | None = None,
     env: EnvLike = None,
@@ -143,7 +141,6 @@ def start_sweep(
         return _run(plan, record, folder, own_code)
 
 
-@interruptible
 def resume_sweep(
     path: str | Path,
     *,
