@@ -54,10 +54,4 @@ def blaming_the_environment() -> Iterator[None]:
     except (InputError, EnvError):
         raise
     except (Exception, SystemExit) as error:
-        # The first to unpack the result may be any of Gymnasium's wrappers.
-        if isinstance(error, ValueError) and "expected 5, got 4" in str(error):
-            raise EnvError(
-                "the environment's step returns four values; it must return five: "
-                "(obs, reward, terminated, truncated, info)"
-            ) from error
         raise EnvError(f"the environment failed: {type(error).__name__}: {error}") from error

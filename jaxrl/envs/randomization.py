@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from jaxrl.envs import user_code
 from jaxrl.envs.adapters.brax_family import physics_of
 from jaxrl.envs.checked import checked_reset, checked_step, with_goal
 from jaxrl.envs.host.base import HostEnv
-from jaxrl.envs.physics.model_fields import DENSITY, RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
+from jaxrl.envs.physics.model_fields import MASSES, RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
 from jaxrl.envs.tasks.base import BuiltIn
 from jaxrl.envs.tasks.brax_goals import MODEL
 from jaxrl.envs.wrappers import Wrapper, find_wrapper, unwrapped, without_wrapper
@@ -28,9 +27,6 @@ from jaxrl.ops.streams import ResetStream
 from jaxrl.ops.trees import named_leaves, replace_leaves
 
 RANDOMIZE = "randomize"
-# A parameter with the first in its name must be positive, unless it has the second too.
-_MASS = re.compile("mass|inertia", re.IGNORECASE)
-_CHANGE = re.compile("offset|delta|shift|noise|bias|error|add|extra|cent(er|re)", re.IGNORECASE)
 # The most that a traced factor is taken to be.
 _HUGE = 1e9
 # The paths of the parameters that no `Randomized` draws in the code being traced. A user's wrapper
@@ -345,11 +341,8 @@ def _read_param(env: Environment, name: str, setting: str, value: Any) -> Any:
     if default.dtype == bool and isinstance(value, float):
         value = f"{value:g}"
     numbers = read_value(setting, value, tuple[kind, ...])  # type: ignore[valid-type]
-    is_factor = physics_of(env) is not None and may_be_field(name)
-    is_mass = _MASS.search(name) and not _CHANGE.search(name) and np.all(default > 0)
-    is_density = is_factor and name.partition(".")[0] == DENSITY
-    if is_mass or is_factor:
-        within = POSITIVE if is_mass or is_density else NON_NEGATIVE
+    if physics_of(env) is not None and may_be_field(name):
+        within = POSITIVE if f"{name}.".startswith(MASSES) else NON_NEGATIVE
         read_value(setting, numbers, tuple[float, ...], within)
     _check_count(setting, len(numbers), default)
     if default.shape:

@@ -54,7 +54,11 @@ SavedPart = Callable[[RunState], PyTree]
 
 
 class TooLargeError(InputError):
-    """A run will not fit in memory."""
+    """A run will not fit in memory. A sweep replaces the remedy by its own."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}; {remedy}" if remedy else cause)
+        self.cause = cause
 
 
 class _Need(NamedTuple):
@@ -127,8 +131,8 @@ def members_that_fit(
 def _check_host_sizes(loop: Loop, seeds: int) -> None:
     if loop.steps_per_iteration > SIZE.high:
         raise TooLargeError(
-            f"an iteration of {loop.steps_per_iteration:,} steps cannot be counted in 32 bits; "
-            "lower num_envs or update_every"
+            f"an iteration of {loop.steps_per_iteration:,} steps cannot be counted in 32 bits",
+            "lower num_envs or update_every",
         )
     asked = read_value("workers", traits(loop.env).settings.get("workers", 0), int)
     workers = min(asked * jax.process_count(), seeds * loop.num_envs)
@@ -233,7 +237,8 @@ def _require(need: _Need, seeds: int, devices: int) -> None:
         if seeds * each > free:
             raise TooLargeError(
                 f"{need.what} will not fit in memory: {seeds * each / 1e9:,.1f} GB needed for "
-                f"{seeds} seed(s), {free / 1e9:,.1f} GB free; {need.remedy}"
+                f"{seeds} seed(s), {free / 1e9:,.1f} GB free",
+                need.remedy,
             )
 
 

@@ -20,7 +20,7 @@ from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.envs.traits import explain_misfit
 from jaxrl.ops import replicas
-from jaxrl.ops.trees import host_zeros, named_floats, named_leaves, take
+from jaxrl.ops.trees import host_zeros, named_floats, take
 from jaxrl.training import distributed
 from jaxrl.training.evaluate import play_population
 from jaxrl.training.loop import Loop, RunState
@@ -89,8 +89,7 @@ class Trainer:
         self._eval_episodes = eval_episodes
         self.set_population(population)
         self.shapes: RunState = jax.eval_shape(self._init, population)
-        has_norms = any(name.endswith("scale") for name in named_leaves(self.shapes.agent))
-        if has_norms and loop.has_replay and layout.slots <= len(layout.devices):
+        if loop.has_replay and layout.slots <= len(layout.devices):
             self.loop = loop.for_one_seed()
         self.specs = layout.state_specs(self.shapes)
         self._padded = layout.padded(self.shapes)

@@ -152,7 +152,7 @@ def test_a_plain_number_serves_a_box_of_one():
 @pytest.mark.parametrize(
     ("result", "message"),
     [
-        (([0], 1.0, True, {}), "four values; it must return five"),
+        (([0], 1.0, True, {}), "expected 5, got 4"),
         (([0], np.ones(2), True, False, {}), "as its reward; give a single number"),
         (([0], None, True, False, {}), "None as its reward"),
         (([0], 1.0, np.ones(2, bool), False, {}), "as its terminated"),

@@ -68,7 +68,7 @@ def make(name: str, given: dict[str, Any]) -> HostEnv:
     if "max_cycles" in taken.named and (limit := HostOptions(**ours).max_episode_steps):
         arguments.setdefault("max_cycles", limit)
     build = functools.partial(creators[0], **arguments)
-    env = adapt_copies(build_first(name, lambda: _if_parallel(name, build), arguments), build, ours)
+    env = adapt_copies(build_first(name, build, arguments), build, ours)
     if taken.takes_more or "render_mode" in taken.named:
         drawn = functools.partial(build, render_mode="rgb_array")
         env.make_to_render = functools.partial(ParallelEnv, drawn)
@@ -106,15 +106,6 @@ def _registered(name: str) -> Any:
     if isinstance(registration.entry_point, str):
         import_module(registration.entry_point.partition(":")[0], _EXAMPLE)
     return registration.make
-
-
-def _if_parallel(name: str, build: Callable[[], Any]) -> Any:
-    try:
-        return build()
-    except AssertionError as error:
-        if "parallelizable" in str(error):
-            raise InputError(f"{name} {_TURN_BASED}") from error
-        raise
 
 
 def _arguments(creators: list[Any]) -> Arguments:

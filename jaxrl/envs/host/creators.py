@@ -46,8 +46,7 @@ def build_first(env_id: str, build: Callable[[], Any], arguments: dict[str, Any]
         except (TypeError, ValueError, AssertionError, LookupError) as error:
             if not arguments or isinstance(error, InputError):
                 raise
-            cause = str(error).partition(" was raised from")[0]
-            raise InputError(f"{env_id} cannot be built with {arguments}: {cause}") from error
+            raise InputError(f"{env_id} cannot be built with {arguments}: {error}") from error
 
 
 def first_copy(make: Callable[[], Any], is_host: Callable[[Any], bool]) -> tuple[Any, bool]:

@@ -44,6 +44,8 @@ _PAIRS = {
 }
 # The spring and positional backends raise these to the power 1 - scale. The ant's scales are 1.
 _SCALES = {"link.inertia.mass": "spring_mass_scale", "link.inertia.i": "spring_inertia_scale"}
+# A factor of 0 on a field that starts with one of these would give a singular mass matrix.
+MASSES = tuple(f"{field}." for field in (DENSITY, *_PAIRS[DENSITY], *_SCALES))
 # Maps a field's prefix to the `MjModel` method that finds its elements by name.
 _ELEMENTS = {
     "actuator": "actuator",

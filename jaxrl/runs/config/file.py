@@ -69,14 +69,10 @@ def _parse_toml(text: str) -> Any:
     try:
         return tomllib.loads(text, parse_float=read_literal)
     except tomllib.TOMLDecodeError as error:
-        cause, _, place = str(error).partition(" (at ")
-        line = re.match(r"line (\d+)", place)
-        cause += _at(text, int(line[1]) if line else text.rstrip().count("\n") + 1)
-        if cause.startswith("Cannot overwrite") and re.search(r"'\[?env\b", cause):
-            cause += '; with settings in [env], name the environment there too, as id = "..."'
-        elif cause.startswith(("Invalid value", "Expected newline")):
-            cause += '; text such as "1M" needs quotes, and a list needs brackets'
-        raise ValueError(cause) from error
+        raise ValueError(
+            f'{error}; in TOML, text such as "1M" needs quotes, a list needs brackets, '
+            'and an environment with settings is named in [env], as id = "..."'
+        ) from error
 
 
 class _YamlLoader(yaml.BaseLoader):

@@ -145,8 +145,7 @@ class SweepPlan:
         try:
             yield
         except TooLargeError as error:
-            cause = str(error).partition(";")[0]
-            raise InputError(f"{cause}; {self._how_to_shrink()}") from error
+            raise InputError(f"{error.cause}; {self._how_to_shrink()}") from error
 
     def _how_to_shrink(self) -> str:
         if self._folder and oldest_first(self._folder):

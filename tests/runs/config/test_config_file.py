@@ -120,7 +120,7 @@ LAUGHS = "a0: &a0 [1, 1]\n" + "".join(
 BAD = [
     ("a.toml", "learning_rat = 1", "did you mean learning_rate"),
     ("a.toml", "[agent]\ngamma = 0.9", "'agent.gamma'; did you mean gamma"),
-    ("a.toml", "gamma = 0.9\nsteps = 1M", "line 2: 'steps = 1M'; .* needs quotes"),
+    ("a.toml", "gamma = 0.9\nsteps = 1M", "line 2, .* needs quotes"),
     ("a.toml", 'env = "Pendulum-v1"\n[env]\ngravity = 1', 'as id = "..."'),
     ("a.toml", 'env = "Pendulum-v1"\nenv.gravity = 1', 'as id = "..."'),
     ("a.toml", "batch-size = 1\nbatch_size = 2", "sets batch_size twice"),

@@ -201,7 +201,11 @@ def test_a_grid_gives_a_table_and_a_picture(run, capsys, tmp_path):
         ("Pendulum-v1", {"env.randomize.mass": 2}, "randomize.mass takes a range"),
         ("Pendulum-v1", {"env.randomization_fn": print}, "needs a Brax or Playground"),
         ("Pendulum-v1", {"eval_randomized": True}, "needs env.randomize"),
-        (SCALES, {"env.randomize.mass": "-1,1"}, "randomize.mass must be above 0"),
+        (
+            "py:tests.robots:Puck",
+            {"env.randomize.body_mass": "0,1"},
+            "randomize.body_mass must be above 0",
+        ),
         (SCALES, {"env.randomize.gears": "1,2.5"}, "randomize.gears must be a whole number"),
         ("gym:Pendulum-v1", {"env.randomize.g": "1,2"}, "randomize.g needs a pure-JAX"),
     ],
