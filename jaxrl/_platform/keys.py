@@ -6,9 +6,7 @@ networks do. `fused` keys give the same bits from straight-line code, which XLA 
 This can go once JAX unrolls Threefry on a CPU.
 """
 
-import abc
 import math
-import typing
 
 import jax
 import jax.extend
@@ -123,10 +121,14 @@ def standard(key: Key) -> Key:
     return jax.random.wrap_key_data(data[..., :2], impl=_STANDARD) if is_ours else key
 
 
+def takes_fused_keys(kind: type) -> bool:
+    """Whether a class itself sets `takes_fused_keys`. A subclass may draw otherwise."""
+    return bool(vars(kind).get("takes_fused_keys"))
+
+
 def key_for(receiver: object, key: Key) -> Key:
-    """The key to pass to `receiver`: a standard key if its class or a base is user-defined."""
-    bases = set(type(receiver).__mro__) - {object, abc.ABC, typing.Generic}
-    if all(base.__module__.startswith(("jaxrl.", "flax.")) for base in bases):
+    """The key to pass to `receiver`: a standard key, unless its class takes fused ones."""
+    if takes_fused_keys(type(receiver)):
         return key
     if jax.random.key_impl(key) == _PART:
         # Otherwise all replicas would draw the same noise.

@@ -26,6 +26,8 @@ class DDPG(ActorCriticAgent[DeterministicState], includes=[DrivingActor]):
     targets. The actor then ascends Q(s, mu(s)), and both target networks take a Polyak step.
     """
 
+    takes_fused_keys = True
+
     num_critics: int = 1
     learning_rate: Rate = 1e-3
     tau: float = 1e-3

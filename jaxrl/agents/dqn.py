@@ -43,6 +43,8 @@ class DQN(EpsilonSchedule, OffPolicyAgent[DQNState]):
     renewed every `target_every` steps. Where `step` is not given, each update counts as one.
     """
 
+    takes_fused_keys = True
+
     learning_rate: Rate = 1e-3
     hidden: tuple[int, ...] = (128, 128)
     batch_size: int = 128

@@ -48,6 +48,7 @@ class FlashSAC(SAC):
     (s', a') in one batch, so that both share their batch statistics.
     """
 
+    takes_fused_keys = True
     default_network: ClassVar[type[Network]] = ResidualNetwork
     halting_schedules: ClassVar[tuple[str, ...]] = ()
     # The entropy of a Gaussian with a standard deviation of 0.15.

@@ -102,6 +102,7 @@ class PPO(PolicyAndValueAgent[PPOState]):
     minibatches are whole sequences, which it replays from the hidden states that it acted with.
     """
 
+    takes_fused_keys = True
     halting_schedules: ClassVar[tuple[str, ...]] = (*Agent.halting_schedules, "clip_range_decay")
 
     max_grad_norm: float | None = 0.5

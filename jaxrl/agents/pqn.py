@@ -62,6 +62,8 @@ class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
     values that the rollout was collected with. LayerNorm keeps that stable. The optimiser is RAdam.
     """
 
+    takes_fused_keys = True
+
     learning_rate: Rate = 5e-4
     max_grad_norm: float | None = 10.0
     batch_size: int = 128

@@ -27,6 +27,8 @@ class TD3(ActorCriticAgent[DeterministicState], includes=[DrivingActor]):
     and all target networks take a Polyak step.
     """
 
+    takes_fused_keys = True
+
     target_noise: float = traced(0.2, "Sigma of the target policy smoothing noise.", NON_NEGATIVE)
     target_noise_clip: float = traced(
         0.5, "Bound of the target policy smoothing noise.", NON_NEGATIVE

@@ -39,6 +39,8 @@ class Hindsight(Memory):
         env_params: The `[env]` parameters of a pure-JAX environment.
     """
 
+    takes_fused_keys = True
+
     buffer: ReplayBuffer
     relabel: Callable[[RelabelRequest, PyTree], RelabelResult]
     strategy: str = "future"

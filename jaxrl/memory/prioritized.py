@@ -118,6 +118,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         beta: The exponent of the importance weights; 1 removes the bias. It may be traced.
     """
 
+    takes_fused_keys = True
+
     alpha: ArrayLike = 0.6
     beta: ArrayLike = 0.4
 

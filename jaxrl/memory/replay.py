@@ -75,6 +75,8 @@ class ReplayBuffer(Memory):
         n_step: Rewards summed into each sampled transition, up to its episode's end.
     """
 
+    takes_fused_keys = True
+
     capacity: int
     batch_size: int
     n_step: int = 1

@@ -46,6 +46,8 @@ class Network(nn.Module):
     absolute values of their `unsigned` columns.
     """
 
+    takes_fused_keys = True
+
     inputs: Inputs
     vision: Vision
     hidden: tuple[int, ...]
@@ -74,6 +76,8 @@ class Network(nn.Module):
 
 class Trunk(nn.Module):
     """A shared trunk: an `Encoder` and hidden layers, with an activation after the last too."""
+
+    takes_fused_keys = True
 
     inputs: Inputs
     vision: Vision

@@ -22,6 +22,8 @@ class ResidualNetwork(Network):
     activation, plus its input. Wherever the width changes, a linear map comes before it.
     """
 
+    takes_fused_keys = True
+
     @nn.compact
     def __call__(self, obs: PyTree, *further: jax.Array) -> jax.Array:
         activate = getattr(jax.nn, self.style.activation)

@@ -14,7 +14,7 @@ from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.config.presets import ENV_PREFIX
 from jaxrl.runs.config.resolve import resolve_changes
 from jaxrl.runs.config.settings import Config
-from jaxrl.runs.config.stored import encode_config, was_cut_to_32_bits
+from jaxrl.runs.config.stored import encode_config
 from jaxrl.runs.execute import finish_runs, train_runs
 from jaxrl.runs.loading import load
 from jaxrl.runs.logs.rows import read_rows
@@ -24,6 +24,7 @@ from jaxrl.runs.run import Run
 from jaxrl.runs.runner import Runner
 from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint, oldest_first, read_newest, tidy
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.migrations import was_cut_to_32_bits
 from jaxrl.runs.train import single_runner
 from jaxrl.training import distributed, plan
 from jaxrl.training.sharding import still_available

@@ -5,6 +5,7 @@ import functools
 import typing
 from typing import Any, ClassVar
 
+from jaxrl._platform.keys import takes_fused_keys
 from jaxrl.agents.base import Agent, AnyAgent, require_agent
 from jaxrl.agents.on_policy import with_running_return
 from jaxrl.core.errors import InputError
@@ -110,6 +111,7 @@ def _joined_class(base: type[Agent[Any]], add_ons: tuple[type[AddOn], ...]) -> A
         "parts": (base, add_ons),
         "network_settings": (*base.network_settings, *added),
         "reads_signals": tuple(dict.fromkeys(signals)),
+        "takes_fused_keys": all(map(takes_fused_keys, (base, *add_ons))),
     }
     name = "+".join(part.__name__ for part in (base, *add_ons))
     return type(name, (_ScaledRewards, *reversed(add_ons), base), namespace)

@@ -74,6 +74,7 @@ class GoalGAN(GoalSource):
     learns the places that the agent visits in it.
     """
 
+    takes_fused_keys = True
     name: ClassVar[str] = "goalgan"
     added_network_settings: ClassVar[tuple[str, ...]] = (
         "new_goals", "old_goals", "gan_noise_size", "gan_generator_hidden",

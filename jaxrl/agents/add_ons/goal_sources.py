@@ -39,6 +39,7 @@ class GoalSource(AddOn):
 class Goals(GoalSource):
     """Training goals drawn uniformly, from a list or from the whole space."""
 
+    takes_fused_keys = True
     name: ClassVar[str] = "goals"
 
     goals: tuple[tuple[float, ...], ...] | None = static(

@@ -46,6 +46,7 @@ class RewardRange(struct.PyTreeNode):
 class HER(AddOn, OffPolicyAgent[Any]):
     """Hindsight experience replay (Andrychowicz et al. 2017, arXiv:1707.01495)."""
 
+    takes_fused_keys = True
     name: ClassVar[str] = "her"
     rank: ClassVar[int] = 0
     changes: ClassVar[dict[str, Any]] = {"normalize_obs": True}

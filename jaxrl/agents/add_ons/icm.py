@@ -82,6 +82,7 @@ class ICM(AddOn):
     step is learned from. They descend the mean square of that error plus the inverse model's loss.
     """
 
+    takes_fused_keys = True
     name: ClassVar[str] = "icm"
     rank: ClassVar[int] = 1
     added_network_settings: ClassVar[tuple[str, ...]] = ("icm_features", "icm_hidden")

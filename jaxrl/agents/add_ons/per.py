@@ -21,6 +21,7 @@ from jaxrl.memory.replay import ReplayBuffer
 class PER(AddOn, OffPolicyAgent[Any]):
     """Prioritised experience replay (Schaul et al. 2016, arXiv:1511.05952)."""
 
+    takes_fused_keys = True
     name: ClassVar[str] = "per"
     # Inside HER, which relabels what this draws.
     rank: ClassVar[int] = -1

@@ -75,6 +75,7 @@ class I3Q(DiscreteExploration, MultiAgent[I3QState]):
     those logits, without their gradient, regresses on the reward.
     """
 
+    takes_fused_keys = True
     network_settings: ClassVar[tuple[str, ...]] = (
         *Agent.network_settings, "player", "opponent", "lstm_size",
     )  # fmt: skip

@@ -85,6 +85,7 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
     where primes on networks mark targets. Its actor then ascends Q_i through its own action alone.
     """
 
+    takes_fused_keys = True
     network_settings: ClassVar[tuple[str, ...]] = (
         *Agent.network_settings, "independent", "share_weights", "joint_observations",
     )  # fmt: skip

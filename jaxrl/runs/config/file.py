@@ -12,8 +12,9 @@ import yaml
 from jaxrl.core.errors import InputError
 from jaxrl.core.text import read_text
 from jaxrl.core.values import read_literal, read_path
-from jaxrl.runs.config.stored import OBJECT, with_backend
+from jaxrl.runs.config.stored import OBJECT
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.migrations import with_backend
 
 SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 _MAX_DEPTH, _MAX_VALUES = 16, 10_000

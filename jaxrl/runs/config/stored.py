@@ -13,7 +13,6 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.settings import Schedule
 from jaxrl.core.spaces import (
-    ArraySpace,
     Box,
     Dict,
     Discrete,
@@ -21,18 +20,16 @@ from jaxrl.core.spaces import (
     MultiDiscrete,
     Space,
     Tuple,
-    array_spaces,
 )
 from jaxrl.core.spec import EnvSpec
-from jaxrl.envs.adapters.brax_family import has_spring
 from jaxrl.envs.user_code import is_own, make_importable
 from jaxrl.networks.calls import name_of
 from jaxrl.runs.config.presets import ENV_PREFIX
 from jaxrl.runs.config.settings import Config, RunSettings, split_settings
+from jaxrl.runs.storage.migrations import with_backend
 
 # The key of a placeholder for an object, such as a Flax module, that JSON cannot hold.
 OBJECT = "python_object"
-_BACKEND = f"{ENV_PREFIX}backend"
 _SPACES: dict[str, type[Space]] = {
     kind.__name__: kind for kind in (Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple)
 }
@@ -46,14 +43,6 @@ def encode_config(config: Config) -> dict[str, Any]:
     # The preset is applied already; a rerun must not pick up another.
     task = {"algorithm": config.algorithm, "env": config.env_id, "preset": False}
     return task | encoded
-
-
-def with_backend(stored: dict[str, Any]) -> dict[str, Any]:
-    """The stored config with its Brax backend named. The first release left out `generalized`."""
-    family, _, name = str(stored.get("env")).partition(":")
-    if family == "brax" and _BACKEND not in stored and has_spring(name):
-        return stored | {_BACKEND: "generalized"}
-    return stored
 
 
 def decode_without_agent(stored: dict[str, Any]) -> Config:
@@ -163,22 +152,6 @@ def decode_spec(stored: dict[str, Any]) -> EnvSpec:
         )
     spaces = (_decode_space(stored[name]) for name in ("observation_space", "action_space"))
     return EnvSpec(next(spaces), next(spaces), stored["max_episode_steps"])
-
-
-def was_cut_to_32_bits(stored: EnvSpec, spec: EnvSpec) -> bool:
-    """Whether the specs differ only in Boxes whose integers the first release cut to 32 bits."""
-    old, new = (array_spaces(each.observation_space) for each in (stored, spec))
-    if old.keys() != new.keys() or stored.action_space != spec.action_space:
-        return False
-
-    def is_alike(before: ArraySpace, now: ArraySpace) -> bool:
-        was_cut = before.dtype in (np.int32, np.uint32) and now.dtype == np.float32
-        return before == now or (
-            was_cut and before.shape == now.shape and np.abs([now.low, now.high]).max() >= 2**31
-        )
-
-    is_same_limit = stored.max_episode_steps == spec.max_episode_steps
-    return is_same_limit and all(is_alike(old[path], new[path]) for path in old)
 
 
 def _encode_space(space: Space) -> dict[str, Any]:

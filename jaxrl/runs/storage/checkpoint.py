@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import re
 import shutil
 import warnings
 import zlib
@@ -24,6 +23,7 @@ from jaxrl.runs.config.settings import Config
 from jaxrl.runs.progress import Progress
 from jaxrl.runs.storage.arrays import read_store, write_store
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.migrations import ADDED_LATER, WIDENED
 from jaxrl.training import distributed
 from jaxrl.training.footprint import SavedPart
 from jaxrl.training.loop import RunState
@@ -34,13 +34,6 @@ AGENT, MEMORY = "state.agent", "state.memory"
 
 FORMER = ".former"
 _INDEX = "checkpoint.json"
-# The paths of arrays that an earlier release did not store. Where one is missing, it is zeros.
-ADDED_LATER = re.compile(
-    r".*\.((mean|variance|total)_remainder|info\.steps|log_rate_factor"
-    r"|info\.model_fields\..*|collector\.(restarts|reward_sums\..*))"
-)
-# The first release kept the observations of a Box of 64-bit integers in 32 bits.
-_WIDENED = (("int32", "float32"), ("uint32", "float32"))
 Content = TypeVar("Content")
 
 
@@ -203,7 +196,7 @@ class Checkpoint:
         for name, leaf in wanted.items():
             stored = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
             dtypes = self._dtypes.get(name), stored.dtype.name
-            is_alike = dtypes[0] == dtypes[1] or dtypes in _WIDENED
+            is_alike = dtypes[0] == dtypes[1] or dtypes in WIDENED
             if self.shapes.get(name) != stored.shape or not is_alike:
                 raise InputError(
                     f"the checkpoint {self.path} has no {name} "

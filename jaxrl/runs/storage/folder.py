@@ -19,9 +19,9 @@ from jaxrl.core.values import read_path
 from jaxrl.runs.config.settings import Config
 from jaxrl.runs.config.stored import decode_config, decode_spec, encode_config, encode_spec
 from jaxrl.runs.storage.arrays import is_plain
+from jaxrl.runs.storage.migrations import FORMAT_VERSION, check_version
 from jaxrl.training import distributed
 
-FORMAT_VERSION = 1
 # Marks the folder of a sweep.
 SWEEP_FILE = "sweep.json"
 # NFS can hide a new file for this long.
@@ -148,8 +148,7 @@ class RunFolder:
         version = manifest.get("format_version")
         if version is None:
             raise InputError(f"{self} holds no run: {self.manifest.name} is not jaxrl's")
-        if version != FORMAT_VERSION:
-            raise InputError(f"{self} has format version {version}; upgrade jaxrl to open it")
+        check_version(self, version)
         if not self.config.exists():
             raise InputError(f"{self} holds no run: {self.config.name} is missing")
         return manifest

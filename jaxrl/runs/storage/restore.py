@@ -1,14 +1,11 @@
 """Reads a run's states back from a checkpoint, and fills in what that does not hold."""
 
-from typing import Any
-
-import jax
 import numpy as np
 
 from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
-from jaxrl.envs.randomization import Fixed, ranges_of
-from jaxrl.ops.trees import host_zeros, is_key, named_leaves, replace_leaves
+from jaxrl.envs.randomization import ranges_of
+from jaxrl.ops.trees import host_zeros, is_key, named_leaves
 from jaxrl.runs.policy import check_normalizers
 from jaxrl.runs.storage.checkpoint import (
     MEMORY,
@@ -16,6 +13,7 @@ from jaxrl.runs.storage.checkpoint import (
     checkpoint_tree,
     saved_part,
 )
+from jaxrl.runs.storage.migrations import complete_episodes
 from jaxrl.training.loop import RunState
 from jaxrl.training.trainer import Trainer
 
@@ -41,33 +39,9 @@ def read_states(checkpoint: Checkpoint, trainer: Trainer, remedy: str) -> dict[s
     if states.memory is None:
         states = states.replace(memory=host_zeros(shapes.memory))
     cached_starts = host_zeros(shapes.collector.cached_starts)
-    # The episodes under way may be older than these sums.
-    reward_sums = {
-        name: x + np.nan if checkpoint.predates(f"state.collector.reward_sums.{name}") else x
-        for name, x in states.collector.reward_sums.items()
-    }
-    collector = states.collector.replace(cached_starts=cached_starts, reward_sums=reward_sums)
-    collector = _with_model_constants(checkpoint, collector, trainer.loop.env)
+    collector = states.collector.replace(cached_starts=cached_starts)
+    collector = complete_episodes(collector, trainer.loop.env, checkpoint.predates)
     return stored | {"state": states.replace(collector=collector)}
-
-
-def _with_model_constants(checkpoint: Checkpoint, collector: Any, env: Any) -> Any:
-    """Gives the episodes under way the nominal value of each derived constant that they lack."""
-    missing = [
-        path
-        for path in named_leaves(collector.episodes)
-        if ".model_fields." in path and checkpoint.predates(f"state.collector.episodes.{path}")
-    ]
-    if not missing:
-        return collector
-
-    def constants(params: PyTree) -> dict[str, jax.Array]:
-        state, _ = Fixed(env).reset(jax.random.key(0), params)
-        leaves = named_leaves({"state": state})
-        return {path: leaves[path] for path in missing}
-
-    found = jax.device_get(jax.jit(jax.vmap(jax.vmap(constants)))(collector.params))
-    return collector.replace(episodes=replace_leaves(collector.episodes, found))
 
 
 def _check_env_params(states: RunState, trainer: Trainer, remedy: str) -> None:

@@ -27,7 +27,8 @@ from jaxrl.runs.config.presets import ENV_PREFIX
 from jaxrl.runs.config.resolve import resolve_changes
 from jaxrl.runs.config.settings import RunSettings
 from jaxrl.runs.config.stored import encode_value, has_objects
-from jaxrl.runs.storage.folder import FORMAT_VERSION, RunFolder
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.migrations import FORMAT_VERSION, check_version
 from jaxrl.studies.fingerprints import changed_object, objects_among, take_fingerprints
 
 CELL_FILE = "cell.json"
@@ -52,8 +53,7 @@ def read_record(path: Path) -> dict[str, Any] | None:
     if not (path / CELL_FILE).is_file():
         return None
     record = read_json(path / CELL_FILE)
-    if record.get("format_version", 0) > FORMAT_VERSION:
-        raise InputError(f"{path} has format version {record['format_version']}; upgrade jaxrl")
+    check_version(path, record.get("format_version", FORMAT_VERSION))
     if missing := {"task", "name", "asked", "agent"} - record.keys():
         raise InputError(f"{path / CELL_FILE} is damaged: {min(missing)!r} is missing")
     return record

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import jax
 import numpy as np
 
 from jaxrl._platform.files import write_json
@@ -28,6 +27,7 @@ from jaxrl.studies.benchmarks.plan import Request, plan_cells, read_request
 from jaxrl.studies.comparison.collect import collect
 from jaxrl.studies.comparison.result import Comparison
 from jaxrl.studies.fingerprints import keeping_fingerprints
+from jaxrl.studies.scheduler import Job, Outcome, work_through
 from jaxrl.training import distributed
 
 # The subfolder with the tables and pictures.
@@ -76,9 +76,9 @@ def run_benchmark(request: Request, out: RunFolder, *, progress: bool) -> tuple[
     failures = 0
     with keeping_fingerprints([each for cell in cells for each in cell.objects.values()]):
         # Another process may take some of a run's seeds, which leaves new runs to do.
-        while jobs := [x for x in _jobs(cells, request) if (x.path, x.seeds) not in planned]:
+        while jobs := _jobs(cells, request, planned, progress=progress):
             planned |= {(job.path, job.seeds) for job in jobs}
-            failures += _work_through(jobs, progress=progress)
+            failures += work_through(jobs)
     # The last process to end sees all runs, and writes last.
     with filelock.FileLock(out.path / ".lock"):
         comparison = Comparison(collect(out.given))
@@ -88,13 +88,15 @@ def run_benchmark(request: Request, out: RunFolder, *, progress: bool) -> tuple[
 
 
 @dataclasses.dataclass
-class _Job:
+class _Job(Job):
     """A run that is still to do."""
 
     cell: Cell
     seeds: range
+    progress: bool
 
     def __post_init__(self) -> None:
+        self.owner = self.cell
         self._folder = self.cell.folder(self.seeds.start)
         self.path = self._folder.path
         self._mark = self.path / ATTEMPT_FILE
@@ -134,22 +136,27 @@ class _Job:
         write_json(self._mark, {"seed": self.seeds.start, "num_seeds": len(self.seeds)})
         return True
 
-    def attempt(self, *, progress: bool) -> bool:
-        """Trains the run, and returns whether it finished. An error is written to its folder."""
+    def train(self, number: int, total: int) -> Outcome:
+        """Trains the run. An error is written to its folder."""
+        if self.progress:
+            print(printable(f"[{number}/{total}] {self}"), file=sys.stderr)
         for seed in self.seeds:
             (self.cell.folder(seed).path / FAILURE_FILE).unlink(missing_ok=True)
         try:
-            (self._resume if self._folder.config.exists() else self._start)(progress=progress)
+            if self._folder.config.exists():
+                self._resume()
+            else:
+                self._start()
         except Exception as error:
             kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
             cause = kind + " ".join(str(error).split())
             report = f"{cause}\n\n{traceback.format_exc()}"
             (self.path / FAILURE_FILE).write_text(report, "utf-8", "backslashreplace")
             warnings.warn(f"{self} failed: {cause}", stacklevel=2)
-            return False
-        return True
+            return Outcome.FAILED
+        return Outcome.FINISHED
 
-    def _start(self, *, progress: bool) -> None:
+    def _start(self) -> None:
         cell = self.cell
         settings: dict[str, Any] = cell.settings_of_new_runs() | {
             "seed": self.seeds.start,
@@ -161,43 +168,32 @@ class _Job:
             settings = (
                 _sizes_of_pilot(cell, settings) | settings | {"steps": cell.fitted_steps(fit)}
             )
-        train(cell.algorithm, cell.env, out=self.path, progress=progress, **settings)
+        train(cell.algorithm, cell.env, out=self.path, progress=self.progress, **settings)
 
-    def _resume(self, *, progress: bool) -> None:
+    def _resume(self) -> None:
         cell, env = self.cell, self.cell.env
         if isinstance(env, str):
             is_lost = has_objects(encode_value(list(cell.env_settings.values())))
             env = make_env(env, **cell.env_settings) if is_lost else None
         devices = {name: value for name, value in cell.settings.items() if name == "devices"}
-        resume(self.path, agent=cell.agent, env=env, progress=progress, **devices)
+        resume(self.path, agent=cell.agent, env=env, progress=self.progress, **devices)
 
     def _read_mark(self) -> int:
         return self._mark.stat().st_mtime_ns if self._mark.exists() else 0
 
 
-def _jobs(cells: list[Cell], request: Request) -> list[_Job]:
+def _jobs(
+    cells: list[Cell], request: Request, planned: set[tuple[Path, range]], *, progress: bool
+) -> list[_Job]:
+    """The unfinished runs that this process has not `planned` before."""
     jobs = [
-        _Job(cell, seeds)
+        _Job(cell, seeds, progress)
         for cell in cells
         for seeds in cell.unfinished(request.seeds, request.seeds_per_run)
+        if (cell.folder(seeds.start).path, seeds) not in planned
     ]
     # A run that takes its process down with it, as by filling the memory, must not block the rest.
     return sorted(jobs, key=lambda job: job.last_attempt)
-
-
-def _work_through(jobs: list[_Job], *, progress: bool) -> int:
-    """Runs the jobs that this process can claim, and returns how many failed."""
-    failures = 0
-    for number, job in enumerate(jobs, 1):
-        with job.claimed() as is_mine:
-            if is_mine:
-                if progress:
-                    print(printable(f"[{number}/{len(jobs)}] {job}"), file=sys.stderr)
-                failures += not job.attempt(progress=progress)
-        if number < len(jobs) and jobs[number].cell is not job.cell:
-            # The compiled programs of a whole suite would fill the memory.
-            jax.clear_caches()
-    return failures
 
 
 def _steps_within(seconds: float, cell: Cell, settings: dict[str, Any]) -> int:

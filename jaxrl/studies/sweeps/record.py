@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from jaxrl._platform.files import read_json, write_json
 from jaxrl.core.errors import InputError
-from jaxrl.runs.storage.folder import FORMAT_VERSION, RunFolder
+from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.migrations import FORMAT_VERSION, check_version
 from jaxrl.studies.fingerprints import Fingerprints
 from jaxrl.studies.sweeps.trials import Part
 
@@ -54,8 +55,7 @@ class Record:
             cause = f"{folder.sweep.name} is missing" if folder.path.exists() else "no such folder"
             raise InputError(f"{folder} holds no sweep: {cause}")
         stored, progress = read_json(folder.sweep), folder.path / _PROGRESS
-        if (version := stored.pop("format_version", None)) != FORMAT_VERSION:
-            raise InputError(f"{folder} has format version {version}; upgrade jaxrl to open it")
+        check_version(folder, stored.pop("format_version", None))
         try:
             record = cls(**stored, **read_json(progress) if progress.exists() else {})
             record.under_way = [Part(*part) for part in record.under_way]

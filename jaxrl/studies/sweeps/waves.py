@@ -17,6 +17,7 @@ from jaxrl.runs.runner import Runner
 from jaxrl.runs.stop_signals import Stop, StopSignals
 from jaxrl.runs.storage.checkpoint import oldest_first, read_newest, tidy, what_is_saved
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.studies.scheduler import Job, Outcome, work_through
 from jaxrl.studies.sweeps.record import Record
 from jaxrl.studies.sweeps.trials import Part, Trial, group_trials, plan_waves, swept_settings
 from jaxrl.training import distributed
@@ -28,6 +29,19 @@ from jaxrl.training.trainer import Trainer
 
 # However small its waves, a sweep lists all members, and keeps the scores of all.
 _MAX_MEMBERS = 1_000_000
+
+
+@dataclasses.dataclass
+class _Wave(Job):
+    """Parts of the trials of one group, which share their compiled programs."""
+
+    plan: "SweepPlan"
+    group: list[Trial]
+    parts: list[Part]
+
+    def train(self, number: int, total: int) -> Outcome:
+        trials = len({part.trial for part in self.parts})
+        return self.plan.train_wave(self, f"Wave {number} of {total}, {trials} trial(s)")
 
 
 class SweepPlan:
@@ -61,39 +75,41 @@ class SweepPlan:
         # A wave that has no checkpoint is planned anew, perhaps smaller.
         self._resumed = record.under_way if folder and oldest_first(folder) else []
         self._waves = [
-            (group, parts) for group in group_trials(trials) for parts in self._plan(group)
+            _Wave(self, group, parts)
+            for group in group_trials(trials)
+            for parts in self._plan(group)
         ]
-        self._waves.sort(key=lambda wave: wave[1] != self._resumed)
-        self._next = self._prepare(0, None)
+        self._waves.sort(key=lambda wave: wave.parts != self._resumed)
+        # The last wave's group and trainer, whose programs may serve the next.
+        self._last: tuple[list[Trial], Trainer] | None = None
+        # Tracing the first wave finds bad input before anything is written.
+        self._first = self._prepare(self._waves[0]) if self._waves else None
 
     def train(self) -> None:
         """Trains until all waves have ended, or a callback says stop. The folder must be locked."""
         self._write(self._drop_what_has_no_checkpoint)
-        for index, (_, parts) in enumerate(self._waves):
-            assert self._next is not None
-            runner, outputs = self._next
-            self._begin(runner, outputs, parts)
-            count = len({part.trial for part in parts})
-            title = f"Wave {index + 1} of {len(self._waves)}, {count} trial(s)"
-            try:
-                runs = train_runs(runner, outputs, progress=self._shows_progress, title=title)
-            except Stop:
-                return
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                raise RunError(
-                    f"{runner.config.run.num_seeds} members do not fit in memory at once; "
-                    f"{self._how_to_shrink()}"
-                ) from error
-            self._end(parts, runs)
-            if any(distributed.gather(any(output.wants_stop for output in outputs))):
-                return
-            trainer = runner.trainer
-            # Free this wave's states before the next wave's memory check.
-            self._next = None
-            del runner
-            self._next = self._prepare(index + 1, trainer)
+        work_through(self._waves)
+
+    def train_wave(self, wave: _Wave, title: str) -> Outcome:
+        """Trains one wave. Its states are freed on return, before the next wave's memory check."""
+        runner, outputs = self._first or self._prepare(wave)
+        self._first = None
+        self._begin(runner, outputs, wave.parts)
+        try:
+            runs = train_runs(runner, outputs, progress=self._shows_progress, title=title)
+        except Stop:
+            return Outcome.STOPPED
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise RunError(
+                f"{runner.config.run.num_seeds} members do not fit in memory at once; "
+                f"{self._how_to_shrink()}"
+            ) from error
+        self._end(wave.parts, runs)
+        self._last = wave.group, runner.trainer
+        wants_stop = any(distributed.gather(any(output.wants_stop for output in outputs)))
+        return Outcome.STOPPED if wants_stop else Outcome.FINISHED
 
     def _plan(self, group: list[Trial]) -> list[list[Part]]:
         resumed = [part for part in self._resumed if part.trial in (x.number for x in group)]
@@ -126,19 +142,16 @@ class SweepPlan:
                 check_fits(agent, loop, layout, saved, settings.eval_episodes)
         return waves
 
-    def _prepare(self, index: int, last: Trainer | None) -> tuple[Runner, list[RunOutput]] | None:
-        if index == len(self._waves):
-            return None
-        group, parts = self._waves[index]
-        outputs = [self._output(part) for part in parts]
-        size = sum(part.num_seeds for part in parts)
+    def _prepare(self, wave: _Wave) -> tuple[Runner, list[RunOutput]]:
+        outputs = [self._output(part) for part in wave.parts]
+        size = sum(part.num_seeds for part in wave.parts)
         layout = choose_layout(self._record.devices, size, outputs[0].env, data_parallel=False)
-        is_alike = last and self._waves[index - 1][0] is group and len(last.population) == size
+        group, trainer = self._last or (None, None)
+        if trainer and (group is not wave.group or len(trainer.population) != size):
+            trainer = None
         with self._blaming_the_wave_size():
-            trainer = last if is_alike else None
-            return make_runner(
-                outputs, layout, self._folder, swept_settings(group), trainer
-            ), outputs
+            runner = make_runner(outputs, layout, self._folder, swept_settings(wave.group), trainer)
+        return runner, outputs
 
     @contextlib.contextmanager
     def _blaming_the_wave_size(self) -> Iterator[None]:

@@ -13,7 +13,8 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
-from jaxrl.runs.storage.checkpoint import ADDED_LATER, as_arrays
+from jaxrl.runs.storage.checkpoint import as_arrays
+from jaxrl.runs.storage.migrations import ADDED_LATER
 from jaxrl.training.loop import Loop
 from tests.probes import KEY, Flicker, small, task_for
 from tests.runs import store
