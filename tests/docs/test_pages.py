@@ -27,8 +27,8 @@ def test_the_readme_lists_every_page_and_notebook():
         assert f"({path.relative_to(ROOT).as_posix()})" in PAGES["README.md"]
 
 
-def test_the_robots_page_shows_its_files():
-    shown = [*blocks("docs/robot.md", "xml"), *blocks("docs/robot.md", "py")]
+def test_the_tutorial_shows_the_robots_files():
+    shown = [*blocks("docs/tutorial.md", "xml"), *blocks("docs/tutorial.md", "py")[1:]]
     assert shown == [file.read_text("utf-8") for file in ROBOT]
 
 
