@@ -11,7 +11,7 @@ from benchmarks.peers.workers import print_machine
 from benchmarks.speed import scaling, startup, throughput, time_to_score
 from benchmarks.speed.races import RACES
 
-WORKS = ["A", "A, replay 1e4", "A, replay 1e3", "B", "C"]
+WORKLOADS = ["td3", "td3-replay-1e4", "td3-replay-1e3", "td3-wide", "ppo"]
 OURS = "#d1495b"
 PEERS = ("#00798c", "#30638e", "#edae49", "#66a182")
 
@@ -43,7 +43,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs", "performance"))
     folder = parser.parse_args().out
     folder.mkdir(parents=True, exist_ok=True)
-    speeds = kept(folder, "speed", functools.partial(throughput.measure, WORKS))
+    speeds = kept(folder, "speed", functools.partial(throughput.measure, WORKLOADS))
     starts = kept(folder, "startup", startup.measure)
     growth = kept(folder, "scaling", scaling.measure)
     races = {

@@ -11,7 +11,7 @@ import tempfile
 
 from benchmarks.peers.workers import ROOT, hardware, run_worker
 from benchmarks.speed.workloads import TD3
-from benchmarks.speed.workloads import WORKS as WORKS_WITH_PEERS
+from benchmarks.speed.workloads import WORKLOADS as WORKLOADS_WITH_PEERS
 
 # The sizes of SAC's general preset. The actor steps in every update, as in any earlier commit.
 SAC = TD3 | {
@@ -24,7 +24,7 @@ SAC = TD3 | {
     "num_critics": 1,
     "n_step": 3,
 }
-WORKS = WORKS_WITH_PEERS | {"SAC": (SAC, {"jaxrl": 256_000})}
+WORKLOADS = WORKLOADS_WITH_PEERS | {"sac": (SAC, {"jaxrl": 256_000})}
 
 
 def unpack(commit, folder):
@@ -34,15 +34,16 @@ def unpack(commit, folder):
         files.extractall(folder, filter="data")
 
 
-def measure(work, sources, repeats):
+def measure(workload, sources, repeats):
     """For each source, the results of all repeats. Who goes first alternates."""
-    settings, steps = WORKS[work]
+    settings, steps = WORKLOADS[workload]
     results = {source: [] for source in sources}
     for repeat in range(repeats):
         job = json.dumps(settings | {"library": "jaxrl", "steps": steps["jaxrl"], "seed": repeat})
         for source in reversed(sources) if repeat % 2 else sources:
             results[source].append(run_worker("jaxrl", "jaxrl_speed.py", job, source=source))
-            print(f"{work}, {source}: {results[source][-1]['speed']:,.0f} steps/s", file=sys.stderr)
+            speed = results[source][-1]["speed"]
+            print(f"{workload}, {source}: {speed:,.0f} steps/s", file=sys.stderr)
     return results.values()
 
 
@@ -54,7 +55,9 @@ def ratios(now, before, figure):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=["A", "B", "C"])
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, default=["td3", "td3-wide", "ppo"]
+    )
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     print(
@@ -62,9 +65,9 @@ if __name__ == "__main__":
     )
     with tempfile.TemporaryDirectory() as earlier:
         unpack(arguments.commit, earlier)
-        for work in arguments.works:
-            now, before = measure(work, [ROOT, earlier], arguments.repeats)
+        for workload in arguments.workloads:
+            now, before = measure(workload, [ROOT, earlier], arguments.repeats)
             speed = statistics.median(result["speed"] for result in now)
             columns = (ratios(now, before, figure) for figure in ("speed", "compile_seconds"))
-            print(f"| {work} | {speed:,.0f} | {' | '.join(columns)} |", flush=True)
+            print(f"| {workload} | {speed:,.0f} | {' | '.join(columns)} |", flush=True)
     print(f"\nHardware: {hardware()}")

@@ -11,15 +11,15 @@ from benchmarks.speed.workloads import PPO, TD3
 # Pendulum's two observations, action and reward as floats, and three flags.
 BYTES_PER_TRANSITION = 4 * (3 + 3 + 1 + 1) + 3
 # Each replay buffer is full before the first update.
-A = TD3 | {"steps": 2000, "replay_size": 100_000, "warmup_steps": 100_000}
-C = PPO | {"steps": 204_800}
+BASE_TD3 = TD3 | {"steps": 2000, "replay_size": 100_000, "warmup_steps": 100_000}
+BASE_PPO = PPO | {"steps": 204_800}
 CASES = {
-    "A": A,
-    "A, 10× steps": A | {"steps": 20_000},
-    "A, 10× replay": A | {"replay_size": 1_000_000, "warmup_steps": 1_000_000},
-    "C": C,
-    "C, 10× environments": C | {"num_envs": 160, "batch_size": 5120, "steps": 409_600},
-    "C, 10× seeds": C | {"num_seeds": 10, "steps": 61_440},
+    "TD3": BASE_TD3,
+    "TD3, 10× steps": BASE_TD3 | {"steps": 20_000},
+    "TD3, 10× replay": BASE_TD3 | {"replay_size": 1_000_000, "warmup_steps": 1_000_000},
+    "PPO": BASE_PPO,
+    "PPO, 10× environments": BASE_PPO | {"num_envs": 160, "batch_size": 5120, "steps": 409_600},
+    "PPO, 10× seeds": BASE_PPO | {"num_seeds": 10, "steps": 61_440},
 }
 
 

@@ -1,9 +1,4 @@
-"""Runs the same benchmarks in jaxrl and other libraries, interleaved, and compares throughput.
-
-The IDs are A: TD3 on Pendulum; B: wide TD3 on Pendulum; C: PPO on CartPole; D: PPO on Brax's
-inverted pendulum; E: TD3 on HalfCheetah; F: PPO on HalfCheetah; G: PPO on Pong;
-H: recurrent PPO on CartPole.
-"""
+"""Runs the same benchmarks in jaxrl and other libraries, interleaved, and compares throughput."""
 
 import argparse
 import json
@@ -11,13 +6,13 @@ import statistics
 import sys
 
 from benchmarks.peers.workers import print_machine, python_for, run_worker
-from benchmarks.speed.workloads import VARIANTS, WORKS, td3_flops
+from benchmarks.speed.workloads import VARIANTS, WORKLOADS, td3_flops
 
 LIMIT = "matmul limit"
 
 
-def run(work, library, repeat):
-    settings, steps = WORKS[work]
+def run(workload, library, repeat):
+    settings, steps = WORKLOADS[workload]
     if library == LIMIT:
         return {"speed": run_worker("jaxrl", "matmul_limit.py")["flops"] / td3_flops(settings)}
     script = {"sbx": "sb3"}.get(library, library.partition(",")[0])
@@ -25,17 +20,19 @@ def run(work, library, repeat):
     return run_worker(library, f"{script}_speed.py", json.dumps(job | {"seed": repeat}))
 
 
-def measure(works, repeats=3):
-    results = {work: {library: [] for library in WORKS[work][1]} for work in works}
+def measure(workloads, repeats=3):
+    results = {
+        workload: {library: [] for library in WORKLOADS[workload][1]} for workload in workloads
+    }
     for library in {library for runs in results.values() for library in runs}:
         python_for(library)
-    for work in results.keys() & {"A", "B"}:
-        results[work][LIMIT] = []
+    for workload in results.keys() & {"td3", "td3-wide"}:
+        results[workload][LIMIT] = []
     for repeat in range(repeats):
-        for work, by_library in results.items():
+        for workload, by_library in results.items():
             for library, runs in by_library.items():
-                runs.append(run(work, library, repeat))
-                print(f"{work}, {library}: {runs[-1]['speed']:,.0f} steps/s", file=sys.stderr)
+                runs.append(run(workload, library, repeat))
+                print(f"{workload}, {library}: {runs[-1]['speed']:,.0f} steps/s", file=sys.stderr)
     return results
 
 
@@ -50,7 +47,7 @@ def is_peer(library):
 def report(results):
     print("| Benchmark | Library | Steps/s | Range | Compile s | Against the fastest peer |")
     print("|---|---|--:|--:|--:|--:|")
-    for work, by_library in results.items():
+    for workload, by_library in results.items():
         peer = max((median(runs) for x, runs in by_library.items() if is_peer(x)), default=0)
         for library, runs in by_library.items():
             speeds, compiling = (
@@ -58,27 +55,26 @@ def report(results):
                 median(runs, "compile_seconds"),
             )
             print(
-                f"| {work} | {library} | {median(runs):,.0f} "
+                f"| {workload} | {library} | {median(runs):,.0f} "
                 f"| {min(speeds):,.0f} to {max(speeds):,.0f} "
                 f"| {f'{compiling:.1f}' if compiling else ''} "
                 f"| {f'{median(runs) / peer:.2f}×' if peer and not is_peer(library) else ''} |"
             )
     print()
-    for work, by_library in results.items():
+    for workload, by_library in results.items():
         ours = by_library["jaxrl"]
         if LIMIT in by_library:
-            print(
-                f"Benchmark {work}: {median(ours) / median(by_library[LIMIT]):.0%} of its {LIMIT}."
-            )
+            share = median(ours) / median(by_library[LIMIT])
+            print(f"Benchmark {workload}: {share:.0%} of its {LIMIT}.")
         if "rejax" in by_library:
             share = median(ours, "compile_seconds") / median(by_library["rejax"], "compile_seconds")
-            print(f"Benchmark {work} compiles in {share:.0%} of Rejax's time.")
+            print(f"Benchmark {workload} compiles in {share:.0%} of Rejax's time.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    report(measure(arguments.works, arguments.repeats))
+    report(measure(arguments.workloads, arguments.repeats))
     print_machine()

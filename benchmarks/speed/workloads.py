@@ -39,33 +39,36 @@ VARIANTS = {ON_TWO_DEVICES: {"devices": 2}, ON_GYMNASIUM: {"env": "gym:CartPole-
 
 # name: (settings, each library's timed steps per seed). Steps differ so that each is timed for some
 # seconds. Rejax cannot set TD3's widths; Brax's trainers have neither TD3 nor discrete actions.
-WORKS = {
-    "A": (TD3, {"jaxrl": 15_000, "sb3": 1000, "sbx": 3000, "rejax": 600}),
-    "A, replay 1e4": (TD3 | {"replay_size": 10_000}, {"jaxrl": 15_000, "rejax": 6000}),
-    "A, replay 1e3": (TD3 | {"replay_size": 1000}, {"jaxrl": 15_000, "rejax": 6000}),
-    "B": (TD3 | {"hidden": [256, 256]}, {"jaxrl": 2500, "sb3": 600, "sbx": 1200}),
-    "C": (
+WORKLOADS = {
+    "td3": (TD3, {"jaxrl": 15_000, "sb3": 1000, "sbx": 3000, "rejax": 600}),
+    "td3-replay-1e4": (TD3 | {"replay_size": 10_000}, {"jaxrl": 15_000, "rejax": 6000}),
+    "td3-replay-1e3": (TD3 | {"replay_size": 1000}, {"jaxrl": 15_000, "rejax": 6000}),
+    "td3-wide": (TD3 | {"hidden": [256, 256]}, {"jaxrl": 2500, "sb3": 600, "sbx": 1200}),
+    "ppo": (
         PPO,
         dict.fromkeys(("jaxrl", ON_TWO_DEVICES), 1_228_800)
         | {"sb3": 30_720, "sbx": 30_720, "rejax": 409_600},
     ),
-    "A, 8 seeds": (TD3 | SEEDS | {"replay_size": 10_000}, {"jaxrl": 5000, "rejax": 2500}),
-    "A, 8 seeds, replay 1e5": (
+    "td3-8-seeds": (TD3 | SEEDS | {"replay_size": 10_000}, {"jaxrl": 5000, "rejax": 2500}),
+    "td3-8-seeds-replay-1e5": (
         TD3 | SEEDS | {"replay_size": 100_000},
         {"jaxrl": 5000, "rejax": 800},
     ),
-    "C, 8 seeds": (PPO | SEEDS, {"jaxrl": 512_000, "rejax": 204_800}),
-    "D": (
+    "ppo-8-seeds": (PPO | SEEDS, {"jaxrl": 512_000, "rejax": 204_800}),
+    "ppo-brax": (
         PPO | {"env": "brax:inverted_pendulum", "num_envs": 64, "update_every": 32},
         {"jaxrl": 409_600, "brax": 204_800},
     ),
-    "E": (TD3 | ON_HOST | {"hidden": [256, 256]}, {"jaxrl": 2500, "sb3": 600, "sbx": 1200}),
-    "F": (
+    "td3-halfcheetah": (
+        TD3 | ON_HOST | {"hidden": [256, 256]},
+        {"jaxrl": 2500, "sb3": 600, "sbx": 1200},
+    ),
+    "ppo-halfcheetah": (
         PPO | ON_HOST | {"update_every": 2048, "epochs": 10, "batch_size": 64},
         {"jaxrl": 40_960, "sb3": 8192, "sbx": 12_288},
     ),
-    "G": (PPO | ATARI, {"jaxrl": 6144, "sb3": 3072}),
-    "H": (PPO | RECURRENT, {"jaxrl": 76_800, ON_GYMNASIUM: 51_200, "sb3": 3072}),
+    "ppo-pong": (PPO | ATARI, {"jaxrl": 6144, "sb3": 3072}),
+    "ppo-lstm": (PPO | RECURRENT, {"jaxrl": 76_800, ON_GYMNASIUM: 51_200, "sb3": 3072}),
 }
 
 
