@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrl.analysis.html import as_block, as_picture, as_table, escaped
-from jaxrl.analysis.plots.drawing import AS_TYPED, check_picture, save, shortened
+from jaxrl.analysis.plots.curves import tidy
+from jaxrl.analysis.plots.drawing import AS_TYPED, check_picture, new_figure, saved, shortened
 from jaxrl.analysis.statistics import with_interval
 from jaxrl.core.errors import InputError
 from jaxrl.core.text import aligned, as_typed
@@ -53,15 +54,13 @@ class GridScores:
 
     def plot(self, path: str | Path | None = None) -> "Figure":
         """Draws the score against the first setting, with a curve per combination of the others."""
-        from jaxrl.analysis.plots.figure import Figure
-
         check_picture(path)
         first, *others = self.rows[0]["settings"]
         curves: dict[str, list[dict[str, Any]]] = {}
         for row in self.rows:
             label = ", ".join(f"{name}={as_typed(row['settings'][name])}" for name in others)
             curves.setdefault(label, []).append(row)
-        figure = Figure(figsize=(7, 4), dpi=130, layout="constrained")
+        figure = new_figure(7, 4)
         axes = figure.subplots()
         for label, rows in curves.items():
             is_numeric = all(isinstance(row["settings"][first], numbers.Real) for row in rows)
@@ -79,11 +78,8 @@ class GridScores:
         axes.set_ylabel("return\n(interquartile mean, 95% interval)" if has_seeds else "return")
         axes.set_xlabel(shortened(first), **AS_TYPED)
         axes.set_title(shortened(self.title), **AS_TYPED)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.3)
-        if path is not None:
-            save(figure, path)
-        return figure
+        tidy(axes, "")
+        return saved(figure, path)
 
     def _cells(self) -> list[list[str]]:
         cells = [[*self.rows[0]["settings"], "return", "95% interval", "length"]]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from jaxrl.analysis.experiments import Experiment, History, group, names
-from jaxrl.analysis.plots.drawing import AS_TYPED, check_picture, save, shortened
+from jaxrl.analysis.plots.drawing import AS_TYPED, check_picture, new_figure, saved, shortened
 from jaxrl.analysis.statistics import with_interval
 from jaxrl.core.errors import InputError, refuse_unknown
 from jaxrl.core.values import read_value
@@ -40,8 +40,6 @@ def draw(
 
     Success rates get a panel if all runs report them, and so do per-agent returns.
     """
-    from jaxrl.analysis.plots.figure import Figure
-
     check_picture(path)
     x = read_value("x", x, Literal["steps", "seconds"])
     if not runs:
@@ -56,7 +54,7 @@ def draw(
     of_agents = [] if metric else _of_agents(runs, curves)
     further = has_success + len(of_agents)
 
-    figure = Figure(figsize=(7, 4 + 2.5 * further), dpi=130, layout="constrained")
+    figure = new_figure(7, 4 + 2.5 * further)
     panels = figure.subplots(1 + further, sharex=True, squeeze=False)[:, 0]
     lines = _draw_panel(panels[0], quantity, curves, x)
     if has_success:
@@ -66,15 +64,17 @@ def draw(
     for axes, (label, own) in zip(panels[1 + has_success :], of_agents, strict=True):
         drawn = _draw_panel(axes, label, own, x)
         if len(experiments) == 1:
-            labels = [shortened(curve.label).replace("$", r"\$") for curve in own]
-            axes.legend(drawn, labels, frameon=False, fontsize="small", ncols=-(-len(own) // 6))
-    if len(curves) > 1:
-        _add_legend(figure, lines, [curve.label for curve in curves])
+            agents = [shortened(curve.label) for curve in own]
+            add_legend(axes, drawn, agents, fontsize="small", ncols=-(-len(own) // 6))
+    labels = [curve.label for curve in curves]
+    if len(curves) > _MAX_INNER_LEGEND:
+        figure.set_figheight(figure.get_figheight() + 0.22 * len(lines))
+        add_legend(figure, lines, labels, loc="outside lower center")
+    elif len(curves) > 1:
+        add_legend(panels[0], lines, labels)
     panels[0].set_title(shortened(title), **AS_TYPED)
     panels[-1].set(xlabel=X_AXES[x], xlim=(0, None))
-    if path is not None:
-        save(figure, path)
-    return figure
+    return saved(figure, path)
 
 
 def _draw_panel(axes: "Axes", quantity: str, curves: list[Curve], x: str) -> list[Any]:
@@ -170,13 +170,9 @@ def draw_curve(axes: "Axes", curve: Curve, x: str) -> Any:
     return axes.plot(grid, middle, color=curve.colour, marker=marker, ms=4, ls=curve.dashes)[0]
 
 
-def _add_legend(figure: "Figure", lines: list[Any], labels: list[str]) -> None:
+def add_legend(place: "Axes | Figure", lines: list[Any], labels: list[str], **style: Any) -> None:
+    """Adds a legend whose labels are shown verbatim."""
     # The labels are set afterwards: matplotlib hides those that start with an underscore.
-    blanks = ["-"] * len(lines)
-    if len(lines) <= _MAX_INNER_LEGEND:
-        legend = figure.axes[0].legend(lines, blanks, frameon=False)
-    else:
-        figure.set_figheight(figure.get_figheight() + 0.22 * len(lines))
-        legend = figure.legend(lines, blanks, frameon=False, loc="outside lower center")
+    legend = place.legend(lines, ["-"] * len(lines), frameon=False, **style)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, **AS_TYPED)

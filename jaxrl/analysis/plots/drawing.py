@@ -1,4 +1,4 @@
-"""Helpers for all plots: labels that are shown verbatim, and saving."""
+"""Helpers for all plots: new figures, labels that are shown verbatim, and saving."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,13 @@ _MAX_LETTERS = 60
 AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
+def new_figure(width: float, height: float, dpi: int = 130) -> "Figure":
+    """An empty figure of this size in inches."""
+    from jaxrl.analysis.plots.figure import Figure
+
+    return Figure(figsize=(width, height), dpi=dpi, layout="constrained")
+
+
 def shortened(text: str) -> str:
     """The text made printable, with an ellipsis for its middle if it is long."""
     text, half = printable(text), _MAX_LETTERS // 2
@@ -23,7 +30,7 @@ def shortened(text: str) -> str:
 
 
 def check_picture(path: str | Path | None) -> None:
-    """Refuses a path that `save` would refuse, before the picture is drawn."""
+    """Refuses a path that `saved` would refuse, before the picture is drawn."""
     from matplotlib.backend_bases import FigureCanvasBase
 
     if path is None:
@@ -33,10 +40,12 @@ def check_picture(path: str | Path | None) -> None:
         raise InputError(f"cannot tell a picture format from {path}; end it in .png, .svg or .pdf")
 
 
-def save(figure: "Figure", path: str | Path) -> None:
-    """Saves the figure in the format that the path's suffix names."""
-    with saving(path) as file:
-        figure.savefig(file, format=_format(path))
+def saved(figure: "Figure", path: str | Path | None) -> "Figure":
+    """Returns the figure, and saves it to `path`, if any, in the format of the suffix."""
+    if path is not None:
+        with saving(path) as file:
+            figure.savefig(file, format=_format(path))
+    return figure
 
 
 def _format(path: str | Path) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl.agents.add_ons.goal_gan import GoalGAN
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
-from jaxrl.analysis.plots.drawing import AS_TYPED, check_picture, save, shortened
+from jaxrl.analysis.plots.drawing import AS_TYPED, check_picture, new_figure, saved, shortened
 from jaxrl.core.errors import InputError
 from jaxrl.core.goals import bounded_goal_space, goal_space
 from jaxrl.envs.families import AnyEnv
@@ -54,12 +54,10 @@ class GoalMap:
         self, states: AgentState, steps: int | None, path: str | Path | None = None
     ) -> "Figure":
         """Draws a panel for each of the first seeds of stacked states."""
-        from jaxrl.analysis.plots.figure import Figure
-
         check_picture(path)
         agent, seeds = self._agent, self._seeds
         rates = self._rate(take(states, slice(len(seeds))), seeds, 0).reshape(-1, _CELLS, _CELLS)
-        figure = Figure(figsize=(2 + 2.8 * len(seeds), 3.9), dpi=110, layout="constrained")
+        figure = new_figure(2 + 2.8 * len(seeds), 3.9, dpi=110)
         panels = figure.subplots(1, len(seeds), squeeze=False, sharey=True)[0]
         for index, (axes, rate) in enumerate(zip(panels, rates, strict=True)):
             axes.pcolormesh(*self._edges, rate, cmap="Greens", vmin=0, vmax=2.2)
@@ -73,6 +71,4 @@ class GoalMap:
             figure.legend(*labels, loc="outside lower center", ncols=2, frameon=False)
         when = "" if steps is None else f", step {steps:,}"
         figure.suptitle(shortened(self._title) + when, fontsize="medium", **AS_TYPED)
-        if path is not None:
-            save(figure, path)
-        return figure
+        return saved(figure, path)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl.analysis.plots.curves import X_AXES, Curve, draw_curve, line_style, tidy
-from jaxrl.analysis.plots.drawing import AS_TYPED, shortened
+from jaxrl.analysis.plots.curves import X_AXES, Curve, add_legend, draw_curve, line_style, tidy
+from jaxrl.analysis.plots.drawing import AS_TYPED, new_figure, shortened
 from jaxrl.studies.comparison.collect import Result
 from jaxrl.studies.comparison.estimates import Estimates
 
@@ -84,17 +84,11 @@ def _figure(width: float, height: float, names: Sequence[str]) -> "Figure":
     """An empty figure with the algorithms' legend below it."""
     from matplotlib.lines import Line2D
 
-    from jaxrl.analysis.plots.figure import Figure
-
     labels = [shortened(name) for name in names]
     fitting = int(width * _LEGEND_LETTERS_PER_INCH / (max(map(len, labels)) + 6))
     columns = min(max(fitting, 1), len(names))
     height += 0.25 * math.ceil(len(names) / columns)
-    figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
+    figure = new_figure(width, height, dpi=110)
     lines = [Line2D([], [], color=x, ls=y) for x, y in map(line_style, range(len(names)))]
-    # The labels are set afterwards: matplotlib hides those that start with an underscore.
-    blanks = ["-"] * len(names)
-    legend = figure.legend(lines, blanks, frameon=False, loc="outside lower center", ncols=columns)
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, **AS_TYPED)
+    add_legend(figure, lines, labels, loc="outside lower center", ncols=columns)
     return figure

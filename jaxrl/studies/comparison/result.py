@@ -4,8 +4,8 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from jaxrl._platform.files import check_file, saving, to_json
-from jaxrl.analysis.plots.drawing import check_picture, save
+from jaxrl._platform.files import saving, to_json
+from jaxrl.analysis.plots.drawing import check_picture, saved
 from jaxrl.core.errors import InputError, missing_extra
 from jaxrl.core.values import read_path, read_value
 from jaxrl.studies.comparison import figures, formats
@@ -99,19 +99,14 @@ class Comparison(Estimates):
         if not self.rows:
             raise InputError("no run has finished, so there is nothing to draw")
         figure = figures.draw_tasks(self._results, self.algorithms, read_value("x", x, Axis))
-        if path is not None:
-            save(figure, path)
-        return figure
+        return saved(figure, path)
 
     def plot_aggregates(self, path: str | Path | None = None) -> "Figure":
         """Draws the interquartile means, the profiles and the probabilities of improvement."""
         check_picture(path)
         if not self.shared_tasks:
             raise InputError("no task has all the algorithms, so there are no aggregates to draw")
-        figure = figures.draw_aggregates(self)
-        if path is not None:
-            save(figure, path)
-        return figure
+        return saved(figures.draw_aggregates(self), path)
 
     def save(self, path: str | Path, *, x: Axis = "steps") -> list[Path]:
         """Writes a file in the format of its suffix, or a folder of all, and returns the files.
@@ -129,14 +124,14 @@ class Comparison(Estimates):
             raise InputError(
                 f"cannot tell a format from {path}; end it in {known}, or name a folder"
             )
-        files = [self._write(check_file(Path(path, f"results{suffix}"))) for suffix in _TEXTS]
+        files = [self._write(Path(path, f"results{suffix}")) for suffix in _TEXTS]
         pictures = {"curves": self.plot(x=x)}
         if self.shared_tasks:
             pictures["aggregates"] = self.plot_aggregates()
         for name, suffix in itertools.product(("curves", "aggregates"), (".png", ".pdf")):
             file = place / f"{name}{suffix}"
             if name in pictures:
-                save(pictures[name], file)
+                saved(pictures[name], file)
                 files.append(file)
             else:
                 # A leftover figure would show other runs than the tables beside it.

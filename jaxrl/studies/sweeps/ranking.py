@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.analysis.html import as_block, as_picture, as_table, escaped
 from jaxrl.analysis.plots.curves import tidy
-from jaxrl.analysis.plots.drawing import AS_TYPED, check_picture, save, shortened
+from jaxrl.analysis.plots.drawing import AS_TYPED, check_picture, new_figure, saved, shortened
 from jaxrl.core.text import aligned, as_typed
 from jaxrl.runs.config.stored import OBJECT
 
@@ -42,12 +42,10 @@ def as_page(heading: str, ranking: Ranking, swept: Sequence[str], picture: "Figu
 
 def draw(title: str, ranking: Ranking, swept: Sequence[str], path: str | Path | None) -> "Figure":
     """Draws the best trials with their seeds, and below them all scores against each setting."""
-    from jaxrl.analysis.plots.figure import Figure
-
     check_picture(path)
     best, names = ranking[:_MAX_ROWS], swept[:_MAX_PANELS]
     heights = 1.2 + 0.25 * len(best), 2.6
-    figure = Figure(figsize=(8, sum(heights)), dpi=130, layout="constrained")
+    figure = new_figure(8, sum(heights))
     above, below = np.ravel(np.array(figure.subfigures(2, height_ratios=heights)))
     _draw_best(above.subplots(), best)
     panels = below.subplots(1, len(names), sharey=True, squeeze=False)[0]
@@ -57,9 +55,7 @@ def draw(title: str, ranking: Ranking, swept: Sequence[str], path: str | Path | 
     above.suptitle(shortened(f"{title}, {len(ranking[0]['seeds'])} seed(s)"), **AS_TYPED)
     for axes in figure.axes:
         tidy(axes, "")
-    if path is not None:
-        save(figure, path)
-    return figure
+    return saved(figure, path)
 
 
 def _cells(ranking: Ranking, swept: Sequence[str]) -> list[list[str]]:
