@@ -219,7 +219,7 @@ class Run:
         """Like `evaluate`, but returns what `jaxrl eval --json` prints, such as `mean_return`."""
         chosen = self._choose_env(env, randomized)
         (result,) = self._play(chosen, None, episodes, explore, eval_seed)
-        if self._progress.reports_success and self._is_own(env):
+        if self._progress.reports_success and self._config.is_own_env(env):
             result = scores.with_failures(result)
         how = {"seeds": self.seeds, "episodes": result.returns.shape[1], "explore": explore}
         if self._guests:
@@ -332,11 +332,8 @@ class Run:
         eval_seed: int = read_value("eval_seed", or_default(given, default), int, SEED)
         return eval_seed
 
-    def _is_own(self, env: EnvLike) -> bool:
-        return env is None or self._config.is_own_id(env)
-
     def _choose_env(self, other: EnvLike, randomized: bool | None = None) -> AnyEnv:
-        if self._is_own(other):
+        if self._config.is_own_env(other):
             return self._checked(self._own_env(randomized))
         make_importable([other], self._config.run.import_path)
         env = remake_env(other, {}, inherited=self._config.env_settings)
@@ -375,7 +372,7 @@ class Run:
         eval_seed: int | None,
     ) -> list[EvalResult]:
         """A `[seed, episode]` result for each of `params`, or one for the environment's params."""
-        episodes = self._config.run.eval_episodes if episodes is None else episodes
+        episodes = or_default(episodes, self._config.run.eval_episodes)
         count = len(self.seeds)
         seeds = self.seeds * (len(params) if params else 1)
         states = self.agent_state

@@ -142,11 +142,9 @@ def start(
     output = RunOutput(config, env, folder, callback)
     runner = single_runner(output)
     runner.plan_start()
-    with (
-        creating(folder, lambda: folder.create(config, env.spec))
-        if folder
-        else contextlib.nullcontext()
-    ):
+    if folder is None:
+        return train_runs(runner, [output], progress=progress)[0]
+    with creating(folder, lambda: folder.create(config, env.spec)):
         return train_runs(runner, [output], progress=progress)[0]
 
 

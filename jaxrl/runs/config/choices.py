@@ -3,8 +3,10 @@
 import contextlib
 import re
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from jaxrl.core.errors import InputError
 
@@ -17,7 +19,7 @@ def read_choices(name: str, given: Any, kind: Any = None) -> list[Any]:
     """
     if isinstance(given, str):
         return _split(name, given.strip(), is_sequence=tuple in types_in(kind))
-    if isinstance(given, Mapping) or not isinstance(given, Iterable) or _is_scalar_array(given):
+    if isinstance(given, Mapping) or not np.iterable(given):
         raise InputError(f"give the values of {name} as a list, not as {given!r}")
     if not (values := list(given)):
         raise InputError(f"{name} has no values to try")
@@ -46,7 +48,3 @@ def types_in(kind: Any) -> set[Any]:
     """All types that an annotation such as `tuple[int, ...] | None` mentions."""
     inner = [each for each in typing.get_args(kind) if not isinstance(each, list)]
     return {typing.get_origin(kind) or kind}.union(*map(types_in, inner))
-
-
-def _is_scalar_array(value: Any) -> bool:
-    return bool(getattr(value, "shape", None) == ())

@@ -40,7 +40,8 @@ def resolve(
     settings = dict(settings)
     is_asked = "preset" in settings
     choice = settings.pop("preset", True)
-    make_importable([algorithm, env, *settings.values()], _import_path(settings))
+    folders = read_value("import_path", settings.get("import_path", ()), tuple[str, ...])
+    make_importable([algorithm, env, *settings.values()], folders)
     if isinstance(algorithm, str):
         agent = make_agent(algorithm)
     elif isinstance(algorithm, Agent):
@@ -83,13 +84,6 @@ def resolve(
     if run.eval_randomized:
         require_randomized(built)
     return config, built
-
-
-def _import_path(settings: dict[str, Any]) -> tuple[str, ...]:
-    folders: tuple[str, ...] = read_value(
-        "import_path", settings.get("import_path", ()), tuple[str, ...]
-    )
-    return folders
 
 
 def _changed_defaults(agent: Agent[Any]) -> dict[str, Any]:

@@ -150,10 +150,10 @@ class Config:
         """The evaluation environment: randomised or nominal, by default per `eval_randomized`."""
         return env if or_default(randomized, self.run.eval_randomized) else nominal(env)
 
-    def is_own_id(self, env: EnvLike) -> bool:
-        """Whether `env` is the ID of the run's environment."""
+    def is_own_env(self, env: EnvLike) -> bool:
+        """Whether `env` stands for the run's environment: as `None`, or as its ID."""
         if not (isinstance(env, str) and self.env_id):
-            return False
+            return env is None
         return full_id(env) == full_id(self.env_id)
 
     def settings_missing_in(self, env: AnyEnv) -> list[str]:

@@ -10,7 +10,7 @@ from jaxrl.core.errors import RunError, missing_extra
 from jaxrl.runs.config.settings import Config
 from jaxrl.runs.config.stored import encode_config
 from jaxrl.runs.logs.rows import Row, scalars
-from jaxrl.runs.storage.folder import SWEEP_FILE, RunFolder
+from jaxrl.runs.storage.folder import RunFolder
 
 
 def check_installed() -> None:
@@ -27,7 +27,7 @@ class WandbLog:
 
         run_id = folder.read_manifest()["id"] if folder else uuid.uuid4().hex[:12]
         group = folder.path.name if folder else f"{config.title} {run_id}"
-        if folder and (folder.path.parent / SWEEP_FILE).exists():
+        if folder and RunFolder(folder.path.parent).sweep.exists():
             group = f"{folder.path.parent.name}/{group}"
         self._runs: dict[int, Any] = {}
         try:

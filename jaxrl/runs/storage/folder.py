@@ -22,8 +22,6 @@ from jaxrl.runs.storage.arrays import is_plain
 from jaxrl.runs.storage.migrations import FORMAT_VERSION, check_version
 from jaxrl.training import distributed
 
-# Marks the folder of a sweep.
-SWEEP_FILE = "sweep.json"
 # NFS can hide a new file for this long.
 _SECONDS_TO_SHOW = 60
 
@@ -44,7 +42,7 @@ class RunFolder:
         self.goals = self.path / "goals"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
-        self.sweep = self.path / SWEEP_FILE
+        self.sweep = self.path / "sweep.json"
         self.wandb_note = self.path / "wandb" / "next_steps.json"
 
     def __str__(self) -> str:

@@ -32,7 +32,7 @@ def inherited_settings(algorithm: str, settings: dict[str, Any]) -> dict[str, An
     if source is None:
         return {}
     agent = make_agent(algorithm)
-    stored = _with_defaults(_stored_config(RunFolder(source), stored_name(algorithm)), agent)
+    stored = _stored_config(RunFolder(source), stored_name(algorithm), agent)
     names = *agent.network_settings, "env.history"
     inherited = {name: stored[name] for name in names if not has_objects(stored.get(name, {}))}
     return inherited | ({"random_warmup": False} if "random_warmup" in stored else {})
@@ -71,16 +71,12 @@ def plan_warm_start(
     return apply, env_statistics
 
 
-def _stored_config(source: RunFolder, algorithm: str) -> dict[str, Any]:
+def _stored_config(source: RunFolder, algorithm: str, agent: Agent[Any]) -> dict[str, Any]:
     source.read_manifest()
     stored = read_json(source.config)
     if (found := stored.get("algorithm")) != algorithm:
         raise InputError(f"init_from needs a run of {algorithm}, but {source} is one of {found}")
-    return stored
-
-
-def _with_defaults(stored: dict[str, Any], agent: Agent[Any]) -> dict[str, Any]:
-    """A setting that is newer than the source has its default there."""
+    # A setting that is newer than the source has its default there.
     return {field.name: encode_value(field.default) for field in dataclasses.fields(agent)} | stored
 
 
@@ -91,7 +87,7 @@ def _read_networks(
 
     The source's seeds are dealt out in turn to the `places`.
     """
-    stored = _with_defaults(_stored_config(source, config.algorithm), config.agent)
+    stored = _stored_config(source, config.algorithm, config.agent)
     current = encode_config(config)
     for name in config.agent.network_settings:
         if stored.get(name) != current[name]:
