@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 def report_run(summary: dict[str, Any], folder: Path) -> None:
     """Prints a run's summary, and fails if a seed has diverged."""
-    if _is_leader():
+    from jaxrl.training.distributed import is_leader
+
+    if is_leader():
         _show_run(summary, folder)
     if stopped := len(summary["divergences"]):
         raise click.ClickException(f"{stopped} of {len(summary['seeds'])} seed(s) diverged")
@@ -23,23 +25,18 @@ def report_run(summary: dict[str, Any], folder: Path) -> None:
 def report_sweep(sweep: "Sweep", folder: Path) -> None:
     """Prints a sweep's ranking. Fails if no trial has a score, or each has a diverged seed."""
     from jaxrl.studies.sweeps.record import BEST, PICTURE
+    from jaxrl.training.distributed import is_leader
 
-    if _is_leader():
+    if is_leader():
         show(*repr(sweep).splitlines())
         show(f"Sweep: {folder}", f"Plot: {folder / PICTURE}")
     if not sweep.has_winner:
         raise click.ClickException("no trial has a score: evaluations kept giving NaN or infinity")
-    if _is_leader():
+    if is_leader():
         show(f"Best run: {folder / sweep.ranking[0]['runs'][0]}")
         show(f"Best config: {folder / BEST}")
     if all(entry["diverged_seeds"] for entry in sweep.ranking):
         raise click.ClickException("a seed diverged in every trial")
-
-
-def _is_leader() -> bool:
-    from jaxrl.training import distributed
-
-    return distributed.is_leader()
 
 
 def _show_run(summary: dict[str, Any], folder: Path) -> None:

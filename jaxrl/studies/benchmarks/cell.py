@@ -1,11 +1,10 @@
 """One algorithm on one task: a folder with `cell.json`, and a run for each group of seeds."""
 
-import contextlib
 import dataclasses
 import itertools
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -90,9 +89,7 @@ class Cell:
     def __post_init__(self) -> None:
         """Reads the settings without building the environment, which can take seconds."""
         is_named = isinstance(self.algorithm, str)
-        base: Any = (
-            make_agent(self.algorithm) if isinstance(self.algorithm, str) else self.algorithm
-        )
+        base: Any = make_agent(str(self.algorithm)) if is_named else self.algorithm
         changes = {name: value for name, value in self.settings.items() if name != "preset"}
         self.agent, run, self.env_settings = resolve_changes(base, RunSettings(), changes)
         self.seconds = run.max_seconds
@@ -120,11 +117,9 @@ class Cell:
         """The folder of the run that starts with this seed."""
         return RunFolder(self.path / f"seed-{first_seed}")
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> filelock.BaseFileLock:
         """Lets one process at a time look at the cell's runs, claim one, or change `cell.json`."""
-        with filelock.FileLock(self.path / ".lock"):
-            yield
+        return filelock.FileLock(self.path / ".lock")
 
     def unfinished(self, seeds: range, seeds_per_run: int) -> list[range]:
         """The seeds of each run that is still to do: started runs first, then new ones."""

@@ -60,7 +60,6 @@ class Result:
     experiment: Experiment
     summaries: list[dict[str, Any]]
     task: str
-    env_id: str | None
     physics: dict[str, str]
 
     @property
@@ -224,8 +223,7 @@ def _sort(runs: Sequence[_Found]) -> dict[tuple[str, str], Result]:
         for (row, own), column in zip(variants, _columns(name, variants), strict=True):
             experiment = Experiment([run.history for run in own])
             summaries = [run.summary for run in own]
-            task, physics = own[0].task, own[0].physics
-            results[row, column] = Result(experiment, summaries, task, experiment.env_id, physics)
+            results[row, column] = Result(experiment, summaries, own[0].task, own[0].physics)
     return dict(sorted(results.items(), key=lambda item: rows.index(item[0][0])))
 
 

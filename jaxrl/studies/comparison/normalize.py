@@ -79,8 +79,7 @@ def choose_scale(task: str, results: Sequence[Result], reference: Mapping[str, S
             return by_key[_as_key(name)]
     if physics.get("id", task) in SUITES["dm_control"]:
         # Each step of the simulator pays between 0 and 1.
-        steps = int(physics["max_episode_steps"]) * int(physics.get("action_repeat", 1))
-        return Scale(0.0, float(steps), "bounds")
+        return Scale(0.0, float(physics["max_episode_steps"]), "bounds")
     last = np.concatenate([result.by_seed("eval_return") for result in results])
     last = last[np.isfinite(last)]
     if not last.size:

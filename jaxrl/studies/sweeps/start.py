@@ -84,11 +84,8 @@ def sweep(
     settings |= {name: count for name, count in counts.items() if count is not None}
     folder = free_folder(out)
     trials, record = plan_sweep(read_search(algorithm, env, config, settings))
-    own_code = {
-        "agent": trials[0].config.agent,
-        "env": None if isinstance(env, str) else env,
-    }
-    return start_sweep(trials, record, folder, progress=progress, callback=callback, **own_code)
+    own_env = None if isinstance(env, str) else env
+    return start_sweep(trials, record, folder, own_env, progress=progress, callback=callback)
 
 
 def read_search(
@@ -123,22 +120,23 @@ def start_sweep(
     trials: Sequence[Trial],
     record: Record,
     folder: RunFolder | None,
+    env: EnvLike = None,
     *,
     progress: bool,
     callback: Callback | None = None,
-    **own_code: Any,
 ) -> Sweep:
-    """Trains a new sweep."""
+    """Trains a new sweep. `env` is the user's own environment, if it has no ID."""
     for name in record.swept if folder else ():
         if any(has_objects(record.config(trial.number).get(name)) for trial in trials):
             raise InputError(f"a folder cannot hold the objects swept as {name}; leave out `out`")
     _require_same(record, folder)
     plan = SweepPlan(trials, record, folder, progress=progress, callback=callback)
+    agent = trials[0].config.agent
     if folder is None:
-        return _run(plan, record, folder, own_code)
-    same_objects = _with_same_objects(record, trials[0], own_code.get("env"))
+        return _run(plan, record, folder, agent=agent, env=env)
+    same_objects = _with_same_objects(record, trials[0], env)
     with same_objects, creating(folder, lambda: record.create(folder)):
-        return _run(plan, record, folder, own_code)
+        return _run(plan, record, folder, agent=agent, env=env)
 
 
 def resume_sweep(
@@ -175,7 +173,7 @@ def resume_sweep(
         plan = SweepPlan(trials, record, folder, progress=progress, callback=callback)
         with _with_same_objects(record, trials[0], env):
             folder.start_on_leader(lambda: record.write_plan(folder))
-            return _run(plan, record, folder, {"agent": agent, "env": env})
+            return _run(plan, record, folder, agent=agent, env=env)
 
 
 @contextlib.contextmanager
@@ -220,9 +218,7 @@ def _require_same(record: Record, folder: RunFolder | None) -> None:
     distributed.require_same(record.shared | own | {"the trials' checksum": trials})
 
 
-def _run(
-    plan: SweepPlan, record: Record, folder: RunFolder | None, own_code: dict[str, Any]
-) -> Sweep:
+def _run(plan: SweepPlan, record: Record, folder: RunFolder | None, **own_code: Any) -> Sweep:
     plan.train()
     result = Sweep(record, folder, plan.runs, **own_code)
     with distributed.failing_together():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import make_agent
@@ -95,17 +96,13 @@ def plan_waves(pending: Sequence[Part], most_members: int) -> list[list[Part]]:
         for whole in pending
         for seeds in _even_pieces(range(whole.seed, whole.seed + whole.num_seeds), most_members)
     ]
-    largest = max((part.num_seeds for part in parts), default=1)
+    largest = max(part.num_seeds for part in parts)
     return _even_pieces(parts, most_members // largest)
 
 
 def _even_pieces(items: Any, longest: int) -> list[Any]:
-    if not items:
-        return []
     count = -(-len(items) // longest)
-    length, longer = divmod(len(items), count)
-    starts = [index * length + min(index, longer) for index in range(count + 1)]
-    return [items[starts[index] : starts[index + 1]] for index in range(count)]
+    return [items[piece[0] : piece[-1] + 1] for piece in np.array_split(range(len(items)), count)]
 
 
 def _traced_part(trial: Trial) -> dict[str, Any]:
