@@ -205,7 +205,7 @@ def test_a_stuck_worker_and_what_it_started_end_with_a_killed_run(python, tmp_pa
     code = (
         "from jaxrl.envs.host.workers import Workers\n"
         "from tests.stop_probes import Stuck\n"
-        f"Workers(lambda: Stuck({str(note)!r}), 1, False, 1).step({{0: 0}})"
+        f"Workers(lambda: Stuck({str(note)!r}), 1, False, 1).call('step', {{0: 0}})"
     )
     run = python("-c", code)
     wait_until(lambda: note.exists() and note.read_text().endswith("\n"))

@@ -3,15 +3,17 @@
 import abc
 import contextlib
 import copy
+import functools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxrl.core.errors import EnvError, blaming_the_environment
+from jaxrl.core.errors import EnvError, InputError, blaming_the_environment
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
+from jaxrl.envs.host.creators import copy_whole
 from jaxrl.envs.host.goal_rules import GoalRules
 from jaxrl.envs.host.normalizers import Statistics
 
@@ -76,6 +78,7 @@ class HostEnv(abc.ABC):
         spec: The spaces and the time limit.
         size: The number of copies, where the user's object or function fixes it.
         is_borrowed: Whether the copies are the user's own object, which exists only once.
+        make: Builds what `start` steps. If that is borrowed, it gives the user's object.
         dt: The seconds that an action lasts in a video.
         goal_rules: Its `compute_reward` and `compute_terminated`, if it has them.
         stacked_frames: How many frames its images stack, if it is known to move them on by one.
@@ -92,6 +95,7 @@ class HostEnv(abc.ABC):
     spec: EnvSpec
     size: int | None = None
     is_borrowed = False
+    make: Callable[[], Any]
     dt: float | None = None
     goal_rules: GoalRules | None = None
     stacked_frames = 0
@@ -110,7 +114,19 @@ class HostEnv(abc.ABC):
 
     def spare(self) -> "HostEnv":
         """A second environment, which can be evaluated while this one is training."""
-        return self
+        if not self.is_borrowed:
+            return self
+        twin = copy.copy(self)
+        twin.make = functools.partial(copy_whole, self.make())
+        twin.is_borrowed = False
+        try:
+            twin.make().close()
+        except Exception as error:
+            raise InputError(
+                f"eval_every needs a second environment, and this one cannot be copied ({error}); "
+                "pass a function that builds it"
+            ) from error
+        return twin
 
     def for_evaluation(self, copies: int, statistics: Sequence[Statistics]) -> "HostEnv":
         """This environment, with other `eval_copies` and `eval_statistics`."""

@@ -113,7 +113,9 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
             earlier = obs
             obs, reward, terminated, truncated, info = self.env.step(action)
             if earlier is not None and isinstance(self.unwrapped, ParallelEnv):
-                obs = with_cut_agents(obs, earlier)
+                # An agent that was truncated in an earlier step would seem terminated.
+                cut = {name: seen for name, seen in earlier.items() if not seen[2]}
+                obs = cut | obs
             total = total + reward
             summed = _add_signals(summed, info, self._declared)
             if terminated or truncated:
@@ -146,12 +148,8 @@ def signal_names_of(env: GymEnv) -> tuple[str, ...]:
 
 
 def build(make: Callable[[], GymEnv], limit: int | None, repeat: int) -> GymEnv:
-    """Applies the settings that every environment takes."""
-    return wrap(make(), limit, repeat)
-
-
-def wrap(env: GymEnv, limit: int | None, repeat: int) -> GymEnv:
-    """The limit counts the environment's own steps."""
+    """Applies the settings that every environment takes. The limit counts its own steps."""
+    env = make()
     env = env if limit is None else gymnasium.wrappers.TimeLimit(env, limit)
     return env if repeat == 1 else ActionRepeat(env, repeat)
 
@@ -192,8 +190,3 @@ class ParallelEnv(gymnasium.Env[Any, Any]):
     def _seen(self, obs: Any, infos: Any, agents: list[Any]) -> dict[str, tuple[Any, Any, bool]]:
         acting = set(self.inner.agents)
         return {str(x): (obs[x], infos.get(x, {}), x in acting) for x in agents}
-
-
-def with_cut_agents(obs: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
-    """Keeps those who were truncated within a repeated action, or they would seem terminated."""
-    return {name: seen for name, seen in earlier.items() if not seen[2]} | obs

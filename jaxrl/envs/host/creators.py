@@ -4,15 +4,14 @@ import contextlib
 import copy
 import gc
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType, MethodType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from gymnasium.utils import EzPickle
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from jaxrl.core.errors import InputError, blaming_the_environment, refuse_unknown
-
-Env = TypeVar("Env")
 
 
 class Arguments(NamedTuple):
@@ -94,11 +93,17 @@ def _layers(env: Any) -> list[Any]:
     return layers
 
 
-def copy_whole(env: Env, singles: Iterable[Any]) -> Env:
-    """`copy.deepcopy` of an environment that holds `singles`, with the changes made to them.
+def copy_whole(env: Any) -> Any:
+    """`copy.deepcopy` of a single or vector environment, with the changes made to it.
 
     An `EzPickle`, such as a MuJoCo task, is only built anew from its arguments.
     """
+    core = env.unwrapped
+    if isinstance(core, AsyncVectorEnv):
+        # Processes cannot be copied, so their environments are built anew, in the same wrappers.
+        stand_in = SyncVectorEnv(core.env_fns, autoreset_mode=core.autoreset_mode)
+        return copy.deepcopy(env, {id(core): stand_in})
+    singles = getattr(core, "envs", []) if isinstance(core, VectorEnv) else [core]
     copies: dict[int, Any] = {}
     twin = copy.deepcopy(env, copies)
     for inner in (single.unwrapped for single in singles):
@@ -111,15 +116,3 @@ def copy_whole(env: Env, singles: Iterable[Any]) -> Env:
                 vars(copies[id(inner)])[name] = copy.deepcopy(value, attempt)
                 copies = attempt
     return twin
-
-
-@contextlib.contextmanager
-def copying() -> Iterator[None]:
-    """Explains why the user's object is copied, where that fails."""
-    try:
-        yield
-    except Exception as error:
-        raise InputError(
-            f"eval_every needs a second environment, and this one cannot be copied ({error}); "
-            "pass a function that builds it"
-        ) from error

@@ -1,8 +1,6 @@
 """Batches of PettingZoo's parallel environments, with their agents stacked by group."""
 
-import copy
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,6 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, PyTree
 from jaxrl.envs.host import arrays
 from jaxrl.envs.host.arrays import can_take_mask, flat_mask, mask_size, with_mask, with_mask_space
-from jaxrl.envs.host.base import HostVector
 from jaxrl.envs.host.copies import Copies, GymEnv
 from jaxrl.envs.host.rendering import prepare_rendering
 from jaxrl.envs.host.singles import CopiesVector, SingleEnvs
@@ -28,14 +25,6 @@ class ParallelEnvs(SingleEnvs):
 
     spec: MultiAgentSpec
     preset_family = "pettingzoo"
-    # Many environments draw only if they are built to.
-    make_to_render: Callable[[], Any] | None = None
-
-    def start(self, count: int, *, to_render: bool) -> HostVector:
-        source = copy.copy(self)
-        if to_render and self.make_to_render:
-            vars(source).update(_make=self.make_to_render)
-        return SingleEnvs.start(source, count, to_render=to_render)
 
     def _inspect(self, first: Any, limit: int | None) -> None:
         inner = first.inner

@@ -1,7 +1,6 @@
 """Makes one batch of single Gymnasium environments, in this process or in workers."""
 
 import contextlib
-import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -23,8 +22,7 @@ from jaxrl.envs.host.arrays import (
     with_mask_space,
 )
 from jaxrl.envs.host.base import HostEnv, HostStep, HostVector
-from jaxrl.envs.host.copies import Copies, GymEnv, build, signal_names_of, wrap
-from jaxrl.envs.host.creators import copy_whole, copying
+from jaxrl.envs.host.copies import Copies, GymEnv, build, signal_names_of
 from jaxrl.envs.host.goal_rules import rules_of
 from jaxrl.envs.host.normalizers import Statistics, find_normalizers, read_standardization
 from jaxrl.envs.host.options import HostOptions
@@ -42,18 +40,21 @@ _PASSING_WRAPPERS = (
 class SingleEnvs(HostEnv):
     """Copies from `make`, of which `first` is one; without `make`, `first` is the user's object."""
 
+    # Many environments of PettingZoo's draw only if they are built to.
+    make_to_render: Callable[[], GymEnv] | None = None
+
     def __init__(
         self, first: GymEnv, make: Callable[..., GymEnv] | None, options: HostOptions
     ) -> None:
-        self._make, self._options = make, options
-        self._object = first if make is None else None
+        self.make = make or (lambda: first)
+        self._options = options
         self.is_borrowed, self.size = make is None, 1 if make is None else None
         if options.workers and make is None:
             raise InputError("workers need a function that builds the environment, not an object")
-        if options.workers and make is not None:
-            pickled(make)
+        if options.workers:
+            pickled(self.make)
 
-        limit = limit_of_wrappers(wrap(first, options.max_episode_steps, 1))
+        limit = limit_of_wrappers(build(lambda: first, options.max_episode_steps, 1))
         if frames_per_second := first.metadata.get("render_fps"):
             self.dt = options.action_repeat / frames_per_second
         if options.action_repeat == 1:
@@ -85,28 +86,14 @@ class SingleEnvs(HostEnv):
 
     def start(self, count: int, *, to_render: bool) -> HostVector:
         options = self._options
-        source = self._make or self._borrow
+        source = self.make_to_render if to_render and self.make_to_render else self.make
         make = functools.partial(build, source, options.max_episode_steps, options.action_repeat)
         if options.workers and not to_render:
             return self._vector(Workers(make, count, self._asks_mask, options.workers), count)
         return self._vector(Copies(make, list(range(count)), self._asks_mask), count)
 
-    def spare(self) -> HostEnv:
-        if self._object is None:
-            return self
-        twin = copy.copy(self)
-        make = functools.partial(copy_whole, self._object, [self._object])
-        with copying():
-            make()
-        vars(twin).update(_make=make, is_borrowed=False)
-        return twin
-
     def _vector(self, copies: Copies | Workers, count: int) -> "CopiesVector":
         return CopiesVector(self, copies, count)
-
-    def _borrow(self) -> GymEnv:
-        assert self._object is not None
-        return self._object
 
 
 def limit_of_wrappers(env: Any) -> int | None:
@@ -140,12 +127,12 @@ class CopiesVector:
         self._obs: PyTree = None
 
     def reset(self, seeds: list[int]) -> PyTree:
-        self._obs = self._observations(self._copies.reset(dict(enumerate(seeds))))
+        self._obs = self._observations(self._copies.call("reset", dict(enumerate(seeds))))
         return self._obs
 
     def step(self, actions: PyTree, wanted: np.ndarray | None) -> HostStep:
         indices = range(self._count) if wanted is None else np.flatnonzero(wanted).tolist()
-        results = self._copies.step(self._own_actions(actions, indices))
+        results = self._copies.call("step", self._own_actions(actions, indices))
         rewards, scores = np.zeros((2, self._count, *self._reward_shape))
         terminated, truncated, is_step = np.zeros((3, self._count), bool)
         for index, (_, reward, raw_reward, has_terminated, was_cut, _) in results.items():
@@ -159,7 +146,7 @@ class CopiesVector:
         return HostStep(self._obs, scores, terminated, truncated, is_step, info, rewards)
 
     def restart(self, ended: np.ndarray, step: HostStep) -> PyTree:
-        self._take_in(self._copies.reset(dict.fromkeys(np.flatnonzero(ended).tolist())))
+        self._take_in(self._copies.call("reset", dict.fromkeys(np.flatnonzero(ended).tolist())))
         return self._obs
 
     def statistics(self) -> list[Statistics]:

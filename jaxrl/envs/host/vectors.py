@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,6 @@ from jaxrl.core.types import ACTION_MASK, DESIRED_GOAL
 from jaxrl.envs.host.arrays import can_take_mask, with_mask_space
 from jaxrl.envs.host.autoreset import Autoreset, GymVector, autoreset_mode
 from jaxrl.envs.host.base import HostEnv, HostVector
-from jaxrl.envs.host.creators import copy_whole, copying
 from jaxrl.envs.host.goal_rules import rules_of
 from jaxrl.envs.host.normalizers import (
     OBSERVATIONS,
@@ -43,7 +41,7 @@ class VectorEnvs(HostEnv):
                     f"{name} cannot be applied to a vector environment; "
                     "pass a function that builds a single one"
                 )
-        self._make: Callable[[], GymVector] = make or (lambda: first)
+        self.make = make or (lambda: first)
         self.is_borrowed, self.size = make is None, first.num_envs
         spaces = first.single_observation_space, first.single_action_space
         self.spec = EnvSpec(*spaces, limit)
@@ -78,21 +76,12 @@ class VectorEnvs(HostEnv):
 
     def start(self, count: int, *, to_render: bool) -> HostVector:
         return Autoreset(
-            self._make(),
+            self.make(),
             self.spec,
             self._adds_mask,
             self._normalizers_of_copy,
             closes=not self.is_borrowed,
         )
-
-    def spare(self) -> HostEnv:
-        if not self.is_borrowed:
-            return self
-        twin, make = copy.copy(self), functools.partial(_copy, self._make())
-        with copying():
-            make().close()
-        vars(twin).update(_make=make, is_borrowed=False)
-        return twin
 
 
 def _copies_have(envs: GymVector, attribute: str) -> bool:
@@ -143,12 +132,3 @@ def _longest_limit(envs: GymVector) -> int | None:
     else:
         limits = [getattr(envs.spec, "max_episode_steps", None)]
     return max(filter(None, limits)) if all(limits) else None
-
-
-def _copy(envs: GymVector) -> GymVector:
-    """Processes cannot be copied, so their environments are built anew, in the same wrappers."""
-    inner = envs.unwrapped
-    if not isinstance(inner, AsyncVectorEnv):
-        return copy_whole(envs, getattr(inner, "envs", []))
-    stand_in = SyncVectorEnv(inner.env_fns, autoreset_mode=inner.autoreset_mode)
-    return copy.deepcopy(envs, {id(inner): stand_in})

@@ -65,12 +65,6 @@ class Workers:
                 _receive(process)
             unfinished.pop_all()
 
-    def reset(self, seeds: dict[int, int | None]) -> dict[int, tuple[Any, ...]]:
-        return self.call("reset", seeds)
-
-    def step(self, actions: dict[int, Any]) -> dict[int, tuple[Any, ...]]:
-        return self.call("step", actions)
-
     def close(self) -> None:
         """A worker ends with its input. One that lingers is killed, with all that it started."""
         with killing_afterwards([process.pid for process in self._processes]):
