@@ -1,4 +1,4 @@
-"""Imports the user's code that an ID names, as `py:module:Name` or `gym:module:Name-v0` do."""
+"""Imports and inspects foreign code: an extra's, or the user's that `py:module:Name` names."""
 
 import contextlib
 import importlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeGuard
 
-from jaxrl.core.errors import EnvError, InputError, unknown_name
+from jaxrl.core.errors import EnvError, InputError, missing_extra, unknown_name
 
 PREFIX = "py:"
 _EXAMPLE = "py:my_module:MyClass"
@@ -37,6 +37,14 @@ def import_module(module: str, example: str) -> ModuleType:
         raise
     except (Exception, SystemExit) as error:
         raise EnvError(f"importing {module} failed: {type(error).__name__}: {error}") from error
+
+
+def import_extra(module: str, needed_by: str, extra: str) -> Any:
+    """Imports a module that one of jaxrl's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(needed_by, extra) from error
 
 
 def import_object(own_id: str) -> Any:
@@ -97,6 +105,16 @@ def _is_in(folder: Path, package: str) -> bool:
 def _look_in(folder: Path, package: str) -> None:
     if _is_in(folder, package) and str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def wrappers_of(*envs: Any) -> list[Any]:
+    """The wrappers of other libraries' environments, each from the outermost to the innermost."""
+    wrappers = []
+    for env in envs:
+        while env is not env.unwrapped:
+            wrappers.append(env)
+            env = env.env
+    return wrappers
 
 
 def inherits_from(env: object, module: str) -> bool:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.core.errors import missing_extra, refuse_unknown
+from jaxrl.core.errors import refuse_unknown
 from jaxrl.core.settings import Settings, static
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PyTree
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, SIZE
 from jaxrl.envs.host.autoreset import Autoreset, GymVector
 from jaxrl.envs.host.base import HostEnv, HostStep, HostVector
+from jaxrl.envs.user_code import import_extra
 
 IS_COMPILED = False
 _FRAMES_PER_SECOND = 60
@@ -119,10 +120,7 @@ class _Games(Autoreset):
 
 
 def _ale() -> Any:
-    try:
-        ale = importlib.import_module("ale_py")
-    except ImportError as error:
-        raise missing_extra("Atari", "atari") from error
+    ale = import_extra("ale_py", "Atari", "atari")
     importlib.import_module("ale_py.roms")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     return ale

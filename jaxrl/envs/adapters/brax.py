@@ -10,6 +10,7 @@ from jaxrl._platform.quiet import quiet_mujoco, without_simulators_notices
 from jaxrl.core.errors import InputError
 from jaxrl.core.values import ANY_NUMBER, SIZE, read_value
 from jaxrl.envs.physics.base import KERNEL, PhysicsEnv
+from jaxrl.envs.user_code import wrappers_of
 
 Backend = Literal["generalized", "spring", "positional", "mjx"]
 _EPISODE_STEPS = 1000
@@ -22,7 +23,7 @@ class BraxEnv(PhysicsEnv):
     preset_family = "brax"
 
     def __init__(self, env: Any, kernel: bool | str = True) -> None:
-        if _has_training_wrapper(env):
+        if any(map(is_training_wrapper, wrappers_of(env))):
             raise InputError(
                 "the Brax environment has Brax's training wrappers, which hide episode ends; "
                 "build it with brax.envs.get_environment, not create"
@@ -117,9 +118,6 @@ def make(name: str, given: dict[str, Any]) -> BraxEnv:
     return BraxEnv(env, kernel)
 
 
-def _has_training_wrapper(env: Any) -> bool:
-    while env is not env.unwrapped:
-        if type(env).__module__ == "brax.envs.wrappers.training":
-            return True
-        env = env.env
-    return False
+def is_training_wrapper(wrapper: Any) -> bool:
+    """Whether a wrapper is one of those that Brax's trainers put on."""
+    return type(wrapper).__module__ == "brax.envs.wrappers.training"

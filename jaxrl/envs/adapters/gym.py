@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import io
 import warnings
 from collections.abc import Callable
@@ -24,7 +23,7 @@ from jaxrl.envs.host.creators import Arguments, build_first
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.singles import SingleEnvs
 from jaxrl.envs.host.vectors import VectorEnvs
-from jaxrl.envs.user_code import import_module
+from jaxrl.envs.user_code import import_extra, import_module
 
 IS_COMPILED = False
 _ROBOTICS = ("Fetch", "PointMaze_", "AntMaze_", "HandReach", "HandManipulate", "Adroit", "Franka")
@@ -58,10 +57,7 @@ def is_registered(name: str) -> bool:
     if name not in gymnasium.registry and name.startswith(_ROBOTICS):
         # The import prints notices about unrelated tasks.
         with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
-            try:
-                importlib.import_module("gymnasium_robotics")
-            except ModuleNotFoundError as error:
-                raise missing_extra(name, "robotics") from error
+            import_extra("gymnasium_robotics", name, "robotics")
     return name in gymnasium.registry
 
 

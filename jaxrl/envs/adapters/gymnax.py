@@ -1,7 +1,5 @@
 """gymnax's environments, without the auto-reset that gymnax's `step` computes at every step."""
 
-import dataclasses
-import importlib
 import inspect
 from typing import Any
 
@@ -9,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.errors import InputError, missing_extra
+from jaxrl.core.errors import InputError
 from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import has_tracer
 from jaxrl.core.spaces import map_space, zeros
@@ -17,7 +15,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import read_value
 from jaxrl.envs.tasks.canvas import figure_pixels, plane_pixels
-from jaxrl.envs.user_code import inherits_from
+from jaxrl.envs.user_code import import_extra, inherits_from
 from jaxrl.ops.trees import replace_leaves
 
 _LIMIT = "max_steps_in_episode"
@@ -58,7 +56,8 @@ class GymnaxEnv(Environment):
         if not type(env).__module__.startswith("gymnax.") and hasattr(state, "time"):
             # A `done` that would not also occur at step 0 is caused by the time limit.
             is_late = _as_flag(after.time >= getattr(params, _LIMIT))
-            _, early, _, done_early, _ = env.step_env(key, _rewound(state), action, params)
+            rewound = replace_leaves(state, {"time": jnp.zeros_like(state.time)})
+            _, early, _, done_early, _ = env.step_env(key, rewound, action, params)
             terminated &= ~is_late | _as_flag(done_early)
             truncated = _as_flag(env.is_truncated(after, params))
             truncated &= ~is_late | _as_flag(env.is_truncated(early, params))
@@ -114,10 +113,9 @@ def adapt(env: Any) -> GymnaxEnv | None:
 def _defaults(name: str) -> dict[str, Any]:
     env, params = _gymnax().make(name)
     arguments = {key: x.default for key, x in inspect.signature(type(env)).parameters.items()}
-    fields = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
     return {
         key: value
-        for key, value in (arguments | fields).items()
+        for key, value in (arguments | vars(params)).items()
         if isinstance(value, bool | int | float) and key != _LIMIT
     }
 
@@ -126,16 +124,9 @@ def _as_flag(value: Any) -> jax.Array:
     return jnp.asarray(value, bool).reshape(())
 
 
-def _rewound(state: Any) -> Any:
-    return replace_leaves(state, {"time": jnp.zeros_like(state.time)})
-
-
 def _like(value: Any, model: Any) -> jax.Array:
     return jnp.asarray(value, model.dtype).reshape(model.shape)
 
 
 def _gymnax() -> Any:
-    try:
-        return importlib.import_module("gymnax")
-    except ImportError as error:
-        raise missing_extra("gymnax", "gymnax") from error
+    return import_extra("gymnax", "gymnax", "gymnax")

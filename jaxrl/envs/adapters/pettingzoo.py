@@ -14,7 +14,7 @@ from jaxrl.envs.host.copies import ParallelEnv
 from jaxrl.envs.host.creators import Arguments, build_first
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.parallel import ParallelEnvs
-from jaxrl.envs.user_code import import_module
+from jaxrl.envs.user_code import import_extra, import_module
 
 IS_COMPILED = False
 OPTIONS = ["max_episode_steps", "action_repeat", "workers", "action_mask"]
@@ -76,10 +76,7 @@ def make(name: str, given: dict[str, Any]) -> HostEnv:
 
 
 def _pettingzoo() -> Any:
-    try:
-        return importlib.import_module("pettingzoo")
-    except ModuleNotFoundError as error:
-        raise missing_extra("PettingZoo", "pettingzoo") from error
+    return import_extra("pettingzoo", "PettingZoo", "pettingzoo")
 
 
 def _creators(name: str) -> list[Any]:

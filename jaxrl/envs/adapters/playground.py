@@ -1,7 +1,6 @@
 """MuJoCo Playground's environments, without the wrappers that cache one initial state."""
 
 import contextlib
-import importlib
 import io
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +9,11 @@ import jax
 
 from jaxrl._platform.patches import patch_playground
 from jaxrl._platform.quiet import quiet_mujoco
-from jaxrl.core.errors import InputError, missing_extra
+from jaxrl.core.errors import InputError
 from jaxrl.core.types import Key
+from jaxrl.envs.adapters.brax import is_training_wrapper
 from jaxrl.envs.physics.base import PhysicsEnv
+from jaxrl.envs.user_code import import_extra, wrappers_of
 
 # Playground's names for `max_episode_steps` and `action_repeat`.
 EPISODE_LENGTH, ACTION_REPEAT = "episode_length", "action_repeat"
@@ -33,8 +34,9 @@ class PlaygroundEnv(PhysicsEnv):
     task: str | None = None
 
     def __init__(self, env: Any, kernel: bool | str = True) -> None:
-        import_playground()
-        if _has_training_wrapper(env):
+        wrapper = import_playground().wrapper
+        training = wrapper.BraxAutoResetWrapper, wrapper.BraxDomainRandomizationVmapWrapper
+        if any(isinstance(x, training) or is_training_wrapper(x) for x in wrappers_of(env)):
             raise InputError(
                 "the Playground environment has its training wrappers, which hide episode ends; "
                 "pass what registry.load returns"
@@ -74,22 +76,9 @@ class PlaygroundEnv(PhysicsEnv):
         return jax.random.key_data(key)
 
 
-def _has_training_wrapper(env: Any) -> bool:
-    wrapper = import_playground().wrapper
-    training = wrapper.BraxAutoResetWrapper, wrapper.BraxDomainRandomizationVmapWrapper
-    while env is not env.unwrapped:
-        if isinstance(env, training) or type(env).__module__ == "brax.envs.wrappers.training":
-            return True
-        env = env.env
-    return False
-
-
 def import_playground() -> Any:
     """The package `mujoco_playground`, patched for this version of JAX."""
-    try:
-        with quiet_mujoco():
-            playground = importlib.import_module("mujoco_playground")
-    except ImportError as error:
-        raise missing_extra("MuJoCo Playground", "playground") from error
+    with quiet_mujoco():
+        playground = import_extra("mujoco_playground", "MuJoCo Playground", "playground")
     patch_playground()
     return playground

@@ -59,7 +59,9 @@ def adapt(env: Any, kernel: bool | str = True, naconmax: Any = None) -> Playgrou
 
 
 def _on_its_impl(env: Any, kernel: bool | str, naconmax: Any) -> PlaygroundEnv:
-    if getattr(getattr(env, "mjx_model", None), "impl", None) != _warp_impl():
+    from mujoco import mjx
+
+    if getattr(getattr(env, "mjx_model", None), "impl", None) != mjx.Impl.WARP:
         return PlaygroundEnv(env, kernel)
     return WarpEnv(env, read_value(NACONMAX, naconmax, int | None, SIZE))
 
@@ -105,9 +107,3 @@ def read_overrides(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         if overrides[_IMPL] == "warp":
             prepare_warp()
     return overrides
-
-
-def _warp_impl() -> Any:
-    from mujoco import mjx
-
-    return mjx.Impl.WARP

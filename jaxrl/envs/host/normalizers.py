@@ -3,7 +3,7 @@
 Workers import this, so it does not import JAX.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from jaxrl.core.errors import InputError
+from jaxrl.envs.user_code import wrappers_of
 
 # The wrappers' attributes.
 OBSERVATIONS = "obs_rms"
@@ -82,7 +83,7 @@ class _RewardTap:
 def find_normalizers(*envs: Any) -> dict[str, Any]:
     """By attribute, the wrappers among those of a vector environment and of a copy inside it."""
     found: dict[str, Any] = {}
-    for layer in _layers(*envs):
+    for layer in wrappers_of(*envs):
         for name in (OBSERVATIONS, RETURNS):
             if not isinstance(vars(layer).get(name), RunningMeanStd):
                 continue
@@ -101,7 +102,7 @@ def read_standardization(*envs: Any) -> dict[str, float | None] | None:
     wrapper = find_normalizers(*envs).get(OBSERVATIONS)
     if wrapper is None or not is_running(wrapper):
         return None
-    layers = list(_layers(*envs))
+    layers = wrappers_of(*envs)
     outer = layers[: layers.index(wrapper)][::-1]
     shape = _single_shape(wrapper)
     if any(_single_shape(layer) != shape or _is_opaque(layer) for layer in outer):
@@ -137,13 +138,6 @@ def pooled(copies: Sequence[Statistics]) -> Statistics:
         count = float(counts.mean())
         result[name] = {"mean": mean.tolist(), "var": variance.tolist(), "count": count}
     return result
-
-
-def _layers(*envs: Any) -> Iterator[Any]:
-    for env in envs:
-        while env is not env.unwrapped:
-            yield env
-            env = env.env
 
 
 def _is_opaque(layer: Any) -> bool:
