@@ -120,14 +120,15 @@ class Fixed(Wrapper):
 def _shared_draws(env: Environment, ranges: Mapping[str, Range]) -> dict[str, str]:
     """By the path of a parameter that shares its draw, the path whose key it takes."""
     physics = physics_of(env)
-    if physics is None:
+    if physics is None or physics.fields is None:
         return {}
     paths = param_paths(env.params)
     leaders = {}
-    for name, path in paths.items():
-        partner = physics.partner(name)
+    for name in physics.fields.paths:
+        partner = physics.fields.partner(name)
         if partner is None:
             continue
+        path = paths[name]
         other = paths[partner]
         if path in ranges and other in ranges and all(map(_is_same, ranges[path], ranges[other])):
             leaders[path] = min(path, other)
@@ -298,12 +299,12 @@ def _with_model_fields(env: Any, names: list[str], function: Callable[..., Any] 
 def refuse_unused_factors(env: Any, settings: Iterable[str]) -> None:
     """Refuses those of some settings of a built environment that scale only unused rows."""
     physics = physics_of(env)
-    if physics is None:
+    if physics is None or physics.fields is None:
         return
     paths = param_paths(env.params)
     values, drawn = named_leaves(env.params), ranges_of(env)
     ranges = {}
-    for name in physics.factors:
+    for name in physics.fields.paths:
         low, high = drawn.get(paths[name], [values[paths[name]]] * 2)
         ranges[name] = (0.0, _HUGE) if has_tracer((low, high)) else (low, high)
     for name in (setting.removeprefix(f"{RANDOMIZE}.") for setting in settings):

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 
 from jaxrl.core.errors import InputError, missing_extra
-from jaxrl.envs.rendering.opengl import BACKEND, has_screen, working_backend
+from jaxrl.envs.rendering.opengl import BACKEND, Renderer, has_screen
 
 _MODE = "rgb_array"
 
@@ -46,8 +46,9 @@ def _variables(env: Any) -> dict[str, str]:
 @functools.cache
 def _mujoco_backend(wanted: str | None) -> str:
     """Gymnasium draws in this process, so it gets only a backend that has worked in another."""
-    if backend := working_backend():
-        return backend
+    with contextlib.closing(Renderer()) as renderer:
+        if renderer.backend:
+            return renderer.backend
     if wanted:
         raise InputError(f"MuJoCo cannot render here under {BACKEND}={wanted}; unset or change it")
     raise InputError("MuJoCo found no OpenGL that works here; on Linux, install libosmesa6")

@@ -53,7 +53,7 @@ class PhysicsEnv(Environment):
     def __init__(self, env: Any, max_episode_steps: int | None, kernel: bool | str) -> None:
         self._env = env
         self.kernel: bool = read_value(KERNEL, kernel, bool)
-        self._fields: ModelFields | None = None
+        self.fields: ModelFields | None = None
         self._trace()
         observations = jax.tree.map(
             lambda part: Box(-math.inf, math.inf, part.shape, part.dtype), self._first.obs
@@ -79,33 +79,24 @@ class PhysicsEnv(Environment):
 
     def with_model_fields(self, names: Sequence[str], function: Callable[..., Any] | None) -> Self:
         """A copy whose `params` gain the factors `names`, and a flag that enables `function`."""
-        if self._fields:
-            names = [*self._fields.paths, *names]
-            function = function or self._fields.function
+        if self.fields:
+            names = [*self.fields.paths, *names]
+            function = function or self.fields.function
         changed = copy.copy(self)
         # The model's arrays must be concrete, also where a factor is a tracer.
         with jax.core.eval_context():
-            changed._fields = ModelFields(*self.model(), names, function)
-            changed.params = changed._fields.params
+            changed.fields = ModelFields(*self.model(), names, function)
+            changed.params = changed.fields.params
             changed._trace()  # noqa: SLF001
         return changed
 
-    @property
-    def factors(self) -> list[str]:
-        """The names of the model's scale factors among `params`."""
-        return list(self._fields.paths) if self._fields else []
-
-    def partner(self, name: str) -> str | None:
-        """The factor on the other field of a stiffness or density pair, or None."""
-        return self._fields.partner(name) if self._fields and name in self.factors else None
-
     def refuse_unused(self, name: str, ranges: Mapping[str, tuple[float, float]]) -> None:
         """Refuses a factor that scales only unused rows, given the `ranges` of all factors."""
-        assert self._fields is not None
-        reason = self._fields.why_unused(name, ranges)
+        assert self.fields is not None
+        reason = self.fields.why_unused(name, ranges)
         if reason is None:
             return
-        paths = self._fields.paths[name]
+        paths = self.fields.paths[name]
         if not any(task_reads(path, *call) for call in self._calls() for path in paths):
             raise InputError(f"{name} would have no effect, since {reason}")
 
@@ -148,7 +139,7 @@ class PhysicsEnv(Environment):
         self._field_types = jax.eval_shape(self._draw, key, self.params)
         reset = at_full_precision(self._plain_reset)
         step = at_full_precision(self._counted_step)
-        if self._fields:
+        if self.fields:
             # The check below and the kernels then share a trace.
             reset, step = jax.jit(reset), jax.jit(step)
         self._unfused = reset, step
@@ -161,11 +152,11 @@ class PhysicsEnv(Environment):
         self._step = jax.jit(self._wrapped("steps", step_with_unread))
         self._first = jax.eval_shape(self._reset, self._own_key(key), self._field_types)
         self._has_own_count = _STEPS in self._first.info
-        if self._fields:
+        if self.fields:
             by_reset, by_step = (used_inputs(*call)[-1] for call in self._calls())
-            self._refuse_unread(self._fields, by_reset, by_step)
+            self._refuse_unread(self.fields, by_reset, by_step)
             # Each kernel input costs time at every step, so constant zeros replace unread fields.
-            unread = [path for path in self._fields.rarely_read if not by_step[path]]
+            unread = [path for path in self.fields.rarely_read if not by_step[path]]
             self._unread = host_zeros({path: self._field_types[path] for path in unread})
 
     def _kept(self, fields: dict[str, Any]) -> dict[str, Any]:
@@ -196,14 +187,14 @@ class PhysicsEnv(Environment):
             raise InputError(f"randomization_fn changes {list(types)}, which {cause}; {_NO_JIT}")
 
     def _draw(self, key: Key, params: PyTree) -> dict[str, jax.Array]:
-        if self._fields is None:
+        if self.fields is None:
             return {}
-        return self._fields.draw(ResetStream.MODEL.of(key), params)
+        return self.fields.draw(ResetStream.MODEL.of(key), params)
 
     def _env_with(self, fields: dict[str, jax.Array]) -> Any:
-        if self._fields is None:
+        if self.fields is None:
             return self._env
-        return with_model(self._env, self.model()[0], self._fields.model_with(fields))
+        return with_model(self._env, self.model()[0], self.fields.model_with(fields))
 
     def _info(self, state: Any) -> dict[str, Any]:
         return dict(state.metrics)

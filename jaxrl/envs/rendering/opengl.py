@@ -98,12 +98,6 @@ def named_backend() -> str | None:
     return None if named in _OFF + _ANY else named
 
 
-def working_backend() -> str | None:
-    """A value of `MUJOCO_GL` under which MuJoCo draws off screen on this machine, if any."""
-    with contextlib.closing(Renderer()) as renderer:
-        return renderer.backend
-
-
 def has_screen() -> bool:
     """Whether a display is available for opening a window."""
     return sys.platform != "linux" or bool({"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys())

@@ -71,10 +71,7 @@ class BraxTask(GoalTask):
 
     def pose(self, state: GoalState) -> dict[str, Any]:
         """The `MjData` fields that determine the poses of all bodies."""
-        return self.physics.pose(self._shown(state))
-
-    def _shown(self, state: GoalState) -> Any:
-        return state.world
+        return self.physics.pose(state.world)
 
 
 class GoalReacher(BraxTask):
@@ -92,13 +89,13 @@ class GoalReacher(BraxTask):
         tip = world.pipeline_state.x.pos[2, :2] + world.obs[8:10]
         return jnp.concatenate([angles, speeds]), tip
 
-    def _shown(self, state: GoalState) -> Any:
-        """The Brax state to render, with Brax's target moved to the goal."""
+    def pose(self, state: GoalState) -> dict[str, Any]:
+        """The poses, with Brax's target moved to the goal."""
         physics = state.world.pipeline_state
         places = jnp.asarray(physics.x.pos).at[2, :2].set(state.goal)
         joints = jnp.asarray(physics.q).at[2:].set(state.goal)
         physics = physics.replace(q=joints, x=physics.x.replace(pos=places))
-        return state.world.replace(pipeline_state=physics)
+        return self.physics.pose(state.world.replace(pipeline_state=physics))
 
 
 class GoalAnt(BraxTask):
