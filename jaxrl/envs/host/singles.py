@@ -28,6 +28,7 @@ from jaxrl.envs.host.normalizers import Statistics, find_normalizers, read_stand
 from jaxrl.envs.host.options import HostOptions
 from jaxrl.envs.host.rendering import prepare_rendering
 from jaxrl.envs.host.workers import Workers, pickled
+from jaxrl.envs.user_code import wrappers_of
 
 _PASSING_WRAPPERS = (
     gymnasium.wrappers.OrderEnforcing,
@@ -98,22 +99,17 @@ class SingleEnvs(HostEnv):
 
 def limit_of_wrappers(env: Any) -> int | None:
     """The shortest limit among an environment's wrappers."""
-    limits = []
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            limits.append(vars(env)["_max_episode_steps"])
-        env = env.env
-    return min(limits, default=None)
+    limits = [x for x in wrappers_of(env) if isinstance(x, gymnasium.wrappers.TimeLimit)]
+    return min((vars(limit)["_max_episode_steps"] for limit in limits), default=None)
 
 
 def _stacked_frames(env: Any) -> int:
     """The size of a `FrameStackObservation`, or 0 under a wrapper that may change its stacks."""
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.FrameStackObservation):
-            return env.stack_size
-        if not isinstance(env, _PASSING_WRAPPERS):
+    for wrapper in wrappers_of(env):
+        if isinstance(wrapper, gymnasium.wrappers.FrameStackObservation):
+            return wrapper.stack_size
+        if not isinstance(wrapper, _PASSING_WRAPPERS):
             break
-        env = env.env
     return 0
 
 
