@@ -1,6 +1,6 @@
 """What Stable-Baselines3, CleanRL and Brax call our settings, for the errors that say so."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from jaxrl.core.errors import InputError, unknown_name
 
@@ -104,10 +104,3 @@ def unknown_setting(owner: str, name: str, known: Collection[str]) -> InputError
                     f"{ours}{conversion}"
                 )
     return unknown_name(f"{owner} setting", name, known)
-
-
-def refuse_unknown_settings(owner: str, names: Iterable[str], known: Collection[str]) -> None:
-    """Raises `InputError` for the first of `names` that is not `known`."""
-    for name in names:
-        if name not in known:
-            raise unknown_setting(owner, name, known)

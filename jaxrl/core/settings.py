@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, dataclass_transform
 import jax
 
 from jaxrl.core.errors import InputError
-from jaxrl.core.peer_names import refuse_unknown_settings
+from jaxrl.core.peer_names import unknown_setting
 from jaxrl.core.values import ANY_NUMBER, Range, read_value
 
 
@@ -89,7 +89,10 @@ class Settings:
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         """Refuses an unknown setting with the nearest names, which `__init__` would not give."""
-        refuse_unknown_settings(cls.__name__, settings, cls.names())
+        known = cls.names()
+        for name in settings:
+            if name not in known:
+                raise unknown_setting(cls.__name__, name, known)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

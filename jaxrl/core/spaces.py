@@ -24,7 +24,11 @@ class ArraySpace:
     """
 
     def __init__(
-        self, low: ArrayLike, high: ArrayLike, shape: Sequence[int] | None, dtype: DTypeLike
+        self,
+        low: ArrayLike,
+        high: ArrayLike,
+        shape: Sequence[int] | None = None,
+        dtype: DTypeLike = np.float32,
     ) -> None:
         declared: Any = np.dtype(dtype)
         self.dtype = np.dtype(jax.dtypes.canonicalize_dtype(declared))
@@ -58,15 +62,6 @@ class ArraySpace:
 
 class Box(ArraySpace):
     """Arrays with elementwise bounds. Without `shape`, the bounds' own shape is taken."""
-
-    def __init__(
-        self,
-        low: ArrayLike,
-        high: ArrayLike,
-        shape: Sequence[int] | None = None,
-        dtype: DTypeLike = np.float32,
-    ) -> None:
-        super().__init__(low, high, shape, dtype)
 
     def __repr__(self) -> str:
         low, high = (float(x) for x in (self.low.min(), self.high.max())) if self.size else (0, 0)

@@ -75,12 +75,7 @@ class RunningMoments(struct.PyTreeNode):
         zeros = [jnp.zeros(shape, jnp.float32) for _ in range(3)]
         return cls(Counter.at(0), zeros[0], jnp.ones(shape, jnp.float32), zeros[1], zeros[2])
 
-    @property
-    def std(self) -> jax.Array:
-        """The standard deviation, kept above 0."""
-        return self.std_with(EPSILON)
-
-    def std_with(self, epsilon: float) -> jax.Array:
+    def std(self, epsilon: float = EPSILON) -> jax.Array:
         """The root of the variance plus `epsilon`, and more than the rounding of a constant."""
         return jnp.maximum(jnp.sqrt(self.variance + epsilon), _LEAST_RELATIVE_STD * abs(self.mean))
 

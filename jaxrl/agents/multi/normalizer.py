@@ -10,7 +10,6 @@ from flax import struct
 from jaxrl.agents.parts.normalizer import Normalizer
 from jaxrl.core.multi_agent import ACTING, GONE, GROUPS, STATUS, MultiAgentSpec
 from jaxrl.core.types import Batch, PyTree, Transition
-from jaxrl.ops.statistics import EPSILON
 from jaxrl.ops.trees import merge_leading_axes, zero_unless
 
 
@@ -24,7 +23,7 @@ class GroupNormalizer(Normalizer):
     groups: dict[str, Normalizer]
 
     @classmethod
-    def create(cls, spec: Any, *, obs: bool, reward: bool, epsilon: float = EPSILON) -> Self:
+    def create(cls, spec: Any, *, obs: bool, reward: bool, epsilon: float) -> Self:
         groups = {
             name: Normalizer.create(group.spec, obs=obs, reward=reward, epsilon=epsilon)
             for name, group in spec.groups.items()

@@ -40,7 +40,7 @@ class Normalizer(struct.PyTreeNode):
     epsilon: float = struct.field(pytree_node=False, default=EPSILON, kw_only=True)
 
     @classmethod
-    def create(cls, spec: EnvSpec, *, obs: bool, reward: bool, epsilon: float = EPSILON) -> Self:
+    def create(cls, spec: EnvSpec, *, obs: bool, reward: bool, epsilon: float) -> Self:
         """Statistics that have seen no data."""
 
         def moments(space: ArraySpace) -> RunningMoments | None:
@@ -83,7 +83,7 @@ class Normalizer(struct.PyTreeNode):
 
     def mean_and_std(self, moments: RunningMoments) -> tuple[jax.Array, jax.Array]:
         """What standardises the part of an observation that has these moments."""
-        std = moments.std_with(self.epsilon)
+        std = moments.std(self.epsilon)
         return moments.mean, jnp.maximum(std, GOAL_TASK_LEAST_STD) if self._has_goals() else std
 
     def normalize_reward(self, reward: jax.Array) -> jax.Array:
@@ -92,7 +92,7 @@ class Normalizer(struct.PyTreeNode):
             return reward
         # Until a sparse reward is found, all returns are 0 and give no scale.
         has_scale = (self.returns.variance > 0) | (self.returns.mean != 0)
-        scale = jnp.where(has_scale, self.returns.std_with(self.epsilon), 1.0)
+        scale = jnp.where(has_scale, self.returns.std(self.epsilon), 1.0)
         return jnp.clip(reward / scale, -REWARD_CLIP, REWARD_CLIP)
 
     def normalize(self, data: Experience) -> Experience:
@@ -161,4 +161,4 @@ class ReturnScale(struct.PyTreeNode):
 
     def divisor(self, bound: jax.Array) -> jax.Array:
         """The standard deviation, or more if a return would otherwise exceed the `bound`."""
-        return jnp.maximum(self.moments.std, self.largest / bound)
+        return jnp.maximum(self.moments.std(), self.largest / bound)
