@@ -25,6 +25,11 @@ def decay_factor(decay: Decay, progress: ArrayLike) -> jax.Array:
     return jnp.asarray(schedule(progress))
 
 
+def linear_decay(count: ArrayLike, rate: ArrayLike, floor: ArrayLike) -> jax.Array:
+    """A factor that falls from 1 by `rate` per count, down to `floor`."""
+    return jnp.maximum(1 - jnp.multiply(rate, count), floor)
+
+
 def as_schedule(name: str, function: Callable[[Any], Any]) -> Schedule:
     """The user's function, once it is known to map a traced step to a number."""
     expected = (

@@ -9,6 +9,7 @@ import pytest
 
 import jaxrl
 from jaxrl.agents.parts.driving import saturation
+from jaxrl.agents.parts.exploration import ActionNoise, add_noise
 from jaxrl.core.counters import Clock
 from jaxrl.runs.config.presets import preset
 from tests.probes import KEY, UNIT, counter, flat, gather, small
@@ -235,3 +236,15 @@ def test_ou_noise_lasts_through_an_episode_and_no_longer():
     expected = 0.1 * np.sqrt([1, 1 + 0.85**2, 1 + 0.85**2 + 0.85**4, 1])
     np.testing.assert_allclose(noise.std(axis=1), expected, rtol=0.04)
     assert abs(np.corrcoef(noise[2], noise[3])[0, 1]) < 0.05
+
+
+def test_ou_noise_has_the_stationary_deviation_of_its_recurrence():
+    settings = ActionNoise(noise="ou", ou_theta=0.15, noise_scale=0.2)
+
+    def step(noise, key):
+        _, noise = add_noise(settings, jnp.zeros_like(noise), noise, key, Clock.at(0))
+        return noise, None
+
+    noise, _ = jax.lax.scan(step, jnp.zeros(20_000), jax.random.split(KEY, 60))
+    assert noise.mean() == pytest.approx(0, abs=0.01)
+    assert noise.std() == pytest.approx(0.2 / np.sqrt(1 - 0.85**2), rel=0.02)

@@ -1,4 +1,3 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -6,19 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrl.core.counters import Counter
-from jaxrl.ops.noise import linear_decay, ornstein_uhlenbeck
-from jaxrl.ops.schedules import decay_factor
+from jaxrl.ops.schedules import decay_factor, linear_decay
 from jaxrl.ops.statistics import RunningMoments, masked_mean, standardize
-from tests.probes import KEY
-
-
-def test_ou_noise_has_the_stationary_deviation_of_its_recurrence():
-    def step(noise, key):
-        return ornstein_uhlenbeck(noise, key, 0.15, 0.2), None
-
-    noise, _ = jax.lax.scan(step, jnp.zeros(20_000), jax.random.split(KEY, 60))
-    assert noise.mean() == pytest.approx(0, abs=0.01)
-    assert noise.std() == pytest.approx(0.2 / np.sqrt(1 - 0.85**2), rel=0.02)
 
 
 def test_schedules():

@@ -12,7 +12,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Settings, static, traced
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE_OR_ZERO, or_default
 from jaxrl.ops import replicas
-from jaxrl.ops.noise import linear_decay
+from jaxrl.ops.schedules import linear_decay
 
 _BY_DIMENSION = ("cosine_amplitude", "cosine_period", "cosine_offset", "cosine_floor")
 

@@ -15,7 +15,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, or_default
 from jaxrl.ops.distributions import Categorical, masked
-from jaxrl.ops.noise import gaussian, linear_decay, ornstein_uhlenbeck
+from jaxrl.ops.schedules import linear_decay
 
 
 class DiscreteExploration(Settings):
@@ -108,12 +108,13 @@ def add_noise(
     """The noisy `[env, ...]` actions in [-1, 1], and the next carry."""
     sigma = _sigma(settings, action)
     if settings.noise == "ou":
-        noise = carry = ornstein_uhlenbeck(carry, key, settings.ou_theta, sigma)
+        white = jax.random.normal(key, carry.shape, carry.dtype) * sigma
+        noise = carry = carry - settings.ou_theta * carry + white
     elif held_steps:
         noise, carry = held_noise(carry, key, held_steps)
         noise *= sigma
     else:
-        noise = gaussian(action, key, sigma)
+        noise = jax.random.normal(key, action.shape, action.dtype) * sigma
     factor = linear_decay(updates.as_float(), settings.noise_decay, settings.noise_floor)
     return jnp.clip(action + factor * noise, -1, 1), carry
 
@@ -143,5 +144,7 @@ def held_noise(carry: PyTree, key: Key, longest: int) -> tuple[jax.Array, PyTree
     logits = jnp.asarray(-2 * np.log(np.arange(1, longest + 1)), jnp.float32)
     repeats = jax.random.categorical(length_key, jnp.broadcast_to(logits, (len(noise), longest)))
     is_due = steps_left == 0
-    noise = jnp.where(is_due[:, None], gaussian(noise, noise_key, 1.0), noise)
+    noise = jnp.where(
+        is_due[:, None], jax.random.normal(noise_key, noise.shape, noise.dtype), noise
+    )
     return noise, (noise, jnp.where(is_due, repeats.astype(jnp.int32), steps_left - 1))
