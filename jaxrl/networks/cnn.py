@@ -15,9 +15,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spaces import ArraySpace, PartPath
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.values import (
-    read_value,
-)
+from jaxrl.core.values import read_value
 from jaxrl.networks.inputs import as_image, dotted, image_sides, inputs_of, is_image, scale_of
 from jaxrl.networks.mlp import HIDDEN_GAIN, Activation, Dense, Style, kernel_and_bias
 

@@ -9,6 +9,7 @@ from jaxrl.core.types import PyTree
 from jaxrl.networks.cnn import CNN, Vision
 from jaxrl.networks.inputs import Inputs, as_vector, is_image, part_at
 from jaxrl.networks.mlp import HIDDEN_GAIN, Style, dense_layers
+from jaxrl.ops.trees import merge_leading_axes
 
 
 def images_among(inputs: Inputs, vision: Vision) -> Inputs:
@@ -72,6 +73,25 @@ class Network(nn.Module):
         is_unsigned = np.isin(np.arange(joined.shape[1]), self.unsigned)
         last = jnp.where(is_unsigned[None], jnp.abs(joined), joined)
         return dense_layers(encoded, *layout, beside=[*[joined] * len(self.hidden), last])
+
+
+class JointNetwork(nn.Module):
+    """Like `Network`, on a `[batch, member, ...]` observation per group, each with an `Encoder`."""
+
+    inputs: tuple[Inputs, ...]
+    vision: Vision
+    hidden: tuple[int, ...]
+    outputs: int
+    style: Style
+
+    @nn.compact
+    def __call__(self, obs: tuple[PyTree, ...], *further: jax.Array) -> jax.Array:
+        rows = len(jax.tree.leaves(obs)[0])
+        encoded = [
+            Encoder(inputs, self.vision)(merge_leading_axes(group)).reshape(rows, -1)
+            for inputs, group in zip(self.inputs, obs, strict=True)
+        ]
+        return dense_layers([*encoded, *further], self.hidden, self.outputs, self.style, None)
 
 
 class Trunk(nn.Module):

@@ -107,7 +107,8 @@ def kernel_and_bias(
     kernel_init: Callable[..., jax.Array]
     bias_init: Callable[..., jax.Array]
     if gain is None:
-        kernel_init = bias_init = _symmetric_uniform(1 / math.sqrt(math.prod(shape[:-1])))
+        bound = 1 / math.sqrt(math.prod(shape[:-1]))
+        kernel_init = bias_init = functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
     else:
         kernel_init, bias_init = orthogonal(gain), nn.initializers.zeros
     kernel = layer.param("kernel", kernel_init, shape, jnp.float32)
@@ -143,7 +144,3 @@ def orthogonal(gain: float) -> Callable[..., jax.Array]:
         return kernel
 
     return draw
-
-
-def _symmetric_uniform(bound: float) -> Callable[..., jax.Array]:
-    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -bound, bound)

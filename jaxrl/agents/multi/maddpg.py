@@ -24,8 +24,8 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import TD_ERROR, Batch, Key, Metrics, PyTree
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE
 from jaxrl.losses import polyak, td_target
+from jaxrl.networks.default import JointNetwork
 from jaxrl.networks.inputs import Inputs, inputs_of
-from jaxrl.networks.joint import JointNetwork
 from jaxrl.networks.modes import for_acting
 
 
