@@ -11,11 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxrl import losses
 from jaxrl.agents.base import Agent
-from jaxrl.agents.on_policy import (
-    has_ended,
-    next_values,
-    rollout_gae,
-)
+from jaxrl.agents.on_policy import has_ended, next_values, rollout_gae
 from jaxrl.agents.parts.learner import Learner
 from jaxrl.agents.parts.minibatches import Minibatches, dropout_keys, take_minibatch
 from jaxrl.agents.parts.ppo_networks import PolicyAndValueAgent

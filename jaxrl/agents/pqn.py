@@ -9,11 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Rate
-from jaxrl.agents.on_policy import (
-    OnPolicyAgent,
-    next_values,
-    rollout_gae,
-)
+from jaxrl.agents.on_policy import OnPolicyAgent, next_values, rollout_gae
 from jaxrl.agents.parts.architecture import Architecture
 from jaxrl.agents.parts.exploration import EpsilonSchedule, LastUpdate, epsilon_at, explore_choices
 from jaxrl.agents.parts.learner import Learner, radam

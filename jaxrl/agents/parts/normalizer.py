@@ -104,20 +104,17 @@ class Normalizer(struct.PyTreeNode):
         )
 
     def scaled_rewards(self, data: Batch | Transition) -> jax.Array:
-        """The normalised rewards of a batch or a rollout."""
-        return self._with_scale_for(data).normalize_reward(data.reward)
-
-    def _with_scale_for(self, data: Batch | Transition) -> Self:
-        """The normaliser, with a rollout's own returns if earlier ones give no scale.
+        """The normalised rewards. A rollout's own returns count if earlier ones give no scale.
 
         A rollout is observed only after its update. So the first, and the first to find a sparse
         reward, would meet a standard deviation that has nothing to do with their rewards.
         """
         if self.returns is None or not isinstance(data, Transition) or data.running_return is None:
-            return self
+            return self.normalize_reward(data.reward)
         updated = self.returns.update(*merge_leading_axes((data.running_return, data.valid)))
         has_scale = (self.returns.count.as_float() > 0) & (self.returns.variance > 0)
-        return self.replace(returns=select(has_scale, self.returns, updated))
+        returns = select(has_scale, self.returns, updated)
+        return self.replace(returns=returns).normalize_reward(data.reward)
 
     def _has_goals(self) -> bool:
         parts = self.obs if isinstance(self.obs, dict) else {}
