@@ -108,6 +108,7 @@ def add_noise(
     """The noisy `[env, ...]` actions in [-1, 1], and the next carry."""
     sigma = _sigma(settings, action)
     if settings.noise == "ou":
+        # One step of n <- n - theta * n + sigma * xi, with xi standard normal.
         white = jax.random.normal(key, carry.shape, carry.dtype) * sigma
         noise = carry = carry - settings.ou_theta * carry + white
     elif held_steps:
@@ -144,7 +145,6 @@ def held_noise(carry: PyTree, key: Key, longest: int) -> tuple[jax.Array, PyTree
     logits = jnp.asarray(-2 * np.log(np.arange(1, longest + 1)), jnp.float32)
     repeats = jax.random.categorical(length_key, jnp.broadcast_to(logits, (len(noise), longest)))
     is_due = steps_left == 0
-    noise = jnp.where(
-        is_due[:, None], jax.random.normal(noise_key, noise.shape, noise.dtype), noise
-    )
+    fresh = jax.random.normal(noise_key, noise.shape, noise.dtype)
+    noise = jnp.where(is_due[:, None], fresh, noise)
     return noise, (noise, jnp.where(is_due, repeats.astype(jnp.int32), steps_left - 1))
