@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +11,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Settings, static, traced
 from jaxrl.core.values import FRACTION, NON_NEGATIVE, POSITIVE, SIZE_OR_ZERO, or_default
 from jaxrl.ops import replicas
-from jaxrl.ops.noise import linear_decay
+from jaxrl.ops.schedules import linear_decay
 
 _BY_DIMENSION = ("cosine_amplitude", "cosine_period", "cosine_offset", "cosine_floor")
 
@@ -60,14 +59,6 @@ class DrivingActor(Settings):
 
 
 SETTINGS = *DrivingCritic.names(), *DrivingActor.names()
-
-
-def with_action_layers(settings: DrivingCritic, critic: nn.Module) -> nn.Module:
-    """The default critic, with the action where the settings put it."""
-    return critic.clone(
-        repeats_further=settings.critic_action_layers == "all",
-        unsigned=settings.critic_unsigned_actions,
-    )
 
 
 def check_unsigned_actions(settings: DrivingCritic, size: int) -> None:

@@ -40,7 +40,7 @@ class Normalizer(struct.PyTreeNode):
     epsilon: float = struct.field(pytree_node=False, default=EPSILON, kw_only=True)
 
     @classmethod
-    def create(cls, spec: EnvSpec, *, obs: bool, reward: bool, epsilon: float = EPSILON) -> Self:
+    def create(cls, spec: EnvSpec, *, obs: bool, reward: bool, epsilon: float) -> Self:
         """Statistics that have seen no data."""
 
         def moments(space: ArraySpace) -> RunningMoments | None:
@@ -83,7 +83,7 @@ class Normalizer(struct.PyTreeNode):
 
     def mean_and_std(self, moments: RunningMoments) -> tuple[jax.Array, jax.Array]:
         """What standardises the part of an observation that has these moments."""
-        std = moments.std_with(self.epsilon)
+        std = moments.std(self.epsilon)
         return moments.mean, jnp.maximum(std, GOAL_TASK_LEAST_STD) if self._has_goals() else std
 
     def normalize_reward(self, reward: jax.Array) -> jax.Array:
@@ -92,7 +92,7 @@ class Normalizer(struct.PyTreeNode):
             return reward
         # Until a sparse reward is found, all returns are 0 and give no scale.
         has_scale = (self.returns.variance > 0) | (self.returns.mean != 0)
-        scale = jnp.where(has_scale, self.returns.std_with(self.epsilon), 1.0)
+        scale = jnp.where(has_scale, self.returns.std(self.epsilon), 1.0)
         return jnp.clip(reward / scale, -REWARD_CLIP, REWARD_CLIP)
 
     def normalize(self, data: Experience) -> Experience:
@@ -104,20 +104,17 @@ class Normalizer(struct.PyTreeNode):
         )
 
     def scaled_rewards(self, data: Batch | Transition) -> jax.Array:
-        """The normalised rewards of a batch or a rollout."""
-        return self._with_scale_for(data).normalize_reward(data.reward)
-
-    def _with_scale_for(self, data: Batch | Transition) -> Self:
-        """The normaliser, with a rollout's own returns if earlier ones give no scale.
+        """The normalised rewards. A rollout's own returns count if earlier ones give no scale.
 
         A rollout is observed only after its update. So the first, and the first to find a sparse
         reward, would meet a standard deviation that has nothing to do with their rewards.
         """
         if self.returns is None or not isinstance(data, Transition) or data.running_return is None:
-            return self
+            return self.normalize_reward(data.reward)
         updated = self.returns.update(*merge_leading_axes((data.running_return, data.valid)))
         has_scale = (self.returns.count.as_float() > 0) & (self.returns.variance > 0)
-        return self.replace(returns=select(has_scale, self.returns, updated))
+        returns = select(has_scale, self.returns, updated)
+        return self.replace(returns=returns).normalize_reward(data.reward)
 
     def _has_goals(self) -> bool:
         parts = self.obs if isinstance(self.obs, dict) else {}
@@ -161,4 +158,4 @@ class ReturnScale(struct.PyTreeNode):
 
     def divisor(self, bound: jax.Array) -> jax.Array:
         """The standard deviation, or more if a return would otherwise exceed the `bound`."""
-        return jnp.maximum(self.moments.std, self.largest / bound)
+        return jnp.maximum(self.moments.std(), self.largest / bound)
