@@ -15,7 +15,6 @@ from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import blaming_the_environment
 from jaxrl.core.signals import SUCCESS
-from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.host.base import HostEnv, HostVector, keeping_global_generators
@@ -59,15 +58,18 @@ def play_on_host(
     with _open_to_play(env, count) as vector:
         for index, (agent, state, key) in enumerate(players):
             _freeze_statistics(vector, env, index, count)
-            make_player = functools.partial(
-                _make_player, agent, state, count=count, explore=explore
-            )
-            start = functools.partial(_start_episodes, vector, signal_names=env.signal_names)
-            by_player.append(_play_episodes(make_player, key, start, count, first, share))
-    plain = [[episode._asdict() for episode in of_player] for of_player in by_player]
-    by_process = distributed.gather(plain) if in_all_processes else [plain]
+            seeds = _start_seeds(key, first, share)
+            own: list[_Episode] = []
+            for turn, start in enumerate(range(0, share, count)):
+                chosen = seeds[start : start + count]
+                padded = np.resize(chosen, count).tolist()
+                under_way = _start_episodes(vector, padded, env.signal_names)
+                player = _make_player(agent, state, jax.random.fold_in(key, turn), count, explore)
+                own += _play_round(player, under_way, np.arange(count) < len(chosen))
+            by_player.append(own)
+    by_process = distributed.gather(by_player) if in_all_processes else [by_player]
     played = [
-        [_Episode(**episode) for of_process in by_process for episode in of_process[player]]
+        [_Episode(*episode) for of_process in by_process for episode in of_process[player]]
         for player in range(len(players))
     ]
 
@@ -185,30 +187,9 @@ def _start_episodes(
     return HostEpisodes(vector, seeds, signal_names)
 
 
-def _play_episodes(
-    make_player: Callable[[Key], _Player],
-    key: Key,
-    start_episodes: Callable[[list[int]], HostEpisodes],
-    count: int,
-    first: int,
-    episodes: int,
-) -> list[_Episode]:
-    """The episodes from number `first` on, in rounds of `count`."""
-    seeds = _start_seeds(key, first, episodes)
-    results: list[_Episode] = []
-    for turn, start in enumerate(range(0, episodes, count)):
-        chosen = seeds[start : start + count]
-        under_way = start_episodes(np.resize(chosen, count).tolist())
-        player = make_player(jax.random.fold_in(key, turn))
-        played = _play_round(player, under_way, np.arange(count) < len(chosen), under_way.spec)
-        results += [played[row] for row in range(len(chosen))]
-    return results
-
-
-def _play_round(
-    player: _Player, under_way: HostEpisodes, playing: np.ndarray, spec: EnvSpec
-) -> dict[int, _Episode]:
+def _play_round(player: _Player, under_way: HostEpisodes, playing: np.ndarray) -> list[_Episode]:
     """The first episode of each copy that is `playing`."""
+    spec = under_way.spec
     results = {}
     has_limit = spec.max_episode_steps is not None
     before: tuple[Any, Any] = np.zeros((len(playing), *spec.reward_shape)), {}
@@ -228,13 +209,12 @@ def _play_round(
             )
         before = after
         playing = playing & ~under_way.ended
-        if not playing.any():
-            return results
-        if is_cut:
+        if is_cut or not playing.any():
             break
-    warnings.warn(
-        f"an evaluation episode was cut after {_STEPS_WITHOUT_A_LIMIT:,} steps; give the "
-        "environment a time limit, as with env.max_episode_steps",
-        stacklevel=2,
-    )
-    return results
+    if playing.any():
+        warnings.warn(
+            f"an evaluation episode was cut after {_STEPS_WITHOUT_A_LIMIT:,} steps; give the "
+            "environment a time limit, as with env.max_episode_steps",
+            stacklevel=2,
+        )
+    return [results[row] for row in sorted(results)]
