@@ -94,7 +94,7 @@ def gather(agent, env, num_envs, steps, key=KEY, state=None):
 def placed(agent, loop, seeds, devices=1):
     """The first arguments of any `Trainer`."""
     layout = choose_layout(devices, seeds, loop.env, data_parallel=seeds == 1)
-    return Population.of(agent, range(seeds)), loop, layout
+    return Population.varying([agent] * seeds, range(seeds), (), None), loop, layout
 
 
 def fit(agent, env, steps, num_envs=1, key=KEY):

@@ -29,11 +29,6 @@ class Population(struct.PyTreeNode):
     env_params: PyTree
 
     @classmethod
-    def of(cls, agent: Agent[Any], seeds: Sequence[int]) -> Self:
-        """Seeds of one agent."""
-        return cls.varying([agent] * len(seeds), seeds, (), None)
-
-    @classmethod
     def varying(
         cls,
         agents: Sequence[Agent[Any]],
