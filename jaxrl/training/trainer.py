@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._platform.compilation import Compilation, compile_in_threads
-from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import EnvError, RunError
 from jaxrl.core.observations import MISFIT
@@ -205,7 +204,7 @@ class Trainer:
         ) -> Any:
             def advance(member: Population, state: RunState, sums: MetricSums) -> Any:
                 after, sums = loop.advance(member.agent, state, sums, iterations)
-                return after, diagnose(loop, member.agent, state.agent, after, sums)
+                return after, diagnose(loop, member, state.agent, after, sums)
 
             states = rest.replace(agent=agents)
             return over_seeds(advance, population, states, sums, may_copy=not loop.has_replay)
@@ -270,17 +269,12 @@ def split(states: RunState) -> tuple[RunState, AgentState]:
 
 
 def diagnose(
-    loop: Loop, agent: Agent[Any], before: AgentState, after: RunState, sums: MetricSums
+    loop: Loop, member: Population, before: AgentState, after: RunState, sums: MetricSums
 ) -> tuple[Any, ...]:
     """One seed's arrays of a `ChunkResult`, and whether its replicas differ."""
     is_finite = _stayed_finite(before, after.agent)
-    return (
-        sums,
-        read(sums),
-        is_finite,
-        loop.idle_iterations(agent, after),
-        _has_drifted(after.agent),
-    )
+    idle_iterations = loop.idle_iterations(member.agent, after)
+    return sums, read(sums), is_finite, idle_iterations, _has_drifted(after.agent)
 
 
 def _has_drifted(agent: AgentState) -> jax.Array | None:

@@ -1,5 +1,6 @@
 """The pure functions that a run on Python environments compiles, over the members of a device."""
 
+import functools
 from typing import Any
 
 import jax
@@ -183,10 +184,7 @@ class HostCalls:
 
     def leave(self, run: Packed, before: AgentState) -> tuple[RunState, Any]:
         """The states, and the arrays of the chunk's result."""
-
-        def diagnose_one(member: Population, *rest: Any) -> Any:
-            return diagnose(self._loop, member.agent, *rest)
-
+        diagnose_one = functools.partial(diagnose, self._loop)
         population, states, sums = self._run.unpack(run)
         return states, over_seeds(diagnose_one, population, before, states, sums)
 
