@@ -65,16 +65,12 @@ class Graph:
         self.inputs = [Value(each.shape, each.dtype) for each in program.in_avals]
         steps: list[Step] = []
         self._outputs = _inline(program, self.inputs, (), steps)
-        self._needed, self.steps = _values(self._outputs), []
+        needed, self.steps = _values(self._outputs), []
         for step in reversed(steps):
-            if self._needed.intersection(step.outputs):
-                self._needed |= _values(step.inputs)
+            if needed.intersection(step.outputs):
+                needed |= _values(step.inputs)
                 self.steps.append(step)
         self.steps.reverse()
-
-    def needs(self, value: Value) -> bool:
-        """Whether the graph's result depends on `value`."""
-        return value in self._needed
 
     def run(self, inputs: Sequence[Any], rule: Callable[[Step, list[Any]], Sequence[Any]]) -> Any:
         """Interprets the graph with `rule` on stand-in inputs. Constants arrive as NumPy arrays."""
@@ -113,11 +109,9 @@ def _inline(
         return np.asarray(atom.val, atom.aval.dtype) if is_literal else known[atom]
 
     for equation in jaxpr.eqns:
-        name, params, given = (
-            equation.primitive.name,
-            equation.params,
-            [*map(read, equation.invars)],
-        )
+        name = equation.primitive.name
+        params = equation.params
+        given = [*map(read, equation.invars)]
         if name in _CALLS:
             called = (*within, params["name"]) if "name" in params else within
             results = _inline(params[_CALLS[name]], given, called, steps)

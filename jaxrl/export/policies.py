@@ -11,8 +11,8 @@ from jaxrl.core.multi_agent import ACTING, GONE, MultiAgentSpec
 from jaxrl.core.spaces import Dict, Space, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import PRIVILEGED, PyTree
-from jaxrl.export.graph import Graph
 from jaxrl.networks.inputs import without_privileged
+from jaxrl.ops.tracing import used_inputs
 from jaxrl.runs.policy import Policy
 from jaxrl.runs.run import Run
 
@@ -92,11 +92,12 @@ def _as_batch(spec: EnvSpec, obs: PyTree, acting: jax.Array | None = None) -> Py
 def remembers(policy: Policy) -> bool:
     """Whether the deterministic action depends on the carry: true for an RNN, not for OU noise."""
     spec = policy.state.spec
-    if not (leaves := jax.tree.leaves(carry := policy.agent.init_carry(1, spec))):
+    carry = policy.agent.init_carry(1, spec)
+    if not jax.tree.leaves(carry):
         return False
-    examples = carry, zeros(seen_space(spec))
-    graph = Graph(lambda carry, obs: _act(policy, obs, carry)[0], examples)
-    return any(map(graph.needs, graph.inputs[: len(leaves)]))
+    obs = zeros(seen_space(spec))
+    used, _ = used_inputs(lambda carry, obs: _act(policy, obs, carry)[0], carry, obs)
+    return any(jax.tree.leaves(used))
 
 
 class RecurrentStep:
