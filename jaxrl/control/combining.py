@@ -38,6 +38,11 @@ class _Combination(Wrapper, abc.ABC):
     ) -> tuple[PyTree, TimeStep]:
         return self.plant.step(state, self._input(state.state, action), key, params)
 
+    def controller(self, trained: Any) -> Controller:
+        """The plant's controller, from a run on this environment or its policy."""
+        policy = self._policy(trained)
+        return _on_any_vector(lambda state: self._input(state, env_action(policy, state)))
+
     @abc.abstractmethod
     def _actions(self) -> ArraySpace: ...
 
@@ -52,10 +57,6 @@ class _Combination(Wrapper, abc.ABC):
         policy = single_policy(trained)
         check_compatible(policy.state.spec, self.spec, "the policy's networks")
         return policy
-
-    def _controller(self, trained: Any) -> Controller:
-        policy = self._policy(trained)
-        return _on_any_vector(lambda state: self._input(state, env_action(policy, state)))
 
 
 class Switching(_Combination):
@@ -74,7 +75,7 @@ class Switching(_Combination):
             soft: Weights all experts by the softmax of DQN's Q-values, which is differentiable.
         """
         if not soft:
-            return self._controller(trained)
+            return super().controller(trained)
         policy = self._policy(trained)
         agent: Any = policy.agent
         if not isinstance(agent, DQN):
@@ -109,10 +110,6 @@ class Mixing(_Combination):
     ) -> None:
         self.max_weight = read_value("max_weight", max_weight, float, POSITIVE)
         super().__init__(plant, experts)
-
-    def controller(self, trained: Any) -> Controller:
-        """The plant's controller, from a run on this environment or its policy."""
-        return self._controller(trained)
 
     def _actions(self) -> ArraySpace:
         return Box(-self.max_weight, self.max_weight, (len(self._experts),))

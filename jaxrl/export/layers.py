@@ -172,11 +172,8 @@ def _scaled(layers: list[_Layer], actions: ArraySpace) -> DenseController:
     if np.ptp(middle) == np.ptp(half) == 0 < half[0]:
         offset, scale = 0.0 - middle[0] / half[0], half[0]
     else:
-        layers, offset, scale = (
-            [*layers, _Layer(np.vstack([np.diag(half), middle]), "Affine")],
-            0,
-            1,
-        )
+        layers = [*layers, _Layer(np.vstack([np.diag(half), middle]), "Affine")]
+        offset, scale = 0, 1
     weights, activations = zip(*layers, strict=True)
     kernels, biases = [each[:-1] for each in weights], [each[-1] for each in weights]
     return DenseController(kernels, biases, activations, offset, scale)

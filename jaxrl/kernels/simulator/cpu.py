@@ -33,7 +33,7 @@ def launch(
 
 def _compile(plan: Plan) -> bytes:
     width = native.lanes()
-    blocks_per_thread = 1 + _OPERATIONS_PER_THREAD // (plan.operations + 1)
+    blocks_per_thread = 1 + _OPERATIONS_PER_THREAD // (plan.schedule.operations() + 1)
     parts = [
         native.handler(plan.schedule.num_slots * 4 * width, blocks_per_thread),
         native.source("simulator/cpu.ll"),

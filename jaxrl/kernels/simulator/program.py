@@ -39,7 +39,6 @@ class Plan:
     schedule: Schedule
     input_slots: list[list[int]]
     output_slots: list[list[int]]
-    operations: int
 
 
 class Program:
@@ -88,7 +87,6 @@ class Program:
             order,
             input_slots=[input_slots[i] for i in reads],
             output_slots=[[order.slot(node) for node in nodes] for nodes in written],
-            operations=order.operations(),
         )
 
 
