@@ -141,7 +141,7 @@ def test_a_resume_is_exact_though_checkpoints_hold_no_spares(tmp_path):
 def test_a_checkpoint_from_before_spares_goes_on(tmp_path, monkeypatch):
     agent, env = small("ppo", update_every=4, batch_size=48), Lottery(0.3)
     with monkeypatch.context() as patch:
-        patch.setattr("jaxrl.training.collect.initial_spares", lambda *_: None)
+        patch.setattr("jaxrl.training.collect.initial_cache", lambda *_: None)
         train(agent, env, out=tmp_path, steps=96, num_envs=12, eval_every=0)
     assert checkpoint.Checkpoint(tmp_path / "checkpoints" / "96").predates(
         "state.collector.restarts"
