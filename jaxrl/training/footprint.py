@@ -56,8 +56,8 @@ SavedPart = Callable[[RunState], PyTree]
 class TooLargeError(InputError):
     """A run will not fit in memory. A sweep replaces the remedy by its own."""
 
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(f"{cause}; {remedy}")
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}; {remedy}" if remedy else cause)
         self.cause = cause
 
 
