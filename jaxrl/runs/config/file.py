@@ -19,6 +19,7 @@ from jaxrl.runs.storage.migrations import with_backend
 SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 _MAX_DEPTH, _MAX_VALUES = 16, 10_000
 _TOO_DEEP = f"it is nested over {_MAX_DEPTH} levels deep"
+_TOO_MANY = f"it has over {_MAX_VALUES:,} values"
 # Within the table `env`, these name the environment itself.
 _ENV_ID = ("env.id", "env.name")
 
@@ -78,8 +79,14 @@ def _parse_toml(text: str) -> Any:
 class _YamlLoader(yaml.BaseLoader):
     """A YAML loader that builds no objects, and reads 3e-4, 010 and `no` as YAML 1.2 does."""
 
+    depth = values = 0
+
     def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth, self.values = self.depth + 1, self.values + 1
+        if self.depth > _MAX_DEPTH or self.values > _MAX_VALUES:
+            raise ValueError(_TOO_DEEP if self.depth > _MAX_DEPTH else _TOO_MANY)
         node: Any = super().compose_node(parent, index)
+        self.depth -= 1
         if not re.fullmatch(
             r"tag:yaml.org,2002:(str|seq|map|int|float|bool|null|python/tuple)", node.tag
         ):
@@ -119,7 +126,7 @@ def _check_size(content: Any) -> None:
     for _ in range(_MAX_DEPTH):
         groups = [each for each in level if isinstance(each, dict | list)]
         if sum(map(len, groups)) > _MAX_VALUES:
-            raise ValueError(f"it has over {_MAX_VALUES:,} values")
+            raise ValueError(_TOO_MANY)
         level = [x for each in groups for x in (each.values() if isinstance(each, dict) else each)]
     if level:
         raise ValueError(_TOO_DEEP)

@@ -146,7 +146,7 @@ BAD = [
     ("a.yaml", "gamma: 1\n---\ngamma: 0", "several documents"),
     ("a.yaml", "gamma: !!python/name:math.pi", "has the tag"),
     ("a.yaml", "a: " + "[" * 900_000, "nested over"),
-    ("a.yaml", "a:\n" + "- 1\n" * 10_001, "over 10,000 values"),
+    ("a.yaml", "a:\n" + "- 1\n" * 200_000, "over 10,000 values"),
     ("a.yaml", "a: &a [*a]", "recursive"),
     ("a.yaml", LAUGHS, "over 10,000 values"),
     ("a.yaml", "gamma: 0.9  # \udce9t\udce9", "not UTF-8"),
