@@ -105,8 +105,9 @@ def part_of_draws(key: Key, part: ArrayLike) -> Key:
     key = fused(key)
     if jax.random.key_impl(key) not in (_FUSED, _PART):
         return jax.random.fold_in(key, part)
-    own: Key = jax.random.wrap_key_data(_with_part(jax.random.key_data(key)[:2], part), impl=_PART)
-    return own
+    data = _with_part(jax.random.key_data(key)[:2], part)
+    part_key: Key = jax.random.wrap_key_data(data, impl=_PART)
+    return part_key
 
 
 def fused(key: Key) -> Key:

@@ -125,9 +125,9 @@ def _differences(experiment: Experiment, experiments: Sequence[Experiment]) -> s
     """The settings that set an experiment apart. Empty if algorithms or environments differ."""
     if len({each.title for each in experiments}) > 1:
         return ""
-    own, others = _essence(experiment.runs[0].config), [x.runs[0].config for x in experiments]
-    differing = (name for name in own if any(x.get(name) != own[name] for x in others))
-    return ", ".join(f"{name}={as_typed(own[name])}" for name in differing)
+    essence, others = _essence(experiment.runs[0].config), [x.runs[0].config for x in experiments]
+    differing = (name for name in essence if any(x.get(name) != essence[name] for x in others))
+    return ", ".join(f"{name}={as_typed(essence[name])}" for name in differing)
 
 
 def _essence(config: dict[str, Any]) -> dict[str, Any]:

@@ -81,8 +81,8 @@ def _add_on_settings(name: str) -> None:
     from jaxrl.agents.registry import make_agent
 
     without = _describe(make_agent("td3"))
-    own = [row for row in _describe(make_agent(f"td3+{name}")) if row not in without]
-    _section(f"Settings of +{name}, with defaults", own)
+    added = [row for row in _describe(make_agent(f"td3+{name}")) if row not in without]
+    _section(f"Settings of +{name}, with defaults", added)
 
 
 def _environments() -> None:
@@ -148,7 +148,10 @@ def _presets(algorithm: str | None = None, env_id: str | None = None, env: Any =
         for task, settings in (_preset_of(name, env_id, env) if env_id else tasks).items()
         if settings and algorithm in (None, name)
     }
-    rows = [(name, " ".join(map(_assignment, own, own.values()))) for name, own in chosen.items()]
+    rows = [
+        (name, " ".join(map(_assignment, preset, preset.values())))
+        for name, preset in chosen.items()
+    ]
     _section("Presets", rows)
 
 

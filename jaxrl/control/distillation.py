@@ -133,8 +133,8 @@ def _epoch(
 ) -> tuple[StudentState, jax.Array]:
     def learn(state: StudentState, batch: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
         rows, step = batch
-        own_key = jax.random.fold_in(fused(key), step)
-        state, metrics = student.update(state, take(lesson, rows), own_key, step=step)
+        step_key = jax.random.fold_in(fused(key), step)
+        state, metrics = student.update(state, take(lesson, rows), step_key, step=step)
         return state, metrics["loss"]
 
     state, losses = jax.lax.scan(learn, state, (rows, epoch * len(rows) + jnp.arange(len(rows))))

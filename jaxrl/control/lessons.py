@@ -79,8 +79,8 @@ def _on_host(teacher: Teacher, env: HostEnv, samples: int, key: Key) -> Lesson:
     with env.open(count) as vector:
         episodes = HostEpisodes(vector, draw_seeds(jax.random.key_data(key).tolist(), count))
         for _ in range(math.ceil(samples / count)):
-            action, own = jax.device_get(act(episodes.obs))
+            action, scaled = jax.device_get(act(episodes.obs))
             lessons.append(Lesson(episodes.obs, action))
-            episodes.step(own)
+            episodes.step(scaled)
     stacked: Lesson = jax.tree.map(lambda *rows: np.stack(rows), *lessons)
     return stacked

@@ -63,7 +63,7 @@ def play_episode(
 
     # The margin of a safe initial state is left out: it would pull a search to the boundary for
     # nothing.
-    margin = jnp.where((own := plant.margin(start)) < 0, own, jnp.inf)
+    margin = jnp.where((at_start := plant.margin(start)) < 0, at_start, jnp.inf)
     times = jnp.arange(plant.horizon)
     # An accelerator's default keeps three digits, and exported controllers compute in float32.
     with jax.default_matmul_precision("highest"):

@@ -194,11 +194,11 @@ def map_space(function: Callable[..., Any], space: Space, *values: Any) -> PyTre
         return function(space, *values)
     parts = space.spaces if isinstance(space, Dict) else dict(enumerate(space.spaces))
     try:
-        own = {name: [value[name] for value in values] for name in parts}
+        by_name = {name: [value[name] for value in values] for name in parts}
     except (LookupError, TypeError):
         given = list(values[0]) if isinstance(values[0], Mapping) else type(values[0]).__name__
         raise InputError(f"an observation needs the parts {list(parts)}, not {given}") from None
-    mapped = {name: map_space(function, part, *own[name]) for name, part in parts.items()}
+    mapped = {name: map_space(function, part, *by_name[name]) for name, part in parts.items()}
     return mapped if isinstance(space, Dict) else tuple(mapped.values())
 
 

@@ -149,8 +149,8 @@ def check_compatible(trained: Any, other: Any, networks: str) -> None:
         return part.shape if isinstance(part, Box) and part.dtype != np.uint8 else part
 
     if trained.agents != other.agents:
-        own, given = (", ".join(spec.agents) or "a single agent" for spec in (trained, other))
-        raise InputError(f"{networks} play {own}, not {given}")
+        expected, given = (", ".join(spec.agents) or "a single agent" for spec in (trained, other))
+        raise InputError(f"{networks} play {expected}, not {given}")
     if trained.agents:
         for agent in trained.agents:
             check_compatible(

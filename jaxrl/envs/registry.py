@@ -109,8 +109,8 @@ def env_settings(env_id: str) -> list[str]:
     if user_code.is_own(env_id):
         return [*Creator(env_id).settings, *_WRAPPERS]
     family, name = find_family(env_id)
-    own = family.settings(name)
-    return [*dict.fromkeys([*own, *(_WRAPPERS if family.is_compiled else [HISTORY])])]
+    of_family = family.settings(name)
+    return [*dict.fromkeys([*of_family, *(_WRAPPERS if family.is_compiled else [HISTORY])])]
 
 
 def traced_settings(env_id: str | None, env: AnyEnv) -> dict[str, float]:
@@ -139,7 +139,7 @@ def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
     if not family.is_compiled:
         return _on_host(lambda given: family.make(name, given), settings)
     known = env_settings(env_id)
-    own = _among(family.settings(name), settings)
+    of_family = _among(family.settings(name), settings)
     varied = {key: value for key, value in settings.items() if key not in known}
     # A built-in family lists its `params`, so a typo shows before the seconds of building.
     for key in () if is_users_family(env_id) else varied:
@@ -147,12 +147,12 @@ def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
             fields = (RANDOMIZATION_FN, *USUAL_FIELDS) if KERNEL in known else ()
             raise unknown_name(f"{env_id} setting", key, [*known, RANDOMIZE, *fields])
     ours = {key: x for key, x in settings.items() if not (key == HISTORY and has_own_history)}
-    traced = {key: own.pop(key) for key in list(own) if has_tracer(own[key])}
+    traced = {key: of_family.pop(key) for key in list(of_family) if has_tracer(of_family[key])}
     if traced and is_users_family(env_id):
         raise not_traceable(min(traced))
     # Under a user's `jit`, a simulator's model would be made of tracers.
     with jax.core.eval_context():
-        env, _ = _from_object(family.make(name, own), {})
+        env, _ = _from_object(family.make(name, of_family), {})
         env = _wrapped(env, ours)
     if fixed := traced.keys() - param_paths(env.params).keys():
         raise not_traceable(min(fixed))

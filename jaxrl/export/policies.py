@@ -66,7 +66,7 @@ def env_action(policy: Policy, obs: PyTree, acting: jax.Array | None = None) -> 
     if not spec.agents:
         return spec.to_env_action(agent_action(policy, obs))
     action = spec.to_env_action(_act(policy, obs, acting=acting)[0])
-    return jax.tree.map(lambda own: jnp.squeeze(own, 0), action)
+    return jax.tree.map(lambda batched: jnp.squeeze(batched, 0), action)
 
 
 def _act(

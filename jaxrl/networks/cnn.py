@@ -106,8 +106,8 @@ def read_layers(entries: Sequence[str]) -> tuple[Layers | None, tuple[tuple[str,
             key = named.strip()
             if key in groups:
                 raise InputError(f"cnn names {key!r} twice; name it before its first layer only")
-        own = () if colon and not layer.strip() else (_read_convolution(layer),)
-        groups[key] = (*groups.get(key, ()), *own)
+        convolutions = () if colon and not layer.strip() else (_read_convolution(layer),)
+        groups[key] = (*groups.get(key, ()), *convolutions)
     by_key = tuple((key, layers) for key, layers in groups.items() if key is not None)
     return groups.get(None, None if entries else ()), by_key
 

@@ -120,15 +120,15 @@ def call_with_flags(
     ]
     training = all(votes) if votes else caller.training
 
-    own = vars(module)
-    before = {name: own[name] for name in attributes}
+    held = vars(module)
+    before = {name: held[name] for name in attributes}
     names = attributes.keys() | arguments.keys()
     new_args = list(args)
     new_kwargs = dict(kwargs)
     for name in names - (stated.keys() - forced):
         value = (training and name not in forced) == FLAGS[name]
         if name in attributes:
-            own[name] = value
+            held[name] = value
         # Linen's layers refuse a flag given both as an attribute and as an argument.
         if name in attributes and arguments.get(name) is None:
             continue
@@ -143,7 +143,7 @@ def call_with_flags(
         with _called_by(Caller(caller.mode, training, False, has_flag, caller.found)):
             return method(*new_args, **new_kwargs)
     finally:
-        own.update(before)
+        held.update(before)
 
 
 def flag_attributes(module: Any) -> dict[str, Any]:

@@ -144,19 +144,19 @@ class Run:
             other: A run with the same agents and spaces. Its seeds are assigned round-robin.
             agents: The names of the agents or groups that `other` plays.
         """
-        own = self.agent_state
+        stored = self.agent_state
         if not isinstance(other, Run):
             raise InputError(f"against takes a run, as from jaxrl.load, not {other!r}")
-        if not isinstance(own.spec, MultiAgentSpec):
+        if not isinstance(stored.spec, MultiAgentSpec):
             raise InputError("the run has a single agent, so no other run can take a part in it")
-        check_compatible(other.agent_state.spec, own.spec, "the other run's networks")
-        guests = own.spec.select_agents(read_value("agents", agents, tuple[str, ...]))
+        check_compatible(other.agent_state.spec, stored.spec, "the other run's networks")
+        guests = stored.spec.select_agents(read_value("agents", agents, tuple[str, ...]))
         if not guests:
-            raise InputError(f"name the agents that the other run plays, of {own.spec.agents}")
+            raise InputError(f"name the agents that the other run plays, of {stored.spec.agents}")
         theirs = take(other.agent_state, np.arange(len(self.seeds)) % len(other.seeds))
         match = as_selected(self) if other._is_selected else copy.copy(self)  # noqa: SLF001
         match.agent = Match(home=self.agent, guest=other.agent, guests=tuple(sorted(guests)))
-        match.agent_state = MatchState(own.spec, own.normalizer, (own, theirs))
+        match.agent_state = MatchState(stored.spec, stored.normalizer, (stored, theirs))
         vars(match).update(_guests=match.agent.guests)
         return match
 

@@ -42,11 +42,11 @@ def take_fingerprints(objects: Mapping[str, Any]) -> Fingerprints:
     return {_software(): {name: _fingerprint(each) for name, each in objects.items()}}
 
 
-def changed_object(stored: Fingerprints, own: Fingerprints) -> str | None:
+def changed_object(stored: Fingerprints, current: Fingerprints) -> str | None:
     """The name of an object whose fingerprints under the same software differ, or `None`."""
-    for software in stored.keys() & own.keys():
-        for name in sorted(stored[software].keys() & own[software].keys()):
-            if stored[software][name] != own[software][name]:
+    for software in stored.keys() & current.keys():
+        for name in sorted(stored[software].keys() & current[software].keys()):
+            if stored[software][name] != current[software][name]:
                 return name
     return None
 

@@ -108,8 +108,8 @@ def _require_within_bounds(spec: EnvSpec, obs: PyTree, whose: str = "") -> None:
     """Checks observations that are acted on. The last one may show what has ended the episode."""
     if isinstance(spec, MultiAgentSpec):
         for place, (agent, seen) in enumerate(spec.unstack(obs[GROUPS]).items()):
-            own = take(seen, obs[STATUS][:, place] != GONE)
-            _require_within_bounds(spec.agent_spec(agent), own, f" of {agent}")
+            present = take(seen, obs[STATUS][:, place] != GONE)
+            _require_within_bounds(spec.agent_spec(agent), present, f" of {agent}")
         return
     for path, space in array_spaces(spec.observation_space).items():
         part = np.asarray(part_at(obs, path), float)
@@ -148,15 +148,17 @@ def _check_relabelling(env: AnyEnv, rows: Transition) -> None:
         result: RelabelResult = take(relabel(take(request, None), params), 0)
         return result
 
-    own, reached = relabelled(rows.obs[DESIRED_GOAL]), relabelled(rows.next_obs[ACHIEVED_GOAL])
+    as_played = relabelled(rows.obs[DESIRED_GOAL])
+    reached = relabelled(rows.next_obs[ACHIEVED_GOAL])
     require(
-        np.isclose(own.reward, rows.reward, _ROUNDING, _ROUNDING),
+        np.isclose(as_played.reward, rows.reward, _ROUNDING, _ROUNDING),
         "compute_reward must give the reward of step, for the achieved goal and the desired one",
     )
     require(
-        rows.terminated | ~own.terminated, "compute_terminated ends an episode that step does not"
+        rows.terminated | ~as_played.terminated,
+        "compute_terminated ends an episode that step does not",
     )
     require(
-        np.mean(reached.reward) > np.mean(own.reward),
+        np.mean(reached.reward) > np.mean(as_played.reward),
         "compute_reward is no higher at the goal than elsewhere, so +her would learn nothing",
     )

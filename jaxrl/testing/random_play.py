@@ -28,7 +28,9 @@ def random_action(spec: EnvSpec, obs: PyTree, key: Key) -> PyTree:
     if isinstance(spec, MultiAgentSpec):
         seen, keys = spec.unstack(obs[GROUPS]), jax.random.split(key, len(spec.agents))
         pairs = zip(spec.agents, keys, strict=True)
-        return spec.stack({x: random_action(spec.agent_spec(x), seen[x], own) for x, own in pairs})
+        return spec.stack(
+            {x: random_action(spec.agent_spec(x), seen[x], agent_key) for x, agent_key in pairs}
+        )
     rows, space = len(jax.tree.leaves(obs)[0]), spec.action_space
     if not isinstance(space, Choices):
         return jax.random.uniform(key, (rows, space.size), jnp.float32, -1, 1)

@@ -47,11 +47,11 @@ def prediction_loss(logits: jax.Array, move: jax.Array, counts: jax.Array) -> ja
 
 def fixed_move(kind: Player, obs: PyTree, constant: int) -> jax.Array:
     """The `[batch]` moves of a player who does not learn. The other two open with 0."""
-    own, opponent = obs[OWN_MOVES][:, -1], obs[OPPONENT_MOVES][:, -1]
+    last_move, opponent = obs[OWN_MOVES][:, -1], obs[OPPONENT_MOVES][:, -1]
     if kind == "constant":
-        return jnp.full(len(own), constant, jnp.int32)
-    move = jnp.roll(own, 1, axis=1) if kind == "alternating" else opponent
-    return jnp.remainder(Categorical(move).mode(), own.shape[1])
+        return jnp.full(len(last_move), constant, jnp.int32)
+    move = jnp.roll(last_move, 1, axis=1) if kind == "alternating" else opponent
+    return jnp.remainder(Categorical(move).mode(), last_move.shape[1])
 
 
 class PlayerState(struct.PyTreeNode):
@@ -132,8 +132,8 @@ class I3Q(DiscreteExploration, MultiAgent[I3QState]):
             if kind not in _LEARNERS:
                 moves[name] = fixed_move(kind, seen[name], self.constant_move)
             elif explore:
-                own_key = jax.random.fold_in(key, index)
-                moves[name] = explore_choices(self, q_values[name], own_key, self.epsilon)
+                player_key = jax.random.fold_in(key, index)
+                moves[name] = explore_choices(self, q_values[name], player_key, self.epsilon)
             else:
                 moves[name] = Categorical(q_values[name]).mode()
         return state.spec.stack(moves), (), carry
@@ -170,7 +170,9 @@ class I3Q(DiscreteExploration, MultiAgent[I3QState]):
 
     def _of_targets(self, state: I3QState, obs: PyTree) -> dict[str, PyTree]:
         obs = state.see(obs)
-        return {x: self._apply(state.spec, x, own.target, obs) for x, own in state.players.items()}
+        return {
+            x: self._apply(state.spec, x, player.target, obs) for x, player in state.players.items()
+        }
 
     def _loss(
         self, spec: MultiAgentSpec, name: str, batch: Batch, slow: PyTree, params: PyTree

@@ -273,8 +273,8 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
         team = networks.team
         outputs = networks.outputs(params, batch.obs, member)
         mask = networks.mask(batch.obs, member)
-        own_key = team.key_of(key, member)
-        action = team.actions.relaxed(outputs, mask, own_key, self.gumbel_temperature)
+        member_key = team.key_of(key, member)
+        action = team.actions.relaxed(outputs, mask, member_key, self.gumbel_temperature)
         critic = self.in_inference_mode(state.critic.params, team.key_of(batch.critic_key, member))
         q_value = networks.q_value(critic, batch.obs, batch.partner_action, member, action)
         loss = policy_loss(q_value, outputs, self.logit_penalty, team.column(batch.acts, member))
@@ -320,11 +320,11 @@ class MADDPG(ActionNoise, MultiAgent[MADDPGState]):
 
         def act(team: Team, params: PyTree, member: jax.Array) -> jax.Array:
             networks = self._networks(team)
-            own_key = team.key_of(key, member)
-            outputs = networks.outputs(in_mode(params, own_key), obs, member)
+            member_key = team.key_of(key, member)
+            outputs = networks.outputs(in_mode(params, member_key), obs, member)
             mask = networks.mask(obs, member)
             if draw and team.actions.are_choices:
-                return team.actions.drawn(outputs, mask, own_key)
+                return team.actions.drawn(outputs, mask, member_key)
             return team.actions.mode(outputs, mask)
 
         teams = self._teams(spec)

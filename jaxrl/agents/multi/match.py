@@ -53,8 +53,8 @@ class Match(Agent[MatchState]):
         explore: bool = True,
     ) -> tuple[PyTree, PyTree, PyTree]:
         (home, _, home_carry), (guest, _, guest_carry) = (
-            agent.act(own, obs, carried, key, step=step, explore=explore)
-            for agent, own, carried, key in zip(
+            agent.act(agent_state, obs, carried, key, step=step, explore=explore)
+            for agent, agent_state, carried, key in zip(
                 (self.home, self.guest), state.sides, carry, jax.random.split(key), strict=True
             )
         )

@@ -57,12 +57,12 @@ class TeamNetworks:
         obs: PyTree,
         encoded: PyTree,
         member: jax.Array,
-        own: jax.Array | None = None,
+        member_action: jax.Array | None = None,
     ) -> jax.Array:
-        """The `[batch]` Q values, with the member's action replaced if its `own` is given."""
+        """The `[batch]` Q values, with `member_action`, if given, in place of the member's."""
         obs, action = self._for_critic(obs, encoded, member)
-        if own is not None:
-            action = jnp.concatenate([own, action[:, own.shape[1] :]], axis=1)
+        if member_action is not None:
+            action = jnp.concatenate([member_action, action[:, member_action.shape[1] :]], axis=1)
         return call_network(self.critic, params, obs, action)[:, 0]
 
     def _for_actor(self, obs: PyTree, member: jax.Array) -> PyTree:

@@ -36,13 +36,13 @@ class GroupNormalizer(Normalizer):
         for name, group in self.spec.groups.items():
             valid, returns = acts[:, group.places], rows.running_return
             # The members take the place of environments, and the other fields are not read.
-            own = Transition(*[None] * len(Transition._fields))._replace(  # type: ignore[arg-type]
+            of_group = Transition(*[None] * len(Transition._fields))._replace(  # type: ignore[arg-type]
                 obs=rows.obs[GROUPS][name],
                 next_obs=rows.next_obs[GROUPS][name],
                 valid=valid,
                 running_return=None if returns is None else returns[:, group.places],
             )
-            groups[name] = self.groups[name].observe(own)
+            groups[name] = self.groups[name].observe(of_group)
         return self.replace(groups=groups)
 
     def normalize_obs(self, obs: PyTree) -> PyTree:
@@ -59,6 +59,6 @@ class GroupNormalizer(Normalizer):
         reward = jnp.asarray(data.reward)
         for name, group in self.spec.groups.items():
             if self.groups[name].returns is not None:
-                own = self.groups[name].normalize_reward(reward[..., group.places])
-                reward = reward.at[..., np.array(group.places)].set(own)
+                scaled = self.groups[name].normalize_reward(reward[..., group.places])
+                reward = reward.at[..., np.array(group.places)].set(scaled)
         return reward

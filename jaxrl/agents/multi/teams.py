@@ -68,14 +68,14 @@ class Team:
         """`[batch, member, ...]` arrays per group. The member's come first, to identify it."""
         count = len(self.of.groups[self.group].agents)
         order = (member + jnp.arange(count if all_agents else 1)) % count
-        own, *others = (by_group[name] for name in self.seen(all_agents=all_agents))
-        return (jax.tree.map(lambda leaf: jnp.asarray(leaf)[:, order], own), *others)
+        of_team, *others = (by_group[name] for name in self.seen(all_agents=all_agents))
+        return (jax.tree.map(lambda leaf: jnp.asarray(leaf)[:, order], of_team), *others)
 
     def over_members(self, function: Callable[[PyTree, jax.Array], Any], params: PyTree) -> Any:
         """`function(its network, member)` for all; `[batch, ...]` gives `[batch, member, ...]`."""
 
-        def of_network(own: PyTree, members: jax.Array) -> Any:
-            return map_rows(functools.partial(function, own), members)
+        def of_network(network: PyTree, members: jax.Array) -> Any:
+            return map_rows(functools.partial(function, network), members)
 
         results = map_rows(of_network, params, jnp.asarray(self.members_by_network))
         return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2).swapaxes(0, 1), results)

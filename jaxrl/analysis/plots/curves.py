@@ -61,11 +61,11 @@ def draw(
         rates = [curve._replace(metric=_SUCCESS_BESIDE[curve.metric]) for curve in curves]
         _draw_panel(panels[1], "success rate", rates, x)
         panels[1].set_ylim(-0.03, 1.03)
-    for axes, (label, own) in zip(panels[1 + has_success :], of_agents, strict=True):
-        drawn = _draw_panel(axes, label, own, x)
+    for axes, (label, agent_curves) in zip(panels[1 + has_success :], of_agents, strict=True):
+        drawn = _draw_panel(axes, label, agent_curves, x)
         if len(experiments) == 1:
-            agents = [shortened(curve.label) for curve in own]
-            add_legend(axes, drawn, agents, fontsize="small", ncols=-(-len(own) // 6))
+            agents = [shortened(curve.label) for curve in agent_curves]
+            add_legend(axes, drawn, agents, fontsize="small", ncols=-(-len(agent_curves) // 6))
     labels = [curve.label for curve in curves]
     if len(curves) > _MAX_INNER_LEGEND:
         figure.set_figheight(figure.get_figheight() + 0.22 * len(lines))
@@ -142,11 +142,11 @@ def _of_agents(runs: Sequence[History], curves: list[Curve]) -> list[tuple[str, 
             for name in shared[:_MAX_AGENT_PANELS]
         ]
     # Agents with a shared reward have one curve, so the dashes differ too.
-    own = [
+    named_curves = [
         Curve(last.experiment, name, agents[name], f"C{index % 10}", _DASHES[index % 3])
         for index, name in enumerate(shared)
     ]
-    return [("evaluation return by agent", own)] if own else []
+    return [("evaluation return by agent", named_curves)] if named_curves else []
 
 
 def draw_curve(axes: "Axes", curve: Curve, x: str) -> Any:
@@ -160,9 +160,9 @@ def draw_curve(axes: "Axes", curve: Curve, x: str) -> Any:
     ends = [steps[-1] for steps, _ in curve.experiment.series(curve.metric, "steps")]
     # A diverged seed keeps its last value too, to avoid survivorship bias.
     stopped = curve.experiment.have_diverged(curve.metric)
-    for row, (places, own), end, has_diverged in zip(values, series, ends, stopped, strict=True):
+    for row, (places, logged), end, has_diverged in zip(values, series, ends, stopped, strict=True):
         if end == max(ends) or has_diverged:
-            row[grid > places[-1]] = own[-1]
+            row[grid > places[-1]] = logged[-1]
     points = [with_interval(column[np.isfinite(column)]) for column in values.T]
     middle, low, high = np.reshape(points, (-1, 3)).T
     axes.fill_between(grid, low, high, color=curve.colour, alpha=0.2, lw=0)

@@ -30,8 +30,8 @@ def train_experts(stage: Stage, count: int, band: Sequence[float], key: Key) -> 
 
     def find(key: Key) -> Policy:
         nearest = None
-        for own_key in jax.random.split(key, _TRIES):
-            for candidate in train(own_key):
+        for attempt_key in jax.random.split(key, _TRIES):
+            for candidate in train(attempt_key):
                 if not miss(candidate):
                     return candidate.policy
                 nearest = min(nearest or candidate, candidate, key=miss)

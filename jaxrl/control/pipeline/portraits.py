@@ -25,16 +25,17 @@ def draw_portraits(plant: Plant, episodes: Mapping[str, Trajectories]) -> Figure
     plane = _telling_plane(plant, episodes)
     names = [*(["step"] if len(plane) == 1 else []), *(plant.state_names[x] for x in plane)]
     first = None
-    for number, (name, own) in enumerate(episodes.items(), 1):
+    for number, (name, played) in enumerate(episodes.items(), 1):
         axes = figure.add_subplot(rows, _COLUMNS, number, sharex=first, sharey=first)
-        first, points = first or axes, own.states[..., plane]
+        first, points = first or axes, played.states[..., plane]
         if len(plane) == 1:
             points = np.stack([np.indices(points.shape[:2])[1], points[..., 0]], axis=-1)
         for is_safe, style in _STYLES.items():
-            chosen = points[own.is_safe == is_safe]
+            chosen = points[played.is_safe == is_safe]
             axes.plot(*chosen[:_DRAWN_EPISODES].T, color=style["color"], linewidth=0.5, alpha=0.4)
             axes.scatter(chosen[:, 0, 0], chosen[:, 0, 1], zorder=3, **style)  # type: ignore[arg-type]
-        axes.set(title=f"{name}: {own.is_safe.mean():.1%} safe", xlabel=names[0], ylabel=names[1])
+        title = f"{name}: {played.is_safe.mean():.1%} safe"
+        axes.set(title=title, xlabel=names[0], ylabel=names[1])
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 

@@ -54,10 +54,10 @@ def split_parts(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Groups flat `PART.NAME` settings as `{part: {name: value}}`."""
     given: dict[str, dict[str, Any]] = {part: {} for part in _PARTS}
     for name, value in settings.items():
-        part, _, own = name.partition(".")
-        if part not in _PARTS or not own:
+        part, _, setting = name.partition(".")
+        if part not in _PARTS or not setting:
             raise InputError(f"a setting is PART.NAME, with a part of {', '.join(_PARTS)}: {name}")
-        given[part][own] = value
+        given[part][setting] = value
     return given
 
 
@@ -73,9 +73,10 @@ def read_recipe(plant: Plant, tuned_for: str | None, settings: dict[str, Any]) -
         refuse_unknown(f"{part} algorithm", [algorithm], known)
         for_any = {name: x for name, x in parts[part].items() if name not in known}
         parts[part] = {"algorithm": algorithm} | for_any | parts[part].get(algorithm, {})
-    for part, own in parts.items():
-        own |= tuned.get(part, {})
-        own |= {_REWARD + name: x for name, x in own.pop("reward", {}).items()} | given[part]
+    for part, of_part in parts.items():
+        of_part |= tuned.get(part, {})
+        of_part |= {_REWARD + name: x for name, x in of_part.pop("reward", {}).items()}
+        of_part |= given[part]
     band = read_value("expert.safe_rate", parts["expert"]["safe_rate"], tuple[float, ...], FRACTION)
     if len(band) != 2 or band[0] > band[1]:
         raise InputError(f"expert.safe_rate must be a lowest and a highest rate, not {band}")
@@ -98,9 +99,9 @@ def _stage(plant: Plant, part: str, settings: dict[str, Any]) -> Stage:
     sizes = {name: read_value(f"{part}.{name}", settings[name], int, SIZE) for name in _SIZES}
     try:
         agent = agent.replace(**{x: settings[x] for x in agent.names() if x in settings})
-        reward = {own: settings[name] for name, own in rewards.items() if name in settings}
-        own = plant.with_reward(**reward).with_horizon(settings.get("horizon", plant.horizon))
-        return Stage(with_schedule(agent, sizes["steps"]), own, plant, **sizes)
+        reward = {term: settings[name] for name, term in rewards.items() if name in settings}
+        task = plant.with_reward(**reward).with_horizon(settings.get("horizon", plant.horizon))
+        return Stage(with_schedule(agent, sizes["steps"]), task, plant, **sizes)
     except InputError as error:
         raise InputError(f"{part}: {error}") from None
 

@@ -19,8 +19,8 @@ def settings(name: str) -> list[str]:
     """The names of a task's settings. A goal task's settings precede those of its robot."""
     if name not in GOAL_TASKS:
         return brax.settings(name)
-    own = [setting for setting in GOAL_TASKS[name].params.names() if setting != MODEL]
-    return [*own, *brax.settings(GOAL_TASKS[name].body)]
+    of_task = [setting for setting in GOAL_TASKS[name].params.names() if setting != MODEL]
+    return [*of_task, *brax.settings(GOAL_TASKS[name].body)]
 
 
 def make(name: str, given: dict[str, Any]) -> Environment:

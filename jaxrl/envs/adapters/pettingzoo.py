@@ -45,8 +45,8 @@ def names() -> list[str]:
     if (found := importlib.util.find_spec("mpe2")) is None:
         raise missing_extra("mpe2", "pettingzoo")
     modules = pkgutil.iter_modules(found.submodule_search_locations)
-    own = [f"mpe2.{module.name}" for module in modules if not module.ispkg and "_v" in module.name]
-    return [*own, *sorted(_pettingzoo().parallel_registry)]
+    in_mpe2 = [f"mpe2.{x.name}" for x in modules if not x.ispkg and "_v" in x.name]
+    return [*in_mpe2, *sorted(_pettingzoo().parallel_registry)]
 
 
 def has(name: str) -> bool:

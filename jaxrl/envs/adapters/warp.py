@@ -109,8 +109,8 @@ class WarpEnv(PlaygroundEnv):
         config = self._config
         naconmax = self._naconmax or self._per_world * worlds
         if NACONMAX not in config:
-            own = jax.eval_shape(self._env.reset, jax.random.PRNGKey(0)).data._impl  # noqa: SLF001
-            sizes = {NACONMAX: naconmax, "njmax": own.njmax}
+            buffers = jax.eval_shape(self._env.reset, jax.random.PRNGKey(0)).data._impl  # noqa: SLF001
+            sizes = {NACONMAX: naconmax, "njmax": buffers.njmax}
             yield mjx.make_data(self._env.mj_model, impl="warp", **sizes)
             return
         before = config[NACONMAX]

@@ -40,10 +40,10 @@ def with_rows(space: Space, batch: PyTree, rows: np.ndarray, new: PyTree) -> PyT
 
 def as_own_actions(space: gymnasium.Space[Any], actions: np.ndarray) -> np.ndarray:
     """Casts actions to the space's dtype, and clips any that rounding put out of bounds."""
-    own = actions.astype(space.dtype)
-    if isinstance(space, gymnasium.spaces.Box) and own.dtype != actions.dtype:
-        return own.clip(space.low, space.high)
-    return own
+    converted = actions.astype(space.dtype)
+    if isinstance(space, gymnasium.spaces.Box) and converted.dtype != actions.dtype:
+        return converted.clip(space.low, space.high)
+    return converted
 
 
 def single_actions(

@@ -177,7 +177,7 @@ class ParallelEnv(gymnasium.Env[Any, Any]):
         cut = [x for x in asked if truncated.get(x) and not terminated.get(x) and x in obs]
         paid = {*asked, *self.inner.agents}
         reward = np.array([rewards.get(x, 0.0) if x in paid else 0.0 for x in self._names.values()])
-        info = {str(agent): own for agent, own in infos.items()}
+        info = {str(agent): of_agent for agent, of_agent in infos.items()}
         seen = self._seen(obs, infos, [*self.inner.agents, *cut])
         return seen, reward.astype(float), is_over and not cut, is_over and bool(cut), info
 

@@ -76,8 +76,8 @@ def _is_held_elsewhere(env: Any) -> bool:
     """Whether anything but its wrappers refers to an environment, and could hand it out again."""
     layers = _layers(env)
     holders = [holder for layer in layers for holder in gc.get_referrers(layer)]
-    own = [layers, *layers, *(getattr(layer, "__dict__", None) for layer in layers)]
-    own_ids = set(map(id, own))
+    expected = [layers, *layers, *(getattr(layer, "__dict__", None) for layer in layers)]
+    own_ids = set(map(id, expected))
     return any(
         id(holder) not in own_ids and not isinstance(holder, FrameType | MethodType)
         for holder in holders

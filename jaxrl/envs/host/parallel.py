@@ -41,9 +41,9 @@ class ParallelEnvs(SingleEnvs):
         for name in self.masked:
             spaces[name] = with_mask_space(plain.agent_spec(name)).observation_space
         # By convention, an environment that ends its own episodes says when in `max_cycles`.
-        own = getattr(getattr(inner, "unwrapped", inner), "max_cycles", None)
-        if isinstance(own, int) and own > 0:
-            limit = min(math.ceil(own / self._options.action_repeat), limit or own)
+        max_cycles = getattr(getattr(inner, "unwrapped", inner), "max_cycles", None)
+        if isinstance(max_cycles, int) and max_cycles > 0:
+            limit = min(math.ceil(max_cycles / self._options.action_repeat), limit or max_cycles)
         self.spec = MultiAgentSpec(spaces, self.own_actions, limit)
 
     def _vector(self, copies: Copies | Workers, count: int) -> CopiesVector:
@@ -58,7 +58,7 @@ class _ParallelVector(CopiesVector):
             agent: arrays.single_actions(space, actions[agent], indices)
             for agent, space in self._env.own_actions.items()
         }
-        return {i: {agent: own[i] for agent, own in by_agent.items()} for i in indices}
+        return {i: {agent: of_agent[i] for agent, of_agent in by_agent.items()} for i in indices}
 
     def _scalars(self, infos: dict[int, Any]) -> dict[str, np.ndarray]:
         """An episode's success is the mean of those that its agents report."""
@@ -78,9 +78,12 @@ class _ParallelVector(CopiesVector):
         spec, copies = self._env.spec, [result[0] for result in results.values()]
         by_agent = {
             agent: arrays.stack(
-                own.observation_space, [self._of_agent(agent, own, seen) for seen in copies]
+                agent_spec.observation_space,
+                [self._of_agent(agent, agent_spec, seen) for seen in copies],
             )
-            for agent, own in zip(spec.agents, map(spec.agent_spec, spec.agents), strict=True)
+            for agent, agent_spec in zip(
+                spec.agents, map(spec.agent_spec, spec.agents), strict=True
+            )
         }
         status = [
             [(ACTING if seen[x][2] else CUT) if x in seen else GONE for x in spec.agents]

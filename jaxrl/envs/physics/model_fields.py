@@ -154,10 +154,10 @@ class ModelFields:
         for other, targets in self._targets.items():
             fields = sorted([*targets, *self._targets[name]])
             if fields in map(sorted, _PAIRS.values()):
-                (own,), (others,) = self._targets[name].values(), targets.values()
+                (indices,), (others,) = self._targets[name].values(), targets.values()
                 # The world has no mass, and Brax's own names leave it out.
                 first = 1 if fields[0].startswith("body_") else 0
-                if np.array_equal(_rows(own)[first:], _rows(others)[first:]):
+                if np.array_equal(_rows(indices)[first:], _rows(others)[first:]):
                     return other
         return None
 

@@ -43,9 +43,10 @@ class BraxTask(GoalTask):
     has_costly_steps = True
 
     def __init__(self, given: dict[str, Any]) -> None:
-        own = {name: value for name, value in given.items() if name in self.params.names()}
-        self.params = self.params.replace(**own)
-        self.physics = brax.make(self.body, {key: x for key, x in given.items() if key not in own})
+        of_task = {name: value for name, value in given.items() if name in self.params.names()}
+        self.params = self.params.replace(**of_task)
+        of_body = {key: x for key, x in given.items() if key not in of_task}
+        self.physics = brax.make(self.body, of_body)
         seen, _ = jax.eval_shape(lambda: self.look(self.physics.reset(jax.random.key(0), None)[0]))
         goals = Box(-self.radius, self.radius, (2,))
         spaces = goal_observations(Box(-math.inf, math.inf, seen.shape), goals)

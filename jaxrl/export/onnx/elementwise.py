@@ -42,8 +42,8 @@ def translate(builder: Builder, step: Step, inputs: list[Any]) -> Tensor | None:
 
     def operand(each: Any) -> Any:
         if isinstance(each, Tensor):
-            own = (1,) * (len(shape) - len(each.shape)) + each.shape
-            return builder.shaped(each, stored if is_aligned else own)
+            padded = (1,) * (len(shape) - len(each.shape)) + each.shape
+            return builder.shaped(each, stored if is_aligned else padded)
         array = np.broadcast_to(each, shape).reshape(stored).astype(widened(each.dtype))
         return _compact(array) if whole else array
 

@@ -199,9 +199,9 @@ def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> 
                 Matmul(_rows(deltas[0], span), layers[0].kernel.transposed(), _rows(of_input, span))
             )
         for left, right, by_block, _ in products.values():
-            own = _of_block(by_block, block, len(blocks))
-            so_far = own if continues else None
-            work.append(Matmul(_rows(left, span).transposed(), _rows(right, span), own, so_far))
+            out = _of_block(by_block, block, len(blocks))
+            so_far = out if continues else None
+            work.append(Matmul(_rows(left, span).transposed(), _rows(right, span), out, so_far))
         return work
 
     results = call.run(

@@ -36,12 +36,12 @@ def all_presets() -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def _with_inherited(tables: dict[str, Any], algorithm: str, task: str) -> dict[str, Any]:
-    own = dict(tables[algorithm][task])
+    table = dict(tables[algorithm][task])
     settings: dict[str, Any] = {}
-    for parent in own.pop(_INHERITS, []):
+    for parent in table.pop(_INHERITS, []):
         other, _, name = parent.rpartition("/")
         settings |= _with_inherited(tables, other or algorithm, name)
-    return settings | own
+    return settings | table
 
 
 def preset(algorithm: str, env_id: str | None, settings: Mapping[str, Any] = {}) -> dict[str, Any]:
@@ -53,15 +53,15 @@ def preset(algorithm: str, env_id: str | None, settings: Mapping[str, Any] = {})
     the preset for the largest subset of its add-ons that has one.
     """
     task = full_id(env_id) if env_id else ""
-    own = [task, task.removeprefix("gym:")]
+    exact = [task, task.removeprefix("gym:")]
     asked = [
         f"{name}={value.strip().lower()}"
         for name, value in settings.items()
         if isinstance(value, str)
     ]
-    variants = [f"{name},{setting}" for name in own for setting in asked]
+    variants = [f"{name},{setting}" for name in exact for setting in asked]
     by_task = _by_task(algorithm)
-    for name in *variants, *own, f"{task.partition(':')[0]}:*", "*":
+    for name in *variants, *exact, f"{task.partition(':')[0]}:*", "*":
         if f"{name},{ACCELERATOR}" in by_task and _has_accelerator():
             return by_task[f"{name},{ACCELERATOR}"]
         if name in by_task:

@@ -123,28 +123,28 @@ class Config:
         """The run's title in figures and on the terminal."""
         return run_title(self.algorithm, self.env_id)
 
-    def make_env(self, own: EnvLike = None, **changes: Any) -> Any:
-        """Builds a stored run's environment, or wraps the user's `own` as it was in training."""
+    def make_env(self, user_env: EnvLike = None, **changes: Any) -> Any:
+        """Builds a stored run's environment, or wraps `user_env` as it was in training."""
         # A parameter that is set explicitly is no longer randomised.
         ranges = {f"{RANDOMIZE}.{name}" for name in changes}
         settings = {x: self.env_settings[x] for x in self.env_settings if x not in ranges} | changes
-        named = self.env_id if own is None else own
+        named = self.env_id if user_env is None else user_env
         make_importable([named, *settings.values()], self.run.import_path)
         lost = [name for name in self.lost_env_settings if name not in changes]
-        if own is not None and not isinstance(own, str):
+        if user_env is not None and not isinstance(user_env, str):
             # jaxrl applied an object's stored settings; an ID's may be constructor arguments.
             applied = changes if self.env_id else settings
             again = {name: applied[name] for name in applied.keys() - {*COMMON_SETTINGS, *lost}}
-            return remake_env(own, again, settings)
+            return remake_env(user_env, again, settings)
         if lost:
             raise InputError(
                 f"the run's {ENV_PREFIX}{lost[0]} was an object of your own; "
                 "open it in Python, with an environment that has it as env="
             )
-        if own is None and self.env_id is None:
+        if user_env is None and self.env_id is None:
             raise InputError("the run used your own environment; open it in Python, with env=")
         kept = {name: x for name, x in settings.items() if name not in changes}
-        return remake_env(own or self.env_id, settings, kept)
+        return remake_env(user_env or self.env_id, settings, kept)
 
     def eval_env(self, env: AnyEnv, randomized: bool | None = None) -> AnyEnv:
         """The evaluation environment: randomised or nominal, by default per `eval_randomized`."""

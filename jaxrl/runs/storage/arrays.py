@@ -65,8 +65,8 @@ def _checkpointer(together: bool, **handling: Any) -> Any:
     """A checkpointer for all processes (orbax's default) if `together`, or else for this one."""
     import orbax.checkpoint as ocp
 
-    own = jax.process_index()
-    alone = {} if together else {"primary_host": own, "active_processes": {own}}
+    process = jax.process_index()
+    alone = {} if together else {"primary_host": process, "active_processes": {process}}
     team = {"multiprocessing_options": ocp.options.MultiprocessingOptions(**alone)}
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**handling, **team), **team)
 

@@ -220,8 +220,8 @@ def export_replay(folder: RunFolder, seed_index: int, path: Path) -> int:
                 "or it was trained with checkpoint_replay=false"
             )
         arrays = checkpoint.read(name for name in checkpoint.shapes if name.startswith(MEMORY))
-        own = {name.removeprefix(f"{MEMORY}."): x[seed_index] for name, x in arrays.items()}
-        return _held(spec.observation_space, own)
+        of_seed = {name.removeprefix(f"{MEMORY}."): x[seed_index] for name, x in arrays.items()}
+        return _held(spec.observation_space, of_seed)
 
     spec = folder.read_spec()
     check_single_agent(spec)

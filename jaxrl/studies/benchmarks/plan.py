@@ -86,16 +86,16 @@ def plan_cells(request: Request, out: RunFolder) -> list[Cell]:
 def _gather(given: Any, env: Any, shared: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     if _is_config(given):
         return gather_settings(None, env, given, shared)
-    own = dict(given) if isinstance(given, Mapping) else {"algorithm": given}
-    algorithm = own.pop("algorithm", None)
+    of_entry = dict(given) if isinstance(given, Mapping) else {"algorithm": given}
+    algorithm = of_entry.pop("algorithm", None)
     if not isinstance(algorithm, str | Agent):
         raise InputError(
             "an algorithm is a name such as 'td3', an agent such as TD3(), a config file, or a "
             f"dict of settings with one of the first two as 'algorithm', not {given!r:.80}"
         )
-    if "seed" in own or "num_seeds" in own:
+    if "seed" in of_entry or "num_seeds" in of_entry:
         raise InputError("all algorithms have the same seeds; give seed and num_seeds to benchmark")
-    return gather_settings(algorithm, env, None, shared | own)
+    return gather_settings(algorithm, env, None, shared | of_entry)
 
 
 def _check_known(env: Any, settings: dict[str, Any]) -> None:

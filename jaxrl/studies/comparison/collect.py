@@ -219,11 +219,13 @@ def _sort(runs: Sequence[_Found]) -> dict[tuple[str, str], Result]:
         by_name.setdefault(run.name, {}).setdefault(row, []).append(run)
     results = {}
     for name, by_row in by_name.items():
-        variants = [(row, each) for row, own in by_row.items() for each in _variants(own)]
-        for (row, own), column in zip(variants, _columns(name, variants), strict=True):
-            experiment = Experiment([run.history for run in own])
-            summaries = [run.summary for run in own]
-            results[row, column] = Result(experiment, summaries, own[0].task, own[0].physics)
+        variants = [(row, each) for row, of_row in by_row.items() for each in _variants(of_row)]
+        for (row, variant), column in zip(variants, _columns(name, variants), strict=True):
+            experiment = Experiment([run.history for run in variant])
+            summaries = [run.summary for run in variant]
+            results[row, column] = Result(
+                experiment, summaries, variant[0].task, variant[0].physics
+            )
     return dict(sorted(results.items(), key=lambda item: rows.index(item[0][0])))
 
 
@@ -292,7 +294,7 @@ def _columns(name: str, variants: Sequence[tuple[str, list[_Found]]]) -> list[st
     differing = {
         key: None
         for row in dict.fromkeys(rows)
-        for key in _differing([x for x, own in zip(settings, rows, strict=True) if own == row])
+        for key in _differing([x for x, at in zip(settings, rows, strict=True) if at == row])
         if key != "cell"
     }
     if "steps" in differing:
@@ -306,15 +308,15 @@ def _columns(name: str, variants: Sequence[tuple[str, list[_Found]]]) -> list[st
     def are_distinct(columns: list[str]) -> bool:
         return len(set(zip(rows, columns, strict=True))) == len(rows)
 
-    by_settings = [_qualified(name, own, differing) for own in settings]
+    by_settings = [_qualified(name, each, differing) for each in settings]
     by_source = [f"{name} ({run.source})" for run in firsts]
     choices = list(filter(are_distinct, [by_settings, by_source])) or [numbered]
     return min(choices, key=lambda columns: len(set(columns)))
 
 
 def _differing(settings: Sequence[Mapping[str, str]]) -> list[str]:
-    names = dict.fromkeys(name for own in settings for name in own)
-    return [name for name in names if len({own.get(name) for own in settings}) > 1]
+    names = dict.fromkeys(name for each in settings for name in each)
+    return [name for name in names if len({each.get(name) for each in settings}) > 1]
 
 
 def _qualified(name: str, settings: Mapping[str, str], shown: Iterable[str]) -> str:

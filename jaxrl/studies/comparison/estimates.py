@@ -32,7 +32,7 @@ class Estimates:
             for task in self.tasks
         }
         check_reference(given, by_task)
-        self.scales = {task: choose_scale(task, own, given) for task, own in by_task.items()}
+        self.scales = {task: choose_scale(task, x, given) for task, x in by_task.items()}
         self.shared_tasks = [x for x in self.tasks if len(by_task[x]) == len(self.algorithms)]
         self._scores = {
             key: self.scales[key[0]].normalize(result.by_seed("eval_return"))

@@ -54,9 +54,12 @@ def draw_aggregates(comparison: Estimates) -> "Figure":
     _draw_intervals(means, [shortened(name) for name in names], estimates, range(len(names)))
     means.set_xlabel("interquartile mean of normalised scores")
     for index, name in enumerate(names):
-        own, (colour, dashes) = comparison.profiles[name], line_style(index)
-        profiles.fill_between(own["above"], own["low"], own["high"], color=colour, alpha=0.2, lw=0)
-        profiles.plot(own["above"], own["share"], color=colour, ls=dashes)
+        profile = comparison.profiles[name]
+        colour, dashes = line_style(index)
+        profiles.fill_between(
+            profile["above"], profile["low"], profile["high"], color=colour, alpha=0.2, lw=0
+        )
+        profiles.plot(profile["above"], profile["share"], color=colour, ls=dashes)
     profiles.set(xlabel="normalised score", ylabel="share of seeds above it", ylim=(-0.03, 1.03))
     for axes in others:
         labels = [f"{shortened(names[i])} > {shortened(names[j])}" for i, j in pairs]

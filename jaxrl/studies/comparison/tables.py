@@ -82,8 +82,8 @@ def _budgets(comparison: Estimates) -> Table:
 
 def _aggregates(comparison: Estimates) -> Table:
     rows = [
-        [name, *(_with_interval(own[key], 2) for key in _AGGREGATES)]
-        for name, own in comparison.aggregates.items()
+        [name, *(_with_interval(estimates[key], 2) for key in _AGGREGATES)]
+        for name, estimates in comparison.aggregates.items()
     ]
     count = len(comparison.shared_tasks)
     title = f"Normalised score over {count} task(s), with 95% stratified bootstrap intervals"
@@ -93,8 +93,8 @@ def _aggregates(comparison: Estimates) -> Table:
 def _improvement(comparison: Estimates) -> Table:
     names = comparison.algorithms
     rows = [
-        [name, *(_with_interval(own[other], 2) if other in own else "" for other in names)]
-        for name, own in comparison.improvement.items()
+        [name, *(_with_interval(over[other], 2) if other in over else "" for other in names)]
+        for name, over in comparison.improvement.items()
     ]
     return Table("Probability that the row improves on the column", [["Algorithm", *names], *rows])
 

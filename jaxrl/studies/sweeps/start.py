@@ -39,7 +39,7 @@ class Search(NamedTuple):
     algorithm: str | Agent[Any]
     env: EnvLike
     shared: dict[str, Any]
-    own: list[dict[str, Any]]
+    by_trial: list[dict[str, Any]]
 
 
 def sweep(
@@ -108,12 +108,12 @@ def plan_sweep(search: Search) -> tuple[list[Trial], Record]:
     """Resolves all trials, which finds a bad value in any of them."""
     shared = dict(search.shared)
     options = {x: read_value(x, shared.pop(x, None), int | None, SIZE) for x in _OPTIONS}
-    trials = resolve_trials(search.algorithm, search.env, shared, search.own)
+    trials = resolve_trials(search.algorithm, search.env, shared, search.by_trial)
     configs = [encode_config(trial.config) for trial in trials]
     for name in ("stop_at_return", "max_seconds"):
         if any(config[name] is not None for config in configs):
             raise InputError(f"a sweep ranks trials after equal steps, so it takes no {name}")
-    return trials, Record.of(list(search.own[0]), configs, **options)
+    return trials, Record.of(list(search.by_trial[0]), configs, **options)
 
 
 def start_sweep(
@@ -214,8 +214,8 @@ def _stored_trials(record: Record, agent: Agent[Any] | None, env: EnvLike) -> li
 
 def _require_same(record: Record, folder: RunFolder | None) -> None:
     trials = zlib.crc32(json.dumps(record.trials).encode())
-    own = {"devices": record.devices, "wave_size": record.wave_size, "out": folder and str(folder)}
-    distributed.require_same(record.shared | own | {"the trials' checksum": trials})
+    run = {"devices": record.devices, "wave_size": record.wave_size, "out": folder and str(folder)}
+    distributed.require_same(record.shared | run | {"the trials' checksum": trials})
 
 
 def _run(plan: SweepPlan, record: Record, folder: RunFolder | None, **own_code: Any) -> Sweep:

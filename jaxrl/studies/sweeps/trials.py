@@ -46,12 +46,15 @@ def setting_kinds(algorithm: str | Agent[Any]) -> dict[str, Any]:
 
 
 def resolve_trials(
-    algorithm: str | Agent[Any], env: EnvLike, shared: dict[str, Any], own: list[dict[str, Any]]
+    algorithm: str | Agent[Any],
+    env: EnvLike,
+    shared: dict[str, Any],
+    by_trial: list[dict[str, Any]],
 ) -> list[Trial]:
-    """A trial for each of the `own` settings, unless it repeats an earlier one."""
+    """A trial for each of the `by_trial` settings, unless it repeats an earlier one."""
     build = building_once(lambda settings: make_env(env, **settings))
     trials: dict[Any, Trial] = {}
-    for settings in own:
+    for settings in by_trial:
         config, built = resolve(algorithm, env, shared | settings, lambda _, **x: build(x))
         encoded = encode_config(config)
         objects = [id(x) for name, x in settings.items() if has_objects(encoded.get(name))]

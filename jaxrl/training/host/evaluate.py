@@ -59,14 +59,14 @@ def play_on_host(
         for index, (agent, state, key) in enumerate(players):
             _freeze_statistics(vector, env, index, count)
             seeds = _start_seeds(key, first, share)
-            own: list[_Episode] = []
+            finished: list[_Episode] = []
             for turn, start in enumerate(range(0, share, count)):
                 chosen = seeds[start : start + count]
                 padded = np.resize(chosen, count).tolist()
                 under_way = _start_episodes(vector, padded, env.signal_names)
                 player = _make_player(agent, state, jax.random.fold_in(key, turn), count, explore)
-                own += _play_round(player, under_way, np.arange(count) < len(chosen))
-            by_player.append(own)
+                finished += _play_round(player, under_way, np.arange(count) < len(chosen))
+            by_player.append(finished)
     by_process = distributed.gather(by_player) if in_all_processes else [by_player]
     played = [
         [_Episode(*episode) for of_process in by_process for episode in of_process[player]]

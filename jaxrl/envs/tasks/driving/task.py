@@ -52,7 +52,7 @@ class DrivingParams(Settings):
         """The cameras' height and width, and the map's side."""
         given = self.camera_height, self.camera_width, self.map_size
         return tuple(
-            own or usual for own, usual in zip(given, _SIZES[self.resolution], strict=True)
+            size or usual for size, usual in zip(given, _SIZES[self.resolution], strict=True)
         )
 
 

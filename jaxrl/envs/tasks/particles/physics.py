@@ -87,9 +87,9 @@ class Physics:
 
     def contacts(self, world: World) -> jax.Array:
         """`[mover, mover]` flags of the pairs that overlap."""
-        own = np.s_[:, : self._movers]
+        movers = np.s_[:, : self._movers]
         apart = distances(world.positions, world.positions)
-        return jnp.logical_and(self._repels[own], apart < self._touching[own])
+        return jnp.logical_and(self._repels[movers], apart < self._touching[movers])
 
     def draw(self, world: World) -> Canvas:
         """Draws a square around the origin that holds all bodies."""
