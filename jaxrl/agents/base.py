@@ -237,6 +237,11 @@ class Agent(Settings, Generic[State], abc.ABC):
         return None
 
     @property
+    def chooses_episodes(self) -> bool:
+        """Whether `choose_episodes` is overridden."""
+        return type(self).choose_episodes is not Agent.choose_episodes
+
+    @property
     def chooses_goals(self) -> bool:
         """Whether `draw_goals` is overridden."""
         return type(self).draw_goals is not Agent.draw_goals

@@ -26,7 +26,7 @@ class DDPG(ActorCriticAgent[DeterministicState], includes=[DrivingActor]):
     targets. The actor then ascends Q(s, mu(s)), and both target networks take a Polyak step.
     """
 
-    takes_fused_keys = True
+    takes_fused_keys = True  # JAX's random bits, but faster on a CPU: see _platform/keys.py.
 
     num_critics: int = 1
     learning_rate: Rate = 1e-3

@@ -43,7 +43,7 @@ class DQN(EpsilonSchedule, OffPolicyAgent[DQNState]):
     renewed every `target_every` steps. Where `step` is not given, each update counts as one.
     """
 
-    takes_fused_keys = True
+    takes_fused_keys = True  # JAX's random bits, but faster on a CPU: see _platform/keys.py.
 
     learning_rate: Rate = 1e-3
     hidden: tuple[int, ...] = (128, 128)

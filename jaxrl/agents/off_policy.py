@@ -50,7 +50,9 @@ class OffPolicyAgent(Agent[State]):
     )
     n_step: int = static(1, "Length of the n-step returns in the TD target.", SIZE)
     warmup_steps: int = static(10_000, "Environment steps before the first update.", NON_NEGATIVE)
-    updates_per_step: int = static(1, "Gradient updates after every `update_every` steps.", SIZE)
+    updates_per_step: int = static(
+        1, "Gradient updates per iteration, of `num_envs * update_every` steps.", SIZE
+    )
 
     def make_memory(self, env: AnyEnv) -> Memory:
         """A `ReplayBuffer` of `replay_size`, `batch_size` and `n_step`."""

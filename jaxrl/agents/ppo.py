@@ -98,7 +98,7 @@ class PPO(PolicyAndValueAgent[PPOState]):
     minibatches are whole sequences, which it replays from the hidden states that it acted with.
     """
 
-    takes_fused_keys = True
+    takes_fused_keys = True  # JAX's random bits, but faster on a CPU: see _platform/keys.py.
     halting_schedules: ClassVar[tuple[str, ...]] = (*Agent.halting_schedules, "clip_range_decay")
 
     max_grad_norm: float | None = 0.5

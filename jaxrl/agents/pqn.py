@@ -58,7 +58,7 @@ class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
     values that the rollout was collected with. LayerNorm keeps that stable. The optimiser is RAdam.
     """
 
-    takes_fused_keys = True
+    takes_fused_keys = True  # JAX's random bits, but faster on a CPU: see _platform/keys.py.
 
     learning_rate: Rate = 5e-4
     max_grad_norm: float | None = 10.0

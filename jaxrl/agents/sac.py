@@ -55,7 +55,7 @@ class SAC(ActorCriticAgent[SACState]):
     steers the entropy to `target_entropy`, and the target critics take a Polyak step.
     """
 
-    takes_fused_keys = True
+    takes_fused_keys = True  # JAX's random bits, but faster on a CPU: see _platform/keys.py.
     outputs_per_action: ClassVar[int] = 2
     default_entropy_per_action: ClassVar[float] = -1.0
 

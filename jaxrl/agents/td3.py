@@ -27,7 +27,7 @@ class TD3(ActorCriticAgent[DeterministicState], includes=[DrivingActor]):
     and all target networks take a Polyak step.
     """
 
-    takes_fused_keys = True
+    takes_fused_keys = True  # JAX's random bits, but faster on a CPU: see _platform/keys.py.
 
     target_noise: float = traced(0.2, "Sigma of the target policy smoothing noise.", NON_NEGATIVE)
     target_noise_clip: float = traced(

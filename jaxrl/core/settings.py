@@ -84,6 +84,7 @@ class Settings:
             if not isinstance(default, dataclasses.Field):
                 redeclared = dataclasses.field(default=default, metadata=field.metadata)
                 setattr(cls, field.name, redeclared)
+                cls.__annotations__ = {field.name: field.type} | inspect.get_annotations(cls)
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         _register_pytree(cls)
 

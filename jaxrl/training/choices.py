@@ -28,7 +28,7 @@ def choose_episodes(
         raise InputError(f"{name} must return a jaxrl.EpisodeChoice")
     if choice.goal is not None:
         check_takes_goals(envs.env, name)
-    elif agent.chooses_goals and type(agent).choose_episodes is not Agent.choose_episodes:
+    elif agent.chooses_goals and agent.chooses_episodes:
         raise InputError(f"{name} drops the agent's goals; start from super().choose_episodes(...)")
     carry = jax.tree.map(jnp.asarray, choice.carry)
     if any(leaf.shape[:1] != (envs.num_envs,) for leaf in jax.tree.leaves(carry)):

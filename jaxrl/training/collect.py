@@ -149,10 +149,10 @@ class Collector:
             choice, goals = choose_episodes(agent, agent_state, envs, reset_key, last)
             if change := type_change("choice", state.choice, choice):
                 raise InputError(f"after the first episodes, choose_episodes {change}")
-            if jax.tree.leaves(choice):
+            if agent.chooses_episodes:
                 # An episode that has given NaN has no result, and its parameters may be the cause.
-                first, _ = choose_episodes(agent, agent_state, envs, reset_key, None)
-                choice = select(transition.valid, choice, first)
+                first = choose_episodes(agent, agent_state, envs, reset_key, None)
+                choice, goals = select(transition.valid, (choice, goals), first)
             state = state.replace(episodes=episodes, choice=select(ended, choice, state.choice))
             state = _restart(envs, state, ended, reset_key, goals)
 

@@ -157,8 +157,9 @@ class Loop:
     ) -> tuple[RunState, MetricSums]:
         """Ends an iteration that has been stored: updates the agent, and lets it observe.
 
-        `sample` maps the memory's state and an update's index to its batch, in place of the
-        memory's own `sample`.
+        `state.collector` is still the one from before the iteration, and gives the keys and the
+        step. `sample` maps the memory's state and an update's index to its batch, in place of
+        the memory's own `sample`.
         """
         collector, transitions, episode_sums = collected
         memory = self.memory(agent, state)
@@ -287,7 +288,7 @@ def _make_collector(
     if isinstance(env, HostEnv):
         if episode_steps:
             raise InputError("train_episode_steps needs a pure-JAX environment; set it to none")
-        if type(agent).choose_episodes is not Agent.choose_episodes:
+        if agent.chooses_episodes:
             raise InputError("choose_episodes needs a pure-JAX environment")
         return HostCollector(env.spec, num_envs, agent.reads_signals)
     if episode_steps and episode_steps < time_limit(env):

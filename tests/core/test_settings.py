@@ -65,6 +65,17 @@ def test_a_new_default_stays_traced_whichever_base_declared_it():
     assert Both.descriptions()["rate"] == "A rate."
 
 
+def test_a_new_default_needs_no_annotation_and_keeps_its_checks():
+    class Patient(jaxrl.SAC):
+        gamma = 0.999
+        critic_reduction = "mean"
+
+    assert (Patient().gamma, Patient(gamma="0.5").gamma) == (0.999, 0.5)
+    assert Patient.names() == jaxrl.SAC.names()
+    with pytest.raises(jaxrl.InputError, match="critic_reduction"):
+        Patient(critic_reduction="maen")
+
+
 def test_a_users_setting_takes_its_range_as_a_pair():
     class Own(jaxrl.TD3):
         share: float = jaxrl.traced(0.5, "A share.", (0, 1))

@@ -107,6 +107,23 @@ def test_an_environment_starts_over_after_parameters_that_give_nan():
     assert played.reward[:, 0].tolist() == [1, 1, 2, 2, 0, 1, 1, 2]
 
 
+def test_the_goal_starts_over_after_a_nan_too():
+    class Broken(jaxrl.Wrapper):
+        def step(self, state, action, key, params):
+            state, outcome = self.env.step(state, action, key, params)
+            return state, outcome._replace(reward=jnp.nan)
+
+    class Further(jaxrl.AddOn):
+        name = "further"
+
+        def choose_episodes(self, state, key, count, last):
+            return jaxrl.EpisodeChoice(goal=jnp.full((count, 2), 0.25 if last is None else 0.5))
+
+    env = Broken(jaxrl.make_env("PointReach-v0"))
+    state, _, _ = gather(Further.join(small("ddpg")), env, num_envs=1, steps=1)
+    assert state.episodes.obs["desired_goal"].tolist() == [[0.25, 0.25]]
+
+
 def test_a_choice_that_drops_the_goals_of_an_add_on_is_refused():
     class Forgetful(jaxrl.AddOn):
         name = "forgetful"

@@ -54,12 +54,13 @@ class GeneralPreset(NamedTuple):
     on_accelerator: bool
     is_asked: bool
 
-    def fit(self, env: AnyEnv, given: Mapping[str, Any]) -> Values:
+    def fit(self, env: AnyEnv, given: Mapping[str, Any], has_curriculum: bool = False) -> Values:
         """The preset adapted to `env` and to the `given` agent and run settings."""
         if isinstance(env, HostEnv) and not self.is_asked:
             return {}
         unfit = {name for setting in given for name in _GIVE_WAY.get(setting, ())}
-        if isinstance(env, HostEnv) or env.spec.has_part(DESIRED_GOAL):
+        # A curriculum would take an episode that was cut short for a failure.
+        if isinstance(env, HostEnv) or env.spec.has_part(DESIRED_GOAL) or has_curriculum:
             unfit.add("short_episodes")
         if isinstance(env.spec.action_space, Choices) or "head" not in self.settings:
             # The user's actor or head may have replaced the one that the noise was tuned to.

@@ -176,6 +176,16 @@ def test_a_goal_task_keeps_its_episodes_and_under_hindsight_its_rewards():
     assert picked(config, "short_episodes normalize_reward n_step") == [None, False, 3]
 
 
+class Teacher(jaxrl.TD3):
+    def choose_episodes(self, state, key, count, last):
+        return jaxrl.EpisodeChoice()
+
+
+def test_a_curriculum_is_shown_no_short_episodes():
+    config = fitted(f"py:{__name__}:Teacher")
+    assert picked(config, "short_episodes n_step") == [None, 3]
+
+
 @pytest.mark.parametrize("scale", [1e-7, 1e-3, 1e6])
 def test_observations_and_rewards_look_alike_in_any_units(scale):
     def normalized(scale):
