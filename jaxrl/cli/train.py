@@ -104,7 +104,7 @@ def sweep(
             if flags.setdefault(f"{table}.{name}", values) != values:
                 raise InputError(f"--{table} names {name} twice; give all its values at once")
     search = read_search(algorithm, env, config, _join_and_read(flags))
-    provide_cpu_devices(search.env, search.shared, len(search.own))
+    provide_cpu_devices(search.env, search.shared, len(search.by_trial))
     folder = free_folder(out)
     trials, record = plan_sweep(search)
     folder = folder or _new_folder(trials[0].config, "sweep-")
