@@ -32,7 +32,8 @@ BENCHMARKS = [
     *((algorithm, REPPO, 400) for algorithm in ALGORITHMS),
     *((algorithm, LEGGED, 400) for algorithm in ALGORITHMS),
     ("ppo", [*SUITES["brax"], *MORE_CONTROL], 400),
-    ("sac", REPPO, 401),
+    ("sac", [*REPPO, "brax:humanoid"], 401),
+    ("sac", ["brax:humanoid"], 402),
 ]
 FLAGS = "--num-seeds 1 --set checkpoint_replay=false --set keep_checkpoints=1"
 FIELDS = "task", "algorithm", "seed", "steps", "return", "seconds", "processor"
@@ -84,7 +85,7 @@ def returns_table(rows, tasks, published):
         columns["REPPO"] = defaultdict(list, {task: [x] for task, x in published.items()})
 
     def line(task):
-        cells = (" and ".join(f"{x:,}" for x in column[task]) for column in columns.values())
+        cells = (" / ".join(f"{x:,}" for x in column[task]) for column in columns.values())
         return [task.partition(":")[2], *cells]
 
     def average(column):
