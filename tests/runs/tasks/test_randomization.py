@@ -196,7 +196,7 @@ def test_a_grid_gives_a_table_and_a_picture(run, capsys, tmp_path):
     [
         ("Pendulum-v1", {"env.randomize.mas": "1,2"}, "'mas'; did you mean mass"),
         ("Pendulum-v1", {"env.randomize.mass": "2,1"}, "randomize.mass has its ends reversed"),
-        ("Pendulum-v1", {"env.randomize": {"mass": (-1, 1)}}, "randomize.mass must be above 0"),
+        ("Pendulum-v1", {"env.randomize": {"mass": (-1, 1)}}, "mass must be above 0"),
         ("Pendulum-v1", {"env.randomize.length": "-1,1"}, "length must be above 0"),
         ("Pendulum-v1", {"env.randomize.mass": 2}, "randomize.mass takes a range"),
         ("Pendulum-v1", {"env.randomization_fn": print}, "needs a Brax or Playground"),
