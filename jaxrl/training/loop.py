@@ -21,6 +21,7 @@ from jaxrl.envs.goal_rules import check_takes_goals
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.wrappers import TimeLimit
 from jaxrl.memory.base import Memory
+from jaxrl.networks.default import Network
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import without_seed_axis
 from jaxrl.ops.statistics import running_returns
@@ -72,12 +73,16 @@ class Loop:
         self.collector: Any = _make_collector(agent, env, num_envs, episode_steps)
         self.steps_per_iteration = num_envs * agent.update_every
         self.has_replay = agent.make_memory(env).replays
+        self._has_plain_layers = _has_plain_layers(agent)
         self.warmup_steps, self.updates_per_iteration = agent.update_schedule()
         # It is also asked for its output shapes; `jit` keeps that from tracing it twice.
         self._update_agent = jax.jit(self._call_update)
 
     def for_one_seed(self) -> Self:
         """This loop, for a `vmap` over one seed, which normalisation layers are quicker without."""
+        # Leaving that axis costs copies of the weights, which plain layers do not repay.
+        if self._has_plain_layers:
+            return self
         loop = copy.copy(self)
         vars(loop)["_update_agent"] = without_seed_axis(self._update_agent)
         return loop
@@ -280,6 +285,13 @@ def _check_signals(agent: Agent[Any], env: AnyEnv) -> None:
     for signal in agent.reads_signals:
         if not is_signal(signal, declared):
             raise InputError(f"{name} reads {signal!r}; add it to the environment's {SIGNAL_NAMES}")
+
+
+def _has_plain_layers(agent: Agent[Any]) -> bool:
+    """Whether an agent has the default networks, without normalisation layers."""
+    has_modules = any(getattr(agent, name) is not None for name in agent.module_settings)
+    has_norms = agent.layer_norm or agent.critic_layer_norm
+    return agent.default_network is Network and not (has_modules or has_norms)
 
 
 def _make_collector(

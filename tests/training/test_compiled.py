@@ -56,6 +56,15 @@ def test_the_chunk_lowers_for_accelerators_without_a_host_callback(algorithm, nu
         assert not re.search("callback|infeed|outfeed|stablehlo.send|stablehlo.recv", text)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "stays"),
+    [("td3", {}, True), ("td3", {"critic_layer_norm": True}, False), ("flashsac", {}, False)],
+)
+def test_only_plain_layers_stay_under_the_axis_of_one_seed(algorithm, settings, stays):
+    loop = Loop(small(algorithm, **settings), jaxrl.make_env("Pendulum-v1"), 1)
+    assert (loop.for_one_seed() is loop) == stays
+
+
 @pytest.mark.slow(in_ci="td3-1-1-1|td3-2-3-3")
 @pytest.mark.parametrize("num_seeds", [1, 3])
 @pytest.mark.parametrize(
