@@ -26,3 +26,8 @@ def drive(policy_file, goal, payload=1.0, history=4):
         recent.append(observe())
         distances.append(np.linalg.norm(goal - data.qpos))
     return np.mean(distances[-50:])
+
+
+if __name__ == "__main__":
+    distance = drive("arm.onnx", goal=np.array([1.0, -0.5]), payload=4.0)
+    print(f"{np.degrees(distance):.2f} degrees from the goal")

@@ -90,4 +90,6 @@ def export(folder: str, format_: str | None, out: str | None, seed: int | None, 
     if format_ == "reachnn":
         activations = for_reachnn(jaxrl.export.as_dense(policy)).activations
         show(f"Activations, which the file does not store: {activations[0]}_{activations[-1]}")
+    if seed is None and len(run.seeds) > 1:
+        show(f"This is the policy of seed {run.seeds[0]}; --seed chooses another.")
     show(f"Policy: {path}")

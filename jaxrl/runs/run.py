@@ -259,7 +259,7 @@ class Run:
 
         models: set[str] = set()
         rows = score_grid(points, self._config.env_id, build, play)
-        return GridScores(f"{self._title}, {' and '.join(sorted(models))} model", rows)
+        return GridScores(f"{self._title}, from the {' and '.join(sorted(models))} model", rows)
 
     def success_rates(
         self, goals: Any, episodes: int = 1, *, explore: bool = False, eval_seed: int | None = None
