@@ -119,7 +119,9 @@ def test_what_reachnn_cannot_analyse_is_refused_by_name(tmp_path, network, cause
 
 def test_the_command_names_activations_that_reachnn_analyses(tmp_path, monkeypatch, capsys):
     policy = random_policy(TD3(activation="tanh", **SMALL), STATES, Box([0, -1], [5, 1]))
-    monkeypatch.setattr(jaxrl, "load", lambda _: SimpleNamespace(policy=lambda _: policy))
+    monkeypatch.setattr(
+        jaxrl, "load", lambda _: SimpleNamespace(policy=lambda _: policy, seeds=[0])
+    )
     assert main(["export", str(tmp_path), "--format", "reachnn"]) == 0
     assert "does not store: tanh_ReLU\n" in capsys.readouterr().out
     obs = draw_observations(policy, 20)
