@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxrl import losses
 from jaxrl.agents.off_policy import OffPolicyAgent, OffPolicyState
 from jaxrl.agents.parts.critics import Critics, Reduction, categorical_loss, categorical_target
-from jaxrl.agents.parts.driving import DrivingCritic, check_unsigned_actions
+from jaxrl.agents.parts.driving import DrivingCritic, check_unsigned_actions, with_action_layers
 from jaxrl.agents.parts.learner import Learner, Optimizer
 from jaxrl.core.counters import Clock
 from jaxrl.core.errors import InputError
@@ -82,11 +82,7 @@ class ActorCriticAgent(OffPolicyAgent[State], includes=[DrivingCritic]):
         """The `Critics` that the settings ask for."""
         module = self.make_network(spec, self.critic_atoms or 1, is_critic=True, privileged=True)
         if self.critic is None:
-            driving = part_of(self, DrivingCritic)
-            module = module.clone(
-                repeats_further=driving.critic_action_layers == "all",
-                unsigned=driving.critic_unsigned_actions,
-            )
+            module = with_action_layers(part_of(self, DrivingCritic), module)
         if not self.critic_atoms:
             return Critics(module)
         assert self.value_min is not None

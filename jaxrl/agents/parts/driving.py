@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,6 +60,14 @@ class DrivingActor(Settings):
 
 
 SETTINGS = *DrivingCritic.names(), *DrivingActor.names()
+
+
+def with_action_layers(settings: DrivingCritic, critic: nn.Module) -> nn.Module:
+    """The default critic, with the action where the settings put it."""
+    return critic.clone(
+        repeats_further=settings.critic_action_layers == "all",
+        unsigned=settings.critic_unsigned_actions,
+    )
 
 
 def check_unsigned_actions(settings: DrivingCritic, size: int) -> None:
