@@ -47,7 +47,7 @@ class SingleEnvs(HostEnv):
     def __init__(
         self, first: GymEnv, make: Callable[..., GymEnv] | None, options: HostOptions
     ) -> None:
-        self.make = make or (lambda: first)
+        self.make = make or functools.partial(_itself, first)
         self._options = options
         self.is_borrowed, self.size = make is None, 1 if make is None else None
         if options.workers and make is None:
@@ -95,6 +95,11 @@ class SingleEnvs(HostEnv):
 
     def _vector(self, copies: Copies | Workers, count: int) -> "CopiesVector":
         return CopiesVector(self, copies, count)
+
+
+def _itself(env: GymEnv) -> GymEnv:
+    """Unlike a closure, a partial of this is pickled and copied with the user's object."""
+    return env
 
 
 def limit_of_wrappers(env: Any) -> int | None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import pickle
 import threading
 import time
 
@@ -176,3 +177,9 @@ def altered(**attributes):
 def test_bad_input(env, settings, message):
     with pytest.raises(jaxrl.InputError, match=message):
         play(jaxrl.make_env(env, **settings), 1)
+
+
+def test_an_environment_around_a_users_object_is_pickled_with_it():
+    env = pickle.loads(pickle.dumps(jaxrl.make_env(gymnasium.make("CartPole-v1"))))
+    with env.open(1) as vector:
+        assert vector.reset([0]).shape == (1, 4)
