@@ -195,7 +195,7 @@ def _open(
 ) -> tuple["jaxrl.Run", dict[str, Any]]:
     """The run, and the arguments for playing it."""
     from jaxrl.envs.families import full_id
-    from jaxrl.envs.randomization import is_randomization
+    from jaxrl.envs.param_settings import is_randomization
     from jaxrl.envs.registry import remake_env
     from jaxrl.envs.user_code import make_importable
     from jaxrl.runs.config.settings import read_env_settings, split_settings

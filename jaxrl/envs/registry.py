@@ -20,16 +20,16 @@ from jaxrl.envs.history import HISTORY, History, HostHistory
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
 from jaxrl.envs.host.creators import Arguments, first_copy
 from jaxrl.envs.host.options import HostOptions
-from jaxrl.envs.physics.base import KERNEL
-from jaxrl.envs.physics.model_fields import RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
-from jaxrl.envs.randomization import (
+from jaxrl.envs.param_settings import (
     RANDOMIZE,
     flat_ranges,
     is_randomization,
-    param_paths,
     refuse_unused_factors,
     vary,
 )
+from jaxrl.envs.physics.base import KERNEL
+from jaxrl.envs.physics.model_fields import RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
+from jaxrl.envs.randomization import param_paths
 from jaxrl.envs.user_envs import Creator
 from jaxrl.envs.wrappers import (
     ACTION_REPEAT,

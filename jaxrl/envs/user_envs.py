@@ -14,8 +14,9 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.values import read_like, read_value
 from jaxrl.envs.adapters import playground, playground_family
 from jaxrl.envs.host.creators import Arguments, build_first
+from jaxrl.envs.param_settings import is_randomization
 from jaxrl.envs.physics.model_fields import may_be_field
-from jaxrl.envs.randomization import is_randomization, param_paths
+from jaxrl.envs.randomization import param_paths
 from jaxrl.envs.user_code import import_object, is_pythons
 
 # The arguments of a class in Playground's style.

@@ -23,14 +23,9 @@ from jaxrl.core.values import SEED, or_default, read_path, read_value
 from jaxrl.envs.adapters.brax_family import backend_of
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.normalizers import Statistics
+from jaxrl.envs.param_settings import RANDOMIZE, is_randomization
 from jaxrl.envs.physics.model_fields import RANDOMIZATION_FN
-from jaxrl.envs.randomization import (
-    RANDOMIZE,
-    is_randomization,
-    is_randomized,
-    model_name,
-    require_randomized,
-)
+from jaxrl.envs.randomization import is_randomized, model_name, require_randomized
 from jaxrl.envs.registry import EnvLike, remake_env
 from jaxrl.envs.user_code import make_importable
 from jaxrl.ops.trees import take

@@ -18,13 +18,8 @@ from jaxrl.core.values import (
     read_path,
 )
 from jaxrl.envs.families import AnyEnv, full_id
-from jaxrl.envs.randomization import (
-    RANDOMIZE,
-    flat_ranges,
-    is_randomization,
-    is_randomized,
-    nominal,
-)
+from jaxrl.envs.param_settings import RANDOMIZE, flat_ranges, is_randomization
+from jaxrl.envs.randomization import is_randomized, nominal
 from jaxrl.envs.registry import COMMON_SETTINGS, EnvLike, remake_env
 from jaxrl.envs.traits import traits
 from jaxrl.envs.user_code import make_importable

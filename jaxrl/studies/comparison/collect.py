@@ -17,7 +17,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.text import as_typed
 from jaxrl.core.values import read_path
 from jaxrl.envs.families import full_id
-from jaxrl.envs.randomization import is_randomization
+from jaxrl.envs.param_settings import is_randomization
 from jaxrl.envs.wrappers import ACTION_REPEAT
 from jaxrl.runs.config.presets import ENV_PREFIX
 from jaxrl.runs.config.settings import RunSettings
