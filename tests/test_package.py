@@ -69,8 +69,8 @@ def install(package, folder):
     venv = folder / "venv"
     uv("venv", "--python", sys.executable, venv)
     uv("pip", "install", "--python", venv, "--constraint", ROOT / "constraints.txt", package)
-    # One device, XLA's own flags, and none of the other tests' caches or modules.
-    own = "JAX", "XLA", "PYTHONPATH"
+    # One device, XLA's own flags, the system's allocator, and no cache or module of other tests.
+    own = "JAX", "XLA", "LD_PRELOAD", "PYTHONPATH"
     env = {name: value for name, value in os.environ.items() if not name.startswith(own)}
     env["XDG_CACHE_HOME"] = str(folder / "cache")
     return lambda job: run(venv / "bin" / "jaxrl", *job.split(), env=env)

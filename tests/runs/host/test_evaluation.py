@@ -166,7 +166,7 @@ def test_a_simulator_that_connects_as_it_is_reset_is_found_out_too():
         train(AGENT, Connects, steps=64, eval_every=32)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(in_ci="2-bool|3-array|2-several")
 @pytest.mark.parametrize(
     "flag", [True, np.array([True]), np.array([1.0, 1.0])], ids=["bool", "array", "several"]
 )
