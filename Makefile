@@ -19,7 +19,6 @@ ON_LOWEST := \
 # Flax's NNX cannot be imported on JAX 0.12, and the Fetch tasks need MuJoCo 3.11.
 ON_NEWEST := \
 	--ignore tests/networks/test_nnx.py \
-	--ignore tests/training/test_choices.py \
 	--deselect tests/agents/add_ons/test_joining.py::test_every_preset_is_valid \
 	$(addprefix tests/,export kernels networks platform training) \
 	$(addprefix tests/agents/,test_contract.py test_deterministic.py test_ppo.py add_ons/test_joining.py) \

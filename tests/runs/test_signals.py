@@ -44,7 +44,6 @@ class InPython(gymnasium.Env):
         return np.float32([0]), 1.0, self.time == 5, False, info_of(self.time)
 
 
-@pytest.mark.slow(in_ci="2")
 @pytest.mark.parametrize("repeat", [1, 2])
 @pytest.mark.parametrize("env", [Compiled, InPython])
 def test_in_training_and_in_evaluation(env, repeat, tmp_path):
