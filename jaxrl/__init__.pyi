@@ -54,7 +54,7 @@ from .networks.calls import call_network as call_network
 from .networks.calls import init_network as init_network
 from .ops.replicas import REPLICA_AXIS as REPLICA_AXIS
 from .runs.loading import load as load
-from .runs.plot import plot as plot
+from .runs.logs.plot import plot as plot
 from .runs.policy import Policy as Policy
 from .runs.resume import resume as resume
 from .runs.run import Run as Run
@@ -66,6 +66,7 @@ from .studies.sweeps.result import Sweep as Sweep
 from .studies.sweeps.result import load_sweep as load_sweep
 from .studies.sweeps.start import resume_sweep as resume_sweep
 from .studies.sweeps.start import sweep as sweep
+from .training.episode import Episode as Episode
 from .training.evaluate import evaluate as evaluate
 from .training.evaluate import success_rates as success_rates
 from .training.make_train import make_train as make_train

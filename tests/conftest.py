@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 
 from jaxrl.runs.output import RunOutput
 from tests.compiler import QUICKLY
-from tests.sharing import Shared
+from tests.sharing import as_for_users, sharing
 
 settings.register_profile(
     "seeded",
@@ -91,17 +91,15 @@ def _free_compiled_programs():
 
 @pytest.fixture(autouse=True, scope="module")
 def _share_robots_and_programs(_free_compiled_programs):
-    shared = Shared()
-    with shared.in_use():
-        yield shared
+    with sharing():
+        yield
 
 
 @pytest.fixture(autouse=True)
-def _share_nothing_if_patched(request, _share_robots_and_programs):
+def _share_nothing_if_patched(request):
     """A patch may change what is built or traced."""
-    _share_robots_and_programs.is_on = "monkeypatch" not in request.fixturenames
-    yield
-    _share_robots_and_programs.is_on = True
+    with as_for_users() if "monkeypatch" in request.fixturenames else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -126,17 +126,17 @@ def assemble_task(simulator):
     state = jax.eval_shape(simulator.reset, keys())
     action = jnp.zeros((EPISODES, *simulator.env.spec.action_space.shape))
     traced = simulator.reset.trace(keys()), simulator.step.trace(state, action)
-    plans = [program.plan() for each in traced for program in _programs(each.jaxpr.jaxpr)]
+    plans = [program.plan() for each in traced for program in programs_in(each.jaxpr.jaxpr)]
     assert len(plans) == len(traced)
     for plan in plans:
         assemble(cuda.ptx(plan))
     return max(plan.schedule.num_slots for plan in plans)
 
 
-def _programs(jaxpr):
+def programs_in(jaxpr):
     yield from (eqn.params["program"] for eqn in jaxpr.eqns if eqn.primitive.name == "fused")
     for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from _programs(inner)
+        yield from programs_in(inner)
 
 
 def compare_returns(ours, xla):

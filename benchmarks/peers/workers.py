@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = ROOT / "benchmarks/peers/scripts"
-_INSTALLED = ROOT / "benchmarks/.peers"
+INSTALLED = ROOT / "benchmarks/.peers"
 REQUIREMENTS = {
     "sb3": [
         "stable-baselines3==2.9.2",
@@ -58,7 +58,7 @@ def python_for(library):
     if library not in ENVIRONMENT_OF:
         return sys.executable
     name = ENVIRONMENT_OF[library]
-    folder, wanted = _INSTALLED / name, "\n".join(REQUIREMENTS[name])
+    folder, wanted = INSTALLED / name, "\n".join(REQUIREMENTS[name])
     python, stamp = folder / "bin" / "python", folder / "installed.txt"
     if not (stamp.exists() and stamp.read_text() == wanted):
         print(f"Installing {', '.join(REQUIREMENTS[name])}", file=sys.stderr)
@@ -101,6 +101,6 @@ def print_machine():
     """The hardware, and the versions in each environment that is installed."""
     print(f"Hardware: {hardware()}")
     for library, names in PACKAGES.items():
-        if library == "jaxrl" or (_INSTALLED / ENVIRONMENT_OF[library]).exists():
+        if library == "jaxrl" or (INSTALLED / ENVIRONMENT_OF[library]).exists():
             versions = run_worker(library, "versions.py", *names)["versions"]
             print(", ".join(f"{name} {number}" for name, number in versions.items()))

@@ -1,6 +1,7 @@
-"""Times the command from process start to its first step, cold and on a second run."""
+"""Times the start of the command, cold and on a second run, and of a process's second call."""
 
 import argparse
+import json
 import statistics
 import subprocess
 import sys
@@ -8,12 +9,24 @@ import tempfile
 import time
 from collections import defaultdict
 
-from benchmarks.peers.workers import print_machine
+from benchmarks.peers.workers import ROOT, print_machine, run_worker
+from benchmarks.speed.regression import unpack
 from benchmarks.speed.stopwatch import timed_rows, train_command
 
 IMPORTS = "import jax, flax, optax"
-# task: the steps of one iteration
-TASKS = {"td3 Pendulum-v1": 1, "ppo CartPole-v1": 2048}
+# Two iterations of each.
+TASKS = {
+    "td3 Pendulum-v1": {"steps": 8},
+    "ppo CartPole-v1": {"steps": 4096},
+    "ppo brax:ant": {"steps": 4096, "preset": "brax:ant,quick"},
+}
+CHANGES = [{"seed": 1}, {"learning_rate": 1e-4}, {"steps": 10**6}]
+# task: the settings of the first call, and another value of an environment's parameter
+SECOND_CALLS = {
+    "ppo CartPole-v1": ({}, {"env.gravity": 5}),
+    "ppo brax:hopper": ({"env.body_mass": 1}, {"env.body_mass": 1.5}),
+}
+COLD, WARM, EARLIER = "cold", "second run", "cold, at the commit"
 
 
 def seconds_for(*arguments):
@@ -22,37 +35,61 @@ def seconds_for(*arguments):
     return time.perf_counter() - began
 
 
-def seconds_to_first_row(task, cache):
-    command = train_command(*task.split(), steps=2 * TASKS[task], log_every=1)
-    with timed_rows(command, cache=cache) as rows:
+def seconds_to_first_step(task, cache=None, source=ROOT):
+    command = train_command(*task.split(), log_every=1, **TASKS[task])
+    with timed_rows(command, cache=cache, source=source) as rows:
         # To the end, so that the cache is written.
-        return next(row for row in list(rows) if row["steps"])["clock"]
+        return next(row for row in (list(rows) if cache else rows) if row["steps"])["clock"]
 
 
-def measure(repeats=3):
+def second_calls(task):
+    settings, parameter = SECOND_CALLS[task]
+    job = dict(zip(("algorithm", "env"), task.split(), strict=True))
+    job |= {"settings": settings, "changes": [*CHANGES, parameter]}
+    return run_worker("jaxrl", "jaxrl_second_call.py", json.dumps(job))["calls"]
+
+
+def measure(repeats=3, earlier=None):
+    """`earlier` is a folder with another commit's package."""
     results = defaultdict(list)
+    if earlier:
+        seconds_for("-m", "compileall", "-q", earlier, ROOT / "jaxrl")
     for _ in range(repeats):
         results["jaxrl --help"].append(seconds_for("-m", "jaxrl", "--help"))
+        # Python's exit is no part of the import.
+        results[IMPORTS].append(seconds_for("-c", f"{IMPORTS}, os; os._exit(0)"))
         for task in TASKS:
             with tempfile.TemporaryDirectory() as cache:
-                results[f"{task}, cold"].append(seconds_to_first_row(task, cache))
-                # Python's exit is no part of the import.
-                results[IMPORTS].append(seconds_for("-c", f"{IMPORTS}, os; os._exit(0)"))
-                results[f"{task}, second run"].append(seconds_to_first_row(task, cache))
-    return results
+                for kind in (COLD, WARM):
+                    results[f"{task}, {kind}"].append(seconds_to_first_step(task, cache))
+            if earlier:
+                results[f"{task}, {EARLIER}"].append(seconds_to_first_step(task, source=earlier))
+    return {"command": results, "calls": {task: second_calls(task) for task in SECOND_CALLS}}
 
 
 def report(results):
-    imports = statistics.median(results[IMPORTS])
-    print("| What | Seconds | Range | Without imports |\n|---|--:|--:|--:|")
-    for name, times in results.items():
-        seconds = statistics.median(times)
-        beyond = f"{seconds - imports:.2f}" if name.startswith(tuple(TASKS)) else ""
-        print(f"| {name} | {seconds:.2f} | {min(times):.2f} to {max(times):.2f} | {beyond} |")
+    print("| What | Seconds | Range | Against the commit |\n|---|--:|--:|--:|")
+    for name, times in results["command"].items():
+        before = results["command"].get(name.removesuffix(COLD) + EARLIER)
+        ratio = f"{statistics.median(times) / statistics.median(before):.2f}" if before else ""
+        spread = f"{min(times):.2f} to {max(times):.2f}"
+        print(f"| {name} | {statistics.median(times):.2f} | {spread} | {ratio} |")
+    print(
+        "\n| In one process | Seconds | Against the first call | Compilations |\n|---|--:|--:|--:|"
+    )
+    for task, calls in results["calls"].items():
+        names = [f"another {min(x)}" for x in (*CHANGES, SECOND_CALLS[task][1])]
+        for name, (seconds, count) in zip(("first call", *names), calls, strict=True):
+            print(f"| {task}, {name} | {seconds:.2f} | {seconds / calls[0][0]:.2f} | {count} |")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    report(measure(parser.parse_args().repeats))
+    parser.add_argument("--against", metavar="COMMIT")
+    asked = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if asked.against:
+            unpack(asked.against, folder)
+        report(measure(asked.repeats, asked.against and folder))
     print_machine()

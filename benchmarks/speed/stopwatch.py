@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.kept_runs import as_flags
-from benchmarks.peers.workers import with_cache_in
+from benchmarks.peers.workers import ROOT, with_cache_in
 
 LOG = Path("run", "metrics.jsonl")
 POLL_SECONDS = 0.01
@@ -22,7 +22,7 @@ def train_command(algorithm, env, **settings):
 
 
 @contextlib.contextmanager
-def timed_rows(command, *, limit=float("inf"), cache=None):
+def timed_rows(command, *, limit=float("inf"), cache=None, source=ROOT):
     """Gives the rows, each with its `clock`, until `limit` seconds. The cache is cold by default.
 
     The clock leaves out what a row reports as `paused`.
@@ -45,7 +45,7 @@ def timed_rows(command, *, limit=float("inf"), cache=None):
 
     with tempfile.TemporaryDirectory() as scratch:
         log, errors = Path(scratch, LOG), Path(scratch, "errors")
-        variables, began = with_cache_in(cache or scratch), time.perf_counter()
+        variables, began = with_cache_in(cache or scratch, source), time.perf_counter()
         with (
             errors.open("w") as file,
             subprocess.Popen(

@@ -6,13 +6,19 @@ networks do. `fused` keys give the same bits from straight-line code, which XLA 
 This can go once JAX unrolls Threefry on a CPU.
 """
 
+import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo as hlo
+from jax.interpreters import batching, mlir
 from jax.typing import ArrayLike
 
 from jaxrl.core.types import Key
@@ -22,22 +28,51 @@ _KEY_PARITY = 0x1BD11BDA
 _STANDARD = "threefry2x32"
 
 
-@jax.jit
-def _threefry(key: jax.Array, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _threefry(key: jax.Array, counter: jax.Array) -> Sequence[jax.Array]:
     """Threefry-2x32 with 20 rounds (Salmon et al. 2011), of the blocks (0, counter)."""
-    # Uses `lax`: this is traced for every shape, and `jnp`'s operators trace many times slower.
-    first, second = (lax.index_in_dim(key, index, keepdims=False) for index in (0, 1))
-    words = first, second, lax.bitwise_xor(lax.bitwise_xor(first, second), np.uint32(_KEY_PARITY))
-    left, right = lax.broadcast(first, counter.shape), lax.add(counter, second)
+    words = (lax.index_in_dim(key, index, keepdims=False) for index in (0, 1))
+    results: Sequence[jax.Array] = _threefry_p.bind(
+        *(lax.broadcast(word, counter.shape) for word in words), counter
+    )
+    return results
+
+
+def _lower_threefry(context: Any, first: Any, second: Any, counter: Any) -> list[Any]:
+    """Writes the rounds directly: tracing them for every shape took a third of all lowering."""
+
+    @functools.cache
+    def constant(number: int) -> Any:
+        scalar = mlir.ir_constant(np.uint32(number))
+        return hlo.broadcast_in_dim(counter.type, scalar, mlir.dense_int_array([]))
+
+    words = first, second, hlo.xor(hlo.xor(first, second), constant(_KEY_PARITY))
+    left, right = first, hlo.add(counter, second)
     for group in range(1, 6):
         for bits in _ROTATIONS[(group - 1) % 2]:
-            left = lax.add(left, right)
-            high = lax.shift_left(right, np.uint32(bits))
-            low = lax.shift_right_logical(right, np.uint32(32 - bits))
-            right = lax.bitwise_xor(lax.bitwise_or(high, low), left)
-        left = lax.add(left, words[group % 3])
-        right = lax.add(right, lax.add(words[(group + 1) % 3], np.uint32(group)))
-    return left, right
+            left = hlo.add(left, right)
+            high = hlo.shift_left(right, constant(bits))
+            low = hlo.shift_right_logical(right, constant(32 - bits))
+            right = hlo.xor(hlo.or_(high, low), left)
+        left = hlo.add(left, words[group % 3])
+        right = hlo.add(right, hlo.add(words[(group + 1) % 3], constant(group)))
+    return [left, right]
+
+
+def _batched_threefry(axis: Any, operands: Sequence[Any], dims: Sequence[Any]) -> Any:
+    pairs = zip(operands, dims, strict=True)
+    return _threefry_p.bind(*(batching.bdim_at_front(x, dim, axis.size) for x, dim in pairs)), (
+        0,
+        0,
+    )
+
+
+# Its operands are the key's two words and the counters, all of one shape.
+_threefry_p = Primitive("unrolled_threefry")
+_threefry_p.multiple_results = True
+_threefry_p.def_impl(jax.jit(_threefry_p.bind))
+_threefry_p.def_abstract_eval(lambda first, second, counter: (counter, counter))
+batching.fancy_primitive_batchers[_threefry_p] = _batched_threefry
+mlir.register_lowering(_threefry_p, _lower_threefry)
 
 
 def _counters(shape: tuple[int, ...]) -> jax.Array:
@@ -49,8 +84,9 @@ def _computed_once(*parts: jax.Array, axis: int) -> jax.Array:
 
     XLA does not copy a concatenation, and the barrier keeps it from being simplified away.
     """
-    joined: jax.Array = lax.optimization_barrier(jnp.concatenate(parts, axis))
-    return joined
+    joined = jnp.concatenate(parts, axis)
+    # On an accelerator, the rounds cost less than the launch of their own kernel.
+    return lax.optimization_barrier(joined) if jax.default_backend() == "cpu" else joined
 
 
 def _fold_in(key: jax.Array, data: ArrayLike) -> jax.Array:

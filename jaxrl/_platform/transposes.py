@@ -83,7 +83,11 @@ def jvp_through(function: Callable[..., Any], primals: Arrays, tangents: Sequenc
     def of_moving(given: dict[int, Any]) -> Any:
         return function(*(given.get(i, primal) for i, primal in enumerate(primals)))
 
-    return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
+    def as_symbolic(change: jax.Array) -> Any:
+        return ad.Zero(jax.typeof(change)) if change.dtype == jax.float0 else change
+
+    results, changes = jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
+    return results, jax.tree.map(as_symbolic, changes)
 
 
 def _as_transpose(gradient: Binary) -> Callable[[jax.Array, Arrays], Arrays]:

@@ -20,12 +20,16 @@ INCIDENTAL = (
 
 
 class History(NamedTuple):
-    """A run's folder, its stored config, its `[seed, entry]` metrics, and its diverged seeds."""
+    """A run's folder, its stored config, its `[seed, entry]` metrics, and its diverged seeds.
+
+    Runs with the same `label` are one experiment, under that name.
+    """
 
     path: Path | None
     config: dict[str, Any]
     metrics: dict[str, np.ndarray]
     diverged_seeds: Sequence[int] = ()
+    label: str | None = None
 
 
 def stored_seeds(config: dict[str, Any]) -> range:
@@ -53,7 +57,8 @@ class Experiment:
 
     def count_seeds(self) -> str:
         """The number of seeds, and how many of them diverged."""
-        count, stopped = len(self.seeds), sum(len(run.diverged_seeds) for run in self.runs)
+        count = sum(run.config["num_seeds"] for run in self.runs)
+        stopped = sum(len(run.diverged_seeds) for run in self.runs)
         return f"{count} seed{'s' * (count > 1)}" + (f" ({stopped} diverged)" if stopped else "")
 
     def series(self, metric: str, x: str) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -87,6 +92,8 @@ class Experiment:
 
     def admits(self, run: History) -> bool:
         """Whether a run only adds seeds. Never for custom code, which is stored by name only."""
+        if run.label is not None:
+            return run.label == self.runs[0].label
         has_own_code = self.env_id is None or dict in map(type, run.config.values())
         is_alike = _essence(run.config) == _essence(self.runs[0].config)
         return is_alike and not has_own_code and self.seeds.isdisjoint(stored_seeds(run.config))
@@ -112,6 +119,8 @@ def names(experiments: Sequence[Experiment]) -> list[str]:
     are_distinct = len({path.name for path in paths}) == len(paths)
 
     def name(number: int, experiment: Experiment) -> str:
+        if (label := experiment.runs[0].label) is not None:
+            return label
         path, more = experiment.runs[0].path, len(experiment.runs) - 1
         if path is None:
             return f"{number}: {_differences(experiment, experiments) or experiment.title}"

@@ -1,5 +1,6 @@
 """Reads one setting's value, from Python or as typed on a command line, and checks its range."""
 
+import dataclasses
 import itertools
 import math
 import numbers
@@ -61,7 +62,8 @@ def read_value(name: str, value: Any, kind: Any, within: Range = ANY_NUMBER) -> 
         is_word = isinstance(value, str) and value.strip().lower() in ("none", "null")
         if (value is None or is_word) and type(None) in arguments:
             return None
-        if callable(value) and any(isinstance(x, type) and isinstance(value, x) for x in arguments):
+        is_object = callable(value) or dataclasses.is_dataclass(value)
+        if is_object and any(isinstance(x, type) and isinstance(value, x) for x in arguments):
             return value
         return read_value(name, value, arguments[0], within)
     if origin is Literal:

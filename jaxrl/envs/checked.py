@@ -59,7 +59,7 @@ def with_goal(
 def _checked_start(env: Any, method: str, result: Any) -> tuple[PyTree, PyTree]:
     if not (isinstance(result, tuple) and len(result) == 2):
         raise InputError(f"{type(env).__name__}.{method} must return (state, obs)")
-    return _as_arrays(result[0]), _checked_obs(env, method, result[1])
+    return as_arrays(result[0]), _checked_obs(env, method, result[1])
 
 
 def checked_step(
@@ -70,7 +70,7 @@ def checked_step(
     result = at_full_precision(env.step)(state, action, key, params)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
         raise InputError(f"{name} must return (state, jaxrl.TimeStep(obs, reward, terminated))")
-    next_state, outcome = _as_arrays(result[0]), result[1]
+    next_state, outcome = as_arrays(result[0]), result[1]
     if change := type_change("state", state, next_state):
         raise InputError(f"{name} {change}; give it that type in reset")
 
@@ -163,8 +163,8 @@ def _described(value: Any) -> str:
     return "a dict" if isinstance(value, Mapping) else f"the shape {jnp.asarray(value).shape}"
 
 
-def _as_arrays(tree: PyTree) -> PyTree:
-    """Also drops weak types, which would make the second call of a compiled loop compile again."""
+def as_arrays(tree: PyTree) -> PyTree:
+    """All leaves as arrays without weak types, under which a loop would compile a second time."""
 
     def convert(leaf: Any) -> jax.Array:
         array = jnp.asarray(leaf)

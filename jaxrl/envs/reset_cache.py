@@ -13,15 +13,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxrl._platform.keys import fused
 from jaxrl.core.types import Key, PyTree
 from jaxrl.envs.vector import Episodes, Starts, VectorEnv, block_size, most_urgent
-from jaxrl.kernels.simulator.program import Program
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.packing import Packing
 from jaxrl.ops.streams import RunStream
+from jaxrl.ops.tracing import has_primitive
 from jaxrl.ops.trees import is_key, put_rows, take
 
 # So few environments fill no more than the lanes of one vector.
@@ -59,7 +58,7 @@ class ResetCache:
 
     def has_costly_reset(self) -> bool:
         """Whether the reset runs a loop."""
-        return _has_loop(self._reset.jaxpr)
+        return has_primitive(self._reset.jaxpr, {"while", "scan"})
 
     def empty(self, params: PyTree) -> CachedStarts:
         """An empty cache."""
@@ -134,15 +133,6 @@ def for_run(cached: CachedStarts, envs: VectorEnv, run_key: Key, params: PyTree)
     for old, new in zip(*pairs, strict=True):
         ready = jnp.where((old == new).all(axis=range(1, old.ndim)), ready, 0)
     return now.replace(ready=ready)
-
-
-def _has_loop(jaxpr: Jaxpr) -> bool:
-    for equation in jaxpr.eqns:
-        inner = list(jaxprs_in_params(equation.params))
-        inner += [x.jaxpr.jaxpr for x in equation.params.values() if isinstance(x, Program)]
-        if equation.primitive.name in ("while", "scan") or any(map(_has_loop, inner)):
-            return True
-    return False
 
 
 def _as_key(data: jax.Array) -> Key:

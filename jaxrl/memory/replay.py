@@ -126,6 +126,10 @@ class ReplayBuffer(Memory):
 
         # One write per leaf and iteration: with two, XLA copies the whole buffer.
         def write(stored: jax.Array, leaf: jax.Array) -> jax.Array:
+            # A single row cannot wrap around, and a slice is a third of a scatter's kernels.
+            if count == 1:
+                row = leaf.astype(stored.dtype)
+                return jax.lax.dynamic_update_slice_in_dim(stored, row, state.cursor.head, 0)
             return stored.at[rows].set(leaf, unique_indices=True, mode="promise_in_bounds")
 
         storage = jax.tree.map(write, state.storage, new)
@@ -234,7 +238,8 @@ class ReplayBuffer(Memory):
         following = (time + 1) % len(storage.valid)
         is_last = terminated | storage.terminated[window] | storage.truncated[window]
         is_last |= ~storage.valid[following, env] | (following == state.cursor.head)
-        return is_last.at[-1].set(True).argmax(axis=0)
+        is_last |= np.arange(self.n_step)[:, None] == self.n_step - 1
+        return jnp.argmax(is_last, axis=0)
 
 
 def rows_held(state: ReplayState) -> jax.Array:

@@ -28,13 +28,13 @@ def masked_mean(values: jax.Array, valid: jax.Array) -> jax.Array:
 
 def masked_losses(per_row: PyTree, valid: jax.Array) -> PyTree:
     """For each `[batch]` array, a number whose mean over the replicas is its `masked_mean`."""
-    per_row = jax.tree.map(lambda x: x if jnp.ndim(x) else jnp.full(valid.shape, x), per_row)
-    chex.assert_shape(jax.tree.leaves(per_row), valid.shape)
-    count = jnp.maximum(replicas.total(valid.sum()), 1)
-    return jax.tree.map(
-        lambda values: values.sum() / (count.astype(values.dtype) / replicas.count()),
-        zero_unless(valid, per_row),
-    )
+    leaves, structure = jax.tree.flatten(per_row)
+    leaves = [x if jnp.ndim(x) else jnp.full(valid.shape, x) for x in leaves]
+    chex.assert_shape(leaves, valid.shape)
+    # Stacked, they share one kernel.
+    totals = jnp.where(valid[None], jnp.stack(leaves), 0).sum(axis=1)
+    count = jnp.maximum(replicas.total(valid.sum()), 1).astype(totals.dtype)
+    return jax.tree.unflatten(structure, jnp.unstack(totals / (count / replicas.count())))
 
 
 def standardize(values: jax.Array, valid: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl.core.errors import EnvError
 from jaxrl.envs.adapters.brax_family import backend_of
-from jaxrl.ops.trees import take
+from jaxrl.ops.trees import is_key, take
 from jaxrl.runs.config.presets import ENV_PREFIX
 from jaxrl.runs.logs.display import ProgressDisplay
 from jaxrl.runs.logs.rows import Row
@@ -35,12 +35,16 @@ def make_runner(
 ) -> Runner:
     """A runner for all seeds of these runs, which differ at most in the settings `swept`."""
     members = [(output, seed) for output in outputs for seed in output.config.run.seeds]
+    # As inputs of the programs, other values of them compile nothing.
+    env_params = [getattr(output.env, "params", None) for output, _ in members]
+    leaves = jax.tree.leaves(env_params[0])
+    has_keys = any(isinstance(leaf, jax.Array) and is_key(leaf) for leaf in leaves)
     envs_differ = any(name.startswith(ENV_PREFIX) for name in swept)
     population = Population.varying(
         [output.config.agent for output, _ in members],
         [seed for _, seed in members],
         swept,
-        [getattr(output.env, "params", None) for output, _ in members] if envs_differ else None,
+        env_params if envs_differ or (leaves and not has_keys) else None,
     )
     names = [f"seed {seed} of {x.name}" if x.name else f"seed {seed}" for x, seed in members]
     first = outputs[0]
@@ -102,7 +106,8 @@ def finish_runs(runner: Runner, outputs: Sequence[RunOutput]) -> list[Run]:
     with distributed.failing_together():
         if outputs[0].name is None:
             outputs[0].draw_goals(agents, runner.progress.steps)
-            return [outputs[0].finish(agents, runner.best, runner.progress)]
+            held = runner.held_checkpoint()
+            return [outputs[0].finish(agents, runner.best, runner.progress, held)]
         # Each run of a sweep gets its slice of the sweep's last checkpoint.
         arrays: dict[str, np.ndarray] = {}
         if runner.folder and distributed.is_leader():

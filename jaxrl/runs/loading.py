@@ -1,5 +1,6 @@
 """`jaxrl.load`."""
 
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,7 @@ class _Unplayed(Run):
 
     def __init__(self, folder: RunFolder, checkpoint: Checkpoint, env: EnvLike) -> None:
         self._given_env = env
+        self._is_env_shared = False
         stored = read_json(folder.config)
         with folder.expecting_keys(folder.config):
             config = decode_without_agent(stored)
@@ -63,6 +65,7 @@ def _load_whole(folder: RunFolder, agent: Agent[Any] | None, env: EnvLike) -> Ru
     config = folder.read_config(agent)
     spec = folder.read_spec()
     built_env: Any = None if env is None else config.make_env(env)
+    config = dataclasses.replace(config, is_env_given=not config.is_own_env(env))
     if not isinstance(env, str | None):
         _warn_if_unlike(config, built_env, spec.max_episode_steps)
 

@@ -23,6 +23,7 @@ from jaxrl.runs.logs.tensorboard import open_tensorboard
 from jaxrl.runs.progress import CALLBACK, Progress
 from jaxrl.runs.run import Run
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.held import HeldCheckpoint
 from jaxrl.training import distributed
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class RunOutput:
         callback: Called with each row.
         name: The run's name within a sweep, or `None` outside one.
         rows: The rows logged so far.
+        changes: The settings that resumes have changed, if there is no folder to note them in.
         wants_stop: Whether the callback has returned `False`.
     """
 
@@ -51,6 +53,7 @@ class RunOutput:
     callback: Callback | None = None
     name: str | None = None
     rows: list[Row] = dataclasses.field(default_factory=list)
+    changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     wants_stop: bool = False
 
     def __post_init__(self) -> None:
@@ -113,11 +116,19 @@ class RunOutput:
         config = self.config
         return GoalMap(config.agent, config.eval_env(self.env), config.run.seeds, config.title)
 
-    def finish(self, agents: AgentState, best: AgentState, progress: Progress) -> Run:
+    def finish(
+        self,
+        agents: AgentState,
+        best: AgentState,
+        progress: Progress,
+        held: HeldCheckpoint | None = None,
+    ) -> Run:
         """Writes the summary, and outside a sweep the learning curve, and returns the run."""
         if progress.stopped_by == CALLBACK:
             self._add_last_scores(progress)
-        run = Run(self.config, self.env, agents, best, progress, self.rows, self.folder)
+        if held:
+            held.changes = self.changes
+        run = Run(self.config, self.env, agents, best, progress, self.rows, self.folder, held)
         if self.folder and distributed.is_leader():
             with self.folder.writing("the summary"):
                 if self.name is None:

@@ -14,16 +14,17 @@ from jaxrl.envs.registry import EnvLike
 from jaxrl.runs.config.presets import ENV_PREFIX
 from jaxrl.runs.config.resolve import resolve_changes
 from jaxrl.runs.config.settings import Config
-from jaxrl.runs.config.stored import encode_config
+from jaxrl.runs.config.stored import encode_config, has_objects
 from jaxrl.runs.execute import finish_runs, train_runs
 from jaxrl.runs.loading import load
 from jaxrl.runs.logs.rows import read_rows
 from jaxrl.runs.output import Callback, RunOutput
 from jaxrl.runs.progress import CALLBACK
-from jaxrl.runs.run import Run
+from jaxrl.runs.run import Run, own_parts, stored_state
 from jaxrl.runs.runner import Runner
 from jaxrl.runs.storage.checkpoint import MEMORY, Checkpoint, oldest_first, read_newest, tidy
-from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.folder import RunFolder, change_entry
+from jaxrl.runs.storage.held import HeldCheckpoint
 from jaxrl.runs.storage.migrations import was_cut_to_32_bits
 from jaxrl.runs.train import single_runner
 from jaxrl.training import distributed, plan
@@ -40,7 +41,7 @@ _START_ANEW = "start a new run with --init-from"
 
 
 def resume(
-    path: str | Path,
+    path: str | Path | Run,
     *,
     agent: Agent[Any] | None = None,
     env: EnvLike = None,
@@ -51,7 +52,8 @@ def resume(
     """Continues a run from its newest complete checkpoint, or from step 0 if it has none yet.
 
     Args:
-        path: The run's folder.
+        path: The run's folder, or a `Run`. One that has a folder goes on there. One without stays
+            as it is, and the result is another run in memory.
         agent: As for `load`.
         env: Your own environment, if the run used one.
         progress: As for `train`.
@@ -60,8 +62,43 @@ def resume(
             moves it. The seeds, the environment and the shapes of the networks and the replay
             buffer are fixed.
     """
-    folder = RunFolder(path)
-    return resume_with(folder, settings, agent=agent, env=env, progress=progress, callback=callback)
+    source = stored_state(path, "resume") if isinstance(path, Run) else RunFolder(path)
+    if isinstance(path, Run):
+        if agent is not None or env is not None:
+            raise InputError("a Run has its agent and its environment; leave out agent= and env=")
+        config, own_env, rows = own_parts(path)
+        if isinstance(source, HeldCheckpoint):
+            output = RunOutput(config, own_env or config.make_env(), None, callback, rows=[*rows])
+            return _resume_in_memory(output, source, settings, progress=progress)
+        agent = config.agent
+        is_named = config.env_id and not (config.is_env_given or _has_env_objects(path))
+        env = None if is_named else own_env
+    assert isinstance(source, RunFolder)
+    return resume_with(source, settings, agent=agent, env=env, progress=progress, callback=callback)
+
+
+def _has_env_objects(run: Run) -> bool:
+    return any(x.startswith(ENV_PREFIX) and has_objects(run.config[x]) for x in run.config)
+
+
+def _resume_in_memory(
+    before: RunOutput, held: HeldCheckpoint, settings: dict[str, Any], *, progress: bool
+) -> Run:
+    config, changes = _change(before.config, settings)
+    env = before.env
+    if config.env_settings != before.config.env_settings:
+        env = config.make_env(None if config.env_id else env)
+    noted = [change_entry(encode_config(before.config), changes, held.progress.steps)]
+    output = dataclasses.replace(
+        before, config=config, env=env, changes=held.changes + noted * bool(changes)
+    )
+    runner = single_runner(output)
+    _restore(held, runner, changes)
+    _lift_early_stop(runner, settings, changes)
+    _check_can_go_on(runner, changes)
+    if runner.progress.is_finished(config):
+        return finish_runs(runner, [output])[0]
+    return train_runs(runner, [output], progress=progress)[0]
 
 
 def resume_with(
@@ -83,6 +120,7 @@ def resume_with(
         if "devices" not in settings:
             settings = settings | {"devices": still_available(stored.run.devices)}
         config, changes = _change(stored, settings)
+        config = dataclasses.replace(config, is_env_given=not config.is_own_env(env))
         built_env = config.make_env(env)
         _check_same_env(folder, config, env, built_env)
         output = RunOutput(config, built_env, folder, callback)
@@ -153,7 +191,7 @@ def _change(stored: Config, settings: dict[str, Any]) -> tuple[Config, dict[str,
     return config, changes
 
 
-def _restore(folder: RunFolder, runner: Runner, changes: dict[str, Any]) -> bool:
+def _restore(source: RunFolder | Checkpoint, runner: Runner, changes: dict[str, Any]) -> bool:
     """Restores the newest checkpoint, and returns whether there was one."""
     remedy = "pass the agent and the environment that the run was trained with"
     if suspects := [name for name in changes if name in runner.config.agent.names()]:
@@ -163,12 +201,15 @@ def _restore(folder: RunFolder, runner: Runner, changes: dict[str, Any]) -> bool
         runner.restore(checkpoint, remedy)
         return checkpoint.has(MEMORY)
 
-    if not (oldest_first(folder) or folder.summary.exists()):
-        if (whole := RunFolder(folder.path.parent)).sweep.exists():
-            raise InputError(f"the run is part of a sweep; go on with `{whole.resume_command}`")
+    if isinstance(source, Checkpoint):
+        has_memory = read(source)
+    elif oldest_first(source) or source.summary.exists():
+        has_memory = read_newest(source, read)
+    elif (whole := RunFolder(source.path.parent)).sweep.exists():
+        raise InputError(f"the run is part of a sweep; go on with `{whole.resume_command}`")
+    else:
         warnings.warn("the run has no checkpoint yet, so it starts again from step 0", stacklevel=2)
         return False
-    has_memory = read_newest(folder, read)
     if runner.loop.has_replay and not has_memory and runner.progress.steps < runner.total_steps:
         lost = ", and goes on without replay_from's" if runner.config.run.replay_from else ""
         warnings.warn(

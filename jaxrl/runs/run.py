@@ -20,8 +20,9 @@ from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.types import PyTree
 from jaxrl.core.values import SEED, or_default, read_path, read_value
-from jaxrl.envs.adapters.brax_family import backend_of
+from jaxrl.envs.adapters.brax_family import backend_of, physics_of
 from jaxrl.envs.families import AnyEnv
+from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.envs.param_settings import RANDOMIZE, is_randomization
 from jaxrl.envs.physics.model_fields import RANDOMIZATION_FN
@@ -29,15 +30,19 @@ from jaxrl.envs.randomization import is_randomized, model_name, require_randomiz
 from jaxrl.envs.registry import EnvLike, remake_env
 from jaxrl.envs.user_code import make_importable
 from jaxrl.ops.trees import take
-from jaxrl.runs.config.settings import Config, read_env_settings
+from jaxrl.runs.config.settings import Config, GivenNetworks, read_env_settings
 from jaxrl.runs.config.stored import encode_config
 from jaxrl.runs.logs.rows import Row, as_metrics
 from jaxrl.runs.policy import Policy, check_normalizers, standardizing
 from jaxrl.runs.progress import Progress
+from jaxrl.runs.reuse import has_library_env
 from jaxrl.runs.robustness import GridScores, read_grid, score_grid
+from jaxrl.runs.storage.copies import copy_run, write_run
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.held import HeldCheckpoint
 from jaxrl.runs.storage.replay_file import export_replay
 from jaxrl.training import scores
+from jaxrl.training.episode import Episode, play_episode
 from jaxrl.training.evaluate import evaluate_population, evaluation_key, rate_seeds
 from jaxrl.training.footprint import check_bytes_fit, check_episodes_fit, tree_bytes
 from jaxrl.training.population import Population
@@ -71,9 +76,12 @@ class Run:
         progress: Progress,
         rows: Sequence[Row],
         folder: RunFolder | None,
+        held: HeldCheckpoint | None = None,
     ) -> None:
         self._config = config
         self._env = env
+        self._is_env_shared = bool(env and physics_of(env) and has_library_env(config, env))
+        self._held = held
         self._best_state = best_state
         self.agent = config.agent
         self.agent_state = jax.device_put(agent_state)
@@ -95,6 +103,7 @@ class Run:
         self._is_selected = progress.stopped_by == "stop_at_return"
         self._guests: tuple[str, ...] = ()
         self._progress = progress
+        self._rows = rows
         self.seeds = list(config.run.seeds)
         self.config = stored
         self.metrics = as_metrics(rows, self.seeds)
@@ -166,9 +175,12 @@ class Run:
 
     def make_env(self, **changes: Any) -> Any:
         """The run's training environment, with `changes` applied to its settings."""
+        if self._is_env_shared:
+            # Later runs may take the same robot, so the user gets another.
+            self._env = None
+            self._is_env_shared = False
         if not changes:
-            self._env = self._config.make_env() if self._env is None else self._env
-            return self._env
+            return self._training_env()
         changes = read_env_settings(changes)
         if self._config.env_id is None and self._env is not None:
             return remake_env(self._env, changes, {})
@@ -304,11 +316,37 @@ class Run:
             self.agent, state, chosen, key, statistics, explore=explore, path=path, format=format
         )
 
+    def rollout(
+        self,
+        *,
+        seed: int | None = None,
+        explore: bool = False,
+        env: EnvLike = None,
+        eval_seed: int | None = None,
+        randomized: bool | None = None,
+    ) -> Episode:
+        """The arrays of a seed's first evaluation episode. The arguments are as for `evaluate`."""
+        index, eval_seed = self._index(seed), self._eval_seed(eval_seed)
+        state, key = take(self.agent_state, index), evaluation_key(self.seeds[index], eval_seed)
+        chosen = self._choose_env(env, randomized)
+        if isinstance(chosen, HostEnv):
+            chosen = chosen.for_evaluation(1, self._env_statistics[index : index + 1])
+        return play_episode(self.agent, state, chosen, key, explore=explore)
+
+    def save(self, path: str | Path) -> None:
+        """Writes the run to a new folder, for `load` and `resume`. This object stays as it is."""
+        source = stored_state(self, "save")
+        if isinstance(source, RunFolder):
+            copy_run(source, RunFolder(path), self.summary["steps"])
+        else:
+            files = self._config, self.agent_state.spec, self._rows, self.plot()
+            write_run(RunFolder(path), source, *files)
+
     def save_replay(self, path: str | Path, *, seed: int | None = None) -> int:
         """Writes a seed's replay buffer to a new `.npz` file, and returns its length."""
-        if self._folder is None:
-            raise InputError("a run keeps its replay buffer in its folder only; train with out=")
-        return export_replay(self._folder, self._index(seed), read_path(path))
+        source = self._folder or stored_state(self, "save_replay")
+        spec = source.read_spec() if isinstance(source, RunFolder) else self.agent_state.spec
+        return export_replay(source, spec, self._index(seed), read_path(path))
 
     @property
     def _env_statistics(self) -> list[Statistics]:
@@ -338,14 +376,19 @@ class Run:
         """The run's evaluation environment. Changing a randomisation setting turns it on."""
         config = self._config
         if randomized is None and any(map(is_randomization, changes)):
-            env: AnyEnv = self.make_env(**changes)
-            return env
+            changed: AnyEnv = self.make_env(**changes)
+            return changed
         # The nominal model needs no randomisation function, which a folder cannot store.
         is_built = self._env is None or bool(changes)
         is_lost = RANDOMIZATION_FN in config.lost_env_settings
         if is_built and is_lost and not or_default(randomized, config.run.eval_randomized):
             changes |= {RANDOMIZE: False, RANDOMIZATION_FN: None}
-        return self._as_played(self.make_env(**changes), randomized)
+        env = self.make_env(**changes) if changes else self._training_env()
+        return self._as_played(env, randomized)
+
+    def _training_env(self) -> Any:
+        self._env = self._config.make_env() if self._env is None else self._env
+        return self._env
 
     def _as_played(self, env: AnyEnv, randomized: bool | None) -> AnyEnv:
         # Changed settings may have fixed every parameter that the run randomised.
@@ -396,3 +439,27 @@ def as_selected(run: _AnyRun) -> _AnyRun:
     selected = copy.copy(run)
     vars(selected).update(_is_selected=True)
     return selected
+
+
+def stored_state(run: Run, needed_by: str) -> RunFolder | HeldCheckpoint:
+    """Where all that a run needs to go on is kept."""
+    private = vars(run)
+    if private["_is_best"] or private["_guests"]:
+        raise InputError(f"{needed_by} takes the run itself, and not its best() or against()")
+    source: RunFolder | HeldCheckpoint | None = private["_folder"] or private["_held"]
+    if source is None:
+        raise InputError(f"{needed_by} needs this run to have a folder; train it with out=")
+    return source
+
+
+def own_parts(run: Run) -> tuple[Config, AnyEnv | None, Sequence[Row]]:
+    """A run's config, its environment if that has been built, and its rows."""
+    return run._config, run._env, run._rows  # noqa: SLF001
+
+
+def networks_of(run: Run) -> GivenNetworks:
+    """What `init_from` takes of a run. That of `best()` are the best agents'."""
+    if isinstance(run.agent, Match):
+        raise InputError("init_from takes one run, and not two that play against each other")
+    networks = jax.device_get(run.agent_state.learned())
+    return GivenNetworks("Run", run.config, networks, run._env_statistics)  # noqa: SLF001

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,6 @@ from jaxrl.core.errors import EnvError, InputError, RunError
 from jaxrl.core.values import or_default
 from jaxrl.envs.adapters.brax_family import backend_of, physics_of
 from jaxrl.envs.families import AnyEnv
-from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.randomization import model_name, ranges_of
 from jaxrl.envs.traits import traits
 from jaxrl.kernels.dense import layers as dense_layers
@@ -27,28 +27,30 @@ from jaxrl.runs.cadence import Cadence
 from jaxrl.runs.config.settings import Config
 from jaxrl.runs.logs.rows import Row, make_rows
 from jaxrl.runs.progress import CALLBACK, Progress, this_machine
+from jaxrl.runs.reuse import make_trainer
 from jaxrl.runs.stop_signals import Stop, StopSignals
 from jaxrl.runs.storage.checkpoint import (
     Checkpoint,
     checkpoint_tree,
     saved_part,
-    what_is_saved,
 )
 from jaxrl.runs.storage.folder import RunFolder
+from jaxrl.runs.storage.held import HeldCheckpoint
 from jaxrl.runs.storage.restore import read_states
 from jaxrl.runs.storage.saver import Saver
 from jaxrl.runs.storage.warm_start import plan_warm_start
 from jaxrl.runs.waiting import Point, Waiting
 from jaxrl.training import distributed, plan
 from jaxrl.training.collect import SUCCESS_RATE
-from jaxrl.training.footprint import check_fits
-from jaxrl.training.host.trainer import HostTrainer
-from jaxrl.training.loop import Loop, RunState
+from jaxrl.training.loop import RunState
 from jaxrl.training.metrics import MetricSums
 from jaxrl.training.population import Population
 from jaxrl.training.scores import EvalResult, as_scored, mean_scores, with_failures
 from jaxrl.training.sharding import Layout
 from jaxrl.training.trainer import ChunkResult, Trainer
+
+# One for the chunk, and one for the first state.
+_CORES_THAT_COMPILE = 2
 
 
 class Runner:
@@ -105,7 +107,7 @@ class Runner:
         self._names = names
         if trainer:
             trainer.set_population(population)
-        self.trainer = trainer or _make_trainer(
+        self.trainer = trainer or make_trainer(
             config, env, population, layout, folder, is_watched=is_watched
         )
         self.loop = self.trainer.loop
@@ -246,6 +248,12 @@ class Runner:
         """The agents' states, on the host."""
         agents: AgentState = self.trainer.layout.fetch(self._states.agent)
         return agents
+
+    def held_checkpoint(self) -> HeldCheckpoint | None:
+        """What an ended run without a folder can go on from, if this process has all of it."""
+        if self.folder or distributed.are_several():
+            return None
+        return HeldCheckpoint(self._checkpoint_tree(), self.progress)
 
     # Timing.
 
@@ -392,10 +400,11 @@ class Runner:
     # Saving.
 
     def _import_writers(self) -> None:
-        """Imports the writers early: their seconds of import would delay training or a signal."""
-        if self.folder:
-            for module in ("orbax.checkpoint", "tensorboardX", "jaxrl.analysis.plots.figure"):
-                importlib.import_module(module)
+        """Imports the logs' writer, and on a core that compiling leaves free the later ones."""
+        has_free_core = (os.cpu_count() or 1) > _CORES_THAT_COMPILE
+        later = ["orbax.checkpoint", "jaxrl.analysis.plots.figure"] if has_free_core else []
+        for module in ("tensorboardX", *later) if self.folder else ():
+            importlib.import_module(module)
 
     def _is_save_due(self) -> bool:
         is_time = self._settings.checkpoint_every is None and self._saver and self._saver.is_due()
@@ -407,9 +416,11 @@ class Runner:
         self._read_clock()
         self._saved = self.progress.steps, self.progress.logged_steps
         if self._saver:
-            states = saved_part(self._states, with_memory=self._settings.checkpoint_replay)
-            tree = checkpoint_tree(states, self._sums, self.best, self._logged, self.progress)
-            self._saver.save(tree, self.progress)
+            self._saver.save(self._checkpoint_tree(), self.progress)
+
+    def _checkpoint_tree(self) -> dict[str, Any]:
+        states = saved_part(self._states, with_memory=self._settings.checkpoint_replay)
+        return checkpoint_tree(states, self._sums, self.best, self._logged, self.progress)
 
     def _save_after(self, error: BaseException) -> None:
         is_unwritable = isinstance(error, RunError) and not isinstance(error, EnvError)
@@ -423,26 +434,3 @@ class Runner:
         if not (is_saved and self.progress.steps):
             self._save()
         self._saver.wait()
-
-
-def _make_trainer(
-    config: Config,
-    env: AnyEnv,
-    population: Population,
-    layout: Layout,
-    folder: RunFolder | None,
-    *,
-    is_watched: bool,
-) -> Trainer:
-    settings = config.run
-    loop = Loop(config.agent, env, settings.num_envs, settings.train_episode_steps)
-    is_host = isinstance(env, HostEnv)
-    # An evaluation cannot be deferred if it may end the run, or if goals are plotted at each one.
-    is_prompt = is_watched or settings.stop_at_return is not None or config.agent.chooses_goals
-    eval_batch = 1 if is_host or is_prompt or settings.eval_every == 0 else settings.eval_batch
-    episodes = eval_batch * settings.eval_episodes
-    check_fits(config.agent, loop, layout, what_is_saved(config, folder), episodes)
-    arguments = population, loop, layout, settings.eval_episodes
-    if is_host:
-        return HostTrainer(*arguments, evaluates_early=bool(settings.eval_every))
-    return Trainer(*arguments, eval_batch, config.eval_env(env))

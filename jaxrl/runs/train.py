@@ -19,12 +19,13 @@ from jaxrl.runs.config.settings import Config
 from jaxrl.runs.config.stored import encode_config, without_objects
 from jaxrl.runs.execute import make_runner, train_runs
 from jaxrl.runs.output import Callback, RunOutput
+from jaxrl.runs.reuse import shared_env
 from jaxrl.runs.run import Run
 from jaxrl.runs.runner import Runner
 from jaxrl.runs.stop_signals import StopSignals
 from jaxrl.runs.storage.checkpoint import what_is_saved
 from jaxrl.runs.storage.folder import RunFolder
-from jaxrl.runs.storage.warm_start import inherited_settings
+from jaxrl.runs.storage.warm_start import inherited_settings, with_given_networks
 from jaxrl.training import distributed
 from jaxrl.training.footprint import check_fits
 from jaxrl.training.loop import Loop
@@ -57,12 +58,14 @@ def train(
             which is taken as it is.
         env: An ID such as "Pendulum-v1" or "brax:hopper", or anything else that `make_env` takes.
         config: A TOML, YAML or JSON file of settings, which may also name `algorithm` and `env`.
-        out: A folder for the run. Without one, nothing is written.
+        out: A folder for the run. Without one, nothing is written, and the result holds what
+            `resume` and `Run.save` need.
         progress: Whether to show progress on standard error.
         callback: Gets each row of `metrics.jsonl` as a dict, as it is logged. Returning `False`
             ends the run. If it raises, the run is saved and the error passed on.
         **settings: Run settings, such as `steps`, `num_seeds` and `stop_at_return`, any
             setting of the agent, and `env.NAME` for the environment. `jaxrl list` shows all.
+            `init_from` takes a folder, a `Run` or an agent's state.
 
     Raises:
         InputError: For bad input, before anything is compiled or written.
@@ -97,7 +100,7 @@ def resolve_for_devices(
     algorithm: str | Agent[Any], env: EnvLike, settings: dict[str, Any]
 ) -> tuple[Config, AnyEnv]:
     """`resolve`, with environments for each device, unless the user set the update cadence."""
-    config, built_env = resolve(algorithm, env, settings)
+    config, built_env = resolve(algorithm, env, settings, shared_env)
     if isinstance(algorithm, str) and not settings.keys() & _CADENCE:
         config = _with_envs_for_each_device(config)
     return config, built_env
@@ -125,6 +128,7 @@ def gather_settings(
     if len(lengths) == 1:
         from_file.pop("schedule_steps", None)
     settings = without_objects(from_file, algorithm, given=settings) | settings
+    settings = with_given_networks(settings)
     if isinstance(algorithm, str):
         settings = inherited_settings(algorithm, settings) | settings
     return algorithm, env, settings

@@ -1,5 +1,6 @@
 """Collects transitions from a pure-JAX environment, and sums up their episodes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -178,18 +179,17 @@ class Collector:
         if limits is not None:
             # Short episodes would bias the statistics, even those that end before their cut.
             finished &= (limits >= time_limit(self._env))[None]
-        returns, lengths = report["episode_return"], report["episode_length"]
-        sums = episode_sums(envs.spec, finished, returns, lengths, ~transitions.valid)
         info = report["info"]
-        if (misfits := info.pop(MISFIT, None)) is not None:
-            sums[MISFIT] = maximum(misfits, ~jnp.isneginf(misfits))
-        for name, (values, counts) in info_metrics(info, transitions.valid, finished).items():
-            sums[name] = Mean.of(values, counts)
+        misfits = info.pop(MISFIT, None)
+        means = info_metrics(info, transitions.valid, finished)
         for name, totals in report["reward_sums"].items():
-            sums[EPISODE_SUM + name] = Mean.of(totals, finished & ~jnp.isnan(totals))
+            means[EPISODE_SUM + name] = totals, finished & ~jnp.isnan(totals)
         for name, values in report["chosen"].items():
-            means = values.reshape(*finished.shape, -1).mean(axis=-1)
-            sums[f"episode_params/{name}"] = Mean.of(means, finished)
+            means[f"episode_params/{name}"] = values.reshape(*finished.shape, -1).mean(-1), finished
+        totals = report["episode_return"], report["episode_length"]
+        sums = episode_sums(envs.spec, finished, *totals, ~transitions.valid, means)
+        if misfits is not None:
+            sums[MISFIT] = maximum(misfits, ~jnp.isneginf(misfits))
         return state, transitions, sums
 
 
@@ -233,17 +233,22 @@ def step_keys(key: Key, time: ArrayLike) -> Key:
 
 
 def episode_sums(
-    spec: EnvSpec, finished: jax.Array, returns: jax.Array, lengths: jax.Array, dropped: jax.Array
+    spec: EnvSpec,
+    finished: jax.Array,
+    returns: jax.Array,
+    lengths: jax.Array,
+    dropped: jax.Array,
+    further_means: Mapping[str, tuple[Any, Any]],
 ) -> MetricSums:
     """From `[time, env]` arrays, of which `returns` and `lengths` count where an episode ended."""
     returns, by_agent = split_returns(spec, returns)
+    means = {f"episode_return/{agent}": (x, finished) for agent, x in by_agent.items()}
+    means |= {"episode_return": (returns, finished), "episode_length": (lengths, finished)}
     return {
+        **Mean.of_each({**means, **further_means}),
         "episodes": Count.of(finished),
-        **{f"episode_return/{agent}": Mean.of(x, finished) for agent, x in by_agent.items()},
-        "episode_return": Mean.of(returns, finished),
         "episode_return_min": minimum(returns, finished),
         "episode_return_max": maximum(returns, finished),
-        "episode_length": Mean.of(lengths, finished),
         "dropped_transitions": Count.of(dropped),
     }
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.compilation import compiled
 from jaxrl._platform.keys import key_for
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
@@ -17,7 +18,7 @@ from jaxrl.core.observations import MISFIT
 from jaxrl.core.protocols import Environment
 from jaxrl.core.signals import SUCCESS, declared_signals, signals_in
 from jaxrl.core.spec import check_compatible
-from jaxrl.core.types import Key, PyTree
+from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import SIZE, read_value
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.goal_rules import check_takes_goals
@@ -25,6 +26,7 @@ from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.envs.vector import Episodes, VectorEnv, is_valid
+from jaxrl.kernels.merging.merge import merged
 from jaxrl.ops import replicas
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.trees import merge_leading_axes, select, take, zero_unless
@@ -37,7 +39,9 @@ from jaxrl.training.scores import EvalResult, penalize_dropped, refuse_misfits, 
 _EVALUATION_STREAM = 2**31 - 1
 
 
-class _Play(NamedTuple):
+class Play(NamedTuple):
+    """Episodes that are played side by side, each until it ends."""
+
     episodes: Episodes
     carry: PyTree
     time: jax.Array
@@ -99,7 +103,7 @@ def evaluate_population(
     play_all = functools.partial(
         play_population, env=env, episodes=episodes, explore=explore, eval_seed=eval_seed
     )
-    result: EvalResult = jax.jit(play_all)(population, states)
+    result: EvalResult = compiled(merged(play_all), population, states)(population, states)
     return result
 
 
@@ -139,20 +143,6 @@ def evaluation_key(seed: int | jax.Array, eval_seed: int | jax.Array) -> Key:
     return jax.random.fold_in(jax.random.key(seed), np.uint32(_EVALUATION_STREAM) + eval_seed)
 
 
-def record_episode(
-    agent: Agent[Any], state: AgentState, env: Environment, key: Key, *, explore: bool, limit: int
-) -> tuple[list[PyTree], float]:
-    """The environment's states in one episode, for at most `limit` steps, and the return."""
-    envs = VectorEnv(env, 1)
-    step = jax.jit(functools.partial(_step, agent, envs=envs, explore=explore))
-    now = jax.jit(lambda: _start(agent, key, envs=envs))()
-    states = [take(jax.device_get(now.episodes.state), 0)]
-    while now.playing.item() and len(states) <= limit:
-        now, _ = step(state, now)
-        states.append(take(jax.device_get(now.episodes.state), 0))
-    return states, now.episodes.total_reward.mean().item()
-
-
 def play(
     agent: Agent[Any],
     state: AgentState,
@@ -170,11 +160,11 @@ def play(
     if goals is not None:
         rows = jnp.arange(envs.num_envs) + replicas.index() * envs.num_envs
         goals = goals[jnp.minimum(rows, episodes - 1)]
-    start = jax.jit(functools.partial(_start, envs=envs))
+    start = jax.jit(functools.partial(start_play, envs=envs))
     # Also asked for its output shapes; `jit` keeps that from tracing it twice.
     step = jax.jit(functools.partial(_step, envs=envs, explore=explore))
 
-    def advance(carried: tuple[_Play, EvalResult]) -> tuple[_Play, EvalResult]:
+    def advance(carried: tuple[Play, EvalResult]) -> tuple[Play, EvalResult]:
         now, result = carried
         following, so_far = step(agent, state, now)
         sums = jax.tree.map(jnp.add, result.reward_sums, so_far.reward_sums)
@@ -188,17 +178,18 @@ def play(
     return penalize_dropped(take(merge_leading_axes(replicas.stacked(of_replica)), slice(episodes)))
 
 
-def _start(
+def start_play(
     agent: Agent[Any],
     key: Key,
     env_params: PyTree = None,
     goals: jax.Array | None = None,
     *,
     envs: VectorEnv,
-) -> _Play:
+) -> Play:
+    """The first observations of an evaluation with this key."""
     params = envs.repeated(env_params)
     reset_key, play_key = jax.random.split(key)
-    return _Play(
+    return Play(
         episodes=envs.reset(reset_key, params, goals),
         carry=agent.init_carry(envs.num_envs, envs.env.spec),
         time=jnp.zeros((), jnp.int32),
@@ -208,15 +199,26 @@ def _start(
     )
 
 
-def _step(
-    agent: Agent[Any], state: AgentState, now: _Play, *, envs: VectorEnv, explore: bool
-) -> tuple[_Play, EvalResult]:
+def play_step(
+    agent: Agent[Any], state: AgentState, now: Play, envs: VectorEnv, explore: bool
+) -> tuple[Play, PyTree, TimeStep]:
+    """One step of all episodes, with its actions and its outcome."""
     act_key, step_key = jax.random.split(jax.random.fold_in(now.key, now.time))
     act_key = key_for(agent, act_key)
     action, _, carry = agent.act(state, now.episodes.obs, now.carry, act_key, explore=explore)
     episodes, outcome = envs.advance(now.episodes, action, step_key, now.params)
     is_whole = is_valid(now.episodes.obs, action, outcome)
     playing = now.playing & is_whole & ~jnp.logical_or(outcome.terminated, outcome.truncated)
+    after = now._replace(episodes=episodes, carry=carry, time=now.time + 1, playing=playing)
+    return after, action, outcome
+
+
+def _step(
+    agent: Agent[Any], state: AgentState, now: Play, *, envs: VectorEnv, explore: bool
+) -> tuple[Play, EvalResult]:
+    after, action, outcome = play_step(agent, state, now, envs, explore)
+    episodes = after.episodes
+    is_whole = is_valid(now.episodes.obs, action, outcome)
     so_far = EvalResult.of(
         envs.env.spec,
         select(is_whole, episodes.total_reward, now.episodes.total_reward),
@@ -225,8 +227,7 @@ def _step(
         dropped=~is_whole,
     )
     terms = zero_unless(is_whole, signals_in(outcome.info, declared_signals(envs.env)))
-    so_far = so_far._replace(misfits=outcome.info.get(MISFIT), reward_sums=terms)
-    return now._replace(episodes=episodes, carry=carry, time=now.time + 1, playing=playing), so_far
+    return after, so_far._replace(misfits=outcome.info.get(MISFIT), reward_sums=terms)
 
 
 def success_rates(

@@ -78,20 +78,27 @@ def check_fits(
     eval_episodes: int = 0,
 ) -> None:
     """Refuses a run that exceeds the memory of the layout's devices, at any point of its work."""
-    seeds = layout.slots if layout else 1
-    devices = len(layout.devices) if layout else 1
+    seeds, devices = _seeds_and_devices(layout)
     with_replicas = bool(layout and layout.data_parallel)
     if isinstance(loop.env, HostEnv):
         _check_host_sizes(loop, seeds)
-    state = _state_shapes(agent, loop)
     # The state comes first, since it is the likelier fault and the quickest to weigh.
-    for need in _needs_of_state(agent, loop, state, saved_part):
-        _require(need, seeds, devices)
+    state = check_state_fits(agent, loop, layout, saved_part)
     # The replay buffer's rows are indexed in 32 bits.
     read_value("replay_size", agent.as_dict().get("replay_size", 1), int, SIZE)
     work = _needs_of_work(agent, loop, state, eval_episodes, seeds, with_replicas=with_replicas)
     for need in work:
         _require(need._replace(on_device=need.on_device + tree_bytes(state)), seeds, devices)
+
+
+def check_state_fits(
+    agent: Agent[Any], loop: Loop, layout: Layout | None, saved_part: SavedPart
+) -> RunState:
+    """The part of `check_fits` that is about holding and saving the state. Returns its shapes."""
+    state = _state_shapes(agent, loop)
+    for need in _needs_of_state(agent, loop, state, saved_part):
+        _require(need, *_seeds_and_devices(layout))
+    return state
 
 
 def check_episodes_fit(
@@ -126,6 +133,10 @@ def members_that_fit(
     pairs.append((tree_bytes(saved_part(state)), free_memory()))
     count = min(int(_SHARE_FOR_A_WAVE * free / each) for each, free in pairs if each)
     return max(count // devices * devices or count, 1)
+
+
+def _seeds_and_devices(layout: Layout | None) -> tuple[int, int]:
+    return (layout.slots, len(layout.devices)) if layout else (1, 1)
 
 
 def _check_host_sizes(loop: Loop, seeds: int) -> None:

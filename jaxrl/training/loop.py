@@ -15,7 +15,8 @@ from jaxrl.agents.base import Agent
 from jaxrl.core.errors import InputError
 from jaxrl.core.signals import SIGNAL_NAMES, SUCCESS, declared_signals, is_signal
 from jaxrl.core.types import TD_ERROR, Key, Metrics, PyTree, Transition, has_row_errors
-from jaxrl.envs.checked import time_limit
+from jaxrl.core.values import or_default
+from jaxrl.envs.checked import as_arrays, time_limit
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.goal_rules import check_takes_goals
 from jaxrl.envs.host.base import HostEnv
@@ -75,8 +76,9 @@ class Loop:
         self.has_replay = agent.make_memory(env).replays
         self._has_plain_layers = _has_plain_layers(agent)
         self.warmup_steps, self.updates_per_iteration = agent.update_schedule()
-        # It is also asked for its output shapes; `jit` keeps that from tracing it twice.
+        # These are also asked for their output shapes; `jit` keeps that from tracing them twice.
         self._update_agent = jax.jit(self._call_update)
+        self._first_state = jax.jit(self._init)
 
     def for_one_seed(self) -> Self:
         """This loop, for a `vmap` over one seed, which normalisation layers are quicker without."""
@@ -89,6 +91,12 @@ class Loop:
 
     def init(self, agent: Agent[Any], key: Key, env_params: PyTree = None) -> RunState:
         """The state before the first step, by default with the environment's own parameters."""
+        # In one form, however they are given, so that all callers share the trace.
+        params = as_arrays(or_default(env_params, getattr(self.env, "params", None)))
+        state: RunState = self._first_state(agent, key, params)
+        return state
+
+    def _init(self, agent: Agent[Any], key: Key, env_params: PyTree) -> RunState:
         agent_key, env_key, _ = jax.random.split(fused(key), 3)
         agent_state = agent.init(key_for(agent, agent_key), self.env.spec)
         collector = self.collector.init(agent, agent_state, env_key, env_params)
@@ -213,9 +221,12 @@ class Loop:
         """The two keys of the next iteration: for collecting, and for learning."""
         return jax.random.split(replicas.own(state.collector.steps.fold_into(fused(state.key))))
 
-    def updates_due(self, agent: Agent[Any], state: RunState) -> jax.Array:
+    def updates_due(self, agent: Agent[Any], state: RunState) -> jax.Array | int:
         """How many updates follow an iteration that has just been stored: none in the warm-up."""
         steps_left, shortfall = self._warmup_left(agent, state)
+        # With a constant count, a single update needs no loop around it.
+        if not self.warmup_steps and isinstance(shortfall, float) and shortfall < 0:
+            return self.updates_per_iteration
         is_warm = (steps_left < self.steps_per_iteration) & jnp.less(shortfall, 0)
         return jnp.where(is_warm, self.updates_per_iteration, 0)
 

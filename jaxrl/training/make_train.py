@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from jaxrl.core.values import POSITIVE, SIZE, read_value
 from jaxrl.envs.randomization import nominal
 from jaxrl.envs.registry import EnvLike, make_env
 from jaxrl.envs.traits import require_jax
+from jaxrl.kernels.merging.merge import merged
 from jaxrl.ops.streams import RunStream
 from jaxrl.ops.trees import type_change
 from jaxrl.training import plan
@@ -30,6 +30,17 @@ from jaxrl.training.scores import DROPPED, refuse_misfits
 _BYTES_OF_AN_ENTRY = 80
 
 
+class Train(Protocol):
+    """What `make_train` returns."""
+
+    def __call__(
+        self, key: Key | None = None, state: RunState | None = None
+    ) -> tuple[RunState, Metrics]: ...
+
+    def init(self, key: Key) -> RunState:
+        """The state that `train(key)` starts from."""
+
+
 def make_train(
     agent: Agent[Any],
     env: EnvLike,
@@ -39,12 +50,13 @@ def make_train(
     log_every: int | None = None,
     eval_every: int | None = None,
     eval_episodes: int = 32,
-) -> Callable[..., tuple[RunState, Metrics]]:
+) -> Train:
     """Returns `train(key) -> (run state, metrics)`, one `lax.scan` to `jit` and `vmap`.
 
     `train(state=state)` continues from a run state for another `steps`, exactly as a longer run
     would. Given a key as well, it draws from that key from there on. If `env` has other parameters
     or ranges than the state was trained under, new episodes begin with those of `env`.
+    `train.init(key)` gives the state that `train(key)` starts from.
 
     Args:
         agent: Used as it is; no preset applies. Its traced settings may be tracers.
@@ -107,7 +119,8 @@ def make_train(
             start = loop.init(agent, key)
         else:
             raise InputError("train needs a key, or a state to continue from")
-        end, metrics = jax.lax.scan(run_entry, start, (lengths, is_evaluated))
+        entries = lengths, is_evaluated
+        end, metrics = merged(lambda start: jax.lax.scan(run_entry, start, entries))(start)
         # Only observations of integers can misfit, so other programs have no callback.
         if MISFIT in metrics:
             misfits = metrics.pop(MISFIT)
@@ -115,7 +128,8 @@ def make_train(
             jax.debug.callback(functools.partial(refuse_misfits, built), misfits)
         return end, metrics
 
-    return train
+    vars(train)["init"] = functools.partial(loop.init, agent)
+    return cast(Train, train)
 
 
 def _plan_entries(

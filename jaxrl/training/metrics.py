@@ -5,6 +5,7 @@ one is all zeros.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -42,9 +43,18 @@ class Mean(struct.PyTreeNode):
 
     @classmethod
     def of(cls, values: ArrayLike, counts: ArrayLike) -> Self:
-        total = jnp.where(counts, jnp.asarray(values, jnp.float32), 0).sum()
-        count = jnp.broadcast_to(counts, jnp.shape(values)).sum(dtype=jnp.int32)
-        return cls(total, count, jnp.zeros_like(total))
+        return cls.of_each({"": (values, counts)})[""]
+
+    @classmethod
+    def of_each(cls, named: Mapping[str, tuple[ArrayLike, ArrayLike]]) -> dict[str, Self]:
+        """For values of one shape, and where each counts. All of them share their kernels."""
+        values = jnp.stack([jnp.asarray(x, jnp.float32) for x, _ in named.values()])
+        counts = jnp.stack([jnp.broadcast_to(x, values.shape[1:]) for _, x in named.values()])
+        axes = range(1, values.ndim)
+        totals = jnp.unstack(jnp.where(counts, values, 0).sum(axes))
+        numbers = jnp.unstack(counts.sum(axes, dtype=jnp.int32))
+        sums = zip(named, totals, numbers, strict=True)
+        return {name: cls(total, count, jnp.zeros_like(total)) for name, total, count in sums}
 
     def merge(self, other: Self) -> Self:
         total, remainder = compensated_add(self.total, self.total_remainder, other.total)

@@ -14,6 +14,7 @@ from jaxrl.core.errors import InputError
 from jaxrl.core.types import PyTree
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.traits import traits
+from jaxrl.kernels.merging.merge import merged
 from jaxrl.ops.replicas import REPLICA_AXIS
 from jaxrl.ops.trees import is_key
 from jaxrl.training import distributed
@@ -65,14 +66,17 @@ class Layout:
         self, function: Callable[..., Any], takes: PyTree, gives: PyTree, donate: Any = ()
     ) -> Any:
         """Runs `function` on each device's part. `takes` and `gives` are `PartitionSpec`s."""
+        function = merged(function)
+        # With all its arguments, a program's text tells which of them it reads.
+        jit = functools.partial(jax.jit, donate_argnums=donate, keep_unused=True)
         if self._mesh is None:
-            return jax.jit(function, donate_argnums=donate)
+            return jit(function)
         # `check_vma` would refuse the loops of most simulators.
         mapped = jax.shard_map(
             function, mesh=self._mesh, in_specs=takes, out_specs=gives, check_vma=False
         )
         ins, outs = jax.tree.map(self._sharding, (takes, gives))
-        return jax.jit(mapped, in_shardings=ins, out_shardings=outs, donate_argnums=donate)
+        return jit(mapped, in_shardings=ins, out_shardings=outs)
 
     def padded(self, like: PyTree) -> PyTree:
         """The shapes on the devices of `[seed, ...]` arrays."""

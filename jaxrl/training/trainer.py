@@ -3,14 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._platform.compilation import Compilation, compile_in_threads
+from jaxrl._platform.compilation import Compilation, compile_in_threads, in_thread
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import EnvError, RunError
 from jaxrl.core.observations import MISFIT
@@ -104,10 +104,12 @@ class Trainer:
 
     def compile(self, *, with_init: bool, meanwhile: Callable[[], None]) -> None:
         """Returns once training can begin. XLA frees the interpreter for `meanwhile`."""
+        # An earlier run may have left a compilation that failed.
+        begun = {name for name, x in self._compilations.items() if not (x.done() and x.exception())}
         missing = {
             name: program
             for name, program in self.traced.items()
-            if name not in self._compilations and (with_init or name != "init")
+            if name not in begun and (with_init or name != "init")
         }
         # With a simulator, it takes nearly as long to compile as the chunk.
         deferred = () if distributed.are_several() else ("evaluate",)
@@ -142,11 +144,8 @@ class Trainer:
     def evaluate_together(self, versions: Sequence[AgentState]) -> list[EvalResult]:
         """Evaluates up to `eval_batch` snapshots of the agents in one batched call."""
         padded = [*versions, *[versions[-1]] * (self.eval_batch - len(versions))]
-        pool = ThreadPoolExecutor(1)
         run = self._compiled("evaluate")
-        job = pool.submit(lambda: self.layout.fetch(run(self._population, padded)))
-        pool.shutdown(wait=False)
-        results = job.result()
+        results = in_thread(lambda: self.layout.fetch(run(self._population, padded))).result()
         return [take(results, (slice(None), index)) for index in range(len(versions))]
 
     def absorb(self, states: RunState, transitions: Transition) -> RunState:

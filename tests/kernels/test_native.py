@@ -56,8 +56,7 @@ def plans():
 def test_every_kind_of_kernel_links(system, plans, monkeypatch):
     pretend(monkeypatch, *SYSTEMS[system])
     objects = [cpu._compile(plan) for plan in plans]  # noqa: SLF001
-    monkeypatch.setattr(native, "register", lambda _, code: objects.append(code))
-    matmuls.prepare.__wrapped__(2 * native.lanes())
+    objects.append(matmuls.building.__wrapped__(2 * native.lanes()).result())
     for code in objects:
         engine = builder.link(code, native.processor())
         assert engine.get_function_address("handler")
@@ -113,7 +112,7 @@ FAILURES = {
 
 @pytest.mark.parametrize("reason", FAILURES)
 def test_xla_runs_what_cannot_be_built_or_loaded(reason, monkeypatch, request, compilations):
-    for cached in (matmuls.prepare, dense.refusal):
+    for cached in (matmuls.building, matmuls.prepare, dense.refusal):
         cached.cache_clear()
         request.addfinalizer(cached.cache_clear)
     x, layers = draw([3, 8, 2], 16)

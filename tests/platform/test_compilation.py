@@ -1,5 +1,4 @@
 import jax
-import pytest
 
 from jaxrl._platform import compilation
 from jaxrl._platform.compilation import compiler_options
@@ -11,7 +10,8 @@ def test_xla_takes_loops_and_branches_into_cuda_graphs(tmp_path):
     options = compiler_options("gpu") | {"xla_dump_to": str(tmp_path)}
     jax.jit(lambda x: x + 1).lower(0.0).compile(options)
     (dumped,) = tmp_path.glob("*.debug_options")
-    for command in ("FUSION", "CUBLAS", "WHILE", "CONDITIONAL"):
+    is_new = jax.__version_info__ >= (0, 12)
+    for command in ("FUSION", "CUBLAS", "WHILE", "CONDITIONAL", *["COLLECTIVES_KERNEL"] * is_new):
         assert f"{COMMANDS}: {command}\n" in dumped.read_text()
 
 
@@ -21,8 +21,6 @@ def test_the_users_own_flags_win(monkeypatch):
     assert list(compiler_options("cpu")) == ["xla_cpu_prefer_vector_width"]
 
 
-@pytest.mark.parametrize("unknown", [{"xla_gpu_no_such_option": 1}, {COMMANDS: "NO_SUCH_COMMAND"}])
-def test_what_xla_does_not_know_is_left_out(unknown, monkeypatch):
-    known = {"xla_gpu_autotune_level": 4}
-    monkeypatch.setattr(compilation, "_CUDA_GRAPHS", known | unknown)
-    assert compiler_options("gpu") == known
+def test_a_command_that_xla_does_not_know_is_left_out(monkeypatch):
+    monkeypatch.setattr(compilation, "_IN_GRAPHS", ("FUSION", "NO_SUCH_COMMAND", "WHILE"))
+    assert compiler_options("gpu")[COMMANDS] == "FUSION,WHILE"

@@ -97,7 +97,7 @@ def minimize_jointly(
     """
     gradients, metrics, params = modes.grad(loss, tuple(each.params for each in learners), key)
     if (max_norm := optimizers[0].max_grad_norm) is not None:
-        gradients, _ = optax.clip_by_global_norm(max_norm).update(gradients, optax.EmptyState())
+        gradients = _clipped(gradients, max_norm)
     factor = rate_factor(metrics) if rate_factor else 1.0
 
     def descend(optimizer: Optimizer, learner: Learner, params: PyTree, grads: PyTree) -> Learner:
@@ -107,6 +107,13 @@ def minimize_jointly(
         return learner.replace(params=params).descend(grads, transform)
 
     return tuple(map(descend, optimizers, learners, params, gradients)), metrics
+
+
+def _clipped(gradients: PyTree, max_norm: float) -> PyTree:
+    """`optax.clip_by_global_norm`, with one sum over all arrays in place of a kernel for each."""
+    norm = optax.tree.norm(jnp.concatenate([x.ravel() for x in jax.tree.leaves(gradients)]))
+    factor = max_norm / jnp.where(norm < max_norm, max_norm, norm)
+    return jax.tree.map(lambda x: x * factor.astype(x.dtype), gradients)
 
 
 def mean_of(loss: Loss, weight: jax.Array | None, name: str | None) -> Loss:

@@ -10,7 +10,7 @@ from jaxrl.analysis.experiments import Experiment, History, group, names
 from jaxrl.analysis.plots.drawing import AS_TYPED, check_picture, new_figure, saved, shortened
 from jaxrl.analysis.statistics import with_interval
 from jaxrl.core.errors import InputError, refuse_unknown
-from jaxrl.core.values import read_value
+from jaxrl.core.values import or_default, read_value
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -103,7 +103,7 @@ def line_style(index: int) -> tuple[str, str]:
 
 def _describe(experiments: list[Experiment], metric: str | None) -> tuple[str, str, list[Curve]]:
     (only,) = experiments
-    title = f"{only.title}, {only.count_seeds()}"
+    title = f"{or_default(only.runs[0].label, only.title)}, {only.count_seeds()}"
     if metric:
         return title, metric, [Curve(only, metric, metric, "C0")]
     training = Curve(only, "episode_return", "training, with exploration", "tab:gray")

@@ -25,7 +25,7 @@ from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.envs.rendering.opengl import Renderer
 from jaxrl.envs.rendering.scene import Scene
 from jaxrl.envs.wrappers import steps_per_action, unwrapped, unwrapped_state
-from jaxrl.training.evaluate import record_episode
+from jaxrl.training.episode import record_episode
 from jaxrl.training.host.evaluate import film_on_host
 
 Format = Literal["mp4", "gif", "html"]

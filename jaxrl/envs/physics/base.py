@@ -65,6 +65,11 @@ class PhysicsEnv(Environment):
         """The duration of a step in seconds."""
         return float(self._env.unwrapped.dt)
 
+    @property
+    def task_object(self) -> Any:
+        """Brax's or Playground's own environment, without its wrappers."""
+        return self._env.unwrapped
+
     def model(self) -> tuple[Any, Any, str]:
         """The `brax.System` or `mjx.Model`, its `MjModel`, and the backend's name in Brax."""
         raise NotImplementedError
@@ -148,8 +153,8 @@ class PhysicsEnv(Environment):
             return step(state, action, self._unread | fields)
 
         # Tracing the physics takes seconds; under `jit`, all callers share one trace.
-        self._reset = jax.jit(self._wrapped("resets", reset))
-        self._step = jax.jit(self._wrapped("steps", step_with_unread))
+        self._reset = jax.jit(self._wrapped("resets", reset, self._example_of_reset))
+        self._step = jax.jit(self._wrapped("steps", step_with_unread, self._example_of_step))
         self._first = jax.eval_shape(self._reset, self._own_key(key), self._field_types)
         self._has_own_count = _STEPS in self._first.info
         if self.fields:
@@ -199,14 +204,24 @@ class PhysicsEnv(Environment):
     def _info(self, state: Any) -> dict[str, Any]:
         return dict(state.metrics)
 
-    def _wrapped(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrapped(
+        self, part: str, function: Callable[..., Any], examples: Callable[[Key], Any]
+    ) -> Callable[..., Any]:
         def report(reason: str) -> None:
             is_news = reason not in self._refusals.values()
             self._refusals[part] = reason
             if is_news:
                 warnings.warn(f"XLA runs the physics, without a kernel: {reason}", stacklevel=1)
 
-        return fuse_or_report(function, report) if self.kernel else function
+        return fuse_or_report(function, report, examples) if self.kernel else function
+
+    def _example_of_reset(self, key: Key) -> tuple[Any, ...]:
+        return self._own_key(key), self._draw(key, self.params)
+
+    def _example_of_step(self, key: Key) -> tuple[Any, ...]:
+        key, fields = self._example_of_reset(key)
+        action = jax.random.uniform(key, self.spec.action_shape, minval=-1)
+        return _with_count(self._reset(key, fields)), action, self._kept(fields)
 
     def _own_key(self, key: Key) -> Key:
         return key

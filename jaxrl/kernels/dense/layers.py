@@ -58,6 +58,12 @@ def runs_on(precision: Precision, use_kernel: bool) -> str:
     return f"XLA: {refusal()}" if refusal() else "kernel"
 
 
+def build_ahead(precision: Precision, use_kernel: bool) -> None:
+    """Starts to build the kernel. That takes another process, so tracing can go on meanwhile."""
+    if use_kernel and _has_kernel(precision):
+        matmuls.building(matmuls.strip())
+
+
 @functools.cache
 def refusal() -> str | None:
     """Builds the kernel and returns None. If that fails, it warns and returns the reason."""
@@ -229,11 +235,12 @@ def _as_plain(
         return function(*arrays)
 
 
-def _as_planned(
-    *arrays: jax.Array, batch: Batch, plain: Any, precision: Precision, static: Any
-) -> Any:
-    plan: Any = plans.forward if plain is _forward else plans.backward
-    return plan(arrays, batch, **dict(static))
+def on_cpu(*arrays: jax.Array, **params: Any) -> Any:
+    """What the primitive `matmuls` runs on a CPU."""
+    if not math.prod(params["batch"]) or refusal():
+        return _as_plain(*arrays, **params)
+    plan: Any = plans.forward if params["plain"] is _forward else plans.backward
+    return plan(arrays, params["batch"], **dict(params["static"]))
 
 
 @functools.lru_cache(maxsize=256)
@@ -244,8 +251,7 @@ def _result_types(*types: Any, **params: Any) -> Any:
 def _lower_for_cpu(context: Any, *arrays: Any, **params: Any) -> Any:
     # An exported program must run without jaxrl.
     is_exported = context.module_context.lowering_parameters.for_export
-    is_plain = is_exported or not math.prod(params["batch"]) or refusal()
-    return mlir.lower_fun(_as_plain if is_plain else _as_planned)(context, *arrays, **params)
+    return mlir.lower_fun(_as_plain if is_exported else on_cpu)(context, *arrays, **params)
 
 
 def _batched(axis: Any, arrays: Arrays, dims: Sequence[Any], **params: Any) -> Any:

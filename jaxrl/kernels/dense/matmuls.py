@@ -11,12 +11,14 @@ import math
 import re
 import string
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._platform.compilation import in_thread
 from jaxrl.kernels import native
 
 # The rows of a tile. At two vectors per row, a tile's sums fill the 16 registers of AVX2.
@@ -188,6 +190,14 @@ def padded(columns: int) -> int:
 @functools.cache
 def prepare(width: int) -> str:
     """Compiles and registers the one kernel for all shapes, and returns its FFI target name."""
+    name = f"jaxrl_matmuls_{width}"
+    native.register(name, building(width).result())
+    return name
+
+
+@functools.cache
+def building(width: int) -> Future[bytes]:
+    """The kernel's object code, which is built in the background."""
     lines = []
     templates = native.source("dense/matmuls.ll") + native.source("dense/layer_norm.ll")
     for line in templates.splitlines():
@@ -201,9 +211,7 @@ def prepare(width: int) -> str:
     constants["epsilon"] = _literal(LAYER_NORM_EPSILON)
     code = string.Template("\n".join(lines)).substitute(constants, width=width, height=TILE_ROWS)
     handler = native.handler(scratch_bytes=4 * (_DEPTH * width + SCRATCH), blocks_per_thread=1)
-    name = f"jaxrl_matmuls_{width}"
-    native.register(name, native.object_code(f"{handler}\n{code}"))
-    return name
+    return in_thread(native.object_code, f"{handler}\n{code}")
 
 
 def _literal(value: float) -> str:

@@ -1,17 +1,13 @@
 """Runs a kernel on an NVIDIA GPU: one environment in each thread, through XLA's PTX custom call."""
 
-import functools
 import itertools
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import llvmlite.binding as llvm
-import numpy as np
 from jax import lax
 
-from jaxrl.kernels.errors import NoKernelError
 from jaxrl.kernels.simulator.cache import Kernel, cached_kernel
 from jaxrl.kernels.simulator.emit import emit
 from jaxrl.kernels.simulator.program import Plan, Program
@@ -22,16 +18,16 @@ BLOCK = 32
 # The driver compiles PTX of this architecture for any later GPU.
 _ARCHITECTURE = "sm_70"
 # The driver reserves a thread's stack for every thread that the GPU could hold: 16 kB each come
-# to 4 GB on an H100, out of what XLA leaves free.
-_MAX_SLOTS = 4096
+# to 4 GB on an H100, out of what XLA leaves free. More slots go into rows of the output.
+_MAX_STACK_SLOTS = 4096
+# A kernel's first line says how many such rows it needs.
+_HEADER = b"// Rows for slots: "
 # LLVM takes minutes for a function of many more operations.
 _MAX_INLINED = 50_000
 
 
 def prepare(program: Program) -> Kernel:
     """Compiles the kernel, or loads it from the cache."""
-    if jax.default_backend() == "gpu" and not _can_launch():
-        raise NoKernelError(f"JAX {jax.__version__} cannot launch PTX on this GPU")
     return cached_kernel(program, _ARCHITECTURE, _compile)
 
 
@@ -49,7 +45,9 @@ def launch(
     rows = jnp.concatenate(words, axis=1) if words else jnp.zeros((envs, 1), jnp.uint32)
     rows = jnp.pad(rows, [(0, blocks * BLOCK - envs), (0, 0)], mode="edge")
     ends = list(itertools.accumulate(result.shape[1] for result in results))
-    packed = _call(kernel.code, rows.reshape(blocks, BLOCK, -1).swapaxes(1, 2), ends[-1])
+    for_slots = int(kernel.code.partition(b"\n")[0].removeprefix(_HEADER))
+    packed = rows.reshape(blocks, BLOCK, -1).swapaxes(1, 2)
+    packed = _call(kernel.code, packed, ends[-1] + for_slots)[:, : ends[-1]]
     parts = jnp.split(packed.swapaxes(1, 2).reshape(-1, ends[-1])[:envs], ends[:-1], axis=1)
     return [
         lax.bitcast_convert_type(part, result.dtype)
@@ -59,30 +57,40 @@ def launch(
 
 def thread_function(plan: Plan) -> str:
     """IR for `@thread(in, out, block, thread)`, which any target can compile."""
-    lines = [
-        "define void @thread(ptr %in, ptr %out, i64 %block, i64 %thread) alwaysinline {",
-        f"%slots = alloca [{plan.schedule.num_slots} x i32]",
-    ]
+    lines = ["define void @thread(ptr %in, ptr %out, i64 %block, i64 %thread) alwaysinline {"]
+    for_slots = _rows_for_slots(plan)
+    first_for_slots = sum(map(len, plan.output_slots))
+    # A warp's slots are adjacent words, as they would be on its stack.
+    pitch = BLOCK if for_slots else 1
+    # LLVM would spend minutes on which of these copies overlap.
+    volatile = "volatile " if for_slots else ""
 
-    def copy(buffer: str, arrays: list[list[int]]) -> None:
+    def address(buffer: str, rows: int, row: int) -> str:
+        place = f"i64 %block, i32 {row}, i64 %thread"
+        return f"getelementptr [{rows} x [{BLOCK} x i32]], ptr %{buffer}, {place}"
+
+    if for_slots:
+        lines.append(f"%slots = {address('out', first_for_slots + for_slots, first_for_slots)}")
+    else:
+        lines.append(f"%slots = alloca [{plan.schedule.num_slots} x i32]")
+
+    def copy(buffer: str, arrays: list[list[int]], further_rows: int) -> None:
         slots = [slot for array in arrays for slot in array]
-        block = f"[{len(slots)} x [{BLOCK} x i32]]"
         for row, slot in enumerate(slots):
             if slot != UNUSED_SLOT:
                 word = f"%{buffer}.word{row}"
                 cell = f"%{buffer}.slot{row}"
                 source, target = (word, cell) if buffer == "in" else (cell, word)
-                place = f"i64 %block, i32 {row}, i64 %thread"
-                lines.append(f"{word} = getelementptr {block}, ptr %{buffer}, {place}")
-                lines.append(f"{cell} = getelementptr i32, ptr %slots, i32 {slot}")
-                lines.append(f"%{buffer}.value{row} = load i32, ptr {source}")
-                lines.append(f"store i32 %{buffer}.value{row}, ptr {target}")
+                lines.append(f"{word} = {address(buffer, len(slots) + further_rows, row)}")
+                lines.append(f"{cell} = getelementptr i32, ptr %slots, i32 {slot * pitch}")
+                lines.append(f"%{buffer}.value{row} = load {volatile}i32, ptr {source}")
+                lines.append(f"store {volatile}i32 %{buffer}.value{row}, ptr {target}")
 
-    copy("in", plan.input_slots)
+    copy("in", plan.input_slots, 0)
     lines.append("call void @program(ptr %slots) alwaysinline")
-    copy("out", plan.output_slots)
+    copy("out", plan.output_slots, for_slots)
     length = sum(len(stage) for stage in plan.schedule.stages if isinstance(stage, list))
-    program = emit(plan.schedule, 1, inline=length <= _MAX_INLINED)
+    program = emit(plan.schedule, 1, inline=length <= _MAX_INLINED, pitch=pitch)
     return "\n".join([*lines, "ret void", "}", program])
 
 
@@ -112,18 +120,20 @@ def ptx(plan: Plan) -> str:
     module.get_function("thread").linkage = "internal"
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
+    passes.add_global_dead_code_eliminate_pass()
     passes.add_sroa_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     text: str = machine.emit_assembly(module)
     return text
 
 
+def _rows_for_slots(plan: Plan) -> int:
+    count = plan.schedule.num_slots
+    return count if count > _MAX_STACK_SLOTS else 0
+
+
 def _compile(plan: Plan) -> bytes:
-    if plan.schedule.num_slots > _MAX_SLOTS:
-        raise NoKernelError(
-            f"it is too large for a GPU's thread, with {plan.schedule.num_slots:,} live values"
-        )
-    return ptx(plan).encode()
+    return _HEADER + f"{_rows_for_slots(plan)}\n{ptx(plan)}".encode()
 
 
 def _call(code: bytes, packed: jax.Array, rows: int) -> jax.Array:
@@ -140,23 +150,3 @@ def _call(code: bytes, packed: jax.Array, rows: int) -> jax.Array:
         "__gpu$xla.gpu.ptx", result, custom_call_api_version=1, legacy_backend_config=config
     )
     return call(packed)
-
-
-@functools.cache
-def _can_launch() -> bool:
-    """Whether XLA's PTX custom call works. It is internal to XLA, so a tiny kernel tests it."""
-
-    def attempt() -> bool:
-        numbers = np.arange(3 * (BLOCK + 1), dtype=np.float32).reshape(-1, 3)
-        plan = Program(jax.make_jaxpr(lambda row: row[::-1] * 2 + 1)(numbers[0])).plan()
-        kernel = Kernel("trial", plan.interface, _compile(plan))
-        like = jax.ShapeDtypeStruct(numbers.shape, numbers.dtype)
-        try:
-            (result,) = jax.jit(lambda rows: launch(kernel, [rows], [like]))(numbers)
-            return np.array_equal(result, numbers[:, ::-1] * 2 + 1)
-        except jax.errors.JaxRuntimeError:
-            return False
-
-    # A separate thread is outside any trace that JAX has open.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(attempt).result()

@@ -43,12 +43,13 @@ _TILE_ROWS = 3
 _TILE_COLUMNS = 4
 
 
-def emit(schedule: Schedule, lanes: int, *, inline: bool) -> str:
+def emit(schedule: Schedule, lanes: int, *, inline: bool, pitch: int = 1) -> str:
     """The schedule's IR. A slot is a vector of `lanes` 32-bit words; true has all bits set.
 
-    With `inline`, segments are marked for inlining, so that their slots can become registers.
+    With `inline`, segments are marked for inlining, so that their slots can become registers. A
+    slot starts at every `pitch`-th vector.
     """
-    return _Emitter(schedule, lanes, inline).module()
+    return _Emitter(schedule, lanes, inline, pitch).module()
 
 
 def table(name: str, numbers: Iterable[int]) -> str:
@@ -58,8 +59,9 @@ def table(name: str, numbers: Iterable[int]) -> str:
 
 
 class _Emitter:
-    def __init__(self, schedule: Schedule, lanes: int, inline: bool) -> None:
+    def __init__(self, schedule: Schedule, lanes: int, inline: bool, pitch: int) -> None:
         self._schedule = schedule
+        self._pitch = pitch
         self._lanes = lanes
         self._attribute = "alwaysinline" if inline else "noinline nounwind"
         # With volatile accesses on a CPU, LLVM keeps the schedule's order, and compiles 25% sooner.
@@ -104,7 +106,7 @@ class _Emitter:
         lines += [f"br label %test{number}", f"test{number}:"]
         if stage.loop.running:
             words = self._types[INT]
-            slot = self._schedule.slot(stage.loop.running)
+            slot = self._pitch * self._schedule.slot(stage.loop.running)
             lines += [
                 f"%at{number} = getelementptr {words}, ptr %slots, i32 {slot}",
                 f"%words{number} = load {words}, ptr %at{number}",
@@ -139,7 +141,7 @@ class _Emitter:
         return name
 
     def _address(self, node: Node) -> str:
-        slot = self._schedule.slot(node)
+        slot = self._pitch * self._schedule.slot(node)
         return self._add(f"getelementptr {self._types[INT]}, ptr %slots, i32 {slot}")
 
     def _store(self, node: Node, name: str) -> None:
@@ -231,18 +233,19 @@ class _Emitter:
 
         # For each used tile: where its operands' byte offsets start, and its results' byte offsets.
         tiles = []
+        slot_bytes = 4 * self._lanes * self._pitch
         for row in range(0, len(left), _TILE_ROWS):
             for column in range(0, len(right), _TILE_COLUMNS):
                 tile = result[row : row + _TILE_ROWS, column : column + _TILE_COLUMNS]
                 if (tile != UNUSED_SLOT).any():
                     starts = row * depth, (len(left) + column) * depth
-                    tiles.append([*starts, *(tile.ravel() * 4 * self._lanes)])
+                    tiles.append([*starts, *(tile.ravel() * slot_bytes)])
         panels = [
             left.reshape(-1, _TILE_ROWS, depth).swapaxes(1, 2).ravel(),
             right.reshape(-1, _TILE_COLUMNS, depth).swapaxes(1, 2).ravel(),
         ]
         self._definitions.append(table(f"tiles{number}", np.ravel(tiles)))
-        self._definitions.append(table(f"panels{number}", np.concatenate(panels) * 4 * self._lanes))
+        self._definitions.append(table(f"panels{number}", np.concatenate(panels) * slot_bytes))
         arguments = f"ptr @tiles{number}, i32 {len(tiles)}, ptr @panels{number}, i32 {depth}"
         return f"call void @matmul(ptr %slots, {arguments})"
 

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxrl._platform.compilation import in_thread
 from jaxrl._platform.transposes import jvp_through
 from jaxrl.kernels.errors import NoKernelError
-from jaxrl.kernels.simulator import cpu, cuda
+from jaxrl.kernels.simulator import cpu, cuda, proof
 from jaxrl.kernels.simulator.cache import Kernel
 from jaxrl.kernels.simulator.program import Program
 from jaxrl.kernels.simulator.rules import is_key
-from jaxrl.ops.tracing import expanded
+from jaxrl.ops.tracing import debugging_mode, expanded, trace_closed
 
 _LAUNCHERS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}
 # The most scalars of unbatched input. Each environment gets a copy, which must not dwarf its state.
@@ -53,51 +54,33 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def fuse_or_report(
-    function: Callable[..., Any], report: Callable[[str], None]
+    function: Callable[..., Any],
+    report: Callable[[str], None],
+    examples: Callable[[jax.Array], Any] | None = None,
 ) -> Callable[..., Any]:
-    """Like `fuse`, but a fallback to XLA calls `report(reason)`, while tracing or lowering."""
+    """Like `fuse`, but a fallback to XLA calls `report(reason)`, while tracing or lowering.
+
+    `examples` maps a key to the function's arguments, on which a GPU's kernel is then tried.
+    """
 
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        if mode := _debugging_mode():
+        if mode := debugging_mode():
             report(f"{mode} is on")
             return function(*args, **kwargs)
-        leaves, structure = jax.tree.flatten((args, kwargs))
-
-        def on_leaves(*leaves: Any) -> Any:
-            args, kwargs = jax.tree.unflatten(structure, leaves)
-            return function(*args, **kwargs)
-
-        jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
-        jaxpr, operands = _with_traced_constants_as_inputs(jaxpr, leaves)
+        jaxpr, operands, structure = trace_closed(function, args, kwargs)
         try:
-            program = Program(expanded(jaxpr))
+            # The examples lack any traced values that the function closes over.
+            is_closed = len(operands) == len(jax.tree.leaves((args, kwargs)))
+            program = Program(expanded(jaxpr), examples if is_closed else None)
         except NoKernelError as refusal:
             report(str(refusal))
             results = core.jaxpr_as_fun(jaxpr)(*operands)
         else:
             results = _fused_p.bind(*operands, program=program, batch=(), report=report)
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return jax.tree.unflatten(structure, results)
 
     return fused
-
-
-def _debugging_mode() -> str | None:
-    """The name of an active debugging flag under which JAX runs primitives one by one, or None."""
-    modes = "jax_debug_nans", "jax_debug_infs", "jax_disable_jit"
-    return next((mode for mode in modes if jax.config.values[mode]), None)
-
-
-def _with_traced_constants_as_inputs(jaxpr: Any, operands: list[Any]) -> tuple[Any, list[Any]]:
-    traced = {i: x for i, x in enumerate(jaxpr.consts) if isinstance(x, jax.core.Tracer)}
-    if not traced:
-        return jaxpr, operands
-
-    def run(given: dict[int, Any], *operands: Any) -> Any:
-        constants = [given.get(i, x) for i, x in enumerate(jaxpr.consts)]
-        return jax.core.eval_jaxpr(jaxpr.jaxpr, constants, *operands)
-
-    return jax.make_jaxpr(run)(traced, *operands), [*traced.values(), *operands]
 
 
 # Applies `program` to each environment. Every operand and result has the leading axes `batch`.
@@ -106,7 +89,7 @@ _fused_p.multiple_results = True
 
 
 def _run_eagerly(*operands: Any, **params: Any) -> Any:
-    if _debugging_mode():
+    if debugging_mode():
         return _plain(*operands, **params)
     return jax.jit(functools.partial(_fused_p.bind, **params))(*operands)
 
@@ -153,10 +136,7 @@ def _why_not_batched(
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    results, changes = jvp_through(functools.partial(_plain, **params), primals, tangents)
-    return results, [
-        ad.Zero(jax.typeof(change)) if change.dtype == jax.float0 else change for change in changes
-    ]
+    return jvp_through(functools.partial(_plain, **params), primals, tangents)
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
@@ -176,6 +156,17 @@ def _prepared(program: Program, platform: str) -> Kernel:
     return kernel
 
 
+@functools.lru_cache(maxsize=16)
+def _fault_on_card(program: Program) -> str | None:
+    if proof.card() is None:
+        return None
+    launches = (
+        functools.partial(_launch, platform, program=program, batch=(proof.ROWS,))
+        for platform in ("cuda", "cpu")
+    )
+    return in_thread(proof.find_fault, program, *launches).result()
+
+
 def _on_other_platforms(*operands: Any, **params: Any) -> Any:
     params["report"]("kernels run on CPUs and NVIDIA GPUs only")
     return _plain(*operands, **params)
@@ -183,15 +174,21 @@ def _on_other_platforms(*operands: Any, **params: Any) -> Any:
 
 def _on_platform(platform: str, *operands: Any, **params: Any) -> Any:
     program = params["program"]
-    batch = params["batch"]
     try:
-        kernel = _prepared(program, platform)
+        _prepared(program, platform)
+        reason = _fault_on_card(program) if platform == "cuda" else None
     except NoKernelError as refusal:
-        params["report"](str(refusal))
+        reason = str(refusal)
+    if reason:
+        params["report"](reason)
         return _plain(*operands, **params)
+    return _launch(platform, *operands, program=program, batch=params["batch"])
 
+
+def _launch(platform: str, *operands: Any, program: Program, batch: tuple[int, ...]) -> Any:
+    kernel = _prepared(program, platform)
     interface = kernel.interface
-    types = _result_types(**params)
+    types = _result_types(program=program, batch=batch)
     envs = math.prod(batch)
     written = {}
     if envs and interface.writes:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -44,17 +45,20 @@ class Plan:
 class Program:
     """A closed jaxpr with concrete constants.
 
+    `examples` maps a key to a pytree of operands that the program may meet, to try a kernel on.
+
     Raises:
         NoKernelError: If a check without compiling shows that no kernel can be built.
     """
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Any, examples: Callable[[jax.Array], Any] | None = None) -> None:
         if jax.config.values["jax_enable_x64"]:
             raise NoKernelError("JAX is in 64-bit mode")
         if not jax.config.values["jax_threefry_partitionable"]:
             raise NoKernelError("jax_threefry_partitionable is off")
         _check_rules(jaxpr.jaxpr, set())
         self.jaxpr = jaxpr
+        self.examples = examples
 
     def __repr__(self) -> str:
         return f"Program({len(self.jaxpr.eqns)} equations)"

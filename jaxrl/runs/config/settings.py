@@ -1,10 +1,12 @@
 """A run's configuration: the settings of the run, the agent and the environment."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import algorithm_name, run_title
+from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Settings, static
 from jaxrl.core.values import (
@@ -18,12 +20,30 @@ from jaxrl.core.values import (
     read_path,
 )
 from jaxrl.envs.families import AnyEnv, full_id
+from jaxrl.envs.host.normalizers import Statistics
 from jaxrl.envs.param_settings import RANDOMIZE, flat_ranges, is_randomization
 from jaxrl.envs.randomization import is_randomized, nominal
 from jaxrl.envs.registry import COMMON_SETTINGS, EnvLike, remake_env
 from jaxrl.envs.traits import traits
 from jaxrl.envs.user_code import make_importable
 from jaxrl.runs.config.presets import ENV_PREFIX
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GivenNetworks:
+    """What `init_from` keeps of a run or an agent's state in memory. A folder has only its name.
+
+    Attributes:
+        given_name: The name of the class that was given.
+        stored: A run's config, or `None` for a state.
+        state: The agent's, with or without the axis `[seed]`; `None` if a folder was read.
+        env_statistics: Each seed's statistics of a Python environment's normalising wrappers.
+    """
+
+    given_name: str
+    stored: dict[str, Any] | None = None
+    state: AgentState | None = None
+    env_statistics: Sequence[Statistics] = ()
 
 
 class RunSettings(Settings):
@@ -70,7 +90,9 @@ class RunSettings(Settings):
     )
     keep_checkpoints: int = static(3, "How many of the newest checkpoints are kept.", SIZE)
     checkpoint_replay: bool = static(True, "Whether checkpoints hold the replay buffer.")
-    init_from: str | None = static(None, "A run whose networks and normalisers to start from.")
+    init_from: str | GivenNetworks | None = static(
+        None, "A run whose networks and normalisers to start from."
+    )
     replay_from: str | None = static(
         None, "An `.npz` file of transitions to fill the replay buffer with."
     )
@@ -83,7 +105,7 @@ class RunSettings(Settings):
         super().__post_init__()
         # So that the saved config means the same from any working directory.
         for name in ("init_from", "replay_from"):
-            if (path := getattr(self, name)) is not None:
+            if isinstance(path := getattr(self, name), str):
                 object.__setattr__(self, name, str(read_path(path).absolute()))
 
     @property
@@ -98,7 +120,8 @@ class Config:
 
     `env_id` is `None` if the environment was given as an object. `lost_env_settings` names the
     environment settings that were objects, of which a folder holds only the names. `algorithm_id`
-    is set if the algorithm was given as `py:module:Name`.
+    is set if the algorithm was given as `py:module:Name`. `is_env_given` is set if a resume was
+    given another environment than the one that `env_id` builds.
     """
 
     agent: Agent[Any]
@@ -107,6 +130,7 @@ class Config:
     run: RunSettings
     lost_env_settings: tuple[str, ...] = ()
     algorithm_id: str | None = None
+    is_env_given: bool = False
 
     @property
     def algorithm(self) -> str:

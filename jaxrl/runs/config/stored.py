@@ -25,7 +25,7 @@ from jaxrl.core.spec import EnvSpec
 from jaxrl.envs.user_code import is_own, make_importable
 from jaxrl.networks.calls import name_of
 from jaxrl.runs.config.presets import ENV_PREFIX
-from jaxrl.runs.config.settings import Config, RunSettings, split_settings
+from jaxrl.runs.config.settings import Config, GivenNetworks, RunSettings, split_settings
 from jaxrl.runs.storage.migrations import with_backend
 
 # The key of a placeholder for an object, such as a Flax module, that JSON cannot hold.
@@ -50,6 +50,8 @@ def decode_without_agent(stored: dict[str, Any]) -> Config:
     _, for_env, for_run = split_settings(with_backend(stored))
     algorithm_id = stored["algorithm"] if is_own(stored["algorithm"]) else None
     lost = tuple(name for name, value in for_env.items() if has_objects(value))
+    if has_objects(for_run.get("init_from")):
+        for_run["init_from"] = GivenNetworks(for_run["init_from"][OBJECT])
     agent: Any = None
     return Config(agent, stored["env"], for_env, RunSettings(**for_run), lost, algorithm_id)
 
@@ -95,6 +97,8 @@ def without_objects(
     lost = [name for name in objects if name not in given and not _has_object(agent, name)]
     # Importing a `py:` algorithm supplies the agent's objects.
     lost = [name for name in lost if name.startswith(ENV_PREFIX) or not is_own(agent)]
+    if "init_from" in objects and "init_from" not in given:
+        raise InputError("the config is of a run that began from networks in memory; set init_from")
     if lost:
         raise InputError(
             f"the config is of a run with your own {' and '.join(lost)}; "

@@ -83,6 +83,33 @@ class NotebookBar:
         return {"text/html": as_block(line + self._picture), "text/plain": self._status}
 
 
+class NotebookPicture:
+    """A figure in a notebook's cell, which each later one replaces, until the context ends."""
+
+    def __init__(self) -> None:
+        self._output: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._output:
+            self._output.update({"text/html": ""}, raw=True)
+
+    def show(self, figure: "Figure") -> None:
+        """Does nothing outside a notebook."""
+        if not Console().is_jupyter:
+            return
+        from IPython import display
+
+        page = {"text/html": as_block(as_picture("learning curves", figure))}
+        if self._output:
+            self._output.update(page, raw=True)
+        else:
+            show: Any = display.display
+            self._output = show(page, raw=True, display_id=True)
+
+
 class ProgressDisplay:
     """A run's progress display. Call it with each step's rows, and `show` after each chunk."""
 

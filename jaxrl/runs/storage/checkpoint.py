@@ -156,7 +156,7 @@ class Checkpoint:
         self.path = path
         try:
             index = read_json(path / _INDEX)
-            self.progress = Progress.from_json(index["standing"])
+            self._progress = Progress.from_json(index["standing"])
             self.shapes = {name: tuple(shape) for name, (_, shape) in index["arrays"].items()}
             self._dtypes = {name: dtype for name, (dtype, _) in index["arrays"].items()}
             self._checksums = dict(index["files"])
@@ -166,6 +166,14 @@ class Checkpoint:
             raise DamagedCheckpointError(path, f"its {_INDEX} has changed")
         if str(self.progress.steps) != path.name.removesuffix(FORMER):
             raise DamagedCheckpointError(path, f"it says that it is of step {self.progress.steps}")
+
+    def __str__(self) -> str:
+        return f"the checkpoint {self.path}"
+
+    @property
+    def progress(self) -> Progress:
+        """The run's counters and scores."""
+        return self._progress
 
     def has(self, part: str) -> bool:
         """Whether any array's path starts with `part`."""
@@ -199,7 +207,7 @@ class Checkpoint:
             is_alike = dtypes[0] == dtypes[1] or dtypes in WIDENED
             if self.shapes.get(name) != stored.shape or not is_alike:
                 raise InputError(
-                    f"the checkpoint {self.path} has no {name} "
+                    f"{self} has no {name} "
                     f"of type {stored.dtype.name}{list(stored.shape)}; {remedy}"
                 )
         arrays: dict[str, Any] = self.read(wanted)

@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import os
 import shlex
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from jaxrl.runs.storage.arrays import is_plain
 from jaxrl.runs.storage.migrations import FORMAT_VERSION, check_version
 from jaxrl.training import distributed
 
+LOCK = ".lock"
 # NFS can hide a new file for this long.
 _SECONDS_TO_SHOW = 60
 
@@ -73,7 +75,7 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Locks other writers out. The OS frees the lock however the process ends."""
-        lock = filelock.FileLock(self.path / ".lock")
+        lock = filelock.FileLock(self.path / LOCK)
         if distributed.are_several() and not is_plain(self.path):
             raise InputError(f"several processes cannot save in {self.path}; avoid []*?\\ in it")
         try:
@@ -83,6 +85,11 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def is_being_written(self) -> bool:
+        """Whether a process holds the lock of this run, or of the sweep that it is part of."""
+        locks = (folder / LOCK for folder in (self.path, self.path.parent))
+        return any(_is_held(lock) for lock in locks if os.access(lock, os.W_OK))
 
     @contextlib.contextmanager
     def writing(self, what: str) -> Iterator[None]:
@@ -98,13 +105,13 @@ class RunFolder:
             has_begun = self._whole.config.exists() or self._whole.sweep.exists()
             raise RunError(f"cannot write {what} in {self}: {cause}{remedy * has_begun}") from error
 
-    def create(self, config: Config, spec: EnvSpec) -> None:
-        """Starts a run in the locked folder."""
+    def create(self, config: Config, spec: EnvSpec, changes: Sequence[Any] = ()) -> None:
+        """Starts a run in the locked folder. One that has been resumed brings its `changes`."""
         self.check_free()
         manifest = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}
         with self.writing("the config"):
             self.path.mkdir(exist_ok=True)
-            write_json(self.manifest, manifest | {"spec": encode_spec(spec), "changes": []})
+            write_json(self.manifest, manifest | {"spec": encode_spec(spec), "changes": [*changes]})
             write_json(self.config, encode_config(config))
 
     def start_on_leader(self, create: Callable[[], None]) -> None:
@@ -122,8 +129,7 @@ class RunFolder:
     def change_config(self, changes: dict[str, Any], steps: int) -> None:
         """Stores new settings, and notes in the manifest what they replaced, and when."""
         stored, manifest = read_json(self.config), self.read_manifest()
-        change = {"at_steps": steps, "from": {name: stored.get(name) for name in changes}}
-        manifest["changes"].append(change | {"to": changes})
+        manifest["changes"].append(change_entry(stored, changes, steps))
         write_json(self.manifest, manifest)
         write_json(self.config, stored | changes)
 
@@ -183,3 +189,16 @@ class RunFolder:
         with contextlib.suppress(InputError):
             return {"format_version", "spec"} <= read_json(self.manifest).keys()
         return False
+
+
+def change_entry(stored: dict[str, Any], changes: dict[str, Any], steps: int) -> dict[str, Any]:
+    """A manifest's note of new settings: when they came, and what they replaced."""
+    return {"at_steps": steps, "from": {name: stored.get(name) for name in changes}, "to": changes}
+
+
+def _is_held(lock: Path) -> bool:
+    try:
+        with filelock.FileLock(lock, blocking=False):
+            return False
+    except filelock.Timeout:
+        return True

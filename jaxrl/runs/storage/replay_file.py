@@ -208,7 +208,9 @@ def _in_columns(rows: Transition, num_envs: int) -> Transition:
     return Transition(*columns)
 
 
-def export_replay(folder: RunFolder, seed_index: int, path: Path) -> int:
+def export_replay(
+    source: RunFolder | Checkpoint, spec: EnvSpec, seed_index: int, path: Path
+) -> int:
     """Writes a seed's replay buffer to a new `.npz` file, and returns its length."""
     if check_file(path).exists():
         raise InputError(f"{path} exists already; choose another name")
@@ -216,16 +218,15 @@ def export_replay(folder: RunFolder, seed_index: int, path: Path) -> int:
     def read(checkpoint: Checkpoint) -> Transition:
         if not checkpoint.has(f"{MEMORY}.storage"):
             raise InputError(
-                f"the run in {folder} has no replay buffer: its agent uses none, "
+                "the run has no replay buffer: its agent uses none, "
                 "or it was trained with checkpoint_replay=false"
             )
         arrays = checkpoint.read(name for name in checkpoint.shapes if name.startswith(MEMORY))
         of_seed = {name.removeprefix(f"{MEMORY}."): x[seed_index] for name, x in arrays.items()}
         return _held(spec.observation_space, of_seed)
 
-    spec = folder.read_spec()
     check_single_agent(spec)
-    held = read_newest(folder, read)
+    held = read_newest(source, read) if isinstance(source, RunFolder) else read(source)
     return write_replay_file(path, held, spec)
 
 

@@ -22,7 +22,7 @@ from jaxrl.envs.wrappers import ACTION_REPEAT
 from jaxrl.runs.config.presets import ENV_PREFIX
 from jaxrl.runs.config.settings import RunSettings
 from jaxrl.runs.config.stored import OBJECT, encode_spec, encode_value, has_objects
-from jaxrl.runs.plot import read_history
+from jaxrl.runs.logs.plot import read_history
 from jaxrl.runs.resume import CHANGE_NO_TASK
 from jaxrl.runs.run import Run
 from jaxrl.runs.storage.folder import RunFolder

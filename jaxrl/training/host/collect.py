@@ -134,7 +134,8 @@ class HostCollector:
         )
         finished = valid & (scalars.is_over > 0)
         dropped = is_step & ~is_finite
-        sums = episode_sums(self._spec, finished, scalars.total_reward, scalars.length, dropped)
+        totals = scalars.total_reward, scalars.length
+        sums = episode_sums(self._spec, finished, *totals, dropped, {})
         return state, zero_unless(valid, transitions), sums
 
 

@@ -97,6 +97,26 @@ def count_copies(env: HostEnv, episodes: int) -> int:
     return env.size or min(episodes, env.eval_copies, _MOST_COPIES)
 
 
+def steps_on_host(
+    agent: Agent[Any], state: AgentState, env: HostEnv, key: Key, *, explore: bool
+) -> list[tuple[Any, ...]]:
+    """For each step of an episode, the fields of an `Episode`."""
+    count = env.size or 1
+    player = _make_player(agent, state, jax.random.fold_in(key, 0), count, explore)
+    limit = env.spec.max_episode_steps or _STEPS_WITHOUT_A_LIMIT
+    steps: list[tuple[Any, ...]] = []
+    with _open_to_play(env, count) as vector:
+        _freeze_statistics(vector, env, 0, count)
+        under_way = _start_episodes(vector, _start_seeds(key, 0, count))
+        while not under_way.ended[0] and len(steps) < limit:
+            obs = under_way.obs
+            action = player(obs)
+            step, _ = under_way.step(action, restarts=count > 1)
+            moves = obs, action, step.score, step.obs, step.terminated, step.truncated, step.info
+            steps.append(jax.tree.map(lambda rows: np.array(rows[0]), moves))
+    return steps
+
+
 def film_on_host(
     agent: Agent[Any],
     state: AgentState,

@@ -11,7 +11,7 @@ from jaxrl.core.spaces import zeros
 from jaxrl.envs.checked import checked_reset, checked_step
 from jaxrl.envs.families import env_ids
 from jaxrl.envs.host.episodes import HostEpisodes
-from jaxrl.training.evaluate import record_episode
+from jaxrl.training.episode import record_episode
 from tests.probes import KEY, gather, small
 from tests.runs.tools import train
 

@@ -1,6 +1,5 @@
 """`fuse` under JAX's transformations, and where it leaves a function to XLA."""
 
-import ctypes
 import warnings
 
 import jax
@@ -11,10 +10,8 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxrl
-from benchmarks.checks.kernel_agreement import assemble
-from jaxrl.kernels import builder, native
-from jaxrl.kernels.simulator import cache, cpu, cuda, fuse, graph, schedule
-from jaxrl.kernels.simulator.program import Program
+from jaxrl.kernels import native
+from jaxrl.kernels.simulator import cache, fuse, graph, schedule
 from jaxrl.kernels.simulator.rules import RULES
 from tests.kernels.simulator.test_rules import as_numbers, assert_agree, draw
 
@@ -282,51 +279,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(compilations, tmp_path):
     assert jaxrl.fuse(lambda x: x - 7)(8.0) == 1
 
 
-def on_simulated_gpu(plan):
-    """Stands for XLA's launch: this CPU runs the code of each thread in turn."""
-    engine = builder.link(native.object_code(cuda.thread_function(plan)), native.processor())
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
-
-    def launch(packed, rows):
-        packed = np.ascontiguousarray(packed)
-        result = np.zeros((len(packed), rows, cuda.BLOCK), np.uint32)
-        thread = signature(engine.get_function_address("thread"))
-        for place in np.ndindex(len(packed), cuda.BLOCK):
-            thread(packed.ctypes.data, result.ctypes.data, *place)
-        return result
-
-    def call(_, packed, rows):
-        like = jax.ShapeDtypeStruct((len(packed), rows, cuda.BLOCK), np.uint32)
-        return jax.pure_callback(lambda packed: launch(packed, rows), like, packed)
-
-    return call
-
-
 def of_many_rules():
     names = "cond", "convert_element_type", "div", "dot_general", "dynamic_slice", "sin", "while"
     functions, arguments = zip(*(draw(name, 0) for name in names), strict=True)
     return lambda given: [f(x) for f, x in zip(functions, given, strict=True)], arguments
-
-
-def test_the_code_and_the_layout_for_a_gpu_give_what_jax_gives(monkeypatch, compilations):
-    function, arguments = of_many_rules()
-    plan = Program(jax.make_jaxpr(function)(jax.tree.map(lambda x: x[0], arguments))).plan()
-    assemble(cuda.ptx(plan))
-    monkeypatch.setattr(cuda, "_call", on_simulated_gpu(plan))
-    monkeypatch.setattr(cpu, "launch", cuda.launch)
-    ours = jax.jit(jax.vmap(jaxrl.fuse(function)))(arguments)
-    assert_same(ours, jax.jit(lambda rows: lax.map(function, rows))(arguments))
-
-
-def test_it_lowers_for_a_gpu_unless_a_thread_would_need_too_much(monkeypatch, compilations):
-    assert kernels_in(jax.vmap(jaxrl.fuse(swing)), *swings(40), platform="cuda") == 1
-    monkeypatch.setattr(cuda, "_MAX_SLOTS", 5)
-    with pytest.warns(UserWarning, match="too large for a GPU's thread"):
-        assert not kernels_in(jaxrl.fuse(jnp.cumsum), np.ones(9, np.float32), platform="cuda")
-
-
-def test_a_gpu_that_fails_the_trial_launch_gets_xlas_path(monkeypatch):
-    # The trial runs on this CPU, which knows no PTX.
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    with pytest.warns(UserWarning, match="cannot launch PTX"):
-        assert not kernels_in(jaxrl.fuse(jnp.cumprod), np.ones(2, np.float32), platform="cuda")
