@@ -20,7 +20,7 @@ TASKS = {
     "ppo CartPole-v1": {"steps": 4096},
     "ppo brax:ant": {"steps": 4096, "preset": "brax:ant,quick"},
 }
-CHANGES = [{"seed": 1}, {"learning_rate": 1e-4}, {"steps": 10**6}]
+CHANGES = [{"seed": 1}, {"learning_rate": 1e-4}, {"steps": 10**8}]
 # task: the settings of the first call, and another value of an environment's parameter
 SECOND_CALLS = {
     "ppo CartPole-v1": ({}, {"env.gravity": 5}),

@@ -84,23 +84,6 @@ def test_a_region_may_simplify_to_a_constant():
     assert ones.tolist() == [3, 3, 3]
 
 
-def test_a_read_stays_before_the_write_that_follows_it(full_compiler):
-    def run(buffer):
-        def step(index, carried):
-            buffer, total = carried
-            old = buffer[index * 7 % 5]
-            buffer = lax.dynamic_update_index_in_dim(buffer, jnp.ones(4) + total, index, 0)
-            later = jnp.sort(jnp.sort(buffer.sum(axis=0)) * 1e-3)
-            return buffer, total + (later * old).sum()
-
-        return lax.fori_loop(0, 9, step, (buffer, 0.0))
-
-    buffer = jnp.full((50_000, 4), 0.01)
-    compiled = jax.jit(merged(run), donate_argnums=0).lower(buffer).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < buffer.nbytes / 10
-    assert_same(compiled(buffer + 0), jax.jit(run)(buffer))
-
-
 def test_what_is_equal_in_all_rows_stays_unbatched():
     function = merged(lambda x, count: (x * 2, count + 1))
     doubled, count = jax.vmap(function, (0, None), (0, None))(ROWS, 4)

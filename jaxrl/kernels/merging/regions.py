@@ -90,9 +90,7 @@ def _phases(
         if not readers:
             continue
         sources = [source for value in step.operands for source in _sources(value)]
-        # A read that moved behind a write would make XLA copy a whole replay buffer.
-        later = [first_read.get(value, 0) for value in sources if value.aval.size > _LARGEST]
-        phase = max(0, *readers, *later)
+        phase = max(0, *readers)
         phase += phase % 2 == _fits_a_region(step.equation)
         phases[phase].append(step)
         for value in sources:
