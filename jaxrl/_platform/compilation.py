@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -44,7 +44,8 @@ def compile_in_threads(
     for name in sorted(traced, key=lambda name: (name in deferred, name in run_once)):
         after = list(jobs.values()) if name in deferred else []
         options = compiler_options(jax.default_backend(), runs_once=name in run_once)
-        jobs[name] = in_thread(_compile, traced[name].lower(), options, after)
+        lowered = traced[name].lower()
+        jobs[name] = in_thread(_compile, lowered, options, _identify(lowered, options), after)
     return jobs
 
 
@@ -54,7 +55,9 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any
         return function
     # JAX would keep a trace of the function itself.
     traced = jax.jit(lambda *given: function(*given), keep_unused=True).trace(*arguments)
-    return _compile(traced.lower(), compiler_options(jax.default_backend()), ())
+    lowered = traced.lower()
+    options = compiler_options(jax.default_backend())
+    return _compile(lowered, options, _identify(lowered, options), ())
 
 
 def in_thread(function: Callable[..., Result], *arguments: Any) -> Future[Result]:
@@ -89,24 +92,39 @@ def _knows(option: str, value: Any) -> bool:
     return True
 
 
-def _compile(
-    lowered: jax.stages.Lowered, options: dict[str, Any], after: Collection[Compilation]
-) -> Callable[..., Any]:
+class _Identity(NamedTuple):
+    key: bytes
+    size: int
+
+
+def _identify(lowered: jax.stages.Lowered, options: dict[str, Any]) -> _Identity | None:
+    """A hash of all that a program is compiled from, with this thread's settings, if it has one."""
+    settings = jax.config.values
     text = lowered.as_text()
     # The text does not show what a callback does, or the constants that JAX passes as arguments.
-    is_whole = not (
-        "_python_" in text or jax.config.values.get("jax_use_simplified_jaxpr_constants")
-    )
+    if "_python_" in text or settings.get("jax_use_simplified_jaxpr_constants"):
+        return None
+    # Processes may tune their matmuls together, and would wait for one that compiles nothing.
+    if jax.process_count() > 1:
+        return None
     types = jax.tree.leaves((lowered.args_info, lowered.out_info))
     described = [(x.shape, x.dtype, getattr(x, "donated", None)) for x in types]
-    setting = repr((options, described, jax.config.values))
-    key = hashlib.sha256((setting + text).encode()).digest()
-    if is_whole and (earlier := _PROGRAMS.get(key)):
+    key = hashlib.sha256((repr((options, described, settings)) + text).encode()).digest()
+    return _Identity(key, max(len(text), _LEAST_SIZE))
+
+
+def _compile(
+    lowered: jax.stages.Lowered,
+    options: dict[str, Any],
+    identity: _Identity | None,
+    after: Collection[Compilation],
+) -> Callable[..., Any]:
+    if identity and (earlier := _PROGRAMS.get(identity.key)):
         return _with_trees_of(lowered, earlier)
     wait(after, return_when=FIRST_COMPLETED)
     program = lowered.compile(options)
-    if is_whole:
-        _PROGRAMS.put(key, program, max(len(text), _LEAST_SIZE))
+    if identity:
+        _PROGRAMS.put(identity.key, program, identity.size)
     return program
 
 

@@ -69,7 +69,7 @@ def _batched_threefry(axis: Any, operands: Sequence[Any], dims: Sequence[Any]) -
 # Its operands are the key's two words and the counters, all of one shape.
 _threefry_p = Primitive("unrolled_threefry")
 _threefry_p.multiple_results = True
-_threefry_p.def_impl(jax.jit(_threefry_p.bind))
+_threefry_p.def_impl(jax.disable_jit(False)(jax.jit(_threefry_p.bind)))
 _threefry_p.def_abstract_eval(lambda first, second, counter: (counter, counter))
 batching.fancy_primitive_batchers[_threefry_p] = _batched_threefry
 mlir.register_lowering(_threefry_p, _lower_threefry)

@@ -5,16 +5,18 @@ the libraries. All other code is traced again, and `_platform/compilation.py` th
 programs by what they lower to.
 """
 
+import abc
 import copy
 import json
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Generic, Protocol
 
 import jax
 
 from jaxrl._platform.kept import Kept
+from jaxrl.envs.adapters import brax_family, playground_family
 from jaxrl.envs.adapters.brax_family import physics_of
-from jaxrl.envs.families import AnyEnv, is_users_family
+from jaxrl.envs.families import AnyEnv, find_family, is_users_family
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.param_settings import is_randomization
 from jaxrl.envs.physics.model_fields import may_be_field
@@ -36,24 +38,25 @@ from jaxrl.training.trainer import Trainer
 
 _ROBOTS: Kept[AnyEnv] = Kept("robots", 4)
 _TRAINERS: Kept[Trainer] = Kept("trainers", 8)
+_ROBOT_FAMILIES: dict[str, Any] = {"brax": brax_family, "playground": playground_family}
 # A class of the user's may stand behind an ID, once it is in Brax's or Playground's registry.
-_LIBRARIES = {"abc", "brax", "builtins", "jaxrl", "mujoco_playground", "typing"}
+_LIBRARIES = {"brax", "jaxrl", "mujoco_playground"}
+_PYTHONS_BASES = object, abc.ABC, Generic, Protocol
 
 
 def shared_env(env: EnvLike, /, **settings: Any) -> Any:
     """`make_env`, for a caller that does not change the result or hand it to the user."""
-    is_robot = isinstance(env, str) and env.startswith(("brax:", "playground:"))
-    if not is_robot or _has_code(settings):
+    entry = _registry_entry(env) if isinstance(env, str) and not _has_code(settings) else None
+    if entry is None:
         return make_env(env, **settings)
     factors = {}
     if not any(map(is_randomization, settings)):
         others = settings.keys() - env_settings(env)
         factors = {name: settings[name] for name in others if may_be_field(name)}
-    key = env, _as_text(settings | dict.fromkeys(factors)), _as_text(jax.config.values)
+    key = env, entry, _as_text(settings | dict.fromkeys(factors)), _as_text(jax.config.values)
     if (robot := _ROBOTS.get(key)) is None:
         robot = make_env(env, **settings)
-        if _is_library_code(_task_of(robot)):
-            _ROBOTS.put(key, robot)
+        _ROBOTS.put(key, robot)
         return robot
     return make_env(robot, **factors) if factors else robot
 
@@ -98,7 +101,7 @@ def has_library_env(config: Config, env: AnyEnv) -> bool:
     env_id = config.env_id
     if env_id is None or is_own(env_id) or is_users_family(env_id) or isinstance(env, HostEnv):
         return False
-    return not _has_code(config.env_settings) and _is_library_code(_task_of(env))
+    return not _has_code(config.env_settings) and _is_library_code(type(_task_of(env)))
 
 
 def _programs_key(
@@ -106,7 +109,7 @@ def _programs_key(
 ) -> Hashable:
     """All that a run's programs are traced from, or `None` if that includes code of the user's."""
     agent = config.agent
-    is_ours = _is_library_code(agent) and not _has_code(agent.as_dict())
+    is_ours = _is_library_code(type(agent)) and not _has_code(agent.as_dict())
     # A process that skipped its tracing could go on without the others.
     if not is_ours or distributed.are_several():
         return None
@@ -121,7 +124,7 @@ def _programs_key(
         jax.tree.structure(population),
         tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(population)),
         # A notebook may have replaced a method.
-        (*_methods(agent), *_methods(_task_of(env))),
+        (*_methods(type(agent)), *_methods(type(_task_of(env)))),
         _as_text(jax.config.values),
     )
 
@@ -132,7 +135,20 @@ def _describe_env(config: Config, env: AnyEnv, population: Population) -> Hashab
         return None
     inputs = traced_settings(config.env_id, env) if population.env_params is not None else {}
     fixed = {name: x for name, x in config.env_settings.items() if name not in inputs}
-    return config.env_id, env.spec, _as_text(fixed)
+    # The same robot, which `shared_env` gives only while its registry has the same entry.
+    robot = _task_of(env) if physics_of(env) else None
+    return config.env_id, robot, env.spec, _as_text(fixed)
+
+
+def _registry_entry(env_id: str) -> Hashable:
+    """What Brax or Playground builds an ID from, or `None` unless that is a class of its own."""
+    family = _ROBOT_FAMILIES.get(env_id.partition(":")[0])
+    if family is None:
+        return None
+    build, defaults = family.registry_entry(find_family(env_id)[1])
+    kind = getattr(build, "func", build)
+    is_librarys = isinstance(kind, type) and _is_library_code(kind)
+    return (build, defaults, *_methods(kind)) if is_librarys else None
 
 
 def _task_of(env: Any) -> object:
@@ -141,12 +157,13 @@ def _task_of(env: Any) -> object:
     return physics.task_object if physics else unwrapped(env)
 
 
-def _is_library_code(instance: object) -> bool:
-    return all(kind.__module__.partition(".")[0] in _LIBRARIES for kind in type(instance).__mro__)
+def _is_library_code(kind: type) -> bool:
+    bases = (base for base in kind.__mro__ if base not in _PYTHONS_BASES)
+    return all(base.__module__.partition(".")[0] in _LIBRARIES for base in bases)
 
 
-def _methods(instance: object) -> list[Any]:
-    return [x for kind in type(instance).__mro__[:-1] for x in vars(kind).values() if callable(x)]
+def _methods(kind: type) -> list[Any]:
+    return [x for base in kind.__mro__[:-1] for x in vars(base).values() if callable(x)]
 
 
 def _has_code(settings: dict[str, Any]) -> bool:

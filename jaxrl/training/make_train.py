@@ -103,6 +103,11 @@ def make_train(
             metrics |= jax.lax.cond(evaluates, lambda: evaluate(state), lambda: skipped)
         return state, metrics
 
+    @jax.jit
+    @merged
+    def run_entries(start: RunState) -> tuple[RunState, Metrics]:
+        return jax.lax.scan(run_entry, start, (lengths, is_evaluated))
+
     def train(key: Key | None = None, state: RunState | None = None) -> tuple[RunState, Metrics]:
         if isinstance(key, RunState):
             key, state = None, key
@@ -119,8 +124,7 @@ def make_train(
             start = loop.init(agent, key)
         else:
             raise InputError("train needs a key, or a state to continue from")
-        entries = lengths, is_evaluated
-        end, metrics = merged(lambda start: jax.lax.scan(run_entry, start, entries))(start)
+        end, metrics = run_entries(start)
         # Only observations of integers can misfit, so other programs have no callback.
         if MISFIT in metrics:
             misfits = metrics.pop(MISFIT)

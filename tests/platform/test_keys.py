@@ -49,3 +49,8 @@ def test_all_orders_are_equally_likely():
     orders = jax.vmap(lambda key: shuffled_indices(key, 3))(jax.random.split(KEY, 12_000))
     _, counts = np.unique(orders, axis=0, return_counts=True)
     np.testing.assert_allclose(counts, [2000] * 6, rtol=0.07)
+
+
+def test_fused_keys_draw_without_jit():
+    with jax.disable_jit():
+        assert jax.random.bits(fused(KEY)) == jax.random.bits(KEY)

@@ -3,6 +3,7 @@
 import json
 import threading
 
+import brax.envs
 import chex
 import flax.linen as nn
 import gymnasium
@@ -10,11 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from mujoco_playground import dm_control_suite
 
 import jaxrl
 from jaxrl._platform import compilation
 from jaxrl._platform.kept import Kept
 from jaxrl.envs.adapters.brax_family import physics_of
+from jaxrl.runs import reuse
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.training.trainer import Trainer
 from tests.probes import KEY, Probe, counter, flat, small
@@ -162,6 +165,28 @@ def test_a_robot_is_built_once_and_never_handed_out(work):
     )
     assert physics_of(heavy._env) is physics_of(light._env)  # noqa: SLF001
     assert physics_of(heavy.make_env()) is not physics_of(light._env)  # noqa: SLF001
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["brax:inverted_pendulum", "playground:PendulumSwingup"])
+def test_a_robot_that_is_registered_anew_is_built_anew(task, monkeypatch):
+    first = reuse.shared_env(task)
+    assert reuse.shared_env(task) is first
+    family, name = task.split(":")
+    registry = vars(brax.envs if family == "brax" else dm_control_suite)["_envs"]
+    monkeypatch.setitem(registry, name, type("Own", (registry[name],), {}))
+    own = [physics_of(reuse.shared_env(task)).task_object for _ in range(2)]
+    assert [type(each).__name__ for each in own] == ["Own", "Own"]
+    assert own[0] is not own[1]
+
+
+def test_a_program_is_kept_for_each_device(work):
+    def device_of_a_result():
+        return compilation.compiled(jnp.negative, 1.0)(1.0).device
+
+    with jax.default_device(jax.devices()[1]):
+        assert device_of_a_result() == jax.devices()[1]
+    assert device_of_a_result() == jax.devices()[0]
 
 
 @pytest.mark.parametrize("algorithm", ["td3", "ppo"])

@@ -111,8 +111,11 @@ def minimize_jointly(
 
 def _clipped(gradients: PyTree, max_norm: float) -> PyTree:
     """`optax.clip_by_global_norm`, with one sum over all arrays in place of a kernel for each."""
-    norm = optax.tree.norm(jnp.concatenate([x.ravel() for x in jax.tree.leaves(gradients)]))
-    factor = max_norm / jnp.where(norm < max_norm, max_norm, norm)
+    flat = [
+        x.ravel().astype(jnp.promote_types(x.dtype, "float32")) for x in jax.tree.leaves(gradients)
+    ]
+    norm = optax.tree.norm(jnp.concatenate(flat) if flat else jnp.zeros(0))
+    factor = jnp.where(norm < max_norm, 1.0, max_norm / norm)
     return jax.tree.map(lambda x: x * factor.astype(x.dtype), gradients)
 
 

@@ -60,24 +60,24 @@ def _prepare_brax() -> Any:
     return brax.envs
 
 
-def _classes() -> dict[str, type]:
+def classes() -> dict[str, type]:
     """Brax's registry, including the environments that the user has registered."""
     return dict(_prepare_brax()._envs)  # noqa: SLF001 - Brax has no public listing.
 
 
 def names() -> list[str]:
     """The names in Brax's registry."""
-    return sorted(_classes())
+    return sorted(classes())
 
 
 def settings(name: str) -> list[str]:
     """The argument names of the environment's class, and `kernel`."""
-    return [*_kinds(_classes()[name]), KERNEL]
+    return [*_kinds(classes()[name]), KERNEL]
 
 
 def has_spring(name: str) -> bool:
     """Whether the task is Brax's own and supports the spring backend. A user's task may not."""
-    env_class = _classes().get(name, object)
+    env_class = classes().get(name, object)
     return env_class.__module__.startswith("brax.") and name not in _WITHOUT_SPRING
 
 
@@ -102,7 +102,7 @@ def make(name: str, given: dict[str, Any]) -> BraxEnv:
     """
     if has_spring(name):
         given = {"backend": "spring"} | given
-    env_class = _classes()[name]
+    env_class = classes()[name]
     kinds = _kinds(env_class)
     kernel = read_value(KERNEL, given.get(KERNEL, True), bool)
     given = {

@@ -28,6 +28,11 @@ def make(name: str, given: dict[str, Any]) -> Environment:
     return GOAL_TASKS[name](given) if name in GOAL_TASKS else brax.make(name, given)
 
 
+def registry_entry(name: str) -> tuple[Any, str]:
+    """The class that a task's robot is built from. It has no defaults apart from that."""
+    return brax.classes()[GOAL_TASKS[name].body if name in GOAL_TASKS else name], ""
+
+
 def adapt(env: Any, kernel: bool | str = True) -> brax.BraxEnv | None:
     """Adapts a `brax.envs.Env`."""
     return brax.BraxEnv(env, kernel) if inherits_from(env, "brax.envs.base") else None

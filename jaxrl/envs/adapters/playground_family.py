@@ -25,9 +25,12 @@ _IMPL, _SIM_DT = "impl", "sim_dt"
 
 def names() -> list[str]:
     """The names in Playground's suites, since its registry's list lacks users' environments."""
+    return sorted(name for suite in _suites() for name in suite.ALL_ENVS)
+
+
+def _suites() -> tuple[Any, ...]:
     playground = import_playground()
-    suites = playground.dm_control_suite, playground.locomotion, playground.manipulation
-    return sorted(name for suite in suites for name in suite.ALL_ENVS)
+    return playground.dm_control_suite, playground.locomotion, playground.manipulation
 
 
 def settings(name: str) -> list[str]:
@@ -50,6 +53,14 @@ def make(name: str, given: dict[str, Any]) -> PlaygroundEnv:
         raise InputError(f"playground:{name} cannot be built with {given}: {error}") from error
     env.task = name
     return env
+
+
+def registry_entry(name: str) -> tuple[Any, str]:
+    """What builds a task, and its default config as text."""
+    # Playground has no public way to the builder.
+    builders = (vars(suite)["_envs"].get(name) for suite in _suites())
+    defaults = import_playground().registry.get_default_config(name)
+    return next(filter(None, builders), None), repr(defaults.to_dict())
 
 
 def adapt(env: Any, kernel: bool | str = True, naconmax: Any = None) -> PlaygroundEnv | None:

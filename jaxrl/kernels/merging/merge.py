@@ -83,9 +83,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Any) -> An
 
 
 def _lower(evaluate: Evaluate | None, context: Any, *operands: Any, program: Any) -> Any:
+    program = expanded(program)
     function = core.jaxpr_as_fun(program)
     if evaluate and not context.module_context.lowering_parameters.for_export:
-        function = functools.partial(evaluate, _without_dead_code(expanded(program)))
+        function = functools.partial(evaluate, _without_dead_code(program))
     return mlir.lower_fun(function)(context, *operands)
 
 

@@ -76,7 +76,10 @@ def _expectations(program: Program, on_cpu: Launch) -> tuple[list[Any], list[Any
 def _examples(program: Program) -> list[Any]:
     assert program.examples
     given = jax.jit(jax.vmap(program.examples))(jax.random.split(jax.random.key(0), ROWS))
-    pairs = zip(jax.tree.leaves(given), program.jaxpr.in_avals, strict=True)
+    leaves = jax.tree.leaves(given)
+    if [x.shape[1:] for x in leaves] != [aval.shape for aval in program.jaxpr.in_avals]:
+        raise NoKernelError("a wrapper has added to the state")
+    pairs = zip(leaves, program.jaxpr.in_avals, strict=True)
     return [x if is_key(x) else np.asarray(x, aval.dtype) for x, aval in pairs]
 
 

@@ -88,7 +88,8 @@ class RunFolder:
 
     def is_being_written(self) -> bool:
         """Whether a process holds the lock of this run, or of the sweep that it is part of."""
-        locks = (folder / LOCK for folder in (self.path, self.path.parent))
+        whole = RunFolder(self.path.parent)
+        locks = [self.path / LOCK, *[whole.path / LOCK] * whole.sweep.exists()]
         return any(_is_held(lock) for lock in locks if os.access(lock, os.W_OK))
 
     @contextlib.contextmanager
