@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -24,6 +25,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# Three processes of tests run at once.
+_MOST_BYTES = 3 * 2**30
 
 # XLA reads these when it starts.
 FLAGS = [f"--{name}={value}" for name, value in QUICKLY.items()]
@@ -79,10 +83,11 @@ def _in_an_empty_folder():
 
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_programs():
-    """Each takes memory maps, of which Linux allows 65,530. Until then, they save time."""
+    """Each takes memory, and maps, of which Linux allows 65,530. Until then, they save time."""
     yield
     maps = Path("/proc/self/maps")
-    if not maps.exists() or maps.read_bytes().count(b"\n") > 25_000:
+    is_large = psutil.Process().memory_info().rss > _MOST_BYTES
+    if is_large or not maps.exists() or maps.read_bytes().count(b"\n") > 25_000:
         jax.clear_caches()
         gc.unfreeze()
     gc.collect()

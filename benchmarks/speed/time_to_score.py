@@ -62,8 +62,12 @@ def measure_race(race, patience=PATIENCE):
     return {"runs": runs, "trials": trials, "limit": limit}
 
 
-def measure(races, patience):
-    return {name: measure_race(RACES[name], patience) for name in races}
+def measure(races, patience, libraries=None):
+    def with_chosen_peers(race):
+        peers = {name: x for name, x in race.peers.items() if not libraries or x[0] in libraries}
+        return race._replace(peers=peers)
+
+    return {name: measure_race(with_chosen_peers(RACES[name]), patience) for name in races}
 
 
 def median_seconds(runs):
@@ -102,6 +106,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=RACES, default=list(RACES))
     parser.add_argument("--patience", type=float, default=PATIENCE, help="in multiples of our time")
+    parser.add_argument("--peers", nargs="+", choices=["brax", "rejax", "sb3", "sbx"])
     asked = parser.parse_args()
-    report(measure(asked.tasks, asked.patience))
+    report(measure(asked.tasks, asked.patience, asked.peers))
     print_machine()

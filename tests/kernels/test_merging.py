@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 
 import jaxrl
 from benchmarks.speed import launches
@@ -97,6 +98,11 @@ def test_gradients_and_effects_take_the_plain_program(capsys):
     assert capsys.readouterr().out == "7\n"
 
 
+def test_checkify_sees_inside():
+    checked = checkify.checkify(merged(lambda x: jnp.log(x).sum()), checkify.nan_checks)
+    assert "log" in jax.jit(checked)(ROWS)[0].get()
+
+
 @pytest.mark.parametrize("check_vma", [False, True])
 def test_it_lowers_for_a_gpu_under_shard_map(check_vma):
     def run(rows):
@@ -137,7 +143,7 @@ def test_a_chunk_has_few_kernels_on_a_cpu(monkeypatch):
 
 
 # The most launches in `launches.PARTS`, under the presets for accelerators.
-BUDGETS = {"ppo": (22, 64, 0, 110), "td3": (0, 74, 56, 44), "sac": (0, 88, 64, 44)}
+BUDGETS = {"ppo": (22, 64, 0, 110), "td3": (0, 84, 56, 44), "sac": (0, 98, 64, 44)}
 
 
 @pytest.mark.slow

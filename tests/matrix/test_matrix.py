@@ -12,6 +12,7 @@ import jaxrl
 from jaxrl.agents.registry import make_agent
 from jaxrl.cli.main import main
 from jaxrl.envs.tasks.family import BUILT_INS
+from jaxrl.ops.tracing import has_primitive
 from tests.export.policies import draw_observations, run_model
 from tests.matrix.cells import CELLS, WORKING, pairwise_cover
 from tests.matrix.envs import PointHop
@@ -68,7 +69,7 @@ def test_the_cover_has_every_pair_that_works():
 def test_a_whole_run_traces_with_every_add_on(cell):
     agent = make_agent(cell.name).replace(**sizes_for(cell))
     run = jaxrl.make_train(agent, cell.env, steps=64, num_envs=2)
-    assert "scan" in [eqn.primitive.name for eqn in jax.make_jaxpr(run)(KEY).eqns]
+    assert has_primitive(jax.make_jaxpr(run)(KEY).jaxpr, {"scan"})
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Sweeps that train."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,8 @@ import optax
 import pytest
 
 import jaxrl
+from jaxrl._platform import compilation
+from jaxrl._platform.kept import Kept
 from jaxrl.cli.main import main
 from jaxrl.training import footprint
 from tests.probes import small
@@ -34,10 +37,11 @@ def compiled(monkeypatch):
     names, compile_ = [], jax.stages.Lowered.compile
 
     def counted(lowered, *arguments, **options):
-        names.append(lowered.as_text().partition(" attributes")[0].removeprefix("module @jit_"))
+        names.append(re.search(r"module @jit_(\w+)", lowered.as_text())[1])
         return compile_(lowered, *arguments, **options)
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", counted)
+    monkeypatch.setattr(compilation, "_PROGRAMS", Kept("programs", 0))
     return names
 
 

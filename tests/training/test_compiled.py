@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import jaxrl
 from jaxrl.agents.registry import ALGORITHMS, algorithm_name
@@ -111,6 +112,18 @@ def test_the_policy_delay_and_resets_stay_branches_with_many_seeds():
     assert branches[0] == branches[1] >= 2
 
 
+def outermost_loops(jaxpr):
+    found = []
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("scan", "while"):
+            found.append(equation.primitive.name)
+        else:
+            found += [
+                x for inner in jaxprs_in_params(equation.params) for x in outermost_loops(inner)
+            ]
+    return found
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("full_compiler")
 def test_a_whole_run_is_one_scan_whose_memory_does_not_grow_with_its_length():
@@ -118,7 +131,7 @@ def test_a_whole_run_is_one_scan_whose_memory_does_not_grow_with_its_length():
         agent = small("td3", replay_size=ROWS)
         train = jax.jit(jax.vmap(jaxrl.make_train(agent, "Pendulum-v1", steps=steps)))
         traced = train.trace(jax.random.split(KEY))
-        assert [eqn.primitive.name for eqn in traced.jaxpr.eqns].count("scan") == 1
+        assert outermost_loops(traced.jaxpr.jaxpr) == ["scan"]
         memory = as_users_compile(traced).memory_analysis()
         return memory.temp_size_in_bytes, memory.output_size_in_bytes
 

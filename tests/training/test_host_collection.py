@@ -81,11 +81,10 @@ def test_transitions_learning_and_logs_are_those_of_the_compiled_twin(algorithm,
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 @pytest.mark.usefixtures("full_compiler")
-def test_a_step_sends_one_array_each_way_and_the_replay_stays_in_place():
+def test_a_step_sends_only_what_is_new_and_the_replay_stays_in_place():
     traced = host_trainer(small("td3", replay_size=3 * ROWS), 1).traced
     for name in ("learn", "enter", "leave"):
         assert buffer_sized_work(as_users_compile(traced[name])) == []
-    # Without a carry, the flags of fresh episodes are not sent at all.
-    *_, obs, is_fresh = traced["act"].lower().compile().input_shardings[0]
-    assert (len(jax.tree.leaves(obs)), is_fresh) == (1, None)
+    *_, obs, is_fresh = traced["act"].in_avals[0]
+    assert (obs.shape, is_fresh.shape) == ((3, 2), (3,))
     assert traced["act"].out_info[1].shape == (3, 1)

@@ -1,5 +1,6 @@
 """`merged`, and the JAX primitive behind it."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -82,6 +83,17 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Any) -> An
     return jvp_through(functools.partial(_plain, program=program), primals, tangents)
 
 
+def _let_checkify_in() -> None:
+    """It would pass over the primitive and report no error. JAX has no public way to add a rule."""
+    with contextlib.suppress(ImportError):
+        from jax._src.checkify import checkify_jaxpr, error_checks
+
+        def check(error: Any, enabled: Any, *operands: Any, program: Any) -> Any:
+            return checkify_jaxpr(program, enabled, error, *operands)
+
+        error_checks[_merged_p] = check
+
+
 def _lower(evaluate: Evaluate | None, context: Any, *operands: Any, program: Any) -> Any:
     program = expanded(program)
     function = core.jaxpr_as_fun(program)
@@ -122,6 +134,7 @@ _merged_p.def_impl(_run_eagerly)
 _merged_p.def_effectful_abstract_eval(lambda *_, program: (program.out_avals, program.effects))
 batching.fancy_primitive_batchers[_merged_p] = _batched
 ad.primitive_jvps[_merged_p] = _jvp
+_let_checkify_in()
 mlir.register_lowering(_merged_p, functools.partial(_lower, None))
 mlir.register_lowering(_merged_p, _lower_for_cpu, "cpu")
 mlir.register_lowering(_merged_p, _lower_for_gpu, "cuda")

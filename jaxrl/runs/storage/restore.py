@@ -52,9 +52,11 @@ def _check_env_params(states: RunState, trainer: Trainer, remedy: str) -> None:
         if is_key(stored[name]):
             continue
         trained = stored[name][:, 0]
-        given = np.asarray(by_member.get(name, given), trained.dtype)
-        if not np.array_equal(trained, np.broadcast_to(given, trained.shape), equal_nan=True):
+        given = np.broadcast_to(
+            np.asarray(by_member.get(name, given), trained.dtype), trained.shape
+        )
+        if not np.array_equal(trained, given, equal_nan=True):
             raise InputError(
                 f"the environment's params{'.' if name else ''}{name} cannot change within a run, "
-                f"and was {trained[0]!s:.80}, not {given!s:.80}; {remedy}"
+                f"and was {trained[0]!s:.80}, not {given[0]!s:.80}; {remedy}"
             )
