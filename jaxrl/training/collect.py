@@ -25,7 +25,7 @@ from jaxrl.envs.vector import VectorEnv
 from jaxrl.ops import replicas
 from jaxrl.ops.trees import select, take, type_change, zero_unless
 from jaxrl.training.choices import choose_episodes, chosen_params
-from jaxrl.training.metrics import Count, Mean, MetricSums, maximum, minimum
+from jaxrl.training.metrics import Count, Extreme, Mean, MetricSums, maximum
 from jaxrl.training.scores import split_returns
 
 SUCCESS_RATE = "success_rate"
@@ -244,12 +244,16 @@ def episode_sums(
     returns, by_agent = split_returns(spec, returns)
     means = {f"episode_return/{agent}": (x, finished) for agent, x in by_agent.items()}
     means |= {"episode_return": (returns, finished), "episode_length": (lengths, finished)}
-    return {
-        **Mean.of_each({**means, **further_means}),
-        "episodes": Count.of(finished),
-        "episode_return_min": minimum(returns, finished),
-        "episode_return_max": maximum(returns, finished),
-        "dropped_transitions": Count.of(dropped),
+    # Counts and extremes come from the same few kernels as the means.
+    means |= {**further_means, "dropped_transitions": (returns, dropped)}
+    sums: MetricSums = Mean.of_each(means)
+    episodes = sums["episode_return"].count
+    lowest, highest = Extreme.of_both(returns, finished, episodes > 0)
+    return sums | {
+        "episodes": Count(episodes),
+        "episode_return_min": lowest,
+        "episode_return_max": highest,
+        "dropped_transitions": Count(sums["dropped_transitions"].count),
     }
 
 

@@ -84,6 +84,13 @@ class Extreme(struct.PyTreeNode):
         signed = jnp.where(counts, sign * jnp.asarray(values, jnp.float32), -jnp.inf)
         return cls(signed.max(), jnp.any(counts), sign)
 
+    @classmethod
+    def of_both(cls, values: jax.Array, counts: jax.Array, has_any: jax.Array) -> tuple[Self, Self]:
+        """The minimum and the maximum, in one kernel."""
+        signed = jnp.where(counts[None], jnp.stack([-values, values]), -jnp.inf)
+        lowest, highest = signed.astype(jnp.float32).max(axis=range(1, signed.ndim))
+        return cls(lowest, has_any, -1.0), cls(highest, has_any, 1.0)
+
     def merge(self, other: Self) -> Self:
         signed = jnp.maximum(jnp.where(self.any, self.signed, -jnp.inf), other.signed)
         return self.replace(signed=signed, any=self.any | other.any)

@@ -73,8 +73,8 @@ class _Packer:
         consts = operands[first_of_body:first_carried]
         # A matmul can add a bias only if that is an array of its own. A loop repays the launch.
         if self._flat(cond).steps:
-            sizes = (aval.size for aval in body.in_avals)
-            consts = [_array(x) if size > 1 else x for x, size in zip(consts, sizes, strict=False)]
+            pairs = zip(consts, body.in_avals, strict=False)
+            consts = [_array(x) if self._may_be_bias(aval) else x for x, aval in pairs]
 
         def pack(carry: Sequence[Any]) -> list[Any]:
             return words.pack([_array(operand) for operand in carry])
@@ -92,6 +92,9 @@ class _Packer:
 
     def _is_wanted(self, aval: Any) -> bool:
         return aval.size <= _LARGEST and _squeezed(aval) not in self._weight_shapes
+
+    def _may_be_bias(self, aval: Any) -> bool:
+        return _squeezed(aval) in {(*shape[:-2], shape[-1]) for shape in self._weight_shapes}
 
     def _find_weights(self, program: Any) -> set[tuple[int, ...]]:
         """The shapes of the matrices that enter a loop and are multiplied as they are.
