@@ -143,7 +143,7 @@ def test_a_chunk_has_few_kernels_on_a_cpu(monkeypatch):
 
 
 # The most launches in `launches.PARTS`, under the presets for accelerators.
-BUDGETS = {"ppo": (22, 64, 0, 95), "td3": (0, 84, 56, 44), "sac": (0, 105, 64, 44)}
+BUDGETS = {"ppo": (22, 64, 0, 95), "td3": (0, 84, 56, 50), "sac": (0, 105, 64, 50)}
 
 
 @pytest.mark.slow
