@@ -4,7 +4,6 @@ import contextlib
 
 import chex
 import gymnasium
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest

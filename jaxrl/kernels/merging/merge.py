@@ -88,8 +88,12 @@ def _let_checkify_in() -> None:
     with contextlib.suppress(ImportError):
         from jax._src.checkify import checkify_jaxpr, error_checks
 
-        def check(error: Any, enabled: Any, *operands: Any, program: Any) -> Any:
-            return checkify_jaxpr(program, enabled, error, *operands)
+        def check(*given: Any, program: Any) -> Any:
+            first = len(given) - len(program.in_avals)
+            # From JAX 0.12 on, a context comes first.
+            *context, error, enabled = given[:first]
+            run: Any = checkify_jaxpr
+            return run(*context, program, enabled, error, *given[first:])
 
         error_checks[_merged_p] = check
 
