@@ -95,7 +95,8 @@ def next_values(
         return value_of(merge_leading_axes(obs)).reshape(-1, num_envs)
 
     is_cut = ~jnp.roll(rollout.valid, -1, axis=0) | rollout.truncated
-    is_cut &= rollout.valid & ~rollout.terminated & (np.arange(length)[:, None] < length - 1)
+    is_before_last = jnp.arange(length, dtype=jnp.int32)[:, None] < length - 1
+    is_cut &= rollout.valid & ~rollout.terminated & is_before_last
     times = jnp.stack([jnp.full(num_envs, length - 1), is_cut.argmax(axis=0)])
     next_obs = jax.tree.map(jnp.asarray, rollout.next_obs)
     last, at_cut = values(take(next_obs, (times, np.arange(num_envs)[None])))

@@ -238,7 +238,7 @@ class ReplayBuffer(Memory):
         following = (time + 1) % len(storage.valid)
         is_last = terminated | storage.terminated[window] | storage.truncated[window]
         is_last |= ~storage.valid[following, env] | (following == state.cursor.head)
-        is_last |= np.arange(self.n_step)[:, None] == self.n_step - 1
+        is_last |= jnp.arange(self.n_step, dtype=jnp.int32)[:, None] == self.n_step - 1
         return jnp.argmax(is_last, axis=0)
 
 
