@@ -18,7 +18,7 @@ from jaxrl.analysis.video.recording import Format, Recording, record
 from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import check_compatible
-from jaxrl.core.types import PyTree
+from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import SEED, or_default, read_path, read_value
 from jaxrl.envs.adapters.brax_family import backend_of, physics_of
 from jaxrl.envs.families import AnyEnv
@@ -308,9 +308,7 @@ class Run:
         It is saved if a path is given. The `format` is "mp4", "gif", or for Brax and Playground
         "html", an interactive page. Default: that of the path, or else "html" or "gif".
         """
-        index, eval_seed = self._index(seed), self._eval_seed(eval_seed)
-        state, key = take(self.agent_state, index), evaluation_key(self.seeds[index], eval_seed)
-        statistics = self._env_statistics[index : index + 1]
+        state, key, statistics = self._first_episode(seed, eval_seed)
         chosen = self._choose_env(env, randomized)
         return record(
             self.agent, state, chosen, key, statistics, explore=explore, path=path, format=format
@@ -326,11 +324,10 @@ class Run:
         randomized: bool | None = None,
     ) -> Episode:
         """The arrays of a seed's first evaluation episode. The arguments are as for `evaluate`."""
-        index, eval_seed = self._index(seed), self._eval_seed(eval_seed)
-        state, key = take(self.agent_state, index), evaluation_key(self.seeds[index], eval_seed)
+        state, key, statistics = self._first_episode(seed, eval_seed)
         chosen = self._choose_env(env, randomized)
         if isinstance(chosen, HostEnv):
-            chosen = chosen.for_evaluation(1, self._env_statistics[index : index + 1])
+            chosen = chosen.for_evaluation(1, statistics)
         return play_episode(self.agent, state, chosen, key, explore=explore)
 
     def save(self, path: str | Path) -> None:
@@ -364,6 +361,14 @@ class Run:
         default = 1 if self._is_selected else 0
         eval_seed: int = read_value("eval_seed", or_default(given, default), int, SEED)
         return eval_seed
+
+    def _first_episode(
+        self, seed: int | None, eval_seed: int | None
+    ) -> tuple[AgentState, Key, list[Statistics]]:
+        """The agent's state, the key and the statistics of a seed's first evaluation episode."""
+        index = self._index(seed)
+        key = evaluation_key(self.seeds[index], self._eval_seed(eval_seed))
+        return take(self.agent_state, index), key, self._env_statistics[index : index + 1]
 
     def _choose_env(self, other: EnvLike, randomized: bool | None = None) -> AnyEnv:
         if self._config.is_own_env(other):

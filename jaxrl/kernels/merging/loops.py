@@ -15,7 +15,10 @@ Rewritten = Callable[..., Sequence[Any]]
 
 
 def scan_as_while(equation: Any, most_stacked: int = 0) -> Rewritten | None:
-    """Those `ys` of at most `most_stacked` numbers are stacked together, in one write a step."""
+    """A scan's equation as a while loop, or `None` if the scan is empty or unrolled.
+
+    The loop stacks all `ys` of at most `most_stacked` numbers together, in one write a step.
+    """
     body = equation.params["jaxpr"]
     length = equation.params["length"]
     if not length or (length > 1 and equation.params["unroll"] != 1):
