@@ -60,10 +60,8 @@ def _lower_threefry(context: Any, first: Any, second: Any, counter: Any) -> list
 
 def _batched_threefry(axis: Any, operands: Sequence[Any], dims: Sequence[Any]) -> Any:
     pairs = zip(operands, dims, strict=True)
-    return _threefry_p.bind(*(batching.bdim_at_front(x, dim, axis.size) for x, dim in pairs)), (
-        0,
-        0,
-    )
+    batched = [batching.bdim_at_front(x, dim, axis.size) for x, dim in pairs]
+    return _threefry_p.bind(*batched), (0, 0)
 
 
 # Its operands are the key's two words and the counters, all of one shape.
