@@ -12,9 +12,14 @@ _DM_CONTROL = (
     "SwimmerSwimmer6", "WalkerRun", "WalkerStand", "WalkerWalk",
 )  # fmt: skip
 _MINATAR = ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
+_MUJOCO = (
+    "Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "InvertedDoublePendulum",
+    "InvertedPendulum", "Pusher", "Reacher", "Swimmer", "Walker2d",
+)  # fmt: skip
 
 SUITES = {
     "brax": tuple(f"brax:{name}" for name in _BRAX),
     "dm_control": tuple(f"playground:{name}" for name in _DM_CONTROL),
     "minatar": tuple(f"gymnax:{name}-MinAtar" for name in _MINATAR),
+    "mujoco": tuple(f"mjx:{name}-v5" for name in _MUJOCO),
 }

@@ -91,7 +91,7 @@ def _contact_rules(
     """`[geom, geom]` rules: whether the first geom's row affects its contact with the second."""
     explicit = _explicit_pairs(model)
     rules = [
-        (_may_touch(model) | explicit, "the geom collides with nothing"),
+        (may_touch(model) | explicit, "the geom collides with nothing"),
         (~explicit, "an explicit pair sets that for each contact; scale its pair_ field"),
     ]
     if field in ("geom_gap", "geom_margin"):
@@ -134,7 +134,7 @@ def _other_rules(model: Any, field: str) -> list[Rule]:
     if field == "geom_size":
         sensors, wraps = mujoco.mjtSensor, mujoco.mjtWrap
         measuring = sensors.mjSENS_GEOMDIST, sensors.mjSENS_GEOMNORMAL, sensors.mjSENS_GEOMFROMTO
-        is_used = (_may_touch(model) | _explicit_pairs(model)).any(axis=1)
+        is_used = (may_touch(model) | _explicit_pairs(model)).any(axis=1)
         is_used |= _is_any(model.sensor_type, sensors.mjSENS_RANGEFINDER, *measuring).any()
         is_wrap = _is_any(model.wrap_type, wraps.mjWRAP_SPHERE, wraps.mjWRAP_CYLINDER)
         is_used[model.wrap_objid[is_wrap]] = True
@@ -156,7 +156,7 @@ def _other_rules(model: Any, field: str) -> list[Rule]:
     return []
 
 
-def _may_touch(model: Any) -> np.ndarray:
+def may_touch(model: Any) -> np.ndarray:
     """A `[geom, geom]` mask of the pairs that MuJoCo's filters let collide."""
     import mujoco
 

@@ -1,0 +1,1 @@
+"""Gymnasium's MuJoCo tasks, and the physics that steps them."""

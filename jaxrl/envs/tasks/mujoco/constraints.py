@@ -1,0 +1,216 @@
+"""MuJoCo's soft constraints (Todorov 2014), and Newton's method on them.
+
+The acceleration a minimises ½ aᵀMa - aᵀf + ½ Σ D min(Ja - reference, 0)². Each kind of constraint
+applies its rows of the Jacobian J in the way that costs it least.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+
+from jaxrl.envs.tasks.mujoco.contacts import Contacts
+
+_MOST_ITERATIONS = 30
+# Full steps nearly always converge, but they can cycle. A line search follows so many of them.
+_FULL_STEPS = 3
+_BISECTIONS = 10
+# A row's residual is lost in rounding below this share of its reference.
+_TOLERANCE = 1e-5
+
+
+class Rows(NamedTuple):
+    """The constraints of one kind. Arrays are `[constraint, edge]`.
+
+    Attributes:
+        jacobian: Maps `[dof]` to J times that.
+        hessian: Maps the rows' weights w to `[dof, dof]` Jᵀ diag(w) J.
+        stiffness: D, which is 0 where the constraint does not act.
+        reference: The acceleration of a spring and a damper that close the gap.
+    """
+
+    jacobian: Callable[[jax.Array], jax.Array]
+    hessian: Callable[[jax.Array], jax.Array]
+    stiffness: jax.Array
+    reference: jax.Array
+
+
+def limit_rows(model: Any, data: Any) -> Rows:
+    """The limits of hinges and sliders."""
+    (joints,) = np.nonzero(model.jnt_limited)
+    dofs = model.jnt_dofadr[joints]
+    angle = data.qpos[model.jnt_qposadr[joints]]
+    low, high = model.jnt_range[joints].T
+    gap = jnp.minimum(angle - low, high - angle) - model.jnt_margin[joints]
+    sign = jnp.where(angle - low < high - angle, 1.0, -1.0)
+
+    def jacobian(qacc: jax.Array) -> jax.Array:
+        return (sign * qacc[dofs])[:, None]
+
+    def hessian(weights: jax.Array) -> jax.Array:
+        return jnp.zeros((model.nv, model.nv)).at[dofs, dofs].set(weights[:, 0])
+
+    softness = model.dof_invweight0[dofs], model.jnt_solref[joints], model.jnt_solimp[joints]
+    return Rows(jacobian, hessian, *_spring(model, jacobian(data.qvel), gap, *softness))
+
+
+def floor_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
+    """Contacts with the world. Each adds an inertia to its body, so the Hessian is as sparse as M."""
+    bodies = contacts.bodies[:, 1]
+    wrenches = contacts.wrenches
+    moves = _moves(model)
+
+    def jacobian(qacc: jax.Array) -> jax.Array:
+        of_bodies = (moves[:, :, None] * (data.cdof * qacc[:, None])[None]).sum(axis=1)
+        return (wrenches * of_bodies[bodies, None]).sum(axis=2)
+
+    def hessian(weights: jax.Array) -> jax.Array:
+        inertias = ((weights[..., None] * wrenches)[..., None] * wrenches[:, :, None]).sum(axis=1)
+        composite = jnp.zeros((model.nbody, 6, 6)).at[bodies].add(_mirrored(inertias))
+        for body in range(model.nbody - 1, 1, -1):
+            composite = composite.at[model.body_parentid[body]].add(composite[body])
+        momenta = (composite[model.dof_bodyid] * data.cdof[:, None]).sum(axis=2)
+        dofs, ancestors = np.nonzero(np.tril(moves[model.dof_bodyid]))
+        entries = (momenta[dofs] * data.cdof[ancestors]).sum(axis=1)
+        return _mirrored(jnp.zeros((model.nv, model.nv)).at[dofs, ancestors].set(entries))
+
+    return _contact_rows(model, data, contacts, jacobian, hessian)
+
+
+def self_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
+    """Contacts between two of the robot's bodies, with one edge each."""
+    moves = jnp.asarray(_moves(model))[contacts.bodies]
+    matrix = (moves[:, 1] - moves[:, 0]) * (contacts.wrenches * data.cdof[None]).sum(axis=2)
+
+    def jacobian(qacc: jax.Array) -> jax.Array:
+        return (matrix @ qacc)[:, None]
+
+    def hessian(weights: jax.Array) -> jax.Array:
+        return (weights * matrix).T @ matrix
+
+    return _contact_rows(model, data, contacts, jacobian, hessian)
+
+
+def solve(
+    mass: jax.Array, force: jax.Array, kinds: Sequence[Rows], guess: jax.Array
+) -> tuple[jax.Array, list[jax.Array]]:
+    """The `[dof]` acceleration, and the forces of each kind's rows.
+
+    The cost is quadratic while the same rows are active, so a step that leaves them so is exact.
+    The `guess` only saves iterations.
+    """
+    stiffness = _joined([rows.stiffness for rows in kinds])
+    reference = _joined([rows.reference for rows in kinds])
+
+    def by_kind(values: jax.Array) -> list[jax.Array]:
+        parts = jnp.split(values, np.cumsum([rows.stiffness.size for rows in kinds])[:-1])
+        return [x.reshape(rows.stiffness.shape) for x, rows in zip(parts, kinds, strict=True)]
+
+    def residual_of(qacc: jax.Array) -> jax.Array:
+        return _joined([rows.jacobian(qacc) for rows in kinds]) - reference
+
+    def line_search(qacc: jax.Array, residual: jax.Array, target: jax.Array) -> jax.Array:
+        change = residual_of(target) - residual
+        pushed = mass @ (target - qacc)
+        slope = pushed @ qacc - force @ (target - qacc)
+        curvature = pushed @ (target - qacc)
+
+        def bisect(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            low, high = bracket
+            middle = (low + high) / 2
+            forces = stiffness * jnp.minimum(residual + middle * change, 0)
+            falls = slope + middle * curvature + forces @ change < 0
+            return jnp.where(falls, middle, low), jnp.where(falls, high, middle)
+
+        _, length = jax.lax.fori_loop(0, _BISECTIONS, bisect, (jnp.zeros(()), jnp.ones(())))
+        return qacc + length * (target - qacc)  # type: ignore[no-any-return]
+
+    def iterate(carried: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        qacc, residual, count, _ = carried
+        weights = jnp.where(residual < 0, stiffness, 0)
+        hessian = mass + sum(x.hessian(w) for x, w in zip(kinds, by_kind(weights), strict=True))
+        pull = generalized_force(kinds, by_kind(weights * reference), qacc)
+        target = solve_symmetric(hessian, force + pull)
+        following = residual_of(target)
+        slack = jnp.where(residual < 0, following, -following)
+        has_switched = jnp.any((stiffness > 0) & (slack > _TOLERANCE * abs(reference)))
+
+        def shortened() -> tuple[jax.Array, jax.Array]:
+            nearer = line_search(qacc, residual, target)
+            return nearer, residual_of(nearer)
+
+        needs_search = has_switched & (count >= _FULL_STEPS)
+        stepped = jax.lax.cond(needs_search, shortened, lambda: (target, following))
+        return *stepped, count + 1, has_switched & (count + 1 < _MOST_ITERATIONS)
+
+    start = guess, residual_of(guess), jnp.int32(0), jnp.array(True)
+    qacc, residual, *_ = jax.lax.while_loop(lambda carried: carried[-1], iterate, start)
+    return qacc, by_kind(stiffness * jnp.maximum(-residual, 0))
+
+
+def generalized_force(kinds: Sequence[Rows], forces: list[jax.Array], like: jax.Array) -> jax.Array:
+    """Jᵀ times the forces of each kind's rows, as a `[dof]` array `like` another."""
+    transposed = jax.linear_transpose(lambda qacc: [rows.jacobian(qacc) for rows in kinds], like)
+    total: jax.Array = transposed(forces)[0]
+    return total
+
+
+def solve_symmetric(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    """Solves by Cholesky's method. From the leaves to the root, a tree's zeros stay zeros."""
+    factor = jax.lax.linalg.cholesky(matrix[::-1, ::-1], symmetrize_input=False)
+    return jax.scipy.linalg.cho_solve((factor, True), vector[::-1])[::-1]
+
+
+def _contact_rows(
+    model: Any,
+    data: Any,
+    contacts: Contacts,
+    jacobian: Callable[[jax.Array], jax.Array],
+    hessian: Callable[[jax.Array], jax.Array],
+) -> Rows:
+    softness = contacts.inverse_mass, contacts.solref, contacts.solimp
+    return Rows(jacobian, hessian, *_spring(model, jacobian(data.qvel), contacts.gap, *softness))
+
+
+def _spring(
+    model: Any,
+    velocity: jax.Array,
+    gap: jax.Array,
+    inverse_mass: jax.Array,
+    solref: jax.Array,
+    solimp: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """The stiffness and the reference of rows with a `[constraint, edge]` velocity."""
+    least, most = jnp.clip(solimp[:, :2], mujoco.mjMINIMP, mujoco.mjMAXIMP).T
+    width, middle = solimp[:, 2:4].T
+    depth = jnp.minimum(abs(gap) / width, 1)
+    rise = jnp.where(depth < middle, depth**2 / middle, 1 - (1 - depth) ** 2 / (1 - middle))
+    impedance = least + rise * (most - least)
+    stiffness = jnp.where(gap < 0, impedance / ((1 - impedance) * inverse_mass), 0)
+
+    time_constant = jnp.maximum(solref[:, 0], 2 * model.opt.timestep)
+    damping = 2 / (most * time_constant)
+    spring = impedance * gap / (most * time_constant * solref[:, 1]) ** 2
+    reference = -damping[:, None] * velocity - spring[:, None]
+    return jnp.broadcast_to(stiffness[:, None], velocity.shape), reference
+
+
+def _moves(model: Any) -> np.ndarray:
+    """`[body, dof]`, with 1 where the degree of freedom moves the body."""
+    moves = (np.arange(model.nbody)[:, None] == model.dof_bodyid).astype(np.float32)
+    for body in range(1, model.nbody):
+        moves[body] += moves[model.body_parentid[body]]
+    return moves
+
+
+def _mirrored(matrices: jax.Array) -> jax.Array:
+    """Symmetric matrices from their lower triangles. A kernel then computes only those."""
+    is_lower = np.broadcast_to(np.tri(matrices.shape[-1], dtype=bool), matrices.shape)
+    return jnp.where(is_lower, matrices, matrices.mT)
+
+
+def _joined(arrays: Sequence[jax.Array]) -> jax.Array:
+    return jnp.concatenate([array.ravel() for array in arrays])

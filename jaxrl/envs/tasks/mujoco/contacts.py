@@ -1,0 +1,158 @@
+"""The contacts of spheres and capsules with the floor and with each other, as MuJoCo finds them.
+
+A sphere is a capsule of length 0. A wrench is `[torque, force]`, about the robot's centre of mass.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+
+from jaxrl.envs.physics.unused_rows import may_touch
+
+# The solver's cost grows with the contacts between the robot's own parts, so the deepest count.
+MOST_SELF_CONTACTS = 8
+_TINY = 1e-12
+
+
+class Contacts(NamedTuple):
+    """`[contact, ...]` arrays. A contact acts while its gap is negative.
+
+    Attributes:
+        bodies: `[contact, 2]`. The wrenches act on the second body, and their opposites on the first.
+        gap: The distance between the two geoms, less their margins.
+        wrenches: `[contact, edge, 6]`, of unit forces along the edges of the friction pyramid.
+        inverse_mass: MuJoCo's estimate of the acceleration that a unit force causes.
+        solref: MuJoCo's time constant and damping ratio.
+        solimp: MuJoCo's parameters of the impedance.
+    """
+
+    bodies: Any
+    gap: jax.Array
+    wrenches: jax.Array
+    inverse_mass: jax.Array
+    solref: jax.Array
+    solimp: jax.Array
+
+
+class _Capsules(NamedTuple):
+    centre: jax.Array
+    axis: jax.Array
+    radius: jax.Array
+    half_length: jax.Array
+
+
+def colliding_pairs(mj_model: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The `[pair, 2]` geoms that may touch: a plane and a geom, and any two others."""
+    is_plane = mj_model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE
+    flags = may_touch(mj_model) & ~is_plane
+    if mj_model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CONTACT):
+        flags[:] = False
+    return np.argwhere(flags & is_plane[:, None]), np.argwhere(np.triu(flags & ~is_plane[:, None]))
+
+
+def floor_contacts(model: Any, data: Any, pairs: np.ndarray) -> Contacts:
+    """The contacts with planes of spheres, and of both ends of capsules. They have friction."""
+    is_capsule = model.geom_type[pairs[:, 1]] == mujoco.mjtGeom.mjGEOM_CAPSULE
+    end = np.concatenate([is_capsule, -np.ones(is_capsule.sum())], dtype=np.float32)[:, None]
+    pairs = np.concatenate([pairs, pairs[is_capsule]])
+    planes, geoms = pairs.T
+    capsules = _take(_capsules(model, data), geoms)
+    normal = data.geom_xmat[planes, :, 2]
+    tip = capsules.centre + end * capsules.half_length * capsules.axis
+    distance = _dot(tip - data.geom_xpos[planes], normal) - capsules.radius
+    point = tip - normal * (capsules.radius + distance / 2)
+
+    # MuJoCo turns the pyramid to a capsule's axis. MJX does not for a steep one, as an ant's leg is.
+    default = jnp.where(abs(normal[:, 1:2]) < 0.5, np.eye(3)[1:2], np.eye(3)[2:])
+    along = jnp.where(end != 0, capsules.axis, default)
+    along, _ = _direction(along - normal * _dot(along, normal))
+    across = jnp.cross(normal, along)
+    friction = model.geom_friction[pairs, :1].max(axis=1)
+    pressing, *sliding = (_wrench(data, point, x) for x in (normal, along, across))
+    edges = [pressing + sign * (friction * wrench) for wrench in sliding for sign in (1, -1)]
+    contacts = _contacts(model, pairs, distance, jnp.stack(edges, axis=1))
+    squared = friction[:, 0] ** 2
+    softness = 2 * squared * (1 + squared) / model.opt.impratio
+    return contacts._replace(inverse_mass=contacts.inverse_mass * softness)
+
+
+def self_contacts(model: Any, data: Any, pairs: np.ndarray) -> Contacts:
+    """The deepest contacts between the robot's own geoms. They have no friction."""
+    capsules = _capsules(model, data)
+
+    def collide(pairs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return _collide(_take(capsules, pairs[:, 0]), _take(capsules, pairs[:, 1]))
+
+    if len(pairs) > MOST_SELF_CONTACTS:
+        gaps = collide(pairs)[0][:, 0] - model.geom_margin[pairs].sum(axis=1)
+        pairs = jnp.asarray(pairs)[_smallest(gaps, MOST_SELF_CONTACTS)]  # type: ignore[assignment]
+    distance, point, normal = collide(pairs)
+    return _contacts(model, pairs, distance, _wrench(data, point, normal)[:, None])
+
+
+def _capsules(model: Any, data: Any) -> _Capsules:
+    is_capsule = (model.geom_type == mujoco.mjtGeom.mjGEOM_CAPSULE)[:, None]
+    half_length = jnp.where(is_capsule, model.geom_size[:, 1:2], 0)
+    return _Capsules(data.geom_xpos, data.geom_xmat[:, :, 2], model.geom_size[:, :1], half_length)
+
+
+def _collide(first: _Capsules, second: _Capsules) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The distance, the point of contact, and the normal from the first capsule to the second."""
+    offset = second.centre - first.centre
+    cosine = _dot(first.axis, second.axis)
+    on_first = _dot(offset, first.axis)
+    on_second = _dot(offset, second.axis)
+    # The nearest point of the two lines, and then of each segment to the other's point.
+    s = (on_first - cosine * on_second) / jnp.maximum(1 - cosine**2, _TINY)
+    s = jnp.clip(s, -first.half_length, first.half_length)
+    t = jnp.clip(s * cosine - on_second, -second.half_length, second.half_length)
+    s = jnp.clip(t * cosine + on_first, -first.half_length, first.half_length)
+    normal, length = _direction(offset + t * second.axis - s * first.axis)
+    distance = length - (first.radius + second.radius)
+    return distance, first.centre + s * first.axis + normal * (first.radius + distance / 2), normal
+
+
+def _contacts(model: Any, pairs: Any, distance: jax.Array, wrenches: jax.Array) -> Contacts:
+    """Combines the parameters of each pair's geoms."""
+    is_fixed = isinstance(pairs, np.ndarray)
+    bodies = (model.geom_bodyid if is_fixed else jnp.asarray(model.geom_bodyid))[pairs]
+    mix = model.geom_solmix[pairs][..., None]
+    mix /= mix.sum(axis=1, keepdims=True)
+    return Contacts(
+        bodies=bodies,
+        gap=distance[:, 0] - model.geom_margin[pairs].sum(axis=1),
+        wrenches=wrenches,
+        inverse_mass=model.body_invweight0[bodies, 0].sum(axis=1),
+        solref=(mix * model.geom_solref[pairs]).sum(axis=1),
+        solimp=(mix * model.geom_solimp[pairs]).sum(axis=1),
+    )
+
+
+def _smallest(values: jax.Array, count: int) -> jax.Array:
+    """The indices of the smallest values."""
+    indices = []
+    for _ in range(count):
+        indices.append(values.argmin())
+        values = jnp.where(np.arange(len(values)) == indices[-1], jnp.inf, values)
+    return jnp.stack(indices)
+
+
+def _wrench(data: Any, point: jax.Array, force: jax.Array) -> jax.Array:
+    return jnp.concatenate([jnp.cross(point - data.subtree_com[1:2], force), force], axis=1)
+
+
+def _direction(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Unit vectors, and the lengths. As in MuJoCo, a zero vector points along x."""
+    length = jnp.sqrt(_dot(vectors, vectors))
+    return jnp.where(length < _TINY, np.eye(3)[:1], vectors * (1 / length)), length
+
+
+def _take(capsules: _Capsules, geoms: Any) -> _Capsules:
+    return _Capsules(*(field[geoms] for field in capsules))
+
+
+def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    return (left * right).sum(axis=-1, keepdims=True)

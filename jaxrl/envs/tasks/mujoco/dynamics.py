@@ -1,0 +1,159 @@
+"""Steps a MuJoCo model: MJX's smooth dynamics, jaxrl's constraints, and MuJoCo's integrators."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from mujoco import mjx
+
+from jaxrl.envs.tasks.mujoco import constraints
+from jaxrl.envs.tasks.mujoco.contacts import colliding_pairs, floor_contacts, self_contacts
+from jaxrl.envs.tasks.mujoco.tasks import Readings
+
+_SMOOTH_STAGES = mjx.kinematics, mjx.com_pos, mjx.tendon, mjx.crb, mjx.transmission
+# The share of a time step at which each stage of RK4 is evaluated, and the stage's weight.
+_RK4_TIMES = 0, 1 / 2, 1 / 2, 1
+_RK4_WEIGHTS = 1 / 6, 1 / 3, 1 / 3, 1 / 6
+
+
+class Dynamics:
+    """The physics of an `MjModel`. Methods take its `mjx.Model`, whose fields may be randomised.
+
+    Attributes:
+        is_plain: Whether `constraints.py` covers the model. Otherwise MJX takes the whole step.
+    """
+
+    def __init__(self, mj_model: Any) -> None:
+        self._floor_pairs, self._self_pairs = colliding_pairs(mj_model)
+        self.is_plain = _is_plain(mj_model, self._floor_pairs, self._self_pairs)
+        self._mj_model = mj_model
+
+    def rest(self, model: Any, qpos: jax.Array, qvel: jax.Array) -> Readings:
+        """The readings at a reset, when no force has been computed yet."""
+        data = self._data(qpos, qvel, jnp.zeros(model.nu))
+        data = mjx.com_vel(model, mjx.com_pos(model, mjx.kinematics(model, data)))
+        return _readings(data, jnp.zeros((model.nbody, 6)))
+
+    def advance(
+        self, model: Any, start: tuple[jax.Array, ...], ctrl: jax.Array, count: int
+    ) -> Readings:
+        """The readings after `count` time steps from `start`, which is `qpos, qvel, qacc, act`."""
+        qpos, qvel, qacc, act = start
+        data = self._data(qpos, qvel, ctrl).replace(qacc=qacc, qacc_warmstart=qacc, act=act)
+        if not self.is_plain:
+            data = jax.lax.fori_loop(0, count, lambda _, data: mjx.step(model, data), data)
+            return _readings(data, mjx.rne_postconstraint(model, data)._impl.cfrc_ext)  # noqa: SLF001
+        is_euler = model.opt.integrator == mujoco.mjtIntegrator.mjINT_EULER
+        step = self._euler if is_euler else self._rk4
+        readings = _readings(data, jnp.zeros((model.nbody, 6)))
+        readings = jax.lax.fori_loop(0, count, lambda _, last: step(model, last, ctrl), readings)
+        return readings
+
+    def _euler(self, model: Any, last: Readings, ctrl: jax.Array) -> Readings:
+        """Semi-implicit, and implicit in the joints' damping."""
+        now, mass, force = self._forward(model, last, ctrl)
+        dt = model.opt.timestep
+        damped = mass + jnp.diag(dt * model.dof_damping)
+        qvel = last.qvel + dt * constraints.solve_symmetric(damped, force + now.qfrc_constraint)
+        return now._replace(qpos=_integrate(model, now.qpos, dt * qvel), qvel=qvel)
+
+    def _rk4(self, model: Any, last: Readings, ctrl: jax.Array) -> Readings:
+        """The stages are a loop, so that the dynamics are compiled once."""
+
+        def stage(index: jax.Array, carried: tuple[Any, ...]) -> tuple[Any, ...]:
+            before, mean_qvel, mean_qacc = carried
+            dt = model.opt.timestep * jnp.array(_RK4_TIMES)[index]
+            qpos = _integrate(model, last.qpos, dt * before.qvel)
+            qvel = last.qvel + dt * before.qacc
+            now, _, _ = self._forward(model, before._replace(qpos=qpos, qvel=qvel), ctrl)
+            weight = jnp.array(_RK4_WEIGHTS)[index]
+            return now, mean_qvel + weight * qvel, mean_qacc + weight * now.qacc
+
+        now: Readings
+        zeros = jnp.zeros_like(last.qvel)
+        now, qvel, qacc = jax.lax.fori_loop(0, len(_RK4_TIMES), stage, (last, zeros, zeros))
+        dt = model.opt.timestep
+        return now._replace(qpos=_integrate(model, last.qpos, dt * qvel), qvel=last.qvel + dt * qacc)
+
+    def _forward(
+        self, model: Any, at: Readings, ctrl: jax.Array
+    ) -> tuple[Readings, jax.Array, jax.Array]:
+        """The readings at a position and velocity, the mass matrix, and the smooth force."""
+        data = self._data(at.qpos, at.qvel, ctrl)
+        for stage in *_SMOOTH_STAGES, mjx.fwd_velocity, mjx.fwd_actuation:
+            data = stage(model, data)
+        mass = mjx.full_m(model, data)
+        force = data.qfrc_passive - data.qfrc_bias + data.qfrc_actuator
+
+        all_contacts = []
+        kinds = []
+        if len(self._floor_pairs):
+            all_contacts.append(floor_contacts(model, data, self._floor_pairs))
+            kinds.append(constraints.floor_rows(model, data, all_contacts[-1]))
+        if len(self._self_pairs):
+            all_contacts.append(self_contacts(model, data, self._self_pairs))
+            kinds.append(constraints.self_rows(model, data, all_contacts[-1]))
+        kinds.append(constraints.limit_rows(model, data))
+        qacc, forces = constraints.solve(mass, force, kinds, at.qacc)
+
+        external = jnp.zeros((model.nbody, 6))
+        for contacts, of_edges in zip(all_contacts, forces, strict=False):
+            wrench = (of_edges[..., None] * contacts.wrenches).sum(axis=1)
+            first, second = contacts.bodies.T
+            external = external.at[first].add(-wrench).at[second].add(wrench)
+        qfrc_constraint = constraints.generalized_force(kinds, forces, qacc)
+        data = data.replace(qacc=qacc, qfrc_constraint=qfrc_constraint)
+        return _readings(data, external.at[0].set(0)), mass, force
+
+    def _data(self, qpos: jax.Array, qvel: jax.Array, ctrl: jax.Array) -> Any:
+        return mjx.make_data(self._mj_model, impl="jax").replace(qpos=qpos, qvel=qvel, ctrl=ctrl)
+
+
+def _readings(data: Any, cfrc_ext: jax.Array) -> Readings:
+    private = {"cinert": data._impl.cinert, "cfrc_ext": cfrc_ext}  # noqa: SLF001
+    return Readings(**{x: getattr(data, x) for x in Readings._fields if x not in private}, **private)
+
+
+def _integrate(model: Any, qpos: jax.Array, change: jax.Array) -> jax.Array:
+    """Moves `[nq]` positions by `[dof]` changes. Only the first joint may be free."""
+    if model.nq == model.nv:
+        return qpos + change
+    turn = change[3:6]
+    angle = jnp.linalg.norm(turn)
+    axis = turn * jnp.sinc(angle / (2 * jnp.pi)) / 2
+    real, imaginary = qpos[3], qpos[4:7]
+    cosine = jnp.cos(angle / 2)
+    turned = real * axis + cosine * imaginary + jnp.cross(imaginary, axis)
+    quaternion = jnp.append(real * cosine - imaginary @ axis, turned)
+    quaternion /= jnp.linalg.norm(quaternion)
+    return jnp.concatenate([qpos[:3] + change[:3], quaternion, qpos[7:] + change[6:]])
+
+
+def _is_plain(model: Any, floor_pairs: np.ndarray, self_pairs: np.ndarray) -> bool:
+    """Whether the model is one tree of spheres and capsules, with MuJoCo's usual options."""
+    geom, joint, option = mujoco.mjtGeom, mujoco.mjtJoint, model.opt
+    geoms = np.concatenate([floor_pairs[:, 1], self_pairs.ravel()])
+    integrators = mujoco.mjtIntegrator.mjINT_EULER, mujoco.mjtIntegrator.mjINT_RK4
+    is_scalar = np.isin(model.jnt_type, [int(joint.mjJNT_HINGE), int(joint.mjJNT_SLIDE)])
+    needed = [
+        is_scalar[1:],
+        model.jnt_type != joint.mjJNT_BALL,
+        np.isin(model.geom_type[geoms], [int(geom.mjGEOM_SPHERE), int(geom.mjGEOM_CAPSULE)]),
+        model.body_rootid[model.geom_bodyid[geoms]] == 1,
+        model.geom_bodyid[floor_pairs[:, 0]] == 0,
+        model.geom_condim[floor_pairs].max(axis=1) == 3,
+        model.geom_condim[self_pairs] == 1,
+        option.integrator in integrators,
+        option.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL,
+        *(solref > 0 for solref in (model.geom_solref, model.jnt_solref)),
+        *(solimp[:, 4] == 2 for solimp in (model.geom_solimp, model.jnt_solimp)),
+    ]
+    unsupported = [
+        *(model.na, model.neq, model.npair, model.dof_frictionloss),
+        *(model.geom_priority, model.geom_gap),
+        *(model.tendon_limited, model.tendon_frictionloss, model.tendon_armature),
+        option.disableflags & ~int(mujoco.mjtDisableBit.mjDSBL_CONTACT),
+    ]
+    return all(map(np.all, needed)) and not any(map(np.any, unsupported))
