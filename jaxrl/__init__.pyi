@@ -14,6 +14,7 @@ from .agents.dqn import DQN as DQN
 from .agents.flashsac import FlashSAC as FlashSAC
 from .agents.multi.i3q import I3Q as I3Q
 from .agents.multi.maddpg import MADDPG as MADDPG
+from .agents.multi.mappo import MAPPO as MAPPO
 from .agents.off_policy import OffPolicyAgent as OffPolicyAgent
 from .agents.parts.critics import Critics as Critics
 from .agents.parts.learner import Learner as Learner

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxrl._platform.keys import key_for
 from jaxrl._platform.precision import Precision
+from jaxrl.agents.multi.normalizer import GroupNormalizer
 from jaxrl.agents.parts.architecture import Architecture
 from jaxrl.agents.parts.learner import (
     ADAM_EPS_ROOT,
@@ -73,7 +74,11 @@ class Agent(Settings, Generic[State], abc.ABC):
     halting_schedules: ClassVar[tuple[str, ...]] = ("learning_rate_decay",)
     # The signals that its transitions and batches carry.
     reads_signals: ClassVar[tuple[str, ...]] = ()
+    # Whether it is for several agents only, or for one as well as for several.
     plays_several: ClassVar[bool] = False
+    plays_any_number: ClassVar[bool] = False
+    # Whether it reads a multi-agent environment's world state.
+    has_central_critic: ClassVar[bool] = False
     default_network: ClassVar[type[Network]] = Network
 
     gamma: float = traced(0.99, "Discount factor.", FRACTION)
@@ -254,10 +259,10 @@ class Agent(Settings, Generic[State], abc.ABC):
     def check_spec(self, spec: EnvSpec) -> None:
         """Raises `InputError` if the agent is for another number of agents, or other images."""
         name = type(self).__name__
-        if spec.agents and not self.plays_several:
+        if spec.agents and not (self.plays_several or self.plays_any_number):
             raise InputError(
                 f"{name} is for a single agent, but the environment is multi-agent, with "
-                f"{', '.join(spec.agents)}; use maddpg, or i3q for a matrix game"
+                f"{', '.join(spec.agents)}; use mappo, ppo or maddpg, or i3q for a matrix game"
             )
         if self.plays_several and not spec.agents:
             raise InputError(
@@ -271,7 +276,8 @@ class Agent(Settings, Generic[State], abc.ABC):
 
     def init_normalizer(self, spec: EnvSpec) -> Normalizer:
         """For a subclass's `init`: the state's `normalizer`, as the settings ask for it."""
-        return Normalizer.create(
+        kind = GroupNormalizer if spec.agents else Normalizer
+        return kind.create(
             spec,
             obs=self.normalize_obs,
             reward=self.normalize_reward,

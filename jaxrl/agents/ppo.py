@@ -1,5 +1,6 @@
 """Proximal policy optimisation."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
@@ -11,12 +12,16 @@ from jax.typing import ArrayLike
 
 from jaxrl import losses
 from jaxrl.agents.base import Agent
-from jaxrl.agents.on_policy import has_ended, next_values, rollout_gae
+from jaxrl.agents.multi.folding import Folding, foldings, with_teams_value
+from jaxrl.agents.on_policy import has_ended, next_values, rollout_gae, with_running_return
+from jaxrl.agents.parts.early_stop import descend_until, reported_kl
 from jaxrl.agents.parts.learner import Learner
 from jaxrl.agents.parts.minibatches import Minibatches, dropout_keys, take_minibatch
+from jaxrl.agents.parts.normalizer import Normalizer
 from jaxrl.agents.parts.ppo_networks import PolicyAndValueAgent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
+from jaxrl.core.multi_agent import ACTING, GONE, STATUS, MultiAgentSpec
 from jaxrl.core.settings import Schedule, static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, Metrics, PyTree, Transition
@@ -28,7 +33,7 @@ from jaxrl.ops import replicas
 from jaxrl.ops.distributions import Distribution
 from jaxrl.ops.schedules import Decay
 from jaxrl.ops.statistics import masked_losses, standardize
-from jaxrl.ops.trees import merge_leading_axes, replace_leaves, select, take
+from jaxrl.ops.trees import merge_leading_axes, replace_leaves, select
 
 # Stable-Baselines3's margin, so that its values of `target_kl` carry over.
 _KL_MARGIN = 1.5
@@ -53,6 +58,20 @@ class PPOState(AgentState):
 
     def learned(self) -> PyTree:
         return AgentState.learned(self.replace(log_rate_factor=None))
+
+
+class GroupsState(AgentState):
+    """The state of PPO for several agents.
+
+    Attributes:
+        groups: The state of each group's one policy, which takes normalised observations.
+    """
+
+    spec: MultiAgentSpec = struct.field(pytree_node=False)
+    groups: dict[str, PPOState]
+
+    def learned(self) -> PyTree:
+        return self.replace(groups={name: group.learned() for name, group in self.groups.items()})
 
 
 class Minibatch(NamedTuple):
@@ -89,16 +108,20 @@ class _Draw(NamedTuple):
     key: Key | None
 
 
-class PPO(PolicyAndValueAgent[PPOState]):
+class PPO(PolicyAndValueAgent[Any]):
     """PPO (Schulman et al. 2017, arXiv:1707.06347) with generalised advantage estimation.
 
     Each rollout of `update_every` steps per environment is shuffled into minibatches of
     `batch_size`, `epochs` times over. Each minibatch descends
     actor_loss + value_coef * critic_loss - entropy_coef * entropy. A `recurrent` policy's
     minibatches are whole sequences, which it replays from the hidden states that it acted with.
+
+    With several agents it is IPPO (de Witt et al. 2020, arXiv:2011.09533): each group shares one
+    actor and critic, and its members are folded into the batch.
     """
 
     takes_fused_keys = True  # JAX's random bits, but faster on a CPU: see _platform/keys.py.
+    plays_any_number: ClassVar[bool] = True
     halting_schedules: ClassVar[tuple[str, ...]] = (*Agent.halting_schedules, "clip_range_decay")
 
     max_grad_norm: float | None = 0.5
@@ -141,17 +164,17 @@ class PPO(PolicyAndValueAgent[PPOState]):
     def has_schedule(self) -> bool:
         return super().has_schedule or bool(self.clip_range_decay or self.entropy_coef_decay)
 
-    def init(self, key: Key, spec: EnvSpec) -> PPOState:
+    def init(self, key: Key, spec: EnvSpec) -> PPOState | GroupsState:
         """Initialises the networks."""
         self.check_spec(spec)
-        actor, critic = self._networks(spec).init(key)
-        return PPOState(
-            spec=spec,
-            normalizer=self.init_normalizer(spec),
-            actor=self.init_learner(actor),
-            critic=self.init_learner(critic, is_critic=True),
-            log_rate_factor=None if self.adaptive_kl is None else jnp.zeros((), jnp.float32),
-        )
+        normalizer = self.init_normalizer(spec)
+        if not isinstance(spec, MultiAgentSpec):
+            return self._init(key, spec, normalizer)
+        groups = {
+            name: self._init(jax.random.fold_in(key, index), group.spec, Normalizer(None, None))
+            for index, (name, group) in enumerate(self._groups(spec).items())
+        }
+        return GroupsState(spec, normalizer, groups)
 
     def init_carry(self, num_envs: int, spec: EnvSpec | None = None) -> PyTree:
         """The `[env, ...]` hidden states of a `recurrent` policy at an episode's start."""
@@ -159,19 +182,26 @@ class PPO(PolicyAndValueAgent[PPOState]):
             return ()
         if spec is None:
             raise InputError("a recurrent policy needs the spaces: call init_carry(n, env.spec)")
-        return self._networks(spec).init_carry(num_envs)
+        if not isinstance(spec, MultiAgentSpec):
+            return self._networks(spec).init_carry(num_envs)
+        return {
+            name: group.unfold(self._networks(group.spec).init_carry(num_envs * group.members))
+            for name, group in self._groups(spec).items()
+        }
 
     def act(
         self,
-        state: PPOState,
+        state: PPOState | GroupsState,
         obs: PyTree,
         carry: PyTree,
         key: Key,
         *,
         step: ArrayLike | None = None,
         explore: bool = True,
-    ) -> tuple[jax.Array, PyTree, PyTree]:
+    ) -> tuple[PyTree, PyTree, PyTree]:
         """Samples the policy. The extras are the raw `sample`, its `log_prob` and any `carry`."""
+        if isinstance(state, GroupsState):
+            return self._act_in_groups(state, obs, carry, key, explore)
         networks = self._networks(state.spec)
         critic = state.critic.params if explore else None
         seen, next_carry = networks.encode(state.actor.params, critic, state.see(obs), carry)
@@ -183,20 +213,12 @@ class PPO(PolicyAndValueAgent[PPOState]):
         return policy.to_action(sample), extras, next_carry
 
     def update(
-        self, state: PPOState, batch: Transition, key: Key, *, step: ArrayLike | None = None
-    ) -> tuple[PPOState, Metrics]:
+        self, state: Any, batch: Transition, key: Key, *, step: ArrayLike | None = None
+    ) -> tuple[Any, Metrics]:
         """Learns from one `[time, env]` rollout. The metrics are means over its minibatches."""
-        rows = self.estimate_advantages(state, batch)
-        draws, minibatch_of = self._draw_minibatches(state, batch, rows, key)
-        agent = self._annealed_to(step)
-
-        def descend(state: PPOState, draw: _Draw) -> tuple[PPOState, Metrics]:
-            return agent.update_minibatch(state, minibatch_of(draw), draw.key, step=step)
-
-        if self.target_kl is not None:
-            return _descend_until(_KL_MARGIN * self.target_kl, descend, state, draws)
-        state, metrics = jax.lax.scan(descend, state, draws)
-        return state, jax.tree.map(jnp.mean, metrics)
+        if isinstance(state, GroupsState):
+            return self._update_groups(state, batch, key, step)
+        return self._descend(state, batch, self.estimate_advantages(state, batch), key, step)
 
     def update_minibatch(
         self, state: PPOState, batch: Minibatch, key: Key | None, *, step: ArrayLike | None = None
@@ -218,20 +240,7 @@ class PPO(PolicyAndValueAgent[PPOState]):
     def estimate_advantages(self, state: PPOState, rollout: Transition) -> Minibatch:
         """GAE on a raw `[time, env]` rollout, as `[time * env]` rows with raw advantages."""
         rollout = self.prepare(state, rollout)
-        value, next_value = self._rollout_values(state, rollout)
-        advantage = rollout_gae(rollout, value, next_value, self.gamma, self.gae_lambda)
-        rows = Minibatch(
-            obs=rollout.obs,
-            sample=rollout.extras["sample"],
-            log_prob=rollout.extras["log_prob"],
-            value=value,
-            target=value + advantage,
-            advantage=advantage,
-            valid=rollout.valid,
-            carry=rollout.extras.get("carry", ()),
-        )
-        flat: Minibatch = merge_leading_axes(rows)
-        return flat
+        return self._rows(rollout, *self._rollout_values(state, rollout))
 
     def total_loss(
         self, params: PyTree, state: PPOState, batch: Minibatch
@@ -294,12 +303,109 @@ class PPO(PolicyAndValueAgent[PPOState]):
             raise InputError("PPO's batch_size must be 2 or more, to standardise advantages")
         return Minibatches(self.batch_size, self.epochs, self._sequence_length(time))
 
+    def _init(self, key: Key, spec: EnvSpec, normalizer: Normalizer) -> PPOState:
+        actor, critic = self._networks(spec).init(key)
+        return PPOState(
+            spec=spec,
+            normalizer=normalizer,
+            actor=self.init_learner(actor),
+            critic=self.init_learner(critic, is_critic=True),
+            log_rate_factor=None if self.adaptive_kl is None else jnp.zeros((), jnp.float32),
+        )
+
+    def _rows(self, rollout: Transition, value: jax.Array, next_value: jax.Array) -> Minibatch:
+        advantage = rollout_gae(rollout, value, next_value, self.gamma, self.gae_lambda)
+        rows = Minibatch(
+            obs=rollout.obs,
+            sample=rollout.extras["sample"],
+            log_prob=rollout.extras["log_prob"],
+            value=value,
+            target=value + advantage,
+            advantage=advantage,
+            valid=rollout.valid,
+            carry=rollout.extras.get("carry", ()),
+        )
+        flat: Minibatch = merge_leading_axes(rows)
+        return flat
+
+    def _descend(
+        self,
+        state: PPOState,
+        rollout: Transition,
+        rows: Minibatch,
+        key: Key,
+        step: ArrayLike | None,
+        members: int = 1,
+    ) -> tuple[PPOState, Metrics]:
+        """All epochs over the `rows` of a rollout, which has so many for each environment step."""
+        draws, minibatch_of = self._draw_minibatches(state, rollout, rows, key, members)
+        agent = self._annealed_to(step)
+
+        def descend(state: PPOState, draw: _Draw) -> tuple[PPOState, Metrics]:
+            return agent.update_minibatch(state, minibatch_of(draw), draw.key, step=step)
+
+        if self.target_kl is not None:
+            return descend_until(_KL_MARGIN * self.target_kl, descend, state, draws)
+        state, metrics = jax.lax.scan(descend, state, draws)
+        return state, jax.tree.map(jnp.mean, metrics)
+
+    def _groups(self, spec: MultiAgentSpec) -> dict[str, Folding]:
+        return foldings(spec, is_central=self.has_central_critic)
+
+    def _act_in_groups(
+        self, state: GroupsState, obs: PyTree, carry: PyTree, key: Key, explore: bool
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        obs = state.normalizer.normalize_obs(obs)
+        action, extras, next_carry = {}, {}, {}
+        for index, (name, group) in enumerate(self._groups(state.spec).items()):
+            before = merge_leading_axes(carry[name]) if self.recurrent else ()
+            group_key = jax.random.fold_in(key, index)
+            # An override of `act` has been applied already, to all agents together.
+            *acted, after = PPO.act(
+                self, state.groups[name], group.obs(obs), before, group_key, explore=explore
+            )
+            # An agent that joins late starts from the initial state.
+            after = select(group.columns(obs[STATUS]) == ACTING, after, before)
+            action[name], extras[name], next_carry[name] = group.unfold((*acted, after))
+        return action, extras, next_carry if self.recurrent else ()
+
+    def _update_groups(
+        self, state: GroupsState, batch: Transition, key: Key, step: ArrayLike | None
+    ) -> tuple[GroupsState, Metrics]:
+        if self.normalize_reward:
+            batch = with_running_return(batch, self.gamma)
+        batch = state.normalizer.normalize(batch)
+        groups = self._groups(state.spec)
+        rollouts, values, following = {}, {}, {}
+        for name, group in groups.items():
+            rollouts[name] = self.prepare(state.groups[name], group.rollout(batch))
+            values[name], following[name] = self._rollout_values(state.groups[name], rollouts[name])
+        if state.spec.team_reward:
+            values = with_teams_value(values, batch.obs[STATUS] == ACTING, groups)
+            following = with_teams_value(following, batch.next_obs[STATUS] != GONE, groups)
+
+        learned = {}
+        metrics: Metrics = {}
+        for index, (name, group) in enumerate(groups.items()):
+            rollout = rollouts[name]
+            # Under a team's reward, an agent's return goes on to the team's end.
+            paid = group.with_episode_flags(rollout, batch) if state.spec.team_reward else rollout
+            rows = self._rows(paid, values[name], following[name])
+            rows = rows._replace(valid=rollout.valid.ravel())
+            group_key = jax.random.fold_in(key, index)
+            learned[name], of_group = self._descend(
+                state.groups[name], rollout, rows, group_key, step, group.members
+            )
+            metrics |= {f"{metric}/{name}": value for metric, value in of_group.items()}
+        return state.replace(groups=learned), metrics
+
     def _draw_minibatches(
-        self, state: PPOState, rollout: Transition, rows: Minibatch, key: Key
+        self, state: PPOState, rollout: Transition, rows: Minibatch, key: Key, members: int
     ) -> tuple[_Draw, Callable[[_Draw], Minibatch]]:
         """The draws of all epochs along a first axis, and a function from one to its rows."""
         time, num_envs = rollout.valid.shape
         minibatches = self.make_minibatches(time)
+        minibatches = dataclasses.replace(minibatches, batch_size=minibatches.batch_size * members)
         indices = minibatches.indices(self.replica_key(key), time, num_envs)
         # For all minibatches at once, since several devices must exchange their moments.
         advantages = jax.vmap(standardize)(rows.advantage[indices], rows.valid[indices])
@@ -343,7 +449,7 @@ class PPO(PolicyAndValueAgent[PPOState]):
             return 1.0
         if state.log_rate_factor is None:
             raise InputError("adaptive_kl needs a state from an agent that has it")
-        kl = _kl(metrics)
+        kl = reported_kl(metrics)
         initial = self._learning_rate(False, None)
         rate = initial * jnp.exp(state.log_rate_factor)
         rate = jnp.where(kl > 2 * self.adaptive_kl, rate / 1.5, rate)
@@ -382,33 +488,3 @@ class PPO(PolicyAndValueAgent[PPOState]):
                 f"{rows}{each}; change one of them, or set a sequence_length that does"
             )
         return length
-
-
-def _descend_until(
-    most_kl: float, descend: Callable[..., Any], state: PPOState, minibatches: PyTree
-) -> tuple[PPOState, Metrics]:
-    """Stops before the step of the first minibatch whose KL is too large. Its metrics count."""
-    count = len(minibatches[0])
-
-    def goes_on(carried: tuple[Any, ...]) -> jax.Array:
-        *_, seen, has_stopped = carried
-        return jnp.logical_and(seen < count, ~has_stopped)
-
-    def advance(carried: tuple[Any, ...]) -> tuple[Any, ...]:
-        state, totals, seen, _ = carried
-        after, metrics = descend(state, take(minibatches, seen))
-        has_stopped = _kl(metrics) > most_kl
-        totals = jax.tree.map(jnp.add, totals, metrics)
-        return select(has_stopped, state, after), totals, seen + 1, has_stopped
-
-    _, like = jax.eval_shape(descend, state, take(minibatches, 0))
-    start = state, jax.tree.map(jnp.zeros_like, like), jnp.int32(0), jnp.array(False)
-    state, totals, seen, has_stopped = jax.lax.while_loop(goes_on, advance, start)
-    means = {name: jnp.mean(total) / seen for name, total in totals.items()}
-    return state, means | {"epochs_fraction": (seen - has_stopped) / count}
-
-
-def _kl(metrics: Metrics) -> jax.Array:
-    if "kl" not in metrics:
-        raise InputError("target_kl and adaptive_kl need the loss to report `kl` among its metrics")
-    return metrics["kl"]

@@ -15,6 +15,7 @@ from jaxrl.agents.dqn import DQN
 from jaxrl.agents.flashsac import FlashSAC
 from jaxrl.agents.multi.i3q import I3Q
 from jaxrl.agents.multi.maddpg import MADDPG
+from jaxrl.agents.multi.mappo import MAPPO
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.pqn import PQN
 from jaxrl.agents.sac import SAC
@@ -28,6 +29,7 @@ ALGORITHMS: dict[str, type[Agent[Any]]] = {
     "flashsac": FlashSAC,
     "i3q": I3Q,
     "maddpg": MADDPG,
+    "mappo": MAPPO,
     "ppo": PPO,
     "pqn": PQN,
     "sac": SAC,

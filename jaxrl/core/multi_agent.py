@@ -25,6 +25,7 @@ from jaxrl.core.spaces import (
     MultiDiscrete,
     Space,
     Tuple,
+    as_space,
     map_space,
 )
 from jaxrl.core.spec import EnvSpec
@@ -33,6 +34,8 @@ from jaxrl.core.values import SIZE, read_value
 
 # The keys of a learner's observation.
 GROUPS, STATUS = "groups", "status"
+# The key of the world state, in a learner's observation and beside the agents in an environment's.
+WORLD_STATE = "world_state"
 # An agent's status. A truncated agent acts no more, but its last observation is bootstrapped.
 GONE, ACTING, CUT = range(3)
 # The keys of a player's observation in a repeated game.
@@ -53,6 +56,14 @@ class MultiAgentSpec(EnvSpec):
 
     Agents form a group if their spaces are equal and their names differ only in a final number.
 
+    Args:
+        observation_spaces: By agent.
+        action_spaces: By agent.
+        max_episode_steps: The time limit.
+        state_space: The space of a world state for central critics. The environment gives the state
+            beside the agents' observations, as `world_state`.
+        team_reward: Whether all agents share one reward, which an inactive agent still gets.
+
     Attributes:
         observation_space: The space of a learner's observations, as `stack_obs` gives them.
         action_space: A `Dict` by agent.
@@ -60,12 +71,17 @@ class MultiAgentSpec(EnvSpec):
 
     _specs: dict[str, EnvSpec] = dataclasses.field(hash=False)
     _order: tuple[str, ...]
+    state_space: Space | None
+    team_reward: bool
 
     def __init__(
         self,
         observation_spaces: Mapping[str, Any],
         action_spaces: Mapping[str, Any],
         max_episode_steps: int | None = None,
+        *,
+        state_space: Any = None,
+        team_reward: bool = False,
     ) -> None:
         if not (isinstance(observation_spaces, Mapping) and isinstance(action_spaces, Mapping)):
             raise InputError("a MultiAgentSpec takes dicts of spaces, by the agents' names")
@@ -77,14 +93,22 @@ class MultiAgentSpec(EnvSpec):
             )
         specs = {x: _spec_of(x, observation_spaces[x], action_spaces[x]) for x in agents}
         limit = read_value("max_episode_steps", max_episode_steps, int | None, SIZE)
-        vars(self).update(_order=agents, _specs=specs, max_episode_steps=limit)
+        if state_space is not None and WORLD_STATE in agents:
+            raise InputError(f"with a state_space, no agent can be named {WORLD_STATE}")
+        vars(self).update(
+            _order=agents,
+            _specs=specs,
+            max_episode_steps=limit,
+            state_space=None if state_space is None else as_space(state_space),
+            team_reward=read_value("team_reward", team_reward, bool),
+        )
         stacked = {
             name: _stacked(group.spec.observation_space, len(group.agents))
             for name, group in self.groups.items()
         }
         status = MultiDiscrete([CUT + 1] * len(agents))
         vars(self).update(
-            observation_space=Dict({GROUPS: stacked, STATUS: status}),
+            observation_space=Dict({GROUPS: stacked, STATUS: status} | self.world_spaces),
             action_space=Dict(self.action_spaces),
         )
 
@@ -97,9 +121,18 @@ class MultiAgentSpec(EnvSpec):
         return self._order
 
     @property
+    def each_agent(self) -> tuple[EnvSpec, ...]:
+        return tuple(self._specs.values())
+
+    @property
     def observation_spaces(self) -> dict[str, Space]:
         """The observation space of each agent."""
         return {name: self.agent_spec(name).observation_space for name in self.agents}
+
+    @property
+    def world_spaces(self) -> dict[str, Space]:
+        """The `state_space` under its key, or an empty dict without one."""
+        return {} if self.state_space is None else {WORLD_STATE: self.state_space}
 
     @property
     def action_spaces(self) -> dict[str, ArraySpace]:
@@ -136,7 +169,11 @@ class MultiAgentSpec(EnvSpec):
         return {agent for name in names for agent in meanings[name]}
 
     def with_time_limit(self, max_episode_steps: int | None) -> Self:
-        return type(self)(self.observation_spaces, self.action_spaces, max_episode_steps)
+        return self._rebuilt(self.observation_spaces, max_episode_steps)
+
+    def with_observations(self, observation_spaces: Mapping[str, Any]) -> Self:
+        """This spec with other observation spaces for the agents."""
+        return self._rebuilt(observation_spaces, self.max_episode_steps)
 
     def stack(self, by_agent: Mapping[str, PyTree]) -> dict[str, PyTree]:
         """Turns `[batch, ...]` arrays by agent into `[batch, member, ...]` arrays by group."""
@@ -158,10 +195,11 @@ class MultiAgentSpec(EnvSpec):
         """A learner's observation, from `[batch, ...]` observations by agent.
 
         Args:
-            by_agent: The observations. A missing agent is inactive, and gets zeros.
+            by_agent: The observations. A missing agent is inactive, and gets zeros. So does
+                a missing `world_state`.
             status: `[batch, agent]`, if that differs by row: 0 for inactive, 1 for active.
         """
-        refuse_unknown("agent", by_agent, self.agents)
+        refuse_unknown("agent", by_agent, [*self.agents, *self.world_spaces])
         if not by_agent:
             raise InputError("there is no agent to act: the observations are an empty dict")
         rows = len(jax.tree.leaves(by_agent)[0])
@@ -173,9 +211,10 @@ class MultiAgentSpec(EnvSpec):
             status = np.tile([ACTING if x in by_agent else GONE for x in self.agents], (rows, 1))
         whole = {
             agent: by_agent[agent] if agent in by_agent else map_space(nothing, space)
-            for agent, space in self.observation_spaces.items()
+            for agent, space in (self.observation_spaces | self.world_spaces).items()
         }
-        return {GROUPS: self.stack(whole), STATUS: status.astype(np.int32)}
+        world = {name: whole[name] for name in self.world_spaces}
+        return {GROUPS: self.stack(whole), STATUS: status.astype(np.int32)} | world
 
     def assert_action(self, action: PyTree, rows: int) -> None:
         for name, group in self.groups.items():
@@ -185,6 +224,15 @@ class MultiAgentSpec(EnvSpec):
         """Maps a learner's `[batch, member, ...]` actions to the environment's, by agent."""
         return self.unstack(
             {name: group.spec.to_env_action(action[name]) for name, group in self.groups.items()}
+        )
+
+    def _rebuilt(self, observation_spaces: Mapping[str, Any], limit: int | None) -> Self:
+        return type(self)(
+            observation_spaces,
+            self.action_spaces,
+            limit,
+            state_space=self.state_space,
+            team_reward=self.team_reward,
         )
 
 

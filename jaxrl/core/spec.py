@@ -60,6 +60,11 @@ class EnvSpec:
         return ()
 
     @property
+    def each_agent(self) -> tuple["EnvSpec", ...]:
+        """The spec of each agent: this one, if there is a single agent."""
+        return (self,)
+
+    @property
     def reward_shape(self) -> tuple[int, ...]:
         """The shape of a reward: a scalar, or `[agent]`."""
         return (len(self.agents),) if self.agents else ()

@@ -135,7 +135,7 @@ def _is_numeric(value: Any) -> bool:
 
 def _observed_space(env: Environment) -> Space:
     if isinstance(env.spec, MultiAgentSpec):
-        return Dict(env.spec.observation_spaces)
+        return Dict(env.spec.observation_spaces | env.spec.world_spaces)
     return env.spec.observation_space
 
 
@@ -148,8 +148,9 @@ def _checked_obs(env: Environment, method: str, obs: Any) -> PyTree:
             raise InputError(f"{name} observes {_described(part)}, but its spec says {space.shape}")
         return jnp.asarray(part).astype(space.dtype).reshape(space.shape)
 
-    if env.spec.agents:
-        _check_agents(f"{name} must give observations", env.spec.agents, obs)
+    if isinstance(env.spec, MultiAgentSpec):
+        keys = (*env.spec.agents, *env.spec.world_spaces)
+        _check_agents(f"{name} must give observations", keys, obs)
     return map_space(check, _observed_space(env), obs)
 
 

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 from jaxrl.core.errors import EnvError, InputError, unknown_name
 from jaxrl.core.protocols import Environment
 from jaxrl.envs import user_code
-from jaxrl.envs.adapters import atari, brax_family, gym, gymnax, mjx, pettingzoo, playground_family
+from jaxrl.envs.adapters import (
+    atari,
+    brax_family,
+    gym,
+    gymnax,
+    jaxmarl,
+    mjx,
+    pettingzoo,
+    playground_family,
+)
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.tasks import family as built_in
 from jaxrl.envs.tasks.family import BUILT_INS
@@ -73,6 +82,7 @@ register_family("brax", brax_family)
 register_family("playground", playground_family)
 register_family("mjx", mjx)
 register_family("gymnax", gymnax)
+register_family("jaxmarl", jaxmarl)
 register_family("gym", gym)
 register_family("atari", atari)
 register_family("pettingzoo", pettingzoo)

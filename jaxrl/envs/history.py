@@ -45,7 +45,7 @@ _MAX_NUMBERS = 2**25
 # Not `standardization`, whose statistics are of single observations.
 _PASSED_ON = (
     "size", "is_borrowed", "dt", "goal_rules", "normalizers", "arguments", "signal_names",
-    "preset_family",
+    "preset_family", "offers_world_state",
 )  # fmt: skip
 
 
@@ -66,7 +66,7 @@ class Stacking:
         self.stacked_frames = 0
         if isinstance(spec, MultiAgentSpec):
             spaces = {name: self._space(x) for name, x in spec.observation_spaces.items()}
-            self.spec = MultiAgentSpec(spaces, spec.action_spaces, spec.max_episode_steps)
+            self.spec = spec.with_observations(spaces)
             return
         space = self._space(spec.observation_space)
         self.spec = EnvSpec(space, spec.action_space, spec.max_episode_steps)
@@ -177,7 +177,7 @@ class History(Wrapper):
         spec = self.env.spec
         if not isinstance(spec, MultiAgentSpec):
             return function(spec.observation_space, *trees)
-        return {
+        return trees[0] | {
             agent: function(space, *(tree[agent] for tree in trees))
             for agent, space in spec.observation_spaces.items()
         }
@@ -244,4 +244,4 @@ class _StackingVector:
             # Learners see zeros for an agent that is gone.
             is_there = status[:, group.places] != GONE
             groups[name] = jax.tree.map(lambda x, kept=is_there: (x.T * kept.T).T, stack)
-        return {GROUPS: groups, STATUS: status}
+        return trees[0] | {GROUPS: groups}

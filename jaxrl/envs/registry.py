@@ -8,6 +8,7 @@ import jax
 from gymnasium.vector import VectorEnv
 
 from jaxrl.core.errors import InputError, unknown_name
+from jaxrl.core.multi_agent import WORLD_STATE
 from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import has_tracer
 from jaxrl.core.spec import EnvSpec
@@ -51,7 +52,7 @@ _WRAPPERS: dict[str, Any] = {
     HISTORY: History,
 }
 # The settings that jaxrl applies itself, whoever builds the environment.
-COMMON_SETTINGS = (*HostOptions.names(), KERNEL, HISTORY)
+COMMON_SETTINGS = (*HostOptions.names(), KERNEL, HISTORY, WORLD_STATE)
 
 
 def make_env(env: EnvLike, /, **settings: Any) -> Any:

@@ -270,5 +270,6 @@ def _for_learners(spec: MultiAgentSpec, outcome: TimeStep, has_acted: jax.Array)
     obs = spec.stack_obs(outcome.obs, jnp.where(goes_on, ACTING, GONE))
     for name, group in spec.groups.items():
         obs[GROUPS][name] = zero_unless(goes_on[:, group.places], obs[GROUPS][name])
-    reward = jnp.where(has_acted, reward, 0.0)
+    if not spec.team_reward:
+        reward = jnp.where(has_acted, reward, 0.0)
     return outcome._replace(obs=obs, reward=reward, terminated=~goes_on.any(axis=1))

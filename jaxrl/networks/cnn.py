@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jaxrl._platform.convolution import convolve
 from jaxrl._platform.precision import Precision
 from jaxrl.core.errors import InputError
-from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spaces import ArraySpace, PartPath
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import read_value
@@ -65,12 +64,7 @@ class Vision:
 
     def check_keys(self, spec: EnvSpec) -> None:
         """Refuses keys of `by_key` that name no image, since their layers would go unused."""
-        specs = (
-            [spec.agent_spec(x) for x in spec.agents]
-            if isinstance(spec, MultiAgentSpec)
-            else [spec]
-        )
-        parts = (part for each in specs for part in inputs_of(each, privileged=True))
+        parts = (part for each in spec.each_agent for part in inputs_of(each, privileged=True))
         images = sorted({dotted(path) for path, space in parts if is_image(space)} - {""})
         for key in (key for key, _ in self.by_key if key not in images):
             raise InputError(

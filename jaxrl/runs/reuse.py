@@ -14,7 +14,7 @@ from typing import Any, Generic, Protocol
 import jax
 
 from jaxrl._platform.kept import Kept
-from jaxrl.envs.adapters import brax_family, playground_family
+from jaxrl.envs.adapters import brax_family, mjx, playground_family
 from jaxrl.envs.adapters.brax_family import physics_of
 from jaxrl.envs.families import AnyEnv, find_family, is_users_family
 from jaxrl.envs.host.base import HostEnv
@@ -38,7 +38,7 @@ from jaxrl.training.trainer import Trainer
 
 _ROBOTS: Kept[AnyEnv] = Kept("robots", 4)
 _TRAINERS: Kept[Trainer] = Kept("trainers", 8)
-_ROBOT_FAMILIES: dict[str, Any] = {"brax": brax_family, "playground": playground_family}
+_ROBOT_FAMILIES: dict[str, Any] = {"brax": brax_family, "mjx": mjx, "playground": playground_family}
 # A class of the user's may stand behind an ID, once it is in Brax's or Playground's registry.
 _LIBRARIES = {"brax", "jaxrl", "mujoco_playground"}
 _PYTHONS_BASES = object, abc.ABC, Generic, Protocol
@@ -46,7 +46,9 @@ _PYTHONS_BASES = object, abc.ABC, Generic, Protocol
 
 def shared_env(env: EnvLike, /, **settings: Any) -> Any:
     """`make_env`, for a caller that does not change the result or hand it to the user."""
-    entry = _registry_entry(env) if isinstance(env, str) and not _has_code(settings) else None
+    entry = (
+        _registry_entry(env, settings) if isinstance(env, str) and not _has_code(settings) else None
+    )
     if entry is None:
         return make_env(env, **settings)
     factors = {}
@@ -140,10 +142,11 @@ def _describe_env(config: Config, env: AnyEnv, population: Population) -> Hashab
     return config.env_id, robot, env.spec, _as_text(fixed)
 
 
-def _registry_entry(env_id: str) -> Hashable:
-    """What Brax or Playground builds an ID from, or `None` unless that is a class of its own."""
+def _registry_entry(env_id: str, settings: dict[str, Any]) -> Hashable:
+    """What a family of robots builds an ID from, or `None` unless that is a class of its own."""
     family = _ROBOT_FAMILIES.get(env_id.partition(":")[0])
-    if family is None:
+    # A model file of the user's may have changed.
+    if family is None or "xml_file" in settings:
         return None
     build, defaults = family.registry_entry(find_family(env_id)[1])
     kind = getattr(build, "func", build)

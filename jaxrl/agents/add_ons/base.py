@@ -111,6 +111,7 @@ def _joined_class(base: type[Agent[Any]], add_ons: tuple[type[AddOn], ...]) -> A
         "parts": (base, add_ons),
         "network_settings": (*base.network_settings, *added),
         "reads_signals": tuple(dict.fromkeys(signals)),
+        "plays_any_number": base.plays_any_number and all(x.supports_multi_agent for x in add_ons),
         "takes_fused_keys": all(map(takes_fused_keys, (base, *add_ons))),
     }
     name = "+".join(part.__name__ for part in (base, *add_ons))

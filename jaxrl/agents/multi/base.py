@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.agents.base import State
-from jaxrl.agents.multi.normalizer import GroupNormalizer
 from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.counters import Clock
@@ -28,14 +27,6 @@ class MultiAgent(OffPolicyAgent[State]):
     """Takes observations from `MultiAgentSpec.stack_obs`, and gives actions as `stack` does."""
 
     plays_several: ClassVar[bool] = True
-
-    def init_normalizer(self, spec: EnvSpec) -> GroupNormalizer:
-        return GroupNormalizer.create(
-            spec,
-            obs=self.normalize_obs,
-            reward=self.normalize_reward,
-            epsilon=self.normalizer_epsilon,
-        )
 
     def _multi_agent_spec(self, spec: EnvSpec | None) -> MultiAgentSpec:
         if spec is None:

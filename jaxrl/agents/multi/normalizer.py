@@ -8,7 +8,9 @@ import numpy as np
 from flax import struct
 
 from jaxrl.agents.parts.normalizer import Normalizer
-from jaxrl.core.multi_agent import ACTING, GONE, GROUPS, STATUS, MultiAgentSpec
+from jaxrl.core.multi_agent import ACTING, GONE, GROUPS, STATUS, WORLD_STATE, MultiAgentSpec
+from jaxrl.core.spaces import Discrete
+from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, PyTree, Transition
 from jaxrl.ops.trees import merge_leading_axes, zero_unless
 
@@ -16,11 +18,13 @@ from jaxrl.ops.trees import merge_leading_axes, zero_unless
 class GroupNormalizer(Normalizer):
     """A `Normalizer` for each group, which counts only those who act. Who is gone stays zero.
 
-    Like agents pool their statistics, so that shared weights are one policy.
+    Like agents pool their statistics, so that shared weights are one policy. Any world state has
+    its own, in `world`.
     """
 
     spec: MultiAgentSpec = struct.field(pytree_node=False)
     groups: dict[str, Normalizer]
+    world: Normalizer | None = None
 
     @classmethod
     def create(cls, spec: Any, *, obs: bool, reward: bool, epsilon: float) -> Self:
@@ -28,22 +32,21 @@ class GroupNormalizer(Normalizer):
             name: Normalizer.create(group.spec, obs=obs, reward=reward, epsilon=epsilon)
             for name, group in spec.groups.items()
         }
-        return cls(None, None, spec, groups)
+        if spec.state_space is None:
+            return cls(None, None, spec, groups)
+        of_world = EnvSpec(spec.state_space, Discrete(1))
+        world = Normalizer.create(of_world, obs=obs, reward=False, epsilon=epsilon)
+        return cls(None, None, spec, groups, world)
 
     def observe(self, transitions: Transition) -> Self:
-        rows, groups = merge_leading_axes(transitions), {}
-        acts = rows.valid[:, None] & (rows.obs[STATUS] == ACTING)
-        for name, group in self.spec.groups.items():
-            valid, returns = acts[:, group.places], rows.running_return
-            # The members take the place of environments, and the other fields are not read.
-            of_group = Transition(*[None] * len(Transition._fields))._replace(  # type: ignore[arg-type]
-                obs=rows.obs[GROUPS][name],
-                next_obs=rows.next_obs[GROUPS][name],
-                valid=valid,
-                running_return=None if returns is None else returns[:, group.places],
-            )
-            groups[name] = self.groups[name].observe(of_group)
-        return self.replace(groups=groups)
+        groups = {
+            name: normalizer.observe(self._of_group(transitions, name))
+            for name, normalizer in self.groups.items()
+        }
+        if self.world is None:
+            return self.replace(groups=groups)
+        world = self.world.observe(transitions._replace(obs=transitions.obs[WORLD_STATE]))
+        return self.replace(groups=groups, world=world)
 
     def normalize_obs(self, obs: PyTree) -> PyTree:
         is_there = jnp.not_equal(obs[STATUS], GONE)
@@ -53,12 +56,38 @@ class GroupNormalizer(Normalizer):
             )
             for name, group in self.spec.groups.items()
         }
-        return {GROUPS: groups, STATUS: obs[STATUS]}
+        normalized = {GROUPS: groups, STATUS: obs[STATUS]}
+        if self.world is not None and WORLD_STATE in obs:
+            normalized[WORLD_STATE] = self.world.normalize_obs(obs[WORLD_STATE])
+        return normalized
 
     def scaled_rewards(self, data: Batch | Transition) -> jax.Array:
         reward = jnp.asarray(data.reward)
         for name, group in self.spec.groups.items():
-            if self.groups[name].returns is not None:
-                scaled = self.groups[name].normalize_reward(reward[..., group.places])
-                reward = reward.at[..., np.array(group.places)].set(scaled)
+            normalizer = self.groups[name]
+            if normalizer.returns is None:
+                continue
+            of_group = reward[..., group.places]
+            if isinstance(data, Transition):
+                scaled = normalizer.scaled_rewards(self._of_group(data, name))
+            else:
+                scaled = normalizer.normalize_reward(of_group)
+            reward = reward.at[..., np.array(group.places)].set(scaled.reshape(of_group.shape))
         return reward
+
+    def _of_group(self, transitions: Transition, name: str) -> Transition:
+        """What a `Normalizer` reads of `[time, env]` transitions, as `[time * env, member]`."""
+        rows: Transition = merge_leading_axes(transitions)
+        places = self.spec.groups[name].places
+        returns = rows.running_return
+        unread: Any = None
+        return Transition(
+            obs=rows.obs[GROUPS][name],
+            action=unread,
+            reward=rows.reward[:, places],
+            next_obs=rows.next_obs[GROUPS][name],
+            terminated=unread,
+            truncated=unread,
+            valid=rows.valid[:, None] & (rows.obs[STATUS][:, places] == ACTING),
+            running_return=None if returns is None else returns[:, places],
+        )

@@ -47,6 +47,8 @@ class PolicyAndValueAgent(OnPolicyAgent[State]):
     recurrent_size: int = static(64, "Size of the hidden state of `gru` and `lstm`.", SIZE)
 
     def _networks(self, spec: EnvSpec) -> ActorAndCritic:
+        if spec.agents:
+            raise InputError("this method is for one policy: pass a group's `state.groups[name]`")
         of_actor = self.make_architecture()
         of_critic = self.make_architecture(is_critic=True)
         vision = dataclasses.replace(of_actor.vision, orthogonal=True)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxrl.core.errors import InputError, missing_extra, refuse_unknown, unknown_name
+from jaxrl.core.multi_agent import WORLD_STATE
+from jaxrl.core.values import read_value
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.copies import ParallelEnv
 from jaxrl.envs.host.creators import Arguments, build_first
@@ -17,7 +19,7 @@ from jaxrl.envs.host.parallel import ParallelEnvs
 from jaxrl.envs.user_code import import_extra, import_module
 
 IS_COMPILED = False
-OPTIONS = ["max_episode_steps", "action_repeat", "workers", "action_mask"]
+OPTIONS = ["max_episode_steps", "action_repeat", "workers", "action_mask", WORLD_STATE]
 _EXAMPLE = "pettingzoo:mpe2.simple_spread_v4"
 _TURN_BASED = "is turn-based, but jaxrl takes parallel environments only"
 
@@ -36,8 +38,9 @@ def adapt_copies(first: Any, make: Callable[[], Any] | None, given: dict[str, An
             raise InputError(f"{first} {_TURN_BASED}, as from parallel_env()")
         if not hasattr(first, "possible_agents"):
             raise InputError(f"{first} must list all agents that it may have as possible_agents")
-        build = None if make is None else functools.partial(ParallelEnv, make)
-        return ParallelEnvs(ParallelEnv(lambda: first), build, HostOptions(**given))
+        options, reads_state = _read_options(given)
+        build = None if make is None else functools.partial(ParallelEnv, make, reads_state)
+        return ParallelEnvs(ParallelEnv(lambda: first, reads_state), build, options)
 
 
 def names() -> list[str]:
@@ -65,14 +68,22 @@ def make(name: str, given: dict[str, Any]) -> HostEnv:
     taken = _arguments(creators)
     ours, arguments = taken.split(name, given, OPTIONS)
     # Otherwise the environment's own time limit would cut a longer `max_episode_steps` short.
-    if "max_cycles" in taken.named and (limit := HostOptions(**ours).max_episode_steps):
+    options, reads_state = _read_options(ours)
+    if "max_cycles" in taken.named and (limit := options.max_episode_steps):
         arguments.setdefault("max_cycles", limit)
     build = functools.partial(creators[0], **arguments)
     env = adapt_copies(build_first(name, build, arguments), build, ours)
     if taken.takes_more or "render_mode" in taken.named:
         drawn = functools.partial(build, render_mode="rgb_array")
-        env.make_to_render = functools.partial(ParallelEnv, drawn)
+        env.make_to_render = functools.partial(ParallelEnv, drawn, reads_state)
     return env
+
+
+def _read_options(given: dict[str, Any]) -> tuple[HostOptions, bool]:
+    """The options of every Python environment, and the setting `world_state`."""
+    others = dict(given)
+    reads_state = read_value(WORLD_STATE, others.pop(WORLD_STATE, False), bool)
+    return HostOptions(**others), reads_state
 
 
 def _pettingzoo() -> Any:

@@ -89,6 +89,7 @@ class HostEnv(abc.ABC):
         recipe: What `make_env` built it from, and the settings.
         arguments: The arguments that `gymnasium.make` has passed to it.
         signal_names: The signals that it declares.
+        offers_world_state: Whether it takes the setting `world_state=True`.
         preset_family: The prefix whose presets suit it.
     """
 
@@ -107,6 +108,7 @@ class HostEnv(abc.ABC):
     arguments: Mapping[str, Any] = {}
     signal_names: tuple[str, ...] = ()
     preset_family = ""
+    offers_world_state = False
 
     @abc.abstractmethod
     def start(self, count: int, *, to_render: bool) -> HostVector:

@@ -158,11 +158,16 @@ class ParallelEnv(gymnasium.Env[Any, Any]):
     """Steps all agents as one, so that time limits, repeats and workers need to know of none.
 
     Agents go by their names as text. An observation has those who are left, each with its
-    observation, its info, and whether it acts on. The reward is an array in their order.
+    observation, its info, and whether it acts on. The reward is an array in their order. With
+    `reads_state`, the environment's `state()` is in the observation too, under the key `STATE`.
     """
 
-    def __init__(self, make: Callable[[], Any]) -> None:
+    # No agent's name, since those are text.
+    STATE = None
+
+    def __init__(self, make: Callable[[], Any], reads_state: bool = False) -> None:
         self.inner = make()
+        self.reads_state = reads_state
         self._names = {str(agent): agent for agent in self.inner.possible_agents}
         self.metadata = dict(getattr(self.inner, "metadata", {}))
 
@@ -187,6 +192,9 @@ class ParallelEnv(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         self.inner.close()
 
-    def _seen(self, obs: Any, infos: Any, agents: list[Any]) -> dict[str, tuple[Any, Any, bool]]:
+    def _seen(self, obs: Any, infos: Any, agents: list[Any]) -> dict[Any, tuple[Any, Any, bool]]:
         acting = set(self.inner.agents)
-        return {str(x): (obs[x], infos.get(x, {}), x in acting) for x in agents}
+        seen: dict[Any, Any] = {str(x): (obs[x], infos.get(x, {}), x in acting) for x in agents}
+        if self.reads_state:
+            seen[self.STATE] = self.inner.state(), {}, True
+        return seen

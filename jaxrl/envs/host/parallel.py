@@ -8,12 +8,12 @@ import numpy as np
 from jaxrl.core.errors import blaming_the_environment
 from jaxrl.core.multi_agent import ACTING, CUT, GONE, GROUPS, STATUS, MultiAgentSpec
 from jaxrl.core.signals import SUCCESS
-from jaxrl.core.spaces import map_space
+from jaxrl.core.spaces import Box, map_space
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, PyTree
 from jaxrl.envs.host import arrays
 from jaxrl.envs.host.arrays import can_take_mask, flat_mask, mask_size, with_mask, with_mask_space
-from jaxrl.envs.host.copies import Copies, GymEnv
+from jaxrl.envs.host.copies import Copies, GymEnv, ParallelEnv
 from jaxrl.envs.host.rendering import prepare_rendering
 from jaxrl.envs.host.singles import CopiesVector, SingleEnvs
 from jaxrl.envs.host.workers import Workers
@@ -36,15 +36,17 @@ class ParallelEnvs(SingleEnvs):
         plain = MultiAgentSpec(spaces, self.own_actions)
         has_masks = self._options.action_mask and any(ACTION_MASK in x[1] for x in seen.values())
         self.masked = {x for x in agents if has_masks and can_take_mask(plain.agent_spec(x))}
-        for name, (obs, *_) in seen.items():
-            arrays.check_first_obs(plain.agent_spec(name), obs)
+        for name in seen.keys() & agents:
+            arrays.check_first_obs(plain.agent_spec(name), seen[name][0])
         for name in self.masked:
             spaces[name] = with_mask_space(plain.agent_spec(name)).observation_space
         # By convention, an environment that ends its own episodes says when in `max_cycles`.
         max_cycles = getattr(getattr(inner, "unwrapped", inner), "max_cycles", None)
         if isinstance(max_cycles, int) and max_cycles > 0:
             limit = min(math.ceil(max_cycles / self._options.action_repeat), limit or max_cycles)
-        self.spec = MultiAgentSpec(spaces, self.own_actions, limit)
+        self.offers_world_state = (state_space := _state_space(inner)) is not None
+        state_space = state_space if first.reads_state else None
+        self.spec = MultiAgentSpec(spaces, self.own_actions, limit, state_space=state_space)
 
     def _vector(self, copies: Copies | Workers, count: int) -> CopiesVector:
         return _ParallelVector(self, copies, count)
@@ -89,7 +91,10 @@ class _ParallelVector(CopiesVector):
             [(ACTING if seen[x][2] else CUT) if x in seen else GONE for x in spec.agents]
             for seen in copies
         ]
-        return {GROUPS: spec.stack(by_agent), STATUS: np.array(status, np.int32)}
+        obs = {GROUPS: spec.stack(by_agent), STATUS: np.array(status, np.int32)}
+        for name, space in spec.world_spaces.items():
+            obs[name] = arrays.stack(space, [seen[ParallelEnv.STATE][0] for seen in copies])
+        return obs
 
     def _of_agent(self, agent: str, spec: EnvSpec, seen: dict[str, Any]) -> Any:
         if agent not in seen:
@@ -98,3 +103,12 @@ class _ParallelVector(CopiesVector):
         if agent not in self._env.masked:
             return obs
         return with_mask(obs, flat_mask(info.get(ACTION_MASK), mask_size(spec)))
+
+
+def _state_space(env: Any) -> Any:
+    """The space of a reset environment's `state()`, or None if it has none."""
+    try:
+        state = env.state()
+    except (AttributeError, NotImplementedError):
+        return None
+    return getattr(env, "state_space", None) or Box(-np.inf, np.inf, np.shape(state))

@@ -9,10 +9,12 @@ import jax
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import ADD_ONS, algorithm_name, built_in_kin, make_agent, stored_name
 from jaxrl.core.errors import InputError
+from jaxrl.core.multi_agent import WORLD_STATE
 from jaxrl.core.peer_names import unknown_setting
 from jaxrl.core.values import read_value
 from jaxrl.envs.adapters.brax_family import backend_of
 from jaxrl.envs.families import AnyEnv, family_of
+from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.randomization import require_randomized
 from jaxrl.envs.registry import EnvLike, env_settings, make_env
 from jaxrl.envs.traits import traits
@@ -72,6 +74,11 @@ def resolve(
         settings = {name: x for name, x in found.items() if name not in changed} | settings
     agent, run, for_env = resolve_changes(agent, RunSettings(), settings)
     built = build(env, **for_env) if built is None else built
+    if agent.has_central_critic and isinstance(built, HostEnv) and built.offers_world_state:
+        # Other agents go without it, since it costs a call at every step.
+        source, given = built.recipe
+        for_env[WORLD_STATE] = given.get(WORLD_STATE, True)
+        built = build(source, **given | for_env)
     named = [algorithm, env, *for_env.values()]
     run = run.replace(import_path=folders_of(named))
     if env_id and (backend := backend_of(built)) and "backend" in env_settings(env_id):

@@ -137,7 +137,10 @@ def encode_spec(spec: EnvSpec) -> dict[str, Any]:
     """The spec as JSON, so that a policy can be loaded without its environment."""
     if isinstance(spec, MultiAgentSpec):
         agents = [{"name": name, **encode_spec(spec.agent_spec(name))} for name in spec.agents]
-        return {"agents": agents, "max_episode_steps": spec.max_episode_steps}
+        stored = {"agents": agents, "max_episode_steps": spec.max_episode_steps}
+        if spec.state_space is not None:
+            stored["state_space"] = _encode_space(spec.state_space)
+        return stored | ({"team_reward": True} if spec.team_reward else {})
     return {
         "observation_space": _encode_space(spec.observation_space),
         "action_space": _encode_space(spec.action_space),
@@ -153,6 +156,8 @@ def decode_spec(stored: dict[str, Any]) -> EnvSpec:
             {name: spec.observation_space for name, spec in specs.items()},
             {name: spec.action_space for name, spec in specs.items()},
             stored["max_episode_steps"],
+            state_space=_decode_space(stored["state_space"]) if "state_space" in stored else None,
+            team_reward=stored.get("team_reward", False),
         )
     spaces = (_decode_space(stored[name]) for name in ("observation_space", "action_space"))
     return EnvSpec(next(spaces), next(spaces), stored["max_episode_steps"])

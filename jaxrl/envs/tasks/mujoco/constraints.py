@@ -58,7 +58,7 @@ def limit_rows(model: Any, data: Any) -> Rows:
 
 
 def floor_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
-    """Contacts with the world. Each adds an inertia to its body, so the Hessian is as sparse as M."""
+    """Contacts with the world. Each adds an inertia to its body, so the Hessian stays sparse."""
     bodies = contacts.bodies[:, 1]
     wrenches = contacts.wrenches
     moves = _moves(model)

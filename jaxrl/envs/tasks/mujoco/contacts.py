@@ -21,7 +21,7 @@ class Contacts(NamedTuple):
     """`[contact, ...]` arrays. A contact acts while its gap is negative.
 
     Attributes:
-        bodies: `[contact, 2]`. The wrenches act on the second body, and their opposites on the first.
+        bodies: `[contact, 2]`. The wrenches act on the second, and their opposites on the first.
         gap: The distance between the two geoms, less their margins.
         wrenches: `[contact, edge, 6]`, of unit forces along the edges of the friction pyramid.
         inverse_mass: MuJoCo's estimate of the acceleration that a unit force causes.
@@ -65,7 +65,7 @@ def floor_contacts(model: Any, data: Any, pairs: np.ndarray) -> Contacts:
     distance = _dot(tip - data.geom_xpos[planes], normal) - capsules.radius
     point = tip - normal * (capsules.radius + distance / 2)
 
-    # MuJoCo turns the pyramid to a capsule's axis. MJX does not for a steep one, as an ant's leg is.
+    # MuJoCo turns the pyramid to a capsule's axis. MJX does not for a steep one, like an ant's leg.
     default = jnp.where(abs(normal[:, 1:2]) < 0.5, np.eye(3)[1:2], np.eye(3)[2:])
     along = jnp.where(end != 0, capsules.axis, default)
     along, _ = _direction(along - normal * _dot(along, normal))

@@ -48,8 +48,8 @@ class Dynamics:
         is_euler = model.opt.integrator == mujoco.mjtIntegrator.mjINT_EULER
         step = self._euler if is_euler else self._rk4
         readings = _readings(data, jnp.zeros((model.nbody, 6)))
-        readings = jax.lax.fori_loop(0, count, lambda _, last: step(model, last, ctrl), readings)
-        return readings
+        after: Readings = jax.lax.fori_loop(0, count, lambda _, x: step(model, x, ctrl), readings)
+        return after
 
     def _euler(self, model: Any, last: Readings, ctrl: jax.Array) -> Readings:
         """Semi-implicit, and implicit in the joints' damping."""
@@ -75,7 +75,9 @@ class Dynamics:
         zeros = jnp.zeros_like(last.qvel)
         now, qvel, qacc = jax.lax.fori_loop(0, len(_RK4_TIMES), stage, (last, zeros, zeros))
         dt = model.opt.timestep
-        return now._replace(qpos=_integrate(model, last.qpos, dt * qvel), qvel=last.qvel + dt * qacc)
+        return now._replace(
+            qpos=_integrate(model, last.qpos, dt * qvel), qvel=last.qvel + dt * qacc
+        )
 
     def _forward(
         self, model: Any, at: Readings, ctrl: jax.Array
@@ -113,7 +115,9 @@ class Dynamics:
 
 def _readings(data: Any, cfrc_ext: jax.Array) -> Readings:
     private = {"cinert": data._impl.cinert, "cfrc_ext": cfrc_ext}  # noqa: SLF001
-    return Readings(**{x: getattr(data, x) for x in Readings._fields if x not in private}, **private)
+    return Readings(
+        **{x: getattr(data, x) for x in Readings._fields if x not in private}, **private
+    )
 
 
 def _integrate(model: Any, qpos: jax.Array, change: jax.Array) -> jax.Array:

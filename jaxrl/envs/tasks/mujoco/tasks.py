@@ -18,7 +18,7 @@ _task = dataclasses.dataclass(frozen=True, kw_only=True)
 
 
 class Readings(NamedTuple):
-    """What the tasks read of `MjData`. As in MuJoCo, all but `qpos`, `qvel` and `act` lag behind."""
+    """What the tasks read of `MjData`. As in MuJoCo, all but `qpos`, `qvel` and `act` lag."""
 
     qpos: jax.Array
     qvel: jax.Array
@@ -225,7 +225,9 @@ class Ant(_Upright):
         return super().observe(now) + ([forces] if self.include_cfrc_ext_in_observation else [])
 
     def reward_terms(self, now: Moment, action: jax.Array) -> Terms:
-        cost = self.contact_cost_weight * _squares(now.data.cfrc_ext.clip(*self.contact_force_range))
+        cost = self.contact_cost_weight * _squares(
+            now.data.cfrc_ext.clip(*self.contact_force_range)
+        )
         return super().reward_terms(now, action) | {"reward_contact": -cost}
 
     def is_healthy(self, data: Readings) -> jax.Array:
@@ -268,7 +270,9 @@ class Humanoid(_Human, _Upright):
         return shares @ now.data.xipos[:, :2]
 
     def reward_terms(self, now: Moment, action: jax.Array) -> Terms:
-        cost = (self.contact_cost_weight * _squares(now.data.cfrc_ext)).clip(*self.contact_cost_range)
+        cost = (self.contact_cost_weight * _squares(now.data.cfrc_ext)).clip(
+            *self.contact_cost_range
+        )
         return super().reward_terms(now, action) | {"reward_contact": -cost}
 
     def is_healthy(self, data: Readings) -> jax.Array:
