@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl.envs.tasks.mujoco.contacts import Contacts
+from jaxrl.envs.tasks.mujoco.contacts import Contacts, zeros_unless
 
 _MOST_ITERATIONS = 30
 # Full steps nearly always converge, but they can cycle. A line search follows so many of them.
@@ -62,17 +62,26 @@ def floor_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
     bodies = contacts.bodies[:, 1]
     wrenches = contacts.wrenches
     moves = _moves(model)
+    on_body = {body: np.flatnonzero(bodies == body) for body in np.unique(bodies)}
+    touches = {body: jnp.any(contacts.gap[rows] < 0) for body, rows in on_body.items()}
+    order = np.argsort(np.concatenate(list(on_body.values())))
 
     def jacobian(qacc: jax.Array) -> jax.Array:
         of_bodies = (moves[:, :, None] * (data.cdof * qacc[:, None])[None]).sum(axis=1)
-        return (wrenches * of_bodies[bodies, None]).sum(axis=2)
+        parts = [
+            zeros_unless(touches[body], _along_edges, wrenches[rows], of_bodies[body])
+            for body, rows in on_body.items()
+        ]
+        return jnp.concatenate(parts)[order]
 
     def hessian(weights: jax.Array) -> jax.Array:
-        inertias = ((weights[..., None] * wrenches)[..., None] * wrenches[:, :, None]).sum(axis=1)
-        composite = jnp.zeros((model.nbody, 6, 6)).at[bodies].add(_mirrored(inertias))
+        composite = [jnp.zeros((6, 6))] * model.nbody
+        for body, rows in on_body.items():
+            inertia = zeros_unless(touches[body], _inertia, wrenches[rows], weights[rows])
+            composite[body] = _mirrored(inertia)
         for body in range(model.nbody - 1, 1, -1):
-            composite = composite.at[model.body_parentid[body]].add(composite[body])
-        momenta = (composite[model.dof_bodyid] * data.cdof[:, None]).sum(axis=2)
+            composite[model.body_parentid[body]] += composite[body]
+        momenta = (jnp.stack(composite)[model.dof_bodyid] * data.cdof[:, None]).sum(axis=2)
         dofs, ancestors = np.nonzero(np.tril(moves[model.dof_bodyid]))
         entries = (momenta[dofs] * data.cdof[ancestors]).sum(axis=1)
         return _mirrored(jnp.zeros((model.nv, model.nv)).at[dofs, ancestors].set(entries))
@@ -82,14 +91,22 @@ def floor_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
 
 def self_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
     """Contacts between two of the robot's bodies, with one edge each."""
-    moves = jnp.asarray(_moves(model))[contacts.bodies]
-    matrix = (moves[:, 1] - moves[:, 0]) * (contacts.wrenches * data.cdof[None]).sum(axis=2)
+    # A degree of freedom moves a range of bodies, and testing that is quicker than a table.
+    last_moved = (_moves(model) * np.arange(model.nbody)[:, None]).argmax(axis=0)
+    bodies = jnp.asarray(contacts.bodies)[:, :, None]
+    moves = 1.0 * ((model.dof_bodyid[None, None] <= bodies) & (bodies <= last_moved[None, None]))
+    touches = jnp.any(contacts.gap < 0)
+
+    def rows_of(moves: jax.Array, wrenches: jax.Array) -> jax.Array:
+        return (moves[:, 1] - moves[:, 0]) * (wrenches * data.cdof[None]).sum(axis=2)
+
+    matrix = zeros_unless(touches, rows_of, moves, contacts.wrenches)
 
     def jacobian(qacc: jax.Array) -> jax.Array:
         return (matrix @ qacc)[:, None]
 
     def hessian(weights: jax.Array) -> jax.Array:
-        return (weights * matrix).T @ matrix
+        return _mirrored(zeros_unless(touches, lambda: (weights * matrix).T @ matrix))
 
     return _contact_rows(model, data, contacts, jacobian, hessian)
 
@@ -164,6 +181,16 @@ def solve_symmetric(matrix: jax.Array, vector: jax.Array) -> jax.Array:
     return jax.scipy.linalg.cho_solve((factor, True), vector[::-1])[::-1]
 
 
+@jax.jit
+def _along_edges(wrenches: jax.Array, motion: jax.Array) -> jax.Array:
+    return (wrenches * motion[None, None]).sum(axis=2)
+
+
+@jax.jit
+def _inertia(wrenches: jax.Array, weights: jax.Array) -> jax.Array:
+    return ((weights[..., None] * wrenches)[..., None] * wrenches[:, :, None]).sum(axis=(0, 1))
+
+
 def _contact_rows(
     model: Any,
     data: Any,
@@ -195,6 +222,8 @@ def _spring(
     damping = 2 / (most * time_constant)
     spring = impedance * gap / (most * time_constant * solref[:, 1]) ** 2
     reference = -damping[:, None] * velocity - spring[:, None]
+    # An empty slot has no parameters.
+    reference = jnp.where(gap[:, None] < 0, reference, 0)
     return jnp.broadcast_to(stiffness[:, None], velocity.shape), reference
 
 

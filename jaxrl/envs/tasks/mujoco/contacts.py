@@ -3,6 +3,7 @@
 A sphere is a capsule of length 0. A wrench is `[torque, force]`, about the robot's centre of mass.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,10 @@ import mujoco
 import numpy as np
 
 from jaxrl.envs.physics.unused_rows import may_touch
+from jaxrl.ops.trees import host_zeros
 
-# The solver's cost grows with the contacts between the robot's own parts, so the deepest count.
-MOST_SELF_CONTACTS = 8
+# Where many pairs of the robot's own geoms may touch, those that do fill a few groups of slots.
+_GROUPS, _SLOTS = 3, 4
 _TINY = 1e-12
 
 
@@ -79,18 +81,35 @@ def floor_contacts(model: Any, data: Any, pairs: np.ndarray) -> Contacts:
     return contacts._replace(inverse_mass=contacts.inverse_mass * softness)
 
 
-def self_contacts(model: Any, data: Any, pairs: np.ndarray) -> Contacts:
-    """The deepest contacts between the robot's own geoms. They have no friction."""
+def self_contacts(model: Any, data: Any, pairs: np.ndarray) -> list[Contacts]:
+    """The contacts between the robot's own geoms, in groups. They have no friction."""
     capsules = _capsules(model, data)
 
-    def collide(pairs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        return _collide(_take(capsules, pairs[:, 0]), _take(capsules, pairs[:, 1]))
+    def contacts_of(pairs: Any) -> Contacts:
+        first, second = (_take(capsules, geoms) for geoms in pairs.T)
+        distance, point, normal = _collide(first, second)
+        return _contacts(model, pairs, distance, _wrench(data, point, normal)[:, None])
 
-    if len(pairs) > MOST_SELF_CONTACTS:
-        gaps = collide(pairs)[0][:, 0] - model.geom_margin[pairs].sum(axis=1)
-        pairs = jnp.asarray(pairs)[_smallest(gaps, MOST_SELF_CONTACTS)]  # type: ignore[assignment]
-    distance, point, normal = collide(pairs)
-    return _contacts(model, pairs, distance, _wrench(data, point, normal)[:, None])
+    if len(pairs) <= _GROUPS * _SLOTS:
+        return [contacts_of(pairs)]
+    touching_so_far = jnp.cumsum(contacts_of(pairs).gap < 0)
+
+    @jax.jit
+    def group(slots: jax.Array) -> Contacts:
+        indices = (touching_so_far[None] <= slots[:, None]).sum(axis=1)
+        contacts = contacts_of(jnp.asarray(pairs)[jnp.minimum(indices, len(pairs) - 1)])
+        return contacts._replace(gap=jnp.where(indices < len(pairs), contacts.gap, 0))
+
+    return [
+        zeros_unless(touching_so_far[-1] > slots[0], group, slots)
+        for slots in np.arange(_GROUPS * _SLOTS, dtype=np.int32).reshape(_GROUPS, _SLOTS)
+    ]
+
+
+def zeros_unless(is_needed: jax.Array, function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's result, or zeros. A kernel skips the call if none of its lanes needs it."""
+    zeros = host_zeros(jax.eval_shape(function, *arguments))
+    return jax.lax.cond(is_needed, function, lambda *_: zeros, *arguments)
 
 
 def _capsules(model: Any, data: Any) -> _Capsules:
@@ -129,15 +148,6 @@ def _contacts(model: Any, pairs: Any, distance: jax.Array, wrenches: jax.Array) 
         solref=(mix * model.geom_solref[pairs]).sum(axis=1),
         solimp=(mix * model.geom_solimp[pairs]).sum(axis=1),
     )
-
-
-def _smallest(values: jax.Array, count: int) -> jax.Array:
-    """The indices of the smallest values."""
-    indices = []
-    for _ in range(count):
-        indices.append(values.argmin())
-        values = jnp.where(np.arange(len(values)) == indices[-1], jnp.inf, values)
-    return jnp.stack(indices)
 
 
 def _wrench(data: Any, point: jax.Array, force: jax.Array) -> jax.Array:

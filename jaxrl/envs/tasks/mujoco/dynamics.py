@@ -9,7 +9,12 @@ import numpy as np
 from mujoco import mjx
 
 from jaxrl.envs.tasks.mujoco import constraints
-from jaxrl.envs.tasks.mujoco.contacts import colliding_pairs, floor_contacts, self_contacts
+from jaxrl.envs.tasks.mujoco.contacts import (
+    colliding_pairs,
+    floor_contacts,
+    self_contacts,
+    zeros_unless,
+)
 from jaxrl.envs.tasks.mujoco.tasks import Readings
 
 _SMOOTH_STAGES = mjx.kinematics, mjx.com_pos, mjx.tendon, mjx.crb, mjx.transmission
@@ -53,10 +58,10 @@ class Dynamics:
 
     def _euler(self, model: Any, last: Readings, ctrl: jax.Array) -> Readings:
         """Semi-implicit, and implicit in the joints' damping."""
-        now, mass, force = self._forward(model, last, ctrl)
+        now, mass = self._forward(model, last, ctrl, jnp.array(True))
         dt = model.opt.timestep
         damped = mass + jnp.diag(dt * model.dof_damping)
-        qvel = last.qvel + dt * constraints.solve_symmetric(damped, force + now.qfrc_constraint)
+        qvel = last.qvel + dt * constraints.solve_symmetric(damped, mass @ now.qacc)
         return now._replace(qpos=_integrate(model, now.qpos, dt * qvel), qvel=qvel)
 
     def _rk4(self, model: Any, last: Readings, ctrl: jax.Array) -> Readings:
@@ -67,7 +72,8 @@ class Dynamics:
             dt = model.opt.timestep * jnp.array(_RK4_TIMES)[index]
             qpos = _integrate(model, last.qpos, dt * before.qvel)
             qvel = last.qvel + dt * before.qacc
-            now, _, _ = self._forward(model, before._replace(qpos=qpos, qvel=qvel), ctrl)
+            is_last = index == len(_RK4_TIMES) - 1
+            now, _ = self._forward(model, before._replace(qpos=qpos, qvel=qvel), ctrl, is_last)
             weight = jnp.array(_RK4_WEIGHTS)[index]
             return now, mean_qvel + weight * qvel, mean_qacc + weight * now.qacc
 
@@ -80,9 +86,9 @@ class Dynamics:
         )
 
     def _forward(
-        self, model: Any, at: Readings, ctrl: jax.Array
-    ) -> tuple[Readings, jax.Array, jax.Array]:
-        """The readings at a position and velocity, the mass matrix, and the smooth force."""
+        self, model: Any, at: Readings, ctrl: jax.Array, reads_forces: jax.Array
+    ) -> tuple[Readings, jax.Array]:
+        """The readings at a position and velocity, and the mass matrix."""
         data = self._data(at.qpos, at.qvel, ctrl)
         for stage in *_SMOOTH_STAGES, mjx.fwd_velocity, mjx.fwd_actuation:
             data = stage(model, data)
@@ -95,19 +101,23 @@ class Dynamics:
             all_contacts.append(floor_contacts(model, data, self._floor_pairs))
             kinds.append(constraints.floor_rows(model, data, all_contacts[-1]))
         if len(self._self_pairs):
-            all_contacts.append(self_contacts(model, data, self._self_pairs))
-            kinds.append(constraints.self_rows(model, data, all_contacts[-1]))
+            for contacts in self_contacts(model, data, self._self_pairs):
+                all_contacts.append(contacts)
+                kinds.append(constraints.self_rows(model, data, contacts))
         kinds.append(constraints.limit_rows(model, data))
         qacc, forces = constraints.solve(mass, force, kinds, at.qacc)
 
-        external = jnp.zeros((model.nbody, 6))
-        for contacts, of_edges in zip(all_contacts, forces, strict=False):
-            wrench = (of_edges[..., None] * contacts.wrenches).sum(axis=1)
-            first, second = contacts.bodies.T
-            external = external.at[first].add(-wrench).at[second].add(wrench)
-        qfrc_constraint = constraints.generalized_force(kinds, forces, qacc)
-        data = data.replace(qacc=qacc, qfrc_constraint=qfrc_constraint)
-        return _readings(data, external.at[0].set(0)), mass, force
+        @jax.jit
+        def constraint_forces() -> tuple[jax.Array, jax.Array]:
+            on_bodies = jnp.zeros((model.nbody, 6))
+            for contacts, of_edges in zip(all_contacts, forces, strict=False):
+                wrench = (of_edges[..., None] * contacts.wrenches).sum(axis=1)
+                first, second = contacts.bodies.T
+                on_bodies = on_bodies.at[first].add(-wrench).at[second].add(wrench)
+            return on_bodies.at[0].set(0), constraints.generalized_force(kinds, forces, qacc)
+
+        cfrc_ext, qfrc_constraint = zeros_unless(reads_forces, constraint_forces)
+        return _readings(data.replace(qacc=qacc, qfrc_constraint=qfrc_constraint), cfrc_ext), mass
 
     def _data(self, qpos: jax.Array, qvel: jax.Array, ctrl: jax.Array) -> Any:
         return mjx.make_data(self._mj_model, impl="jax").replace(qpos=qpos, qvel=qvel, ctrl=ctrl)
