@@ -32,7 +32,6 @@ class RobotState(struct.PyTreeNode):
 
     qpos: jax.Array
     qvel: jax.Array
-    qacc: jax.Array
     act: jax.Array
     origin: jax.Array
     position: jax.Array
@@ -84,7 +83,7 @@ class Robot:
 
     def step(self, state: RobotState, action: jax.Array) -> RobotState:
         shift = jnp.where(self._is_shifted, state.qpos, 0)
-        start = state.qpos - shift, state.qvel, state.qacc, state.act
+        start = state.qpos - shift, state.qvel, state.act
         data = self._dynamics.advance(self.mjx_model, start, action, self.task.frame_skip)
         now = self._moment(data)
         moved = self.task.position(now) - (state.position - shift[: self.task.travels_in])
@@ -108,7 +107,6 @@ class Robot:
         return RobotState(
             qpos=data.qpos,
             qvel=data.qvel,
-            qacc=data.qacc,
             act=data.act,
             origin=origin,
             position=position,

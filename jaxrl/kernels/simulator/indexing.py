@@ -162,7 +162,16 @@ def _looked_up(table: Any, operand: Array, start: Start, sizes: Sequence[int]) -
     for index, length, size in zip(start, operand.shape, sizes, strict=True):
         corner = corner * length + maths.clip(corner.like(index), 0, length - size).to(INT)
     offsets = np.ravel_multi_index(tuple(np.indices(sizes)), operand.shape)
-    return array_of([graph.lookup(table, corner + int(x)) for x in np.ravel(offsets)], sizes)
+
+    def entry(offset: tuple[int, ...], place: int) -> Node:
+        # A gather is slow, and a model's table often has one value down a whole column.
+        spans = zip(offset, operand.shape, sizes, strict=True)
+        reached = operand[tuple(slice(x, x + length - size + 1) for x, length, size in spans)]
+        first: Node = reached.flat[0]
+        is_uniform = all(node is first for node in reached.flat)
+        return first if is_uniform else graph.lookup(table, corner + int(place))
+
+    return array_of(list(map(entry, np.ndindex(*sizes), np.ravel(offsets))), sizes)
 
 
 def _starts(

@@ -112,12 +112,12 @@ def self_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
 
 
 def solve(
-    mass: jax.Array, force: jax.Array, kinds: Sequence[Rows], guess: jax.Array
-) -> tuple[jax.Array, list[jax.Array]]:
-    """The `[dof]` acceleration, and the forces of each kind's rows.
+    mass: jax.Array, force: jax.Array, kinds: Sequence[Rows], was_slack: jax.Array
+) -> tuple[jax.Array, list[jax.Array], jax.Array]:
+    """The `[dof]` acceleration, the forces of each kind's rows, and flags of the slack rows.
 
     The cost is quadratic while the same rows are active, so a step that leaves them so is exact.
-    The `guess` only saves iterations.
+    A slack row touches, but has no force. The last call's flags, `was_slack`, only save iterations.
     """
     stiffness = _joined([rows.stiffness for rows in kinds])
     reference = _joined([rows.reference for rows in kinds])
@@ -152,8 +152,8 @@ def solve(
         pull = generalized_force(kinds, by_kind(weights * reference), qacc)
         target = solve_symmetric(hessian, force + pull)
         following = residual_of(target)
-        slack = jnp.where(residual < 0, following, -following)
-        has_switched = jnp.any((stiffness > 0) & (slack > _TOLERANCE * abs(reference)))
+        excess = jnp.where(residual < 0, following, -following)
+        has_switched = jnp.any((stiffness > 0) & (excess > _TOLERANCE * abs(reference)))
 
         def shortened() -> tuple[jax.Array, jax.Array]:
             nearer = line_search(qacc, residual, target)
@@ -163,9 +163,9 @@ def solve(
         stepped = jax.lax.cond(needs_search, shortened, lambda: (target, following))
         return *stepped, count + 1, has_switched & (count + 1 < _MOST_ITERATIONS)
 
-    start = guess, residual_of(guess), jnp.int32(0), jnp.array(True)
+    start = jnp.zeros_like(force), jnp.where(was_slack, 1.0, -1.0), jnp.int32(0), jnp.array(True)
     qacc, residual, *_ = jax.lax.while_loop(lambda carried: carried[-1], iterate, start)
-    return qacc, by_kind(stiffness * jnp.maximum(-residual, 0))
+    return qacc, by_kind(stiffness * jnp.maximum(-residual, 0)), (stiffness > 0) & (residual > 0)
 
 
 def generalized_force(kinds: Sequence[Rows], forces: list[jax.Array], like: jax.Array) -> jax.Array:

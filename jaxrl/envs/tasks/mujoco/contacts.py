@@ -55,6 +55,12 @@ def colliding_pairs(mj_model: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.argwhere(flags & is_plane[:, None]), np.argwhere(np.triu(flags & ~is_plane[:, None]))
 
 
+def count_edges(mj_model: Any, floor_pairs: np.ndarray, self_pairs: np.ndarray) -> int:
+    """How many edges `floor_contacts` and `self_contacts` give in all."""
+    ends = 1 + (mj_model.geom_type[floor_pairs[:, 1]] == mujoco.mjtGeom.mjGEOM_CAPSULE)
+    return 4 * int(ends.sum()) + min(len(self_pairs), _GROUPS * _SLOTS)
+
+
 def floor_contacts(model: Any, data: Any, pairs: np.ndarray) -> Contacts:
     """The contacts with planes of spheres, and of both ends of capsules. They have friction."""
     is_capsule = model.geom_type[pairs[:, 1]] == mujoco.mjtGeom.mjGEOM_CAPSULE

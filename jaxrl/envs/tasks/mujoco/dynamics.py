@@ -1,6 +1,6 @@
 """Steps a MuJoCo model: MJX's smooth dynamics, jaxrl's constraints, and MuJoCo's integrators."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from mujoco import mjx
 from jaxrl.envs.tasks.mujoco import constraints
 from jaxrl.envs.tasks.mujoco.contacts import (
     colliding_pairs,
+    count_edges,
     floor_contacts,
     self_contacts,
     zeros_unless,
@@ -21,6 +22,16 @@ _SMOOTH_STAGES = mjx.kinematics, mjx.com_pos, mjx.tendon, mjx.crb, mjx.transmiss
 # The share of a time step at which each stage of RK4 is evaluated, and the stage's weight.
 _RK4_TIMES = 0, 1 / 2, 1 / 2, 1
 _RK4_WEIGHTS = 1 / 6, 1 / 3, 1 / 3, 1 / 6
+
+
+class _Solved(NamedTuple):
+    """The readings of one evaluation of the dynamics, and the solver's start for the next."""
+
+    readings: Readings
+    is_slack: jax.Array
+
+    def at(self, qpos: jax.Array, qvel: jax.Array) -> "_Solved":
+        return self._replace(readings=self.readings._replace(qpos=qpos, qvel=qvel))
 
 
 class Dynamics:
@@ -44,52 +55,54 @@ class Dynamics:
     def advance(
         self, model: Any, start: tuple[jax.Array, ...], ctrl: jax.Array, count: int
     ) -> Readings:
-        """The readings after `count` time steps from `start`, which is `qpos, qvel, qacc, act`."""
-        qpos, qvel, qacc, act = start
-        data = self._data(qpos, qvel, ctrl).replace(qacc=qacc, qacc_warmstart=qacc, act=act)
+        """The readings after `count` time steps from `start`, which is `qpos, qvel, act`."""
+        qpos, qvel, act = start
+        data = self._data(qpos, qvel, ctrl).replace(act=act)
         if not self.is_plain:
             data = jax.lax.fori_loop(0, count, lambda _, data: mjx.step(model, data), data)
             return _readings(data, mjx.rne_postconstraint(model, data)._impl.cfrc_ext)  # noqa: SLF001
         is_euler = model.opt.integrator == mujoco.mjtIntegrator.mjINT_EULER
         step = self._euler if is_euler else self._rk4
-        readings = _readings(data, jnp.zeros((model.nbody, 6)))
-        after: Readings = jax.lax.fori_loop(0, count, lambda _, x: step(model, x, ctrl), readings)
-        return after
+        rows = count_edges(model, self._floor_pairs, self._self_pairs) + model.jnt_limited.sum()
+        first = _Solved(_readings(data, jnp.zeros((model.nbody, 6))), jnp.zeros(rows, bool))
+        last: _Solved = jax.lax.fori_loop(0, count, lambda _, x: step(model, x, ctrl), first)
+        return last.readings
 
-    def _euler(self, model: Any, last: Readings, ctrl: jax.Array) -> Readings:
+    def _euler(self, model: Any, last: _Solved, ctrl: jax.Array) -> _Solved:
         """Semi-implicit, and implicit in the joints' damping."""
-        now, mass = self._forward(model, last, ctrl, jnp.array(True))
+        solved, mass = self._forward(model, last, ctrl, jnp.array(True))
+        now = solved.readings
         dt = model.opt.timestep
         damped = mass + jnp.diag(dt * model.dof_damping)
-        qvel = last.qvel + dt * constraints.solve_symmetric(damped, mass @ now.qacc)
-        return now._replace(qpos=_integrate(model, now.qpos, dt * qvel), qvel=qvel)
+        qvel = now.qvel + dt * constraints.solve_symmetric(damped, mass @ now.qacc)
+        return solved.at(_integrate(model, now.qpos, dt * qvel), qvel)
 
-    def _rk4(self, model: Any, last: Readings, ctrl: jax.Array) -> Readings:
+    def _rk4(self, model: Any, last: _Solved, ctrl: jax.Array) -> _Solved:
         """The stages are a loop, so that the dynamics are compiled once."""
 
-        def stage(index: jax.Array, carried: tuple[Any, ...]) -> tuple[Any, ...]:
-            before, mean_qvel, mean_qacc = carried
-            dt = model.opt.timestep * jnp.array(_RK4_TIMES)[index]
-            qpos = _integrate(model, last.qpos, dt * before.qvel)
-            qvel = last.qvel + dt * before.qacc
-            is_last = index == len(_RK4_TIMES) - 1
-            now, _ = self._forward(model, before._replace(qpos=qpos, qvel=qvel), ctrl, is_last)
-            weight = jnp.array(_RK4_WEIGHTS)[index]
-            return now, mean_qvel + weight * qvel, mean_qacc + weight * now.qacc
+        def moved(solved: _Solved, qvel: jax.Array, qacc: jax.Array, share: Any) -> _Solved:
+            dt = share * model.opt.timestep
+            qpos = _integrate(model, last.readings.qpos, dt * qvel)
+            return solved.at(qpos, last.readings.qvel + dt * qacc)
 
-        now: Readings
-        zeros = jnp.zeros_like(last.qvel)
-        now, qvel, qacc = jax.lax.fori_loop(0, len(_RK4_TIMES), stage, (last, zeros, zeros))
-        dt = model.opt.timestep
-        return now._replace(
-            qpos=_integrate(model, last.qpos, dt * qvel), qvel=last.qvel + dt * qacc
-        )
+        def stage(index: jax.Array, carried: tuple[Any, ...]) -> tuple[Any, ...]:
+            solved, mean_qvel, mean_qacc = carried
+            before = solved.readings
+            solved = moved(solved, before.qvel, before.qacc, jnp.array(_RK4_TIMES)[index])
+            solved, _ = self._forward(model, solved, ctrl, index == len(_RK4_TIMES) - 1)
+            now = solved.readings
+            weight = jnp.array(_RK4_WEIGHTS)[index]
+            return solved, mean_qvel + weight * now.qvel, mean_qacc + weight * now.qacc
+
+        zeros = jnp.zeros(model.nv)
+        solved, qvel, qacc = jax.lax.fori_loop(0, len(_RK4_TIMES), stage, (last, zeros, zeros))
+        return moved(solved, qvel, qacc, 1)
 
     def _forward(
-        self, model: Any, at: Readings, ctrl: jax.Array, reads_forces: jax.Array
-    ) -> tuple[Readings, jax.Array]:
-        """The readings at a position and velocity, and the mass matrix."""
-        data = self._data(at.qpos, at.qvel, ctrl)
+        self, model: Any, last: _Solved, ctrl: jax.Array, reads_forces: jax.Array
+    ) -> tuple[_Solved, jax.Array]:
+        """Solves the dynamics at the position and velocity of `last`. Also gives the mass matrix."""
+        data = self._data(last.readings.qpos, last.readings.qvel, ctrl)
         for stage in *_SMOOTH_STAGES, mjx.fwd_velocity, mjx.fwd_actuation:
             data = stage(model, data)
         mass = mjx.full_m(model, data)
@@ -105,7 +118,7 @@ class Dynamics:
                 all_contacts.append(contacts)
                 kinds.append(constraints.self_rows(model, data, contacts))
         kinds.append(constraints.limit_rows(model, data))
-        qacc, forces = constraints.solve(mass, force, kinds, at.qacc)
+        qacc, forces, is_slack = constraints.solve(mass, force, kinds, last.is_slack)
 
         @jax.jit
         def constraint_forces() -> tuple[jax.Array, jax.Array]:
@@ -117,7 +130,8 @@ class Dynamics:
             return on_bodies.at[0].set(0), constraints.generalized_force(kinds, forces, qacc)
 
         cfrc_ext, qfrc_constraint = zeros_unless(reads_forces, constraint_forces)
-        return _readings(data.replace(qacc=qacc, qfrc_constraint=qfrc_constraint), cfrc_ext), mass
+        data = data.replace(qacc=qacc, qfrc_constraint=qfrc_constraint)
+        return _Solved(_readings(data, cfrc_ext), is_slack), mass
 
     def _data(self, qpos: jax.Array, qvel: jax.Array, ctrl: jax.Array) -> Any:
         return mjx.make_data(self._mj_model, impl="jax").replace(qpos=qpos, qvel=qvel, ctrl=ctrl)
