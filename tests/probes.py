@@ -17,7 +17,7 @@ KEY = jax.random.key(0)
 DISTINCT = ["ppo", "td3"]
 SINGLE = [name for name, kind in ALGORITHMS.items() if not kind.plays_several]
 Q_LEARNERS = ["dqn", "pqn"]
-ON_POLICY = ["ppo", "pqn"]
+ON_POLICY = ["mappo", "ppo", "pqn"]
 UNIT = jaxrl.Box(-1, 1, (1,))
 
 
@@ -58,7 +58,8 @@ def counter(ends_on=3, **settings):
 
 
 def task_for(algorithm):
-    tasks = dict.fromkeys(Q_LEARNERS, "CartPole-v1") | {"i3q": "MatrixGame-v0", "maddpg": "Tag-v0"}
+    tasks = dict.fromkeys(Q_LEARNERS, "CartPole-v1") | {"i3q": "MatrixGame-v0"}
+    tasks |= dict.fromkeys(("maddpg", "mappo"), "Tag-v0")
     return tasks.get(algorithm, "Pendulum-v1")
 
 

@@ -21,6 +21,7 @@ VARIANTS = {name: (name, task_for(name), {}) for name in SINGLE if name != "ddpg
 }
 OTHERS = {
     "maddpg": ("maddpg", "Spread-v0", {}),
+    "mappo": ("mappo", "SpeakerListener-v0", {}),
     "i3q": ("i3q", "MatrixGame-v0", {"opponent": "tit_for_tat"}),
     "add-ons": ("td3+per+her+icm+goals", "PointReach-v0", {"icm_hidden": 8}),
     "goalgan": ("ddpg+goalgan", "PointUMaze-v0", {}),

@@ -35,7 +35,9 @@ class Cell(NamedTuple):
     def env(self):
         task = "choices" if self.algorithm in Q_LEARNERS else "torques"
         task += " and goals" * (self.add_on not in ("", "icm", "per"))
-        task = {"maddpg": "particles", "i3q": "game"}.get(self.algorithm, task)
+        task = {"maddpg": "particles", "mappo": "particles", "i3q": "game"}.get(
+            self.algorithm, task
+        )
         return TASKS[task][self.kind == "host"]
 
     @property

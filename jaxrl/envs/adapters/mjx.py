@@ -71,26 +71,21 @@ class Robot:
         return self
 
     def reset(self, key: Key) -> RobotState:
-        return self.state_at(*self.task.start(key, self.mjx_model))
-
-    def state_at(self, qpos: jax.Array, qvel: jax.Array) -> RobotState:
-        """The state of an episode that starts at a position and a velocity."""
-        data = self._dynamics.rest(self.mjx_model, qpos, qvel)
-        now = self._moment(data)
-        state = self._state(now, jnp.zeros(self.action_size), jnp.zeros_like(qpos), {})
-        nothing = jax.tree.map(jnp.zeros_like, (state.reward, state.done, state.metrics))
-        return state.replace(**dict(zip(("reward", "done", "metrics"), nothing, strict=True)))
+        qpos, qvel = self.task.start(key, self.mjx_model)
+        now = self.moment(self._dynamics.rest(self.mjx_model, qpos, qvel))
+        return self._state(now, jnp.zeros(self.action_size), jnp.zeros_like(qpos), {})
 
     def step(self, state: RobotState, action: jax.Array) -> RobotState:
         shift = jnp.where(self._is_shifted, state.qpos, 0)
         start = state.qpos - shift, state.qvel, state.act
         data = self._dynamics.advance(self.mjx_model, start, action, self.task.frame_skip)
-        now = self._moment(data)
+        now = self.moment(data)
         moved = self.task.position(now) - (state.position - shift[: self.task.travels_in])
         now = now._replace(velocity=moved / (self.mjx_model.opt.timestep * self.task.frame_skip))
         return self._state(now, action, state.origin + shift, state.info)
 
-    def _moment(self, data: Readings) -> Moment:
+    def moment(self, data: Readings) -> Moment:
+        """What the task reads, before any velocity is known."""
         return Moment(self.mjx_model, self.mj_model, data, jnp.zeros(self.task.travels_in))
 
     def _state(

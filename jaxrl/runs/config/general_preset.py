@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jaxrl.core.spaces import Choices, array_spaces
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import DESIRED_GOAL
-from jaxrl.envs.families import AnyEnv
+from jaxrl.envs.families import AnyEnv, family_of
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.suites import SUITES
 from jaxrl.envs.wrappers import steps_per_action
@@ -86,7 +86,8 @@ def suite_action_repeat(env_id: str | None, env: AnyEnv) -> int:
 
 
 def _steps_per_tuned_action(env: AnyEnv) -> int:
-    if isinstance(env, HostEnv):
+    # With a longer horizon, Gymnasium's hopper learns to stand still.
+    if isinstance(env, HostEnv) or family_of(env) == "mjx":
         return 1
     seconds = getattr(env, "dt", None)
     if not (isinstance(seconds, float) and seconds > 0):
@@ -108,7 +109,8 @@ def _for_actions(settings: Values, size: int) -> Values:
 
 
 def _scaled(settings: Values, factors: Mapping[str, float]) -> Values:
-    return {x: math.ceil(settings[x] * factors[x]) for x in factors if x in settings}
+    numbers = (x for x in factors if isinstance(settings.get(x), int | float))
+    return {x: math.ceil(settings[x] * factors[x]) for x in numbers}
 
 
 def _sizes(preset: Values, spec: EnvSpec, given: Mapping[str, Any]) -> Values:

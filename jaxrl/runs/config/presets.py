@@ -84,7 +84,7 @@ def chosen_preset(
         return {}
     if tuned := preset(algorithm, env_id, settings):
         return _for_head(tuned, settings)
-    general = _by_task(algorithm).get(GENERAL)
+    general = _general(_by_task(algorithm), env_id)
     if general is None or (env_id and not is_compiled(env_id)):
         return {}
     return GeneralPreset(_for_head(general, settings), _has_accelerator(), is_asked=False)
@@ -102,10 +102,17 @@ def _named_preset(
         is_own = env_id is not None and full_id(env_id) == full_id(task)
         lent = {key: x for key, x in found.items() if is_own or not key.startswith(ENV_PREFIX)}
         return _for_head(lent, settings)
-    if GENERAL not in by_task or variant not in ("", ACCELERATOR) or not _has_general(task):
+    general = _general(by_task, env_id)
+    if general is None or variant not in ("", ACCELERATOR) or not _has_general(task):
         raise unknown_name(f"{algorithm} preset", name, [*by_task, "true", "false"])
     on_accelerator = variant == ACCELERATOR or _has_accelerator()
-    return GeneralPreset(_for_head(by_task[GENERAL], settings), on_accelerator, is_asked=True)
+    return GeneralPreset(_for_head(general, settings), on_accelerator, is_asked=True)
+
+
+def _general(by_task: dict[str, dict[str, Any]], env_id: str | None) -> dict[str, Any] | None:
+    """The general preset, in the version for the task's family if there is one."""
+    prefix = (env_id or "").partition(":")[0]
+    return by_task.get(f"{prefix}:*,{GENERAL}", by_task.get(GENERAL))
 
 
 def _has_general(task: str) -> bool:
