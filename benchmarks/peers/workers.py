@@ -36,6 +36,7 @@ REQUIREMENTS = {
         "playground==0.2.0",
         "six",
     ],
+    "envpool": ["envpool==1.2.5"],
     # It passes arguments that later versions of these two no longer take.
     "rliable": ["rliable==1.2.0", "arch<8", "pandas<3"],
 }
@@ -44,6 +45,7 @@ ENVIRONMENT_OF = {
     "sbx": "sb3",
     "rejax": "jax-peers",
     "brax": "jax-peers",
+    "envpool": "envpool",
     "rliable": "rliable",
 }
 PACKAGES = {

@@ -16,7 +16,7 @@ from jaxrl.cli.options import given, set_option, show, unused_path
     "envs",
     multiple=True,
     metavar="ID,...",
-    help="Environments, or the suites brax, dm_control and minatar. Repeatable.",
+    help="Environments, or the suites brax, dm_control, minatar and mujoco. Repeatable.",
 )
 @click.option("--out", required=True, metavar="DIR", help="The benchmark's folder.")
 @click.option("--num-seeds", metavar="K", help="Seeds of each algorithm on each task. Default: 1.")

@@ -57,6 +57,10 @@ class JaxMarlEnv(Environment):
             state_space=state_space,
             team_reward=self._is_battle and len(env.agents) == env.num_allies,
         )
+        package = type(env).__module__.removeprefix("jaxmarl.environments.").partition(".")[0]
+        # JaxMARL's picture of the push task fails on its colours.
+        if package in _PICTURES and "Push" not in env.name:
+            self.render = functools.partial(_PICTURES[package], env)
 
     def reset(self, key: Key, params: PyTree) -> tuple[Any, PyTree]:
         env = self.jaxmarl_env
@@ -87,38 +91,6 @@ class JaxMarlEnv(Environment):
             info=info,
         )
         return jax.tree.map(_like, after, state), outcome
-
-    def render(self, state: Any, params: PyTree) -> np.ndarray:
-        """The picture of JaxMARL's own code, which differs by task."""
-        from matplotlib import pyplot
-
-        env = self.jaxmarl_env
-        kind = type(env).__module__.removeprefix("jaxmarl.environments.").partition(".")[0]
-        state = jax.tree.map(jnp.asarray, state)
-        if kind == "mpe":
-            with contextlib.redirect_stdout(io.StringIO()):
-                viewer = _module("environments.mpe.mpe_visualizer").MPEVisualizer(env, [state])
-            return figure_pixels(viewer.fig)
-        if kind == "overcooked":
-            margin = env.agent_view_size - 2
-            grid = np.asarray(state.maze_map[margin:-margin, margin:-margin])
-            viewer = _module("viz.overcooked_visualizer").OvercookedVisualizer
-            held = {"agent_dir_idx": state.agent_dir_idx, "agent_inv": state.agent_inv}
-            return np.asarray(viewer._render_grid(grid, **held))  # noqa: SLF001
-        if kind == "overcooked_v2":
-            viewer = _module("viz.overcooked_v2_visualizer").OvercookedV2Visualizer()
-            return np.asarray(viewer.render_sequence(jax.tree.map(lambda x: x[None], state))[0])
-        if kind == "coin_game":
-            return np.asarray(env.render(state).convert("RGB"))
-        if not (self._is_battle or kind == "jaxnav"):
-            raise InputError(f"JaxMARL cannot draw {env.name}")
-        figure, axes = pyplot.subplots(figsize=(5, 5))
-        if self._is_battle:
-            idle = dict.fromkeys(getattr(env, "all_agents", env.agents), 0)
-            env.init_render(axes, (None, getattr(state, "state", state), idle), 0, 0)
-        else:
-            env.init_render(axes, state, lidar=False)
-        return figure_pixels(figure)
 
     def _observe(self, obs: dict[str, Any], state: Any) -> dict[str, Any]:
         env = self.jaxmarl_env
@@ -173,12 +145,53 @@ def _defaults(name: str) -> dict[str, Any]:
     if "SMAX" in kinds[0].__name__:
         kinds.append(_module("environments").SMAX)
     if "kwargs" in inspect.signature(kinds[0]).parameters:
-        kinds.insert(0, kinds[0].__base__)
+        kinds.insert(0, kinds[0].__bases__[0])
     defaults = {
         x.name: x.default for kind in kinds for x in inspect.signature(kind).parameters.values()
     }
     plain = {key: x for key, x in defaults.items() if isinstance(x, bool | int | float | str)}
     return plain | dict.fromkeys(defaults.keys() & {"scenario", "layout"})
+
+
+def _draw_particles(env: Any, state: Any, params: PyTree) -> np.ndarray:
+    with contextlib.redirect_stdout(io.StringIO()):
+        viewer = _module("environments.mpe.mpe_visualizer").MPEVisualizer(env, [state])
+    return figure_pixels(viewer.fig)
+
+
+def _draw_kitchen(env: Any, state: Any, params: PyTree) -> np.ndarray:
+    margin = env.agent_view_size - 2
+    grid = np.asarray(state.maze_map[margin:-margin, margin:-margin])
+    draw = _module("viz.overcooked_visualizer").OvercookedVisualizer._render_grid  # noqa: SLF001
+    return np.asarray(draw(grid, agent_dir_idx=state.agent_dir_idx, agent_inv=state.agent_inv))
+
+
+def _draw_second_kitchen(env: Any, state: Any, params: PyTree) -> np.ndarray:
+    viewer = _module("viz.overcooked_v2_visualizer").OvercookedV2Visualizer()
+    return np.asarray(viewer.render_sequence(jax.tree.map(lambda x: x[None], state))[0])
+
+
+def _draw_on_axes(env: Any, state: Any, params: PyTree) -> np.ndarray:
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(5, 5))
+    state = jax.tree.map(jnp.asarray, state)
+    if hasattr(env, "num_allies"):
+        idle = dict.fromkeys(getattr(env, "all_agents", env.agents), 0)
+        env.init_render(axes, (None, getattr(state, "state", state), idle), 0, 0)
+    else:
+        env.init_render(axes, state, lidar=False)
+    return figure_pixels(figure)
+
+
+# By the package of JaxMARL's that a task is from.
+_PICTURES = {
+    "mpe": _draw_particles,
+    "overcooked": _draw_kitchen,
+    "overcooked_v2": _draw_second_kitchen,
+    "smax": _draw_on_axes,
+    "jaxnav": _draw_on_axes,
+}
 
 
 def _action_space(space: Any) -> Space:

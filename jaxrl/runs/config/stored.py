@@ -137,7 +137,7 @@ def encode_spec(spec: EnvSpec) -> dict[str, Any]:
     """The spec as JSON, so that a policy can be loaded without its environment."""
     if isinstance(spec, MultiAgentSpec):
         agents = [{"name": name, **encode_spec(spec.agent_spec(name))} for name in spec.agents]
-        stored = {"agents": agents, "max_episode_steps": spec.max_episode_steps}
+        stored: dict[str, Any] = {"agents": agents, "max_episode_steps": spec.max_episode_steps}
         if spec.state_space is not None:
             stored["state_space"] = _encode_space(spec.state_space)
         return stored | ({"team_reward": True} if spec.team_reward else {})

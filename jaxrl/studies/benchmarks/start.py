@@ -55,7 +55,7 @@ def benchmark(
         algorithms: Names, agents or config files: as a list, as text with commas, or as a dict by
             their names in the table. A dict's value may also be settings, with an `algorithm`.
         envs: IDs or environments, in those forms. Text or a list may also name the suites "brax",
-            "dm_control" and "minatar".
+            "dm_control", "minatar" and "mujoco".
         out: The benchmark's folder. Its subfolder `results` gets the tables and figures.
         config: A file of settings for all runs, which may also name the `algorithm`s and `env`s.
         progress: As for `train`.

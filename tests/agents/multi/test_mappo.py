@@ -20,7 +20,7 @@ ONE = jaxrl.Box(-10, 10, (1,))
 
 
 class Squad(jaxrl.Environment):
-    """Both share a reward of 1, 2 and 4. The first unit falls in step 1, and the other in step 3."""
+    """Both share a reward of 1, 2 and 4. One unit falls in step 1, and the other in step 3."""
 
     spec = jaxrl.MultiAgentSpec(
         dict.fromkeys(("unit_0", "unit_1"), ONE),

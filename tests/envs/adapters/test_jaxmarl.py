@@ -14,6 +14,7 @@ from jaxrl.testing import check_env
 from tests.probes import KEY, gather, small
 
 STOP = 4
+OTHER_MAPS = (*"13456789", "25", "27", "smacv2_10", "smacv2_20")
 
 
 def test_a_time_limit_truncates_and_keeps_the_final_observation():
@@ -49,18 +50,15 @@ def test_a_battle_has_masks_a_world_state_deaths_and_a_winner():
     won = outcome([0, 9, 9, 0, 0, 0], time=100)
     assert all([*won.terminated.values(), won.info["is_success"], not won.truncated])
     assert won.reward["ally_0"] == 1
-    assert np.ptp(env.render(state, None))
+    assert np.ptp(env.render(jax.device_get(state), None))
 
 
-@pytest.mark.slow(in_ci="^(overcooked|switch_riddle|MPE_simple_speaker_listener_v4)$")
-@pytest.mark.parametrize("name", [x for x in jaxmarl.names() if not x[0].isdigit() or x == "2s3z"])
+@pytest.mark.slow(in_ci="^(switch_riddle|MPE_simple_speaker_listener_v4)$")
+@pytest.mark.parametrize("name", [x for x in jaxmarl.names() if not x.startswith(OTHER_MAPS)])
 def test_a_task_keeps_the_contract_and_is_drawn(name):
     env = jaxrl.make_env(f"jaxmarl:{name}")
-    state, _ = jax.jit(env.reset)(KEY, None)
-    if name in ("hanabi", "switch_riddle"):
-        with pytest.raises(jaxrl.InputError, match="JaxMARL cannot draw"):
-            env.render(state, None)
-        env.render = None
+    undrawn = "coin_game", "hanabi", "switch_riddle", "MPE_simple_push_v3"
+    assert hasattr(env, "render") == (name not in undrawn)
     check_env(env)
 
 

@@ -98,12 +98,13 @@ def self_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
     touches = jnp.any(contacts.gap < 0)
 
     def rows_of(moves: jax.Array, wrenches: jax.Array) -> jax.Array:
-        return (moves[:, 1] - moves[:, 0]) * (wrenches * data.cdof[None]).sum(axis=2)
+        of_dofs: jax.Array = (wrenches * data.cdof[None]).sum(axis=2)
+        return (moves[:, 1] - moves[:, 0]) * of_dofs
 
     matrix = zeros_unless(touches, rows_of, moves, contacts.wrenches)
 
     def jacobian(qacc: jax.Array) -> jax.Array:
-        return (matrix @ qacc)[:, None]
+        return jnp.dot(matrix, qacc)[:, None]
 
     def hessian(weights: jax.Array) -> jax.Array:
         return _mirrored(zeros_unless(touches, lambda: (weights * matrix).T @ matrix))
@@ -163,6 +164,7 @@ def solve(
         stepped = jax.lax.cond(needs_search, shortened, lambda: (target, following))
         return *stepped, count + 1, has_switched & (count + 1 < _MOST_ITERATIONS)
 
+    start: tuple[jax.Array, ...]
     start = jnp.zeros_like(force), jnp.where(was_slack, 1.0, -1.0), jnp.int32(0), jnp.array(True)
     qacc, residual, *_ = jax.lax.while_loop(lambda carried: carried[-1], iterate, start)
     return qacc, by_kind(stiffness * jnp.maximum(-residual, 0)), (stiffness > 0) & (residual > 0)
@@ -229,7 +231,7 @@ def _spring(
 
 def _moves(model: Any) -> np.ndarray:
     """`[body, dof]`, with 1 where the degree of freedom moves the body."""
-    moves = (np.arange(model.nbody)[:, None] == model.dof_bodyid).astype(np.float32)
+    moves: np.ndarray = np.eye(model.nbody, dtype=np.float32)[:, model.dof_bodyid]
     for body in range(1, model.nbody):
         moves[body] += moves[model.body_parentid[body]]
     return moves

@@ -101,7 +101,7 @@ class Dynamics:
     def _forward(
         self, model: Any, last: _Solved, ctrl: jax.Array, reads_forces: jax.Array
     ) -> tuple[_Solved, jax.Array]:
-        """Solves the dynamics at the position and velocity of `last`. Also gives the mass matrix."""
+        """The solution at the position and velocity of `last`, and the mass matrix."""
         data = self._data(last.readings.qpos, last.readings.qvel, ctrl)
         for stage in *_SMOOTH_STAGES, mjx.fwd_velocity, mjx.fwd_actuation:
             data = stage(model, data)

@@ -3,8 +3,8 @@
 A task's fields are the arguments of Gymnasium's class, and its reward terms have Gymnasium's names.
 """
 
-import dataclasses
 import math
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -14,7 +14,6 @@ from jaxrl.core.types import Key
 
 Range = tuple[float, float]
 Terms = dict[str, jax.Array]
-_task = dataclasses.dataclass(frozen=True, kw_only=True)
 
 
 class Readings(NamedTuple):
@@ -51,10 +50,10 @@ class Moment(NamedTuple):
 
     def body(self, name: int | str) -> jax.Array:
         """The position of a body's frame."""
-        return self.data.xpos[self.mj_model.body(name).id]  # type: ignore[no-any-return]
+        return self.data.xpos[self.mj_model.body(name).id]
 
 
-@_task
+@dataclass(frozen=True)
 class Task:
     """A task on one model.
 
@@ -88,7 +87,7 @@ class Task:
         return now.data.qpos[: self.travels_in]
 
 
-@_task
+@dataclass(frozen=True)
 class _NearRest(Task):
     """Starts near the model's own pose, with uniform noise but for a normal velocity in some."""
 
@@ -103,7 +102,7 @@ class _NearRest(Task):
         return qpos, self.reset_noise_scale * draw(velocity_key, (model.nv,))
 
 
-@_task
+@dataclass(frozen=True)
 class _Mobile(_NearRest):
     """A robot whose place on the floor is hidden from it."""
 
@@ -117,7 +116,7 @@ class _Mobile(_NearRest):
         return [now.data.qpos[hidden:], now.data.qvel]
 
 
-@_task
+@dataclass(frozen=True)
 class _Runner(_Mobile):
     """A robot that is paid for its speed along x."""
 
@@ -130,7 +129,7 @@ class _Runner(_Mobile):
         }
 
 
-@_task
+@dataclass(frozen=True)
 class _Upright(_Runner):
     """A runner that is also paid while it has not fallen."""
 
@@ -148,7 +147,7 @@ class _Upright(_Runner):
         return ~self.is_healthy(now.data) & self.terminate_when_unhealthy
 
 
-@_task
+@dataclass(frozen=True)
 class HalfCheetah(_Runner):
     """A planar robot with two legs."""
 
@@ -158,7 +157,7 @@ class HalfCheetah(_Runner):
     xml_file: str = "half_cheetah.xml"
 
 
-@_task
+@dataclass(frozen=True)
 class Swimmer(_Runner):
     """Three links in a viscous fluid."""
 
@@ -167,7 +166,7 @@ class Swimmer(_Runner):
     ctrl_cost_weight: float = 1e-4
 
 
-@_task
+@dataclass(frozen=True)
 class Walker2d(_Upright):
     """A planar biped."""
 
@@ -189,7 +188,7 @@ class Walker2d(_Upright):
         return is_high & _within(data.qpos[2], self.healthy_angle_range)
 
 
-@_task
+@dataclass(frozen=True)
 class Hopper(Walker2d):
     """A planar leg."""
 
@@ -203,7 +202,7 @@ class Hopper(Walker2d):
         return super().is_healthy(data) & _within(state, self.healthy_state_range)
 
 
-@_task
+@dataclass(frozen=True)
 class Ant(_Upright):
     """A quadruped."""
 
@@ -234,7 +233,7 @@ class Ant(_Upright):
         return _within(data.qpos[2], self.healthy_z_range)
 
 
-@_task
+@dataclass(frozen=True)
 class _Human(_Mobile):
     """The humanoid's body, and what it senses."""
 
@@ -254,7 +253,7 @@ class _Human(_Mobile):
         return super().observe(now) + [part for is_included, part in optional if is_included]
 
 
-@_task
+@dataclass(frozen=True)
 class Humanoid(_Human, _Upright):
     """The humanoid runs."""
 
@@ -279,7 +278,7 @@ class Humanoid(_Human, _Upright):
         return _within(data.qpos[2], self.healthy_z_range)
 
 
-@_task
+@dataclass(frozen=True)
 class HumanoidStandup(_Human):
     """The humanoid gets up from the floor."""
 
@@ -298,7 +297,7 @@ class HumanoidStandup(_Human):
         }
 
 
-@_task
+@dataclass(frozen=True)
 class InvertedPendulum(_NearRest):
     """A pole on a cart."""
 
@@ -316,7 +315,7 @@ class InvertedPendulum(_NearRest):
         return abs(now.data.qpos[1]) > 0.2
 
 
-@_task
+@dataclass(frozen=True)
 class InvertedDoublePendulum(_NearRest):
     """Two poles on a cart."""
 
@@ -343,7 +342,7 @@ class InvertedDoublePendulum(_NearRest):
         return now.data.site_xpos[0, 2] <= 1
 
 
-@_task
+@dataclass(frozen=True)
 class Reacher(Task):
     """An arm of two links reaches for a target."""
 
@@ -375,7 +374,7 @@ class Reacher(Task):
         }
 
 
-@_task
+@dataclass(frozen=True)
 class Pusher(Task):
     """An arm of seven joints pushes a cylinder to a goal."""
 
