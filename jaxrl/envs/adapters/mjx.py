@@ -63,7 +63,7 @@ class Robot:
         self.dt: float = self.mj_model.opt.timestep * task.frame_skip
         self._dynamics = Dynamics(self.mj_model)
         # Another model's world may have walls, so its robot keeps the world's origin.
-        is_open_floor = task.xml_file == type(task).xml_file
+        is_open_floor = task.xml_file == type(task)().xml_file
         self._is_shifted = (np.arange(self.mj_model.nq) < task.travels_in) & is_open_floor
 
     @property

@@ -146,7 +146,7 @@ def solve(
         _, length = jax.lax.fori_loop(0, _BISECTIONS, bisect, (jnp.zeros(()), jnp.ones(())))
         return qacc + length * (target - qacc)  # type: ignore[no-any-return]
 
-    def iterate(carried: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def iterate(carried: Any) -> Any:
         qacc, residual, count, _ = carried
         weights = jnp.where(residual < 0, stiffness, 0)
         hessian = mass + sum(x.hessian(w) for x, w in zip(kinds, by_kind(weights), strict=True))
@@ -164,7 +164,6 @@ def solve(
         stepped = jax.lax.cond(needs_search, shortened, lambda: (target, following))
         return *stepped, count + 1, has_switched & (count + 1 < _MOST_ITERATIONS)
 
-    start: tuple[jax.Array, ...]
     start = jnp.zeros_like(force), jnp.where(was_slack, 1.0, -1.0), jnp.int32(0), jnp.array(True)
     qacc, residual, *_ = jax.lax.while_loop(lambda carried: carried[-1], iterate, start)
     return qacc, by_kind(stiffness * jnp.maximum(-residual, 0)), (stiffness > 0) & (residual > 0)

@@ -64,7 +64,7 @@ class Task:
     travels_in: ClassVar[int] = 0
     max_episode_steps: ClassVar[int] = 1000
 
-    xml_file: str
+    xml_file: str = ""
     frame_skip: int = 5
 
     def start(self, key: Key, model: Any) -> tuple[jax.Array, jax.Array]:
