@@ -81,13 +81,14 @@ def test_a_users_model_with_dry_friction_is_left_to_mjx():
     assert_agrees("InvertedPendulum-v5", xml_file="./dry.xml")
 
 
+@pytest.mark.slow
 def test_a_robot_far_from_its_start_keeps_its_precision():
     robot = Robot(TASKS["Swimmer-v5"](frame_skip=1))
     state = jax.jit(robot.reset)(KEY)
     far = state.replace(qpos=state.qpos.at[:2].add(1024), position=state.position + 1024)
-    near, far = (jax.jit(robot.step)(x, jnp.ones(2)) for x in (state, far))
-    assert far.reward == pytest.approx(near.reward, abs=1e-6)
-    assert far.metrics["x_position"] == pytest.approx(1024 + near.metrics["x_position"])
+    near, far = jax.device_get([jax.jit(robot.step)(x, jnp.ones(2)) for x in (state, far)])
+    assert far.reward == pytest.approx(float(near.reward), abs=1e-6)
+    assert far.metrics["x_position"] == pytest.approx(1024 + float(near.metrics["x_position"]))
 
 
 def test_the_solver_finds_the_minimum_from_any_start():
@@ -135,7 +136,7 @@ def test_a_run_on_a_changed_model_is_filmed_and_plays_gymnasiums_task(tmp_path):
     train(small("ppo"), f"mjx:{env_id}", steps=64, out=tmp_path, **settings)
     run = jaxrl.load(tmp_path)
     assert run.summary["physics"] == "kernel"
-    assert run.render().content.startswith(b"GIF")
+    assert run.render("run.gif").content.startswith(b"GIF")
     here = run.score(64)["eval_return"]
     there = run.score(64, env=jaxrl.make_env(env_id, max_episode_steps=30))["eval_return"]
     assert here == pytest.approx(there, rel=0.15)
