@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 from jaxrl.core.errors import EnvError, InputError, unknown_name
 from jaxrl.core.protocols import Environment
 from jaxrl.envs import user_code
-from jaxrl.envs.adapters import atari, brax_family, gym, gymnax, pettingzoo, playground_family
+from jaxrl.envs.adapters import (
+    atari,
+    brax_family,
+    craftax,
+    gym,
+    gymnax,
+    jumanji,
+    pettingzoo,
+    playground_family,
+)
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.tasks import family as built_in
 from jaxrl.envs.tasks.family import BUILT_INS
@@ -71,7 +80,10 @@ register_family("", built_in)
 register_family("plant", plants)
 register_family("brax", brax_family)
 register_family("playground", playground_family)
+# Before gymnax, whose adapter would claim a pair of a Craftax environment and its parameters.
+register_family("craftax", craftax)
 register_family("gymnax", gymnax)
+register_family("jumanji", jumanji)
 register_family("gym", gym)
 register_family("atari", atari)
 register_family("pettingzoo", pettingzoo)
