@@ -169,12 +169,12 @@ class ActorCriticAgent(OffPolicyAgent[State], includes=[DrivingCritic]):
     def init_networks(self, key: Key, spec: EnvSpec) -> ActorCriticState:
         """The state that DDPG, TD3 and SAC share. The critics' targets start as copies."""
         self.check_spec(spec)
-        space = spec.action_space
+        space = spec.flat_action_space
         if not isinstance(space, Box):
             others = "ppo, pqn or dqn" if isinstance(space, Discrete) else "ppo"
             raise InputError(
                 f"{type(self).__name__} needs continuous actions, but the environment's are "
-                f"{space}; use {others}"
+                f"{spec.action_space}; use {others}"
             )
         check_unsigned_actions(part_of(self, DrivingCritic), space.size)
         obs = spec.example_obs(2)
@@ -206,7 +206,7 @@ class ActorCriticAgent(OffPolicyAgent[State], includes=[DrivingCritic]):
         return jnp.where(jnp.less(step, float(self.warmup_steps)), uniform, action)
 
     def _actor(self, spec: EnvSpec) -> nn.Module:
-        return self.make_network(spec, self.outputs_per_action * spec.action_space.size)
+        return self.make_network(spec, self.outputs_per_action * spec.flat_action_space.size)
 
     def _atoms(self, state: State) -> jax.Array:
         """The `[atom]` returns of distributional critics."""

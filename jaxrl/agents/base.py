@@ -27,7 +27,7 @@ from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import Schedule, Settings, static, traced
 from jaxrl.core.spaces import Box
-from jaxrl.core.spec import EnvSpec
+from jaxrl.core.spec import EnvSpec, refuse_mixed_actions
 from jaxrl.core.types import EpisodeChoice, EpisodeResult, Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, POSITIVE, SIZE, SIZE_OR_ZERO, or_default
 from jaxrl.envs.families import AnyEnv
@@ -58,7 +58,8 @@ class Agent(Settings, Generic[State], abc.ABC):
     """A frozen pytree of settings with pure functions over a separate state.
 
     Unless it is an `OffPolicyAgent`, the loop hands `update` each fresh rollout once. A subclass
-    that sets `reads_signals` to a tuple of names finds those in the `signals` of what it gets.
+    that sets `reads_signals` to a tuple of names finds those in the `signals` of what it gets. One
+    that sets `takes_mixed_actions` may be given actions with both discrete and continuous parts.
     """
 
     # The settings that give stored parameters their meaning.
@@ -74,6 +75,7 @@ class Agent(Settings, Generic[State], abc.ABC):
     # The signals that its transitions and batches carry.
     reads_signals: ClassVar[tuple[str, ...]] = ()
     plays_several: ClassVar[bool] = False
+    takes_mixed_actions: ClassVar[bool] = False
     default_network: ClassVar[type[Network]] = Network
 
     gamma: float = traced(0.99, "Discount factor.", FRACTION)
@@ -252,7 +254,7 @@ class Agent(Settings, Generic[State], abc.ABC):
         return self.learning_rate_decay is not None
 
     def check_spec(self, spec: EnvSpec) -> None:
-        """Raises `InputError` if the agent is for another number of agents, or other images."""
+        """Raises `InputError` if the agent is for other agents, actions or images."""
         name = type(self).__name__
         if spec.agents and not self.plays_several:
             raise InputError(
@@ -262,8 +264,10 @@ class Agent(Settings, Generic[State], abc.ABC):
         if self.plays_several and not spec.agents:
             raise InputError(
                 f"{name} is multi-agent, but the environment has a single agent; use "
-                f"{'td3' if isinstance(spec.action_space, Box) else 'ppo'}"
+                f"{'td3' if isinstance(spec.flat_action_space, Box) else 'ppo'}"
             )
+        if not self.takes_mixed_actions:
+            refuse_mixed_actions(name, spec, "use ppo")
         self.make_architecture().vision.check_keys(spec)
 
     def check_sizes(self, num_envs: int) -> None:

@@ -40,7 +40,7 @@ def check_noise(agent: ActorCriticAgent[Any]) -> None:
 def initial_state(agent: ActorCriticAgent[Any], key: Key, spec: EnvSpec) -> DeterministicState:
     """Initialises the networks; the targets start as copies."""
     shared = agent.init_networks(key, spec)
-    check_cosine(part_of(agent, DrivingActor), spec.action_space.size)
+    check_cosine(part_of(agent, DrivingActor), spec.flat_action_space.size)
     return DeterministicState(
         **vars(shared),
         actor_target=jax.tree.map(jnp.copy, shared.actor.params),

@@ -11,7 +11,14 @@ from jaxrl import losses
 from jaxrl.agents.base import Rate
 from jaxrl.agents.off_policy import OffPolicyAgent, OffPolicyState
 from jaxrl.agents.parts.exploration import EpsilonSchedule, LastUpdate, epsilon_at, explore_choices
-from jaxrl.agents.parts.q_network import check_no_actor, init_q_network, q_network
+from jaxrl.agents.parts.q_network import (
+    action_at,
+    allowed_outputs,
+    check_no_actor,
+    index_of,
+    init_q_network,
+    q_network,
+)
 from jaxrl.core.counters import Clock
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spec import EnvSpec
@@ -86,11 +93,13 @@ class DQN(EpsilonSchedule, OffPolicyAgent[DQNState]):
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Acts greedily or explores, among the allowed actions."""
         q_values = self.q_values(for_acting(state, key, explore=explore), obs)
-        mask = state.spec.action_mask(obs)
-        if not explore:
-            return Categorical(masked(q_values, mask)).mode(), (), carry
-        epsilon = self.epsilon(or_default(step, state.last_update.step))
-        return explore_choices(self, q_values, key, epsilon, mask), (), carry
+        mask = allowed_outputs(state.spec, obs)
+        if explore:
+            epsilon = self.epsilon(or_default(step, state.last_update.step))
+            index = explore_choices(self, q_values, key, epsilon, mask)
+        else:
+            index = Categorical(masked(q_values, mask)).mode()
+        return action_at(state.spec, index), (), carry
 
     def update(
         self, state: DQNState, batch: Batch, key: Key, *, step: ArrayLike | None = None
@@ -131,14 +140,16 @@ class DQN(EpsilonSchedule, OffPolicyAgent[DQNState]):
         q_online = q_target
         if self.double:
             q_online = self.apply_critic(state, state.critic.params, batch.next_obs)
-        next_value = losses.double_q(q_target, q_online, state.spec.action_mask(batch.next_obs))
+        mask = allowed_outputs(state.spec, batch.next_obs)
+        next_value = losses.double_q(q_target, q_online, mask)
         return self.clip_target(state, losses.td_target(batch.reward, batch.discount, next_value))
 
     def critic_loss(
         self, params: PyTree, state: DQNState, batch: Batch, target: jax.Array
     ) -> tuple[jax.Array, Metrics]:
         """The `[batch]` squared or Huber losses of Q(s, a) - y under `params`, and metrics."""
-        q_value = pick(self.apply_critic(state, params, batch.obs), batch.action)
+        q_values = self.apply_critic(state, params, batch.obs)
+        q_value = pick(q_values, index_of(state.spec, batch.action))
         td_error = q_value - target
         loss = td_error**2 if self.loss == "mse" else optax.huber_loss(td_error)
         return loss, {"q_value": q_value.mean(), "td_error": td_error}

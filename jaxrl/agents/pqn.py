@@ -14,7 +14,14 @@ from jaxrl.agents.parts.architecture import Architecture
 from jaxrl.agents.parts.exploration import EpsilonSchedule, LastUpdate, epsilon_at, explore_choices
 from jaxrl.agents.parts.learner import Learner, radam
 from jaxrl.agents.parts.minibatches import dropout_keys, take_minibatch
-from jaxrl.agents.parts.q_network import check_no_actor, init_q_network, q_network
+from jaxrl.agents.parts.q_network import (
+    action_at,
+    allowed_outputs,
+    check_no_actor,
+    index_of,
+    init_q_network,
+    q_network,
+)
 from jaxrl.agents.state import AgentState
 from jaxrl.core.settings import traced
 from jaxrl.core.spec import EnvSpec
@@ -98,13 +105,15 @@ class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """Acts greedily or explores, among the allowed actions. The extras' `value` is max Q."""
         q_values = self.q_values(for_acting(state, key, explore=explore), obs)
-        mask = state.spec.action_mask(obs)
+        mask = allowed_outputs(state.spec, obs)
         allowed = masked(q_values, mask)
         extras = {"value": allowed.max(axis=1)}
-        if not explore:
-            return Categorical(allowed).mode(), extras, carry
-        epsilon = epsilon_at(self, or_default(step, state.last_update.step))
-        return explore_choices(self, q_values, key, epsilon, mask), extras, carry
+        if explore:
+            epsilon = epsilon_at(self, or_default(step, state.last_update.step))
+            index = explore_choices(self, q_values, key, epsilon, mask)
+        else:
+            index = Categorical(allowed).mode()
+        return action_at(state.spec, index), extras, carry
 
     def update(
         self, state: PQNState, batch: Transition, key: Key, *, step: ArrayLike | None = None
@@ -143,7 +152,7 @@ class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
 
         def greedy_value(obs: PyTree) -> jax.Array:
             q_values = self.apply_critic(state, state.critic.params, obs)
-            return masked(q_values, state.spec.action_mask(obs)).max(axis=1)
+            return masked(q_values, allowed_outputs(state.spec, obs)).max(axis=1)
 
         value: jax.Array = rollout.extras["value"]
         next_value = next_values(rollout, value, greedy_value)
@@ -153,7 +162,8 @@ class PQN(EpsilonSchedule, OnPolicyAgent[PQNState]):
         self, params: PyTree, state: PQNState, batch: QMinibatch
     ) -> tuple[jax.Array, Metrics]:
         """The `[batch]` losses (Q(s, a) - G)^2 / 2 under `params`, and `[batch]` metrics."""
-        q_value = pick(self.apply_critic(state, params, batch.obs), batch.action)
+        q_values = self.apply_critic(state, params, batch.obs)
+        q_value = pick(q_values, index_of(state.spec, batch.action))
         return optax.l2_loss(q_value, batch.target), {"q_value": q_value}
 
     def apply_critic(self, state: PQNState, params: PyTree, obs: PyTree) -> jax.Array:

@@ -211,7 +211,8 @@ class SAC(ActorCriticAgent[SACState]):
             return state, metrics
         if "entropy" not in metrics:
             raise InputError("to tune the temperature, actor_loss must report the `entropy`")
-        excess = metrics["entropy"] - self._target_entropy_at(step, state.spec.action_space.size)
+        target = self._target_entropy_at(step, state.spec.flat_action_space.size)
+        excess = metrics["entropy"] - target
         log_temperature, _ = self.minimize(
             lambda log_alpha: (self._temperature_loss(log_alpha, excess), {}),
             state.log_temperature,

@@ -12,8 +12,8 @@ from jaxrl.control.lessons import Teacher, check_lesson_fits, record_lesson
 from jaxrl.control.student import Lesson, Student, StudentState
 from jaxrl.core.errors import InputError, RunError, refuse_unknown
 from jaxrl.core.functions import traced_shape
-from jaxrl.core.spaces import Choices, zeros
-from jaxrl.core.spec import EnvSpec, check_compatible
+from jaxrl.core.spaces import ArraySpace, Choices, zeros
+from jaxrl.core.spec import EnvSpec, check_compatible, refuse_mixed_actions
 from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import SEED, read_value
 from jaxrl.envs.families import AnyEnv
@@ -105,17 +105,20 @@ def make_student(env: AnyEnv, robust: bool, settings: dict[str, Any]) -> Student
 
 
 def _as_teacher(source: Any, spec: EnvSpec) -> Teacher:
+    refuse_mixed_actions("distill", spec, "export the teacher as onnx instead")
     if isinstance(source, Run | Policy):
         policy = single_policy(source)
         check_compatible(policy.state.spec, spec, "the teacher's networks")
         return jax.vmap(functools.partial(agent_action, policy))
     space = spec.action_space
+    if not isinstance(space, ArraySpace):
+        raise InputError(f"for actions in {space}, the teacher must be a run or its policy()")
     shape = traced_shape("the teacher", source, zeros(spec.observation_space))
     if shape != space.shape and (shape, space.size) != ((), 1):
         raise InputError(f"the teacher must give an action in {space}, not the shape {shape}")
     is_choice = isinstance(space, Choices)
 
-    def teacher(obs: PyTree) -> jax.Array:
+    def teacher(obs: PyTree) -> Any:
         action = jnp.asarray(source(obs), jnp.int32 if is_choice else jnp.float32)
         return spec.from_env_action(jnp.clip(action.reshape(space.shape), space.low, space.high))
 

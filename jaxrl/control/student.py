@@ -130,7 +130,7 @@ class Student(Agent[StudentState]):
         return [piece.reshape(part.shape) if piece.size else None for piece, part in pieces]
 
     def _answer(self, state: StudentState, params: PyTree, obs: PyTree) -> jax.Array | Categorical:
-        space, obs = state.spec.action_space, state.see(obs)
+        space, obs = state.spec.flat_action_space, state.see(obs)
         outputs = call_network(self._actor(state.spec), params, without_privileged(obs))
         if not isinstance(space, Choices):
             return jnp.tanh(outputs)
@@ -143,5 +143,5 @@ class Student(Agent[StudentState]):
 
 
 def _outputs(spec: EnvSpec) -> int:
-    space = spec.action_space
+    space = spec.flat_action_space
     return sum(space.counts) if isinstance(space, Choices) else space.size

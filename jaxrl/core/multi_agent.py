@@ -102,7 +102,7 @@ class MultiAgentSpec(EnvSpec):
         return {name: self.agent_spec(name).observation_space for name in self.agents}
 
     @property
-    def action_spaces(self) -> dict[str, ArraySpace]:
+    def action_spaces(self) -> dict[str, Space]:
         """The action space of each agent."""
         return {name: self.agent_spec(name).action_space for name in self.agents}
 

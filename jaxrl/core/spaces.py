@@ -125,7 +125,7 @@ class MultiBinary(Choices):
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Dict:
-    """Observations in named parts. The names' order has no meaning."""
+    """Observations or actions in named parts. The names' order has no meaning."""
 
     _parts: tuple[tuple[str, "Space"], ...]
 
@@ -146,7 +146,7 @@ class Dict:
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Tuple:
-    """Observations in numbered parts."""
+    """Observations or actions in numbered parts."""
 
     spaces: tuple["Space", ...]
 

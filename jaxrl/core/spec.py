@@ -1,20 +1,20 @@
 """An environment's spaces and time limit, and the one mapping to and from the agents' actions."""
 
 import dataclasses
-from typing import Any, Self, TypeVar, cast
+import functools
+from typing import Any, Self
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.core.actions import ActionLayout, Mixed, choice_counts
 from jaxrl.core.errors import InputError
 from jaxrl.core.spaces import (
     ArraySpace,
     Box,
-    Choices,
     Dict,
-    Discrete,
     Space,
     array_spaces,
     as_space,
@@ -23,8 +23,6 @@ from jaxrl.core.spaces import (
 )
 from jaxrl.core.types import ACTION_MASK, PRIVILEGED, PyTree
 from jaxrl.core.values import SIZE, read_value
-
-Array = TypeVar("Array", np.ndarray, jax.Array)
 
 # Some environments write "unbounded" as the largest float.
 _WIDEST_BOUND = 1e30
@@ -38,7 +36,7 @@ class EnvSpec:
     """
 
     observation_space: Space
-    action_space: ArraySpace
+    action_space: Space
     max_episode_steps: int | None
 
     def __init__(
@@ -65,9 +63,19 @@ class EnvSpec:
         return (len(self.agents),) if self.agents else ()
 
     @property
+    def flat_action_space(self) -> ArraySpace:
+        """The one array that agents act in, in place of `action_space`.
+
+        It is `action_space` itself, except for a `Dict`, a `Tuple` or a joint action mask. Their
+        parts become one `Box`, `Discrete` or `MultiDiscrete`, or with both kinds a `Mixed`: floats
+        that hold an index for each of its `counts`, and then `continuous` numbers in [-1, 1].
+        """
+        return self._action_layout.flat_space
+
+    @property
     def action_shape(self) -> tuple[int, ...]:
         """The shape of an agent's action: a scalar for `Discrete`, otherwise a flat vector."""
-        return () if isinstance(self.action_space, Discrete) else (self.action_space.size,)
+        return self._action_layout.shape
 
     def with_time_limit(self, max_episode_steps: int | None) -> Self:
         """This spec with another time limit."""
@@ -99,45 +107,36 @@ class EnvSpec:
         """Checks the shape of a batch of agents' actions."""
         chex.assert_shape(action, (rows, *self.action_shape))
 
-    def to_env_action(self, action: jax.Array) -> jax.Array:
+    def to_env_action(self, action: jax.Array) -> PyTree:
         """Maps agents' actions, in [-1, 1] or 0..n-1, to the environment's own space."""
-        space = self.action_space
-        leading = action.shape[: action.ndim - len(self.action_shape)]
-        action = action.reshape(*leading, *space.shape) if leading + space.shape else action.sum()
-        # Bounds of the whole batch's shape would be allocated while a run is only being weighed.
-        shape = (1,) * len(leading) + space.shape
-        low, high = (bound.reshape(shape) for bound in (space.low, space.high))
-        if isinstance(space, Choices):
-            return jnp.asarray(action + low if low.any() else action, space.dtype)
-        low, high = low.astype(np.float32), high.astype(np.float32)
-        if space.dtype.kind == "f":
-            scaled = (high + low) / 2 + action * ((high - low) / 2)
-        else:
-            # Each integer gets an equal share of [-1, 1].
-            scaled = jnp.floor(low + (action + 1) * ((high - low + 1) / 2))
-        return jnp.clip(scaled, low, high).astype(space.dtype)
+        return self._action_layout.to_env(action)
 
-    def from_env_action(self, action: Array) -> Array:
+    def from_env_action(self, action: PyTree) -> Any:
         """The inverse of `to_env_action`, in NumPy or JAX as the action is."""
-        space: ArraySpace = self.action_space
-        shape = (*action.shape[: action.ndim - len(space.shape)], *self.action_shape)
-        if isinstance(space, Choices):
-            index: Array = (action - space.low).astype(np.int32)
-            return index.reshape(shape)
-        low, high = space.low.astype(float), space.high.astype(float)
-        width = high - low + (space.dtype.kind != "f")
-        unit = (action - (high + low) / 2) / np.where(width > 0, width / 2, 1)
-        return cast(Array, unit.clip(-1, 1).astype(np.float32).reshape(shape))
+        return self._action_layout.from_env(action)
+
+    @functools.cached_property
+    def _action_layout(self) -> ActionLayout:
+        return ActionLayout(self.action_space, self._has_joint_mask())
+
+    def _has_joint_mask(self) -> bool:
+        """Whether the mask has an axis for each discrete element, and so flags combinations."""
+        mask = array_spaces(self.observation_space).get((ACTION_MASK,))
+        counts = choice_counts(self.action_space)
+        return mask is not None and mask.shape == counts and mask.size != sum(counts)
 
     def _check_mask(self) -> None:
         if not (isinstance(self.observation_space, Dict) and self.has_part(ACTION_MASK)):
             return
         mask, actions = self.observation_space.spaces[ACTION_MASK], self.action_space
-        if not isinstance(actions, Choices):
+        counts = choice_counts(actions)
+        if not counts:
             raise InputError(f"an {ACTION_MASK} needs discrete actions, not {actions}")
-        if not isinstance(mask, ArraySpace) or mask.size != sum(actions.counts):
+        has_a_flag_each = isinstance(mask, ArraySpace) and mask.size == sum(counts)
+        if not (has_a_flag_each or self._has_joint_mask()):
+            joint = f", or the shape {counts} for a joint mask" if len(counts) > 1 else ""
             raise InputError(
-                f"the {ACTION_MASK} of {actions} needs {sum(actions.counts)} flags, not {mask}"
+                f"the {ACTION_MASK} of {actions} needs {sum(counts)} flags{joint}, not {mask}"
             )
 
 
@@ -164,6 +163,16 @@ def check_compatible(trained: Any, other: Any, networks: str) -> None:
         raise InputError(f"{networks} act in {trained.action_space}, not {other.action_space}")
 
 
+def refuse_mixed_actions(taker: str, spec: Any, remedy: str) -> None:
+    """Refuses a spec in which an agent's actions have both discrete and continuous parts."""
+    for each in [spec.agent_spec(agent) for agent in spec.agents] or [spec]:
+        if isinstance(each.flat_action_space, Mixed):
+            raise InputError(
+                f"{taker} takes no mix of discrete and continuous actions, as in "
+                f"{each.action_space}; {remedy}"
+            )
+
+
 def _read_space(name: str, space: Any) -> Space:
     try:
         return as_space(space)
@@ -171,12 +180,13 @@ def _read_space(name: str, space: Any) -> Space:
         raise InputError(f"{name}: {error}") from None
 
 
-def _checked_actions(space: Space) -> ArraySpace:
-    if not isinstance(space, ArraySpace):
-        raise InputError(
-            f"a {type(space).__name__} action space is unsupported; join its parts into one Box or "
-            "MultiDiscrete"
-        )
+def _checked_actions(space: Space) -> Space:
+    for part in array_spaces(space).values():
+        _check_bounds(part)
+    return space
+
+
+def _check_bounds(space: ArraySpace) -> None:
     if space.exceeds_dtype:
         raise InputError(
             "a Box of integer actions must have bounds within 32 bits; give it the range that "
@@ -187,4 +197,3 @@ def _checked_actions(space: Space) -> ArraySpace:
             f"a Box of actions must be bounded, not {space}; give it the range that matters, and "
             "leave out Gymnasium's ClipAction"
         )
-    return space

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core.types import PyTree
-from jaxrl.ops.distributions import Beta, Categorical, Gaussian, TanhGaussian, masked
+from jaxrl.ops.distributions import Beta, Categorical, Gaussian, Hybrid, TanhGaussian, masked
 
 _LEAST_STD = 1e-3
 
@@ -90,4 +90,26 @@ class BetaHead:
         return Beta(*jnp.split(1 + jax.nn.softplus(outputs), 2, axis=-1))
 
 
-Head = CategoricalHead | MultiCategoricalHead | GaussianHead | TanhGaussianHead | BetaHead
+ContinuousHead = GaussianHead | TanhGaussianHead | BetaHead
+
+
+@dataclasses.dataclass(frozen=True)
+class HybridHead:
+    """The actor gives all logits, then the continuous head's inputs; a mask is for the logits."""
+
+    choices: MultiCategoricalHead
+    continuous: ContinuousHead
+
+    @property
+    def inputs(self) -> int:
+        return self.choices.inputs + self.continuous.inputs
+
+    def init(self) -> PyTree:
+        return self.continuous.init()
+
+    def __call__(self, params: PyTree, outputs: jax.Array, mask: jax.Array | None) -> Hybrid:
+        logits, rest = jnp.split(outputs, [self.choices.inputs], axis=-1)
+        return Hybrid(self.choices({}, logits, mask), self.continuous(params, rest, None))
+
+
+Head = CategoricalHead | MultiCategoricalHead | ContinuousHead | HybridHead

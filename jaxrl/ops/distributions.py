@@ -149,4 +149,39 @@ class Beta(NamedTuple):
         return (betaln(a, b) + spread).sum(axis=-1)
 
 
-Distribution = Categorical | Gaussian | Beta
+class Hybrid(NamedTuple):
+    """Independent `[batch, size, n]` choices and continuous actions.
+
+    A sample is `[batch, size + continuous size]` floats, with the choices' indices first.
+    """
+
+    choices: Categorical
+    continuous: Gaussian | Beta
+
+    def sample(self, key: Key) -> jax.Array:
+        choice_key, continuous_key = jax.random.split(key)
+        return self._join(self.choices.sample(choice_key), self.continuous.sample(continuous_key))
+
+    def mode(self) -> jax.Array:
+        return self._join(self.choices.mode(), self.continuous.mode())
+
+    def to_action(self, sample: jax.Array) -> jax.Array:
+        indices, raw = self._split(sample)
+        return self._join(indices, self.continuous.to_action(raw))
+
+    def log_prob(self, sample: jax.Array) -> jax.Array:
+        indices, raw = self._split(sample)
+        return self.choices.log_prob(indices) + self.continuous.log_prob(raw)
+
+    def entropy(self) -> jax.Array:
+        return self.choices.entropy() + self.continuous.entropy()
+
+    def _join(self, indices: jax.Array, continuous: jax.Array) -> jax.Array:
+        return jnp.concatenate([indices.astype(continuous.dtype), continuous], axis=-1)
+
+    def _split(self, sample: jax.Array) -> tuple[jax.Array, jax.Array]:
+        size = self.choices.logits.shape[-2]
+        return sample[..., :size].astype(jnp.int32), sample[..., size:]
+
+
+Distribution = Categorical | Gaussian | Beta | Hybrid

@@ -19,7 +19,7 @@ from jaxrl.core.spaces import ArraySpace, Box, Dict, map_space, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, PRIVILEGED, Key, PyTree
 from jaxrl.envs.families import AnyEnv
-from jaxrl.envs.host.arrays import flat_mask, mask_size, with_mask
+from jaxrl.envs.host.arrays import flat_mask, mask_parts, mask_size, with_mask
 from jaxrl.envs.host.normalizers import OBSERVATIONS, Statistics
 from jaxrl.envs.traits import traits
 from jaxrl.networks.inputs import without_privileged
@@ -57,8 +57,9 @@ class Policy:
     def __call__(self, obs: Any, key: Key | None = None, *, action_mask: Any = None) -> Any:
         """Takes one observation or a batch, and returns one action or a batch.
 
-        Actions are NumPy arrays, except under a JAX transform. With several agents, the arguments
-        and the result are dicts keyed by the agents that are still in the episode.
+        Actions are NumPy arrays, except under a JAX transform, in dicts and tuples if their space
+        has any. With several agents, the arguments and the result are dicts keyed by the agents
+        that are still in the episode.
 
         Args:
             obs: The observation, which may omit its `privileged_state`.
@@ -124,12 +125,16 @@ def _is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def _as_given(spec: EnvSpec, action: jax.Array, leading: tuple[int, ...]) -> Any:
+def _as_given(spec: EnvSpec, action: PyTree, leading: tuple[int, ...]) -> PyTree:
     """The batch of actions, or a single action for a single observation."""
-    array: Any = action if _is_traced(action) else np.array(action)
-    if leading:
-        return array
-    return array[0, ...] if isinstance(spec.action_space, Box) else array[0]
+
+    def convert(space: ArraySpace, part: jax.Array) -> Any:
+        array: Any = part if _is_traced(part) else np.array(part)
+        if leading:
+            return array
+        return array[0, ...] if isinstance(space, Box) else array[0]
+
+    return map_space(convert, spec.action_space, action)
 
 
 def _with_own_mask(spec: EnvSpec, obs: Any, mask: Any) -> Any:
@@ -143,9 +148,11 @@ def _with_own_mask(spec: EnvSpec, obs: Any, mask: Any) -> Any:
 def _read_mask(spec: EnvSpec, mask: Any) -> Any:
     if not spec.has_part(ACTION_MASK):
         raise InputError("the policy was trained without an action_mask, so it takes none")
+    if not isinstance(mask, Mapping | tuple):
+        return mask != 0 if _is_traced(mask) else np.not_equal(mask, 0)
     if _is_traced(mask):
-        return (jnp.concatenate(mask, axis=-1) if isinstance(mask, tuple) else mask) != 0
-    return flat_mask(mask, mask_size(spec)) if isinstance(mask, tuple) else np.not_equal(mask, 0)
+        return jnp.concatenate(mask_parts(mask), axis=-1) != 0
+    return flat_mask(mask, mask_size(spec))
 
 
 def _as_batch(spec: EnvSpec, obs: Any) -> tuple[PyTree, tuple[int, ...]]:

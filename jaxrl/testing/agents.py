@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl.agents.base import Agent, require_agent
 from jaxrl.agents.off_policy import OffPolicyAgent
 from jaxrl.agents.state import AgentState
+from jaxrl.core.actions import Mixed
 from jaxrl.core.multi_agent import GROUPS, MultiAgentSpec
 from jaxrl.core.spaces import Choices
 from jaxrl.core.spec import EnvSpec
@@ -212,10 +213,16 @@ def _require_allowed(spec: EnvSpec, obs: PyTree, action: PyTree) -> None:
         for name in spec.agents:
             _require_allowed(spec.agent_spec(name), seen[name], actions[name])
         return
-    space = spec.action_space
-    if not isinstance(space, Choices):
-        require(np.abs(action) <= 1, "act must stay in [-1, 1], which the loop maps to the bounds")
+    space = spec.flat_action_space
+    in_bounds = "act must stay in [-1, 1], which the loop maps to the bounds"
+    if not isinstance(space, Choices | Mixed):
+        require(np.abs(action) <= 1, in_bounds)
         return
+    if isinstance(space, Mixed):
+        indices, continuous = np.split(np.asarray(action), [len(space.counts)], axis=1)
+        require(np.abs(continuous) <= 1, in_bounds)
+        require(indices % 1 == 0, f"act must start with whole numbers for {space}")
+        action = indices.astype(np.int32)
     choices, counts = action.reshape(_ENVS, -1), np.array(space.counts)
     is_index = jnp.issubdtype(action.dtype, jnp.integer) & (choices >= 0) & (choices < counts)
     require(is_index, f"act must give integers from 0 to n - 1 for {space}")

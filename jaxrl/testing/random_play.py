@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxrl.agents.base import Agent
 from jaxrl.agents.state import AgentState
+from jaxrl.core.actions import Mixed
 from jaxrl.core.multi_agent import GROUPS, MultiAgentSpec
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import Choices
@@ -31,15 +32,21 @@ def random_action(spec: EnvSpec, obs: PyTree, key: Key) -> PyTree:
         return spec.stack(
             {x: random_action(spec.agent_spec(x), seen[x], agent_key) for x, agent_key in pairs}
         )
-    rows, space = len(jax.tree.leaves(obs)[0]), spec.action_space
-    if not isinstance(space, Choices):
+    rows, space = len(jax.tree.leaves(obs)[0]), spec.flat_action_space
+    if not isinstance(space, Choices | Mixed):
         return jax.random.uniform(key, (rows, space.size), jnp.float32, -1, 1)
     head = MultiCategoricalHead(space.counts)
     choices = head({}, jnp.zeros((rows, head.inputs)), spec.action_mask(obs)).sample(key)
-    return choices.reshape(rows, *spec.action_shape)
+    if isinstance(space, Choices):
+        return choices.reshape(rows, *spec.action_shape)
+    shape = rows, space.continuous
+    continuous = jax.random.uniform(jax.random.fold_in(key, 1), shape, jnp.float32, -1, 1)
+    return jnp.concatenate([choices.astype(jnp.float32), continuous], axis=1)
 
 
-class _RandomAgent(Agent[AgentState]):
+class RandomAgent(Agent[AgentState]):
+    """Plays `random_action`, and learns nothing."""
+
     def init(self, key: Key, spec: EnvSpec) -> AgentState:
         return AgentState(spec, self.init_normalizer(spec))
 
@@ -56,7 +63,7 @@ class _RandomAgent(Agent[AgentState]):
 
 def play_compiled(env: Environment, steps: int) -> tuple[Transition, MetricSums]:
     """Random transitions as training collects them, with their metrics."""
-    agent, collector = _RandomAgent(update_every=steps), Collector(env, _COPIES)
+    agent, collector = RandomAgent(update_every=steps), Collector(env, _COPIES)
 
     @jax.jit
     def play(key: Key) -> Any:

@@ -18,7 +18,7 @@ from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spaces import ArraySpace, Box, Choices, MultiDiscrete
-from jaxrl.core.spec import EnvSpec
+from jaxrl.core.spec import EnvSpec, refuse_mixed_actions
 from jaxrl.core.types import DESIRED_GOAL, Batch, Key, Metrics, PyTree, Transition
 from jaxrl.core.values import NON_NEGATIVE, POSITIVE, SIZE
 from jaxrl.networks.default import Network
@@ -103,6 +103,7 @@ class ICM(AddOn):
             raise InputError("+icm predicts single steps, so it needs n_step=1")
 
     def init(self, key: Key, spec: EnvSpec) -> Any:
+        refuse_mixed_actions("+icm", spec, "leave it out")
         obs = spec.example_obs(2)
         models = self._models(spec)
         action = jnp.zeros((2, *spec.action_shape), models.actions.dtype)
@@ -141,7 +142,7 @@ class ICM(AddOn):
         style = Style(use_kernel=self.dense_kernel)
         vision = self.make_architecture().vision
         encoder = Network(inputs, vision, self.icm_hidden, self.icm_features, style)
-        space = spec.action_space
+        space = spec.flat_action_space
         actions = (
             MultiDiscrete(space.counts) if isinstance(space, Choices) else Box(-1, 1, (space.size,))
         )

@@ -27,7 +27,7 @@ class Actions:
 
     @property
     def are_choices(self) -> bool:
-        return isinstance(self.spec.action_space, Choices)
+        return isinstance(self.spec.flat_action_space, Choices)
 
     @property
     def dtype(self) -> str:
@@ -36,7 +36,7 @@ class Actions:
     @property
     def outputs(self) -> int:
         """How many the actor has."""
-        return self._head.inputs if self.are_choices else self.spec.action_space.size
+        return self._head.inputs if self.are_choices else self.spec.flat_action_space.size
 
     def mode(self, outputs: jax.Array, mask: jax.Array | None) -> jax.Array:
         """The tanh, or the likeliest choice."""
@@ -67,5 +67,5 @@ class Actions:
 
     @property
     def _head(self) -> MultiCategoricalHead:
-        assert isinstance(self.spec.action_space, Choices)
-        return MultiCategoricalHead(self.spec.action_space.counts)
+        assert isinstance(self.spec.flat_action_space, Choices)
+        return MultiCategoricalHead(self.spec.flat_action_space.counts)

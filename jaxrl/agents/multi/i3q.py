@@ -217,7 +217,7 @@ class I3Q(DiscreteExploration, MultiAgent[I3QState]):
         def is_player(name: str) -> bool:
             parts = array_spaces(spec.agent_spec(name).observation_space)
             return all(
-                _has_moves(parts.get((key,)), spec.agent_spec(mover).action_space)
+                _has_moves(parts.get((key,)), spec.agent_spec(mover).flat_action_space)
                 for key, mover in ((OWN_MOVES, name), (OPPONENT_MOVES, _other(spec, name)))
             )
 
@@ -238,6 +238,6 @@ def _other(spec: MultiAgentSpec, name: str) -> str:
 
 
 def _moves(spec: MultiAgentSpec, name: str) -> int:
-    space = spec.agent_spec(name).action_space
+    space = spec.agent_spec(name).flat_action_space
     assert isinstance(space, Discrete)
     return space.n

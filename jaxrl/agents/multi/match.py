@@ -31,6 +31,7 @@ class Match(Agent[MatchState]):
     """Both sides act for all agents, and each agent takes its own side's action."""
 
     plays_several: ClassVar[bool] = True
+    takes_mixed_actions: ClassVar[bool] = True
 
     home: Agent[Any] = traced(None, "Plays all other agents.")
     guest: Agent[Any] = traced(None, "Plays the `guests`.")

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from jaxrl.agents.base import Agent, AnyModule, State
 from jaxrl.agents.on_policy import OnPolicyAgent
+from jaxrl.core.actions import Mixed
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
 from jaxrl.core.spaces import Choices, Discrete
@@ -15,8 +16,10 @@ from jaxrl.networks.default import Encoder, Network, Trunk, images_among
 from jaxrl.networks.heads import (
     BetaHead,
     CategoricalHead,
+    ContinuousHead,
     GaussianHead,
     Head,
+    HybridHead,
     MultiCategoricalHead,
     TanhGaussianHead,
 )
@@ -31,6 +34,7 @@ class PolicyAndValueAgent(OnPolicyAgent[State]):
         *Agent.network_settings, "head", "share_cnn", "trunk_hidden", "recurrent", "recurrent_size",
     )  # fmt: skip
     module_settings: ClassVar[tuple[str, ...]] = (*Agent.module_settings, "trunk", "recurrent")
+    takes_mixed_actions: ClassVar[bool] = True
 
     head: Literal["categorical", "gaussian", "tanh_gaussian", "beta"] | None = static(
         None, "The policy's distribution. Default: categorical or gaussian, by the action space."
@@ -89,17 +93,23 @@ class PolicyAndValueAgent(OnPolicyAgent[State]):
         )
 
     def _head(self, spec: EnvSpec) -> Head:
-        space = spec.action_space
+        space = spec.flat_action_space
         if self.head is not None and (self.head == "categorical") != isinstance(space, Choices):
             raise InputError(
-                f"the {self.head} head cannot give actions in {space}; leave head unset"
+                f"the {self.head} head cannot give actions in {spec.action_space}; leave head unset"
             )
         if isinstance(space, Discrete):
             return CategoricalHead(space.n)
         if isinstance(space, Choices):
             return MultiCategoricalHead(space.counts)
+        if isinstance(space, Mixed):
+            choices = MultiCategoricalHead(space.counts)
+            return HybridHead(choices, self._continuous_head(space.continuous))
+        return self._continuous_head(space.size)
+
+    def _continuous_head(self, size: int) -> ContinuousHead:
         if self.head == "beta":
-            return BetaHead(2 * space.size)
+            return BetaHead(2 * size)
         if self.head == "tanh_gaussian":
-            return TanhGaussianHead(2 * space.size, self.initial_log_std)
-        return GaussianHead(space.size, self.initial_log_std)
+            return TanhGaussianHead(2 * size, self.initial_log_std)
+        return GaussianHead(size, self.initial_log_std)

@@ -7,10 +7,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from jaxrl.core.actions import choice_counts
 from jaxrl.core.errors import InputError
 from jaxrl.core.observations import cast_exactly, check_choices
 from jaxrl.core.signals import SUCCESS
-from jaxrl.core.spaces import ArraySpace, Choices, Dict, MultiBinary, Space, map_space
+from jaxrl.core.spaces import ArraySpace, Dict, MultiBinary, Space, map_space
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, OBSERVATION, PyTree
 
@@ -38,21 +39,32 @@ def with_rows(space: Space, batch: PyTree, rows: np.ndarray, new: PyTree) -> PyT
     return map_space(write, space, batch, new)
 
 
-def as_own_actions(space: gymnasium.Space[Any], actions: np.ndarray) -> np.ndarray:
-    """Casts actions to the space's dtype, and clips any that rounding put out of bounds."""
+def as_own_actions(space: Any, actions: PyTree) -> PyTree:
+    """Casts actions to Gymnasium's dtypes, and clips any that rounding put out of bounds."""
+    if isinstance(actions, dict):
+        # In the space's order of keys, which an environment may rely on.
+        return {name: as_own_actions(part, actions[name]) for name, part in space.items()}
+    if isinstance(actions, tuple):
+        return tuple(map(as_own_actions, space, actions))
     converted = actions.astype(space.dtype)
     if isinstance(space, gymnasium.spaces.Box) and converted.dtype != actions.dtype:
         return converted.clip(space.low, space.high)
     return converted
 
 
-def single_actions(
-    space: gymnasium.Space[Any], actions: np.ndarray, indices: Iterable[int]
-) -> dict[int, Any]:
+def single_actions(space: Any, actions: PyTree, indices: Iterable[int]) -> dict[int, Any]:
     """The rows of `as_own_actions`, by index."""
-    actions, is_box = as_own_actions(space, actions), isinstance(space, gymnasium.spaces.Box)
+    actions = as_own_actions(space, actions)
+    return {index: _row(space, actions, index) for index in indices}
+
+
+def _row(space: Any, actions: PyTree, index: int) -> PyTree:
+    if isinstance(actions, dict):
+        return {name: _row(space[name], part, index) for name, part in actions.items()}
+    if isinstance(actions, tuple):
+        return tuple(_row(*pair, index) for pair in zip(space, actions, strict=True))
     # The ellipsis keeps a Box's action an array, even one without axes.
-    return {index: actions[index, ...] if is_box else actions[index] for index in indices}
+    return actions[index, ...] if isinstance(space, gymnasium.spaces.Box) else actions[index]
 
 
 def check_first_obs(spec: EnvSpec, obs: Any) -> None:
@@ -75,8 +87,7 @@ def _cast(space: ArraySpace, values: Any, count: int) -> np.ndarray:
 
 def mask_size(spec: EnvSpec) -> int:
     """The number of flags in a mask."""
-    assert isinstance(spec.action_space, Choices)
-    return sum(spec.action_space.counts)
+    return sum(choice_counts(spec.action_space))
 
 
 def with_mask_space(spec: EnvSpec) -> EnvSpec:
@@ -93,16 +104,31 @@ def with_mask(obs: Any, mask: Any) -> dict[str, Any]:
 
 
 def flat_mask(mask: Any, size: int) -> np.ndarray:
-    """One copy's flags. A MultiDiscrete's may come as a tuple, and `None` allows all."""
+    """One copy's flags. They may come in `mask_parts`, and `None` allows all."""
     if mask is None:
         return np.ones(size, np.int8)
-    parts = mask if isinstance(mask, tuple) else [mask]
-    return np.asarray(np.concatenate([np.ravel(part) for part in parts]) != 0, np.int8)
+    return np.asarray(np.concatenate([np.ravel(part) for part in mask_parts(mask)]) != 0, np.int8)
+
+
+def mask_parts(mask: Any) -> list[Any]:
+    """The arrays of a mask that is nested as for Gymnasium's `sample`, with `None` for a Box."""
+    if isinstance(mask, Mapping):
+        mask = tuple(mask[name] for name in sorted(mask))
+    if isinstance(mask, tuple):
+        return [array for part in mask for array in mask_parts(part)]
+    return [] if mask is None else [mask]
+
+
+def mask_row(masks: Any, index: int) -> Any:
+    """One copy's mask from a vector environment's info, whose dicts gain a `_name` per `name`."""
+    if not isinstance(masks, Mapping):
+        return masks[index]
+    return {name: mask_row(part, index) for name, part in masks.items() if f"_{name}" in masks}
 
 
 def can_take_mask(spec: EnvSpec) -> bool:
     """Whether a mask from beside the observations has a use."""
-    return isinstance(spec.action_space, Choices) and not spec.has_part(ACTION_MASK)
+    return mask_size(spec) > 0 and not spec.has_part(ACTION_MASK)
 
 
 def scalars_of(infos: Mapping[int, Mapping[Any, Any]], count: int) -> dict[str, np.ndarray]:

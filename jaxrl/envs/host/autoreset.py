@@ -61,7 +61,7 @@ class Autoreset:
         # One number is all that every vector environment takes.
         return self._read(*self._envs.reset(seed=seeds[0]))
 
-    def step(self, actions: np.ndarray, wanted: np.ndarray | None) -> HostStep:
+    def step(self, actions: PyTree, wanted: np.ndarray | None) -> HostStep:
         actions = arrays.as_own_actions(self._envs.single_action_space, actions)
         shown, reward, terminated, truncated, info = self._envs.step(actions)
         reward = self._column("rewards", reward, float)
@@ -142,7 +142,7 @@ class Autoreset:
     def _mask(self, info: dict[str, Any], index: int) -> np.ndarray:
         given = info.get(f"_{ACTION_MASK}")
         has_one = ACTION_MASK in info and (given is None or given[index])
-        mask = info[ACTION_MASK][index] if has_one else None
+        mask = arrays.mask_row(info[ACTION_MASK], index) if has_one else None
         return flat_mask(mask, mask_size(self.spec))
 
 

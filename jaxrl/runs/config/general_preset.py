@@ -62,12 +62,12 @@ class GeneralPreset(NamedTuple):
         # A curriculum would take an episode that was cut short for a failure.
         if isinstance(env, HostEnv) or env.spec.has_part(DESIRED_GOAL) or has_curriculum:
             unfit.add("short_episodes")
-        if isinstance(env.spec.action_space, Choices) or "head" not in self.settings:
+        if isinstance(env.spec.flat_action_space, Choices) or "head" not in self.settings:
             # The user's actor or head may have replaced the one that the noise was tuned to.
             unfit |= {"head", "initial_log_std"}
         settings = {name: x for name, x in self.settings.items() if name not in unfit}
         settings |= _for_duration(settings, _steps_per_tuned_action(env))
-        settings |= _for_actions(settings, env.spec.action_space.size)
+        settings |= _for_actions(settings, env.spec.flat_action_space.size)
         if self.on_accelerator:
             settings |= _scaled(settings, _ON_ACCELERATORS) | {"eval_batch": _EVAL_BATCH}
         return settings | _sizes(settings, env.spec, given)

@@ -60,8 +60,8 @@ def read_replay_file(path: Path, spec: EnvSpec, length: int, num_envs: int) -> T
     parts = map_space(lambda part: part, spec.observation_space)
     observed = {"obs": parts, "next_obs": parts}
     flag = Box(0, 1, (), np.uint8)
-    spaces = named_leaves(observed) | {
-        "action": spec.action_space,
+    acted = {"action": map_space(lambda part: part, spec.action_space)}
+    spaces = named_leaves(observed | acted) | {
         "reward": Box(-np.inf, np.inf, ()),
         "terminated": flag,
         "truncated": flag,
@@ -78,6 +78,7 @@ def read_replay_file(path: Path, spec: EnvSpec, length: int, num_envs: int) -> T
         name: checked(name, not isinstance(x, Box)) for name, x in named_leaves(observed).items()
     }
     obs, next_obs = (replace_leaves(observed, read)[name] for name in observed)
+    action = replace_leaves(acted, {name: checked(name) for name in named_leaves(acted)})["action"]
     terminated = checked("terminated") > 0
     # An n-step window must not run on where the next row is of another episode.
     matches = jax.tree.map(
@@ -86,7 +87,7 @@ def read_replay_file(path: Path, spec: EnvSpec, length: int, num_envs: int) -> T
     goes_on = np.append(np.all(jax.tree.leaves(matches), axis=0), np.False_)
     rows: dict[str, Any] = {
         "obs": obs,
-        "action": spec.from_env_action(checked("action")),
+        "action": spec.from_env_action(action),
         "reward": checked("reward"),
         "next_obs": next_obs,
         "terminated": terminated,
@@ -142,7 +143,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _read_headers(path: Path, archive: zipfile.ZipFile, names: list[str]) -> dict[str, _Header]:
-    """The parts of an observation have names such as `obs.image` and `obs.0`."""
+    """The parts of an observation or an action have names such as `obs.image` and `obs.0`."""
     members = {member.removesuffix(".npy"): member for member in archive.namelist()}
     headers = {}
     for name in names:
