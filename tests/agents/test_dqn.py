@@ -97,7 +97,7 @@ def test_the_target_moves_by_steps_however_they_fall(num_envs):
 
 
 def test_what_it_cannot_take_is_named():
-    with pytest.raises(jaxrl.InputError, match=r"DQN needs Discrete .* MultiBinary\(2\); use ppo"):
-        small("dqn").init(KEY, jaxrl.EnvSpec(UNIT, jaxrl.MultiBinary(2)))
+    with pytest.raises(jaxrl.InputError, match=r"DQN takes at most 4,096 .*\(13\).*; use ppo"):
+        small("dqn").init(KEY, jaxrl.EnvSpec(UNIT, jaxrl.MultiBinary(13)))
     with pytest.raises(jaxrl.InputError, match="DQN has no actor"):
         jaxrl.DQN(actor=Table())

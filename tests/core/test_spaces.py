@@ -51,7 +51,7 @@ def test_equal_boxes_hash_alike():
         (lambda: Discrete(0), "between 1"),
         (lambda: EnvSpec(UNIT, Box(-np.inf, np.inf, (1,)), 5), "bounded"),
         (lambda: EnvSpec(3, UNIT, 5), "observation_space"),
-        (lambda: EnvSpec(UNIT, {"arm": UNIT}), "a Dict action space is unsupported"),
+        (lambda: EnvSpec(UNIT, {"arm": (UNIT, Box(0, np.inf, (1,)))}), "bounded"),
         (lambda: EnvSpec({"x": UNIT, "action_mask": UNIT}, UNIT), "needs discrete actions"),
         (lambda: EnvSpec({"x": UNIT, "action_mask": UNIT}, Discrete(3)), "needs 3 flags"),
         (lambda: EnvSpec({"privileged_state": UNIT}, UNIT), "no part that the actor may observe"),

@@ -21,7 +21,6 @@ from jaxrl.envs.user_code import import_extra, inherits_from
 _LIMIT = "time_limit"
 # For the tasks that have none. Under their action masks, they end well before it.
 _DEFAULT_LIMIT = 10_000
-_VIDEO_WIDTH = 480
 
 
 class JumanjiEnv(Environment):
@@ -58,20 +57,16 @@ class JumanjiEnv(Environment):
         return after, TimeStep(obs, reward, terminated, truncated, timestep.extras or {})
 
     def render(self, state: Any, params: PyTree) -> np.ndarray:
-        """The figure of the environment's viewer."""
+        """The figure of the environment's viewer, at half its size."""
         from matplotlib import pyplot
+        from PIL import Image
 
-        before = set(pyplot.get_fignums())
         with warnings.catch_warnings():
             # The default viewers return nothing, and try to show a window.
             warnings.filterwarnings("ignore", ".*non-interactive")
             pixels = self.jumanji_env.render(jax.tree.map(jnp.asarray, state))
-        if pixels is not None:
-            return np.array(pixels)[..., :3]
-        opened = set(pyplot.get_fignums()) - before
-        figure = pyplot.figure(max(opened)) if opened else pyplot.gcf()
-        figure.set_dpi(_VIDEO_WIDTH / figure.get_figwidth())
-        return figure_pixels(figure)
+        pixels = figure_pixels(pyplot.gcf()) if pixels is None else np.array(pixels)[..., :3]
+        return np.asarray(Image.fromarray(pixels).reduce(2))
 
 
 def names() -> list[str]:

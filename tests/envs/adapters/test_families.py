@@ -101,6 +101,8 @@ def test_a_bare_name_is_gymnasiums_and_takes_its_arguments():
     [
         ("atari:pong", "ale_py", "atari"),
         ("gymnax:CartPole-v1", "gymnax", "gymnax"),
+        ("jumanji:Snake-v1", "jumanji", "jumanji"),
+        ("craftax:Craftax-Symbolic-v1", "craftax.craftax_env", "craftax"),
         ("playground:CartpoleBalance", "mujoco_playground", "playground"),
         ("gym:Ant-v5", "gymnasium.envs.mujoco.ant_v5", "gym"),
     ],
@@ -117,6 +119,9 @@ def test_a_missing_family_names_its_extra(env_id, module, extra, monkeypatch):
         ("atari:Pong", {}, "did you mean atari:pong"),
         ("atari:pong", {"stack_frames": 2}, "did you mean stacked_frames"),
         ("gymnax:Breakout", {}, "did you mean gymnax:Breakout-MinAtar"),
+        ("jumanji:Snake", {}, "did you mean jumanji:Snake-v1"),
+        ("jumanji:Snake-v1", {"time_limit": 0}, "time_limit"),
+        ("craftax:Craftax-Symbolic", {}, "did you mean craftax:Craftax-Symbolic-v1"),
         ("playground:CartpoleBalance", {"ctrl_dt": "fast"}, "must be a finite number"),
         ("gim:Hopper-v5", {}, "did you mean gym:"),
         ("Hoper-v5", {}, "did you mean Hopper-v5"),
