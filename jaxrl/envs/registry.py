@@ -60,7 +60,8 @@ def make_env(env: EnvLike, /, **settings: Any) -> Any:
     Args:
         env: An ID such as "Pendulum-v1", "brax:hopper", "gym:Hopper-v5" or "py:module:Name"; an
             `Environment`; an environment of Gymnasium (single or vector), PettingZoo (parallel),
-            Brax, Playground, gymnax or a registered family; or a function that builds one.
+            Brax, Playground, gymnax, Jumanji, Craftax or a registered family; or a function that
+            builds one.
         **settings: `max_episode_steps`, `action_repeat` and `history` for any environment, and
             `workers` for those that Python steps. For the others, any of their `params`, and
             `randomize`, a dict of `(low, high)` by parameter. For Brax and Playground, `kernel`,

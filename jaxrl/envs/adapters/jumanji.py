@@ -48,8 +48,7 @@ class JumanjiEnv(Environment):
         env = self.jumanji_env
         action = action.astype(env.action_spec.dtype)
         after, timestep = env.step(state, action)
-        # XLA shares what the two steps have in common.
-        _, unlimited = self._unlimited.step(state, action)
+        unlimited = self._unlimited.step(state, action)[1] if hasattr(env, _LIMIT) else timestep
         terminated = unlimited.last() & jnp.all(unlimited.discount == 0)
         truncated = timestep.last() & ~terminated
         obs = _as_dicts(env.observation_spec, timestep.observation)
