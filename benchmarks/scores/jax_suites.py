@@ -16,7 +16,7 @@ from jaxrl.testing.random_play import RandomAgent
 EPISODES = 128
 # task: (environment, seeds)
 TASKS = {
-    "snake": ("jumanji:Snake-v1", 3),
+    "snake": ("jumanji:Snake-v1", 1),
     "2048": ("jumanji:Game2048-v1", 3),
     "craftax": ("craftax:Craftax-Symbolic-v1", 1),
 }

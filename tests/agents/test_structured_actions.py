@@ -20,8 +20,8 @@ from jaxrl.networks.heads import GaussianHead, HybridHead, MultiCategoricalHead
 from jaxrl.runs.storage.replay_file import read_replay_file, write_replay_file
 from jaxrl.testing import check_agent, check_env
 from tests.export.policies import draw_observations, random_policy, run_model
-from tests.probes import KEY, UNIT, Probe, fit, gather, small
-from tests.runs.tools import assert_same_run, resume, stop_at, train
+from tests.probes import KEY, UNIT, Probe, counter, fit, gather, small
+from tests.runs.tools import StopHereError, assert_same_run, resume, stop_at, train
 
 MIXED = {"gear": Discrete(3, start=1), "pedals": (Box(0, 4, ()), Box(-2, 0, (2,)))}
 CHOICES = {"a": Discrete(3, start=1), "b": (Discrete(2),)}
@@ -125,7 +125,7 @@ def test_q_learners_value_each_combination(algorithm):
     ],
 )
 def test_agents_keep_their_contract(algorithm, settings, actions):
-    check_agent(small(algorithm, **settings), bandit(actions))
+    check_agent(small(algorithm, **settings), counter(actions=actions))
 
 
 def test_a_replay_file_names_the_parts_of_an_action():
@@ -176,7 +176,8 @@ def test_a_run_with_mixed_actions_resumes_exactly():
     settings = {"steps": 256, "num_envs": 2, "log_every": 64, "eval_episodes": 2}
     env = "py:benchmarks.gearbox:Gearbox"
     train(small("ppo"), env, out="whole", **settings)
-    train(small("ppo"), env, out="cut", callback=stop_at(128), **settings)
+    with pytest.raises(StopHereError):
+        train(small("ppo"), env, out="cut", callback=stop_at(128), **settings)
     run = resume("cut")
     assert_same_run(Path("cut"), Path("whole"))
     assert run.rollout().action["throttle"].shape == (50,)
