@@ -168,6 +168,6 @@ def as_arrays(tree: PyTree) -> PyTree:
 
     def convert(leaf: Any) -> jax.Array:
         array = jnp.asarray(leaf)
-        return array.astype(array.dtype) if array.weak_type else array
+        return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 
     return jax.tree.map(convert, tree)

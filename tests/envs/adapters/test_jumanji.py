@@ -69,7 +69,8 @@ def test_a_picture_shows_the_state_and_leaves_no_figure_open():
     from matplotlib import pyplot
 
     env, figures = jaxrl.make_env("jumanji:Snake-v1"), pyplot.get_fignums()
-    states = (jax.jit(env.reset)(key, None)[0] for key in jax.random.split(KEY))
+    # Outside `jit`, where the key that a state holds is no tracer.
+    states = (checked_reset(env, key, None)[0] for key in jax.random.split(KEY))
     first, second = (env.render(jax.device_get(state), None) for state in states)
     assert (first.shape, first.dtype) == ((500, 500, 3), np.uint8)
     assert (first != second).any()
