@@ -135,7 +135,7 @@ class MultiAgentSpec(EnvSpec):
         return {} if self.state_space is None else {WORLD_STATE: self.state_space}
 
     @property
-    def action_spaces(self) -> dict[str, ArraySpace]:
+    def action_spaces(self) -> dict[str, Space]:
         """The action space of each agent."""
         return {name: self.agent_spec(name).action_space for name in self.agents}
 

@@ -10,9 +10,11 @@ from jaxrl.envs import user_code
 from jaxrl.envs.adapters import (
     atari,
     brax_family,
+    craftax,
     gym,
     gymnax,
     jaxmarl,
+    jumanji,
     mjx,
     pettingzoo,
     playground_family,
@@ -81,7 +83,10 @@ register_family("plant", plants)
 register_family("brax", brax_family)
 register_family("playground", playground_family)
 register_family("mjx", mjx)
+# Before gymnax, whose adapter would claim a pair of a Craftax environment and its parameters.
+register_family("craftax", craftax)
 register_family("gymnax", gymnax)
+register_family("jumanji", jumanji)
 register_family("jaxmarl", jaxmarl)
 register_family("gym", gym)
 register_family("atari", atari)

@@ -62,7 +62,7 @@ class GeneralPreset(NamedTuple):
         # A curriculum would take an episode that was cut short for a failure.
         if isinstance(env, HostEnv) or env.spec.has_part(DESIRED_GOAL) or has_curriculum:
             unfit.add("short_episodes")
-        actions = [spec.action_space for spec in env.spec.each_agent]
+        actions = [spec.flat_action_space for spec in env.spec.each_agent]
         if any(isinstance(space, Choices) for space in actions) or "head" not in self.settings:
             # The user's actor or head may have replaced the one that the noise was tuned to.
             unfit |= {"head", "initial_log_std"}
