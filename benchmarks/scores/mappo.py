@@ -17,9 +17,9 @@ TASKS = {
 }
 
 
-def measure(algorithm, env_id, num_seeds, metric, out):
+def measure(algorithm, env_id, num_seeds, metric, first_seed, out):
     scores, times = [], []
-    for seed in range(FIRST_SEED, FIRST_SEED + num_seeds):
+    for seed in range(first_seed, first_seed + num_seeds):
         folder = out / f"{algorithm}-{env_id.rpartition(':')[2]}-{seed}"
         run, seconds = train_on_one_core(folder, algorithm, "--env", env_id, "--seed", str(seed))
         scores += run.score(EPISODES, eval_seed=1)[metric]
@@ -31,10 +31,11 @@ def measure(algorithm, env_id, num_seeds, metric, out):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--seed", type=int, default=FIRST_SEED, help="the first seed")
     parser.add_argument("--out", type=Path, default=Path("runs/mappo"))
     arguments = parser.parse_args()
     print("| Agent | Task | Steps | Metric | Score | Core seconds |\n|---|---|--:|---|---|---|")
     for task in arguments.tasks:
         for row in TASKS[task]:
-            print(measure(*row, arguments.out), flush=True)
+            print(measure(*row, arguments.seed, arguments.out), flush=True)
     print(f"\nHardware: {hardware()}")
