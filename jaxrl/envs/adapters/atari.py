@@ -20,11 +20,12 @@ _FRAMES_PER_SECOND = 60
 
 
 class AtariOptions(Settings):
-    """The preprocessing of Mnih et al. 2015, on grey frames of 84 x 84."""
+    """The preprocessing of Mnih et al. 2015, on square grey frames."""
 
     max_episode_steps: int = static(108_000, "Episode time limit, in frames.", SIZE)
     action_repeat: int = static(4, "Frames per action; the last two are max-pooled.", SIZE)
     stacked_frames: int = static(4, "Frames stacked in an observation.", SIZE)
+    frame_size: int = static(84, "Height and width of a frame, in pixels.", SIZE)
     noop_max: int = static(30, "Maximum no-op frames at the start of a game.", NON_NEGATIVE)
     repeat_action_probability: float = static(
         0.0, "Sticky action probability; often 0.25.", FRACTION
@@ -73,6 +74,8 @@ class Atari(HostEnv):
             max_num_frames_per_episode=options.max_episode_steps,
             frameskip=options.action_repeat,
             maxpool=options.action_repeat > 1,
+            img_height=options.frame_size,
+            img_width=options.frame_size,
             stack_num=options.stacked_frames,
             noop_max=options.noop_max,
             repeat_action_probability=options.repeat_action_probability,
