@@ -9,13 +9,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl._platform.convolution import convolve
 from jaxrl._platform.precision import Precision
 from jaxrl.core.errors import InputError
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spaces import ArraySpace, PartPath
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.values import read_value
+from jaxrl.kernels.dense.convolution import apply_convolution
 from jaxrl.networks.inputs import as_image, dotted, image_sides, inputs_of, is_image, scale_of
 from jaxrl.networks.mlp import HIDDEN_GAIN, Activation, Dense, Style, kernel_and_bias
 
@@ -45,7 +45,7 @@ class Vision:
         activation: The activation of all these layers.
         by_key: Layers for the parts of an observation with these dotted paths.
         precision: The precision of the matmuls and convolutions.
-        use_kernel: Whether a CPU may run the dense layer in jaxrl's kernel.
+        use_kernel: Whether a CPU may run the layers in jaxrl's kernel.
         layer_norm: Whether each layer's channels are normalised before its activation.
     """
 
@@ -133,6 +133,7 @@ class CNN(nn.Module):
         # uint8 images stay uint8, which moves a quarter of the memory of float32.
         x = x if x.dtype == jnp.uint8 else x.astype(jnp.float32)
         precision = self.vision.precision
+        use_kernel = self.vision.use_kernel
 
         def activate(x: jax.Array) -> jax.Array:
             x = nn.LayerNorm()(x) if self.vision.layer_norm else x
@@ -140,12 +141,12 @@ class CNN(nn.Module):
             return activated
 
         for layer in layers:
-            x, scale = activate(Conv(layer, gain, precision)(x, scale)), 1.0
+            x, scale = activate(Conv(layer, gain, precision, use_kernel)(x, scale)), 1.0
         flat = x.reshape(len(x), -1)
         if not features:
             return flat
         dense = Dense(features, gain)(flat.shape[1])
-        style = Style(precision=precision, use_kernel=self.vision.use_kernel)
+        style = Style(precision=precision, use_kernel=use_kernel)
         return activate(style.apply(flat, [dense]))
 
 
@@ -155,12 +156,14 @@ class Conv(nn.Module):
     layer: Convolution
     gain: float | None
     precision: Precision
+    use_kernel: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, scale: float) -> jax.Array:
         channels, size, stride = self.layer
         kernel, bias = kernel_and_bias(self, (size, size, x.shape[-1], channels), self.gain)
-        return convolve(x, scale * kernel, stride, self.precision) + bias[None, None, None]
+        x = apply_convolution(x, scale * kernel, stride, self.precision, self.use_kernel)
+        return x + bias[None, None, None]
 
 
 def keyed_entries(by_key: Mapping[str, Any]) -> str:

@@ -23,7 +23,7 @@ from jaxrl.envs.physics.model_fields import may_be_field
 from jaxrl.envs.registry import EnvLike, env_settings, make_env, traced_settings
 from jaxrl.envs.user_code import is_own
 from jaxrl.envs.wrappers import unwrapped
-from jaxrl.kernels.dense import layers as dense_layers
+from jaxrl.kernels.dense import primitive as dense_kernel
 from jaxrl.runs.config.settings import Config
 from jaxrl.runs.config.stored import encode_value, has_objects
 from jaxrl.runs.storage.checkpoint import what_is_saved
@@ -84,7 +84,7 @@ def make_trainer(
         trainer.set_population(population)
         return trainer
 
-    dense_layers.build_ahead(config.agent.matmul_precision, config.agent.dense_kernel)
+    dense_kernel.build_ahead(config.agent.matmul_precision, config.agent.dense_kernel)
     loop = Loop(config.agent, env, settings.num_envs, settings.train_episode_steps)
     check_fits(config.agent, loop, layout, saved_part, eval_batch * settings.eval_episodes)
     arguments = population, loop, layout, settings.eval_episodes

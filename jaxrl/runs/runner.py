@@ -19,7 +19,7 @@ from jaxrl.envs.adapters.brax_family import backend_of, physics_of
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.randomization import model_name, ranges_of
 from jaxrl.envs.traits import traits
-from jaxrl.kernels.dense import layers as dense_layers
+from jaxrl.kernels.dense import primitive as dense_kernel
 from jaxrl.memory.replay import warn_if_frames_overflow
 from jaxrl.ops.trees import replace_rows
 from jaxrl.runs import divergence
@@ -167,7 +167,7 @@ class Runner:
         if physics := physics_of(self.loop.env):
             progress.physics = physics.runs_on()
         agent = self.config.agent
-        progress.dense_layers = dense_layers.runs_on(agent.matmul_precision, agent.dense_kernel)
+        progress.dense_layers = dense_kernel.runs_on(agent.matmul_precision, agent.dense_kernel)
         self._states = trainer.open(self._states, progress.steps, stack, progress.env_statistics)
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ import pytest
 import jaxrl
 from jaxrl.kernels import builder, native
 from jaxrl.kernels.dense import layers as dense
-from jaxrl.kernels.dense import matmuls
+from jaxrl.kernels.dense import matmuls, primitive
 from jaxrl.kernels.simulator import cpu
 from jaxrl.kernels.simulator.program import Program
 from tests.kernels.simulator.test_fuse import of_many_rules
@@ -112,7 +112,7 @@ FAILURES = {
 
 @pytest.mark.parametrize("reason", FAILURES)
 def test_xla_runs_what_cannot_be_built_or_loaded(reason, monkeypatch, request, compilations):
-    for cached in (matmuls.building, matmuls.prepare, dense.refusal):
+    for cached in (matmuls.building, matmuls.prepare, primitive.refusal):
         cached.cache_clear()
         request.addfinalizer(cached.cache_clear)
     x, layers = draw([3, 8, 2], 16)
@@ -128,7 +128,7 @@ def test_xla_runs_what_cannot_be_built_or_loaded(reason, monkeypatch, request, c
         with pytest.warns(UserWarning, match=f"XLA runs the dense layers.*{reason}"):
             assert not kernel_calls(network, x)
         np.testing.assert_allclose(jax.jit(network)(x), plain(x, layers, "relu"), atol=1e-5)
-        assert reason in dense.runs_on(None, use_kernel=True)
+        assert reason in primitive.runs_on(None, use_kernel=True)
 
 
 def test_xla_runs_a_simulator_on_a_processor_without_fma(monkeypatch):

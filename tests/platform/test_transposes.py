@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxrl._platform.convolution import convolve
+from jaxrl.kernels.dense.convolution import apply_convolution
 from jaxrl.kernels.dense.layers import apply_layers
 from tests.probes import KEY
 
@@ -27,7 +27,7 @@ def plain_convolution(kernel, images):
 LAYERS = {
     "dense": (dense, plain_dense, (3, 2), (8, 3)),
     "convolution": (
-        lambda kernel, images: convolve(images, kernel, 2),
+        lambda kernel, images: apply_convolution(images, kernel, 2, None),
         plain_convolution,
         (3, 3, 1, 2),
         (2, 5, 5, 1),

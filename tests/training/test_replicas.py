@@ -11,9 +11,9 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxrl
-from jaxrl._platform.convolution import convolve
 from jaxrl._platform.keys import standard
 from jaxrl.agents.registry import ALGORITHMS
+from jaxrl.kernels.dense.convolution import apply_convolution
 from jaxrl.ops import replicas
 from jaxrl.ops.statistics import RunningMoments, masked_losses, standardize
 from jaxrl.training.loop import Loop
@@ -49,7 +49,7 @@ def test_gradients_are_averaged_once(check_vma):
 
 def test_a_convolution_passes_gradients_to_rows_that_vary_through_a_kernel_that_does_not():
     def gradients(images, kernel):
-        return jax.grad(lambda images: convolve(images, kernel, 1).sum())(images)
+        return jax.grad(lambda images: apply_convolution(images, kernel, 1, None).sum())(images)
 
     found = on_four(gradients, (ROWS, REPLICATED), ROWS)(
         np.ones((4, 3, 3, 1)), np.ones((2, 2, 1, 1))

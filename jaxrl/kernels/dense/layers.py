@@ -1,23 +1,18 @@
 """A stack of dense layers: plain matmuls, or on a CPU one call forward and one backward."""
 
 import functools
-import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
 
 from jaxrl._platform.precision import Precision, matmul
-from jaxrl._platform.transposes import Arrays, Binary, bilinear, jvp_through, linear, varying_alike
-from jaxrl.kernels.dense import matmuls, plans
+from jaxrl._platform.transposes import Arrays, Binary, bilinear, linear, varying_alike
+from jaxrl.kernels.dense import plans, primitive
 from jaxrl.kernels.dense.matmuls import LAYER_NORM_EPSILON
-from jaxrl.kernels.dense.plans import Batch, Indices, Kept, Stack, Weights
-from jaxrl.kernels.errors import NoKernelError
+from jaxrl.kernels.dense.plans import Indices, Kept, Stack, Weights
 
 # An `[in, out]` kernel and its bias; then, with LayerNorm, its scale and its shift.
 Layer = tuple[jax.Array, ...]
@@ -37,7 +32,8 @@ def apply_layers(
     stack = Stack(activation, layer_norm=len(layers[0]) > 2)
     weights = _flat(layers)
     widths = [x.shape[1], *(len(layer[1]) for layer in layers)]
-    if not (use_kernel and _suits_kernel([x, *weights], widths, precision)):
+    suits_kernel = use_kernel and primitive.can_take([x, *weights], precision)
+    if not (suits_kernel and plans.are_possible(len(x), widths)):
         return _outputs(x, weights, stack, precision)[-1]
     if activation in plans.ACTIVATIONS or len(layers) == 1:
         return _stack(stack, precision, *varying_alike([x, *weights]))
@@ -49,46 +45,6 @@ def apply_layers(
 def activate(x: jax.Array, norm: Arrays, activation: str) -> jax.Array:
     """Applies LayerNorm, if `norm` holds its scale and shift, and then the activation."""
     return _hidden_outputs(x, norm, activation)[-1]
-
-
-def runs_on(precision: Precision, use_kernel: bool) -> str:
-    """What runs the default networks' dense layers: "kernel", or "XLA" and any kernel failure."""
-    if not (use_kernel and _has_kernel(precision)):
-        return "XLA"
-    return f"XLA: {refusal()}" if refusal() else "kernel"
-
-
-def build_ahead(precision: Precision, use_kernel: bool) -> None:
-    """Starts to build the kernel. That takes another process, so tracing can go on meanwhile."""
-    if use_kernel and _has_kernel(precision):
-        matmuls.building(matmuls.strip())
-
-
-@functools.cache
-def refusal() -> str | None:
-    """Builds the kernel and returns None. If that fails, it warns and returns the reason."""
-    try:
-        matmuls.prepare(matmuls.strip())
-    except NoKernelError as error:
-        warnings.warn(f"XLA runs the dense layers, without a kernel: {error}", stacklevel=1)
-        return str(error)
-    return None
-
-
-def _has_kernel(precision: Precision) -> bool:
-    return jax.default_backend() == "cpu" and precision != "bfloat16"
-
-
-def _suits_kernel(arrays: Arrays, widths: Sequence[int], precision: Precision) -> bool:
-    if not _has_kernel(precision):
-        return False
-    # A kernel is opaque to XLA's partitioner.
-    if jax.sharding.get_abstract_mesh().explicit_axes:
-        return False
-    if not all(isinstance(size, int) for array in arrays for size in array.shape):
-        return False
-    is_float32 = all(array.dtype == jnp.float32 for array in arrays)
-    return is_float32 and plans.are_possible(len(arrays[0]), widths)
 
 
 def _flat(layers: Sequence[Sequence[Any]]) -> list[jax.Array]:
@@ -160,25 +116,20 @@ def _standardizing_jvp(x: jax.Array, layer: Kept) -> jax.Array:
     return projected * jnp.asarray(layer.inverse_std)
 
 
-def _run(
-    plain: Callable[..., Arrays], precision: Precision, *arrays: jax.Array, **static: Any
-) -> Arrays:
-    params = {"plain": plain, "precision": precision, "static": tuple(static.items())}
-    results: Arrays = _matmuls_p.bind(*arrays, batch=(), **params)
-    return results
-
+_FORWARD = primitive.Computation(_forward, plans.forward)
+_BACKWARD = primitive.Computation(_backward, plans.backward)
 
 # Differentiation.
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _stack(stack: Stack, precision: Precision, *arrays: jax.Array) -> jax.Array:
-    return _run(_forward, precision, *arrays, stack=stack, keeps_hidden=False)[0]
+    return _FORWARD.run(precision, *arrays, stack=stack, keeps_hidden=False)[0]
 
 
 def _stack_jvp(stack: Stack, precision: Precision, arrays: Arrays, tangents: Sequence[Any]) -> Any:
     x, *weights = arrays
-    outputs = iter(_run(_forward, precision, *arrays, stack=stack, keeps_hidden=True))
+    outputs = iter(_FORWARD.run(precision, *arrays, stack=stack, keeps_hidden=True))
     kept = []
     for layer in stack.layers(Weights, weights):
         of_norm = () if layer.scale is None else (layer.scale, next(outputs), next(outputs))
@@ -215,66 +166,6 @@ def _derivatives(stack: Stack, precision: Precision, moving: Indices) -> tuple[A
         return change
 
     def pull(cotangent: jax.Array, kept: Arrays) -> Arrays:
-        return _run(_backward, precision, cotangent, *kept, stack=stack, wanted=moving)
+        return _BACKWARD.run(precision, cotangent, *kept, stack=stack, wanted=moving)
 
     return push, pull
-
-
-# The forward or the backward pass. Every operand and result has the leading axes `batch`.
-_matmuls_p = core.Primitive("matmuls")
-_matmuls_p.multiple_results = True
-
-
-def _as_plain(
-    *arrays: jax.Array, batch: Batch, plain: Any, precision: Precision, static: Any
-) -> Any:
-    function = functools.partial(plain, **dict(static))
-    for _ in batch:
-        function = jax.vmap(function)
-    with jax.default_matmul_precision(precision):
-        return function(*arrays)
-
-
-def on_cpu(*arrays: jax.Array, **params: Any) -> Any:
-    """What the primitive `matmuls` runs on a CPU."""
-    if not math.prod(params["batch"]) or refusal():
-        return _as_plain(*arrays, **params)
-    plan: Any = plans.forward if params["plain"] is _forward else plans.backward
-    return plan(arrays, params["batch"], **dict(params["static"]))
-
-
-@functools.lru_cache(maxsize=256)
-def _result_types(*types: Any, **params: Any) -> Any:
-    return jax.make_jaxpr(functools.partial(_as_plain, **params))(*types).out_avals
-
-
-def _lower_for_cpu(context: Any, *arrays: Any, **params: Any) -> Any:
-    # An exported program must run without jaxrl.
-    is_exported = context.module_context.lowering_parameters.for_export
-    return mlir.lower_fun(_as_plain if is_exported else on_cpu)(context, *arrays, **params)
-
-
-def _batched(axis: Any, arrays: Arrays, dims: Sequence[Any], **params: Any) -> Any:
-    if all(dim is None for dim in dims):
-        results = _matmuls_p.bind(*arrays, **params)
-        return results, [None] * len(results)
-    # If the batch shares its weights, XLA runs it as one large matmul.
-    if dims[-1] is None or axis.explicit_mesh_axis:
-        results = jax.vmap(functools.partial(_as_plain, **params), tuple(dims))(*arrays)
-        return results, [0] * len(results)
-    pairs = zip(arrays, dims, strict=True)
-    arrays = [batching.bdim_at_front(array, dim, axis.size) for array, dim in pairs]
-    results = _matmuls_p.bind(*arrays, **params | {"batch": (axis.size, *params["batch"])})
-    return results, [0] * len(results)
-
-
-def _jvp(arrays: Arrays, tangents: Sequence[Any], **params: Any) -> Any:
-    return jvp_through(functools.partial(_as_plain, **params), arrays, tangents)
-
-
-_matmuls_p.def_impl(_as_plain)
-_matmuls_p.def_abstract_eval(_result_types)
-batching.fancy_primitive_batchers[_matmuls_p] = _batched
-ad.primitive_jvps[_matmuls_p] = _jvp
-mlir.register_lowering(_matmuls_p, mlir.lower_fun(_as_plain))
-mlir.register_lowering(_matmuls_p, _lower_for_cpu, "cpu")

@@ -6,7 +6,7 @@
 ; Element (i, j) is at offset + i * row_stride + j * column_stride in the buffer.
 %Matrix = type { i32, i32, i32, i32 }             ; buffer, offset, row_stride, column_stride
 ; result = finish(start + left @ right, gate). Only `left` and `right` may be transposed.
-; The last field is the `_Operation`. Those of `layer_norm.ll` give the matrices other meanings.
+; The last field is the `_Operation`. Those of the other files give the fields other meanings.
 %Matmul = type { %Matrix, %Matrix, %Matrix, %Matrix, %Matrix, [6 x i32] }
 %Place = type { ptr, i64, i64 }                   ; data, row_stride, column_stride
 
@@ -41,7 +41,7 @@ define internal i64 @field(ptr %fields, i64 %index) {
   ret i64 %wide
 }
 
-; In place of the table, buffer 0 is the thread's scratch memory.
+; In place of the table, buffer 0 is the thread's scratch memory. Bytes have no offset.
 define internal %Place @locate(ptr %frame, i64 %copy, ptr %scratch, ptr %matmul, i64 %which) {
   %matrix = getelementptr %Matrix, ptr %matmul, i64 %which
   %index = call i64 @field(ptr %matrix, i64 0)
@@ -52,8 +52,13 @@ define internal %Place @locate(ptr %frame, i64 %copy, ptr %scratch, ptr %matmul,
   %size = call i64 @length(ptr %buffer, i64 1)
   %data.at = getelementptr %Buffer, ptr %buffer, i32 0, i32 3
   %data = load ptr, ptr %data.at
-  %skipped = mul i64 %copy, %size
-  %of_copy = getelementptr float, ptr %data, i64 %skipped
+  %dtype.at = getelementptr %Buffer, ptr %buffer, i32 0, i32 2
+  %dtype = load i32, ptr %dtype.at
+  %is_uint8 = icmp eq i32 %dtype, 6
+  %item_bytes = select i1 %is_uint8, i64 1, i64 4
+  %copy_bytes = mul i64 %size, %item_bytes
+  %skipped = mul i64 %copy, %copy_bytes
+  %of_copy = getelementptr i8, ptr %data, i64 %skipped
   %is_scratch = icmp eq i64 %index, 0
   %base = select i1 %is_scratch, ptr %scratch, ptr %of_copy
   %corner = getelementptr float, ptr %base, i64 %offset
@@ -132,7 +137,16 @@ entry:
   %is_relu = icmp eq i64 %finish, 1
   %is_gated = icmp eq i64 %finish, 3
   %floor = select i1 %is_relu, %Vector zeroinitializer, %Vector splat (float 0xFFF0000000000000)
-  switch i64 %operation, label %test [i64 2, label %normalize  i64 3, label %normalize_vjp]
+  switch i64 %operation, label %test [
+    i64 2, label %normalize  i64 3, label %normalize_vjp
+    i64 4, label %patches  i64 5, label %patches  i64 6, label %patches  i64 7, label %clear
+  ]
+patches:
+  call void @move_patches(i64 %operation, %Place %left, %Place %right, %Place %result, i64 %rows, i64 %depth, i64 %start_columns)
+  br label %done
+clear:
+  call void @clear(%Place %result, i64 %rows)
+  br label %done
 normalize:
   call void @normalize(%Place %left, %Place %right, %Place %start, %Place %gate, %Place %result, i64 %rows, i64 %columns, %Vector %floor)
   br label %test

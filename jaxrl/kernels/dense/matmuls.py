@@ -28,6 +28,7 @@ _DEPTH = 256
 # The floats of scratch memory that a thread has besides its panel.
 SCRATCH = 2**19
 _NARROW = 4
+_SOURCES = "matmuls", "layer_norm", "patches"
 # Flax's default.
 LAYER_NORM_EPSILON = 1e-6
 _TANH_NUMERATOR = 1.0, 0.134467948, 0.00357431273, 2.19391142e-05, 1.52924462e-08
@@ -49,6 +50,10 @@ class _Operation(enum.IntEnum):
     DOTS = 1
     NORMALIZE = 2
     NORMALIZE_VJP = 3
+    COPY_PATCHES = 4
+    COPY_BYTE_PATCHES = 5
+    ADD_PATCHES = 6
+    CLEAR = 7
 
 
 class Matrix(NamedTuple):
@@ -113,7 +118,37 @@ class NormalizeVjp(NamedTuple):
     continues: bool
 
 
-Work = Matmul | Normalize | NormalizeVjp
+class CopyPatches(NamedTuple):
+    """Fills each row of `patches` with a flattened window of an image (im2col).
+
+    Attributes:
+        window: The window at the start of the images' buffer.
+        corners: For each patch, how many numbers further its window lies, as int32.
+        patches: The result.
+        from_bytes: Whether the images are uint8.
+    """
+
+    window: Matrix
+    corners: Matrix
+    patches: Matrix
+    from_bytes: bool
+
+
+class AddPatches(NamedTuple):
+    """The transpose of `CopyPatches`: adds each patch to its window (col2im)."""
+
+    window: Matrix
+    corners: Matrix
+    patches: Matrix
+
+
+class Clear(NamedTuple):
+    """Sets a `Call.column`, or some of its rows, to zero."""
+
+    column: Matrix
+
+
+Work = Matmul | Normalize | NormalizeVjp | CopyPatches | AddPatches | Clear
 
 
 class Call:
@@ -199,7 +234,7 @@ def prepare(width: int) -> str:
 def building(width: int) -> Future[bytes]:
     """The kernel's object code, which is built in the background."""
     lines = []
-    templates = native.source("dense/matmuls.ll") + native.source("dense/layer_norm.ll")
+    templates = "".join(native.source(f"dense/{name}.ll") for name in _SOURCES)
     for line in templates.splitlines():
         count = TILE_ROWS if "$row" in line else 4 if "$four" in line else 1
         lines += [re.sub(r"\$(row|four)", str(index), line) for index in range(count)]
@@ -224,7 +259,21 @@ def _entries(work: Work) -> list[list[int]]:
         return [_entry(work[:5], 0, 0, work.finish, _Operation.NORMALIZE)]
     if isinstance(work, NormalizeVjp):
         return [_entry(work[:5], 0, work.continues, Finish.NONE, _Operation.NORMALIZE_VJP)]
+    if isinstance(work, CopyPatches):
+        operation = _Operation.COPY_BYTE_PATCHES if work.from_bytes else _Operation.COPY_PATCHES
+        return [_patches_entry(*work[:3], operation)]
+    if isinstance(work, AddPatches):
+        return [_patches_entry(*work, _Operation.ADD_PATCHES)]
+    if isinstance(work, Clear):
+        return [_entry([work.column] * 5, 0, 0, Finish.NONE, _Operation.CLEAR)]
     return _panels(work)
+
+
+def _patches_entry(
+    window: Matrix, corners: Matrix, patches: Matrix, operation: _Operation
+) -> list[int]:
+    matrices = window, corners, patches, patches, patches
+    return _entry(matrices, window.rows, window.columns, Finish.NONE, operation)
 
 
 def _entry(matrices: Sequence[Matrix], *sizes: int) -> list[int]:

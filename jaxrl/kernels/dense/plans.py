@@ -42,7 +42,7 @@ _ROWS_PER_PASS = 256
 # Multiplications that take as long as waking a thread.
 _WORK_PER_BLOCK = 200_000
 # Each block has separate gradients, which must be summed.
-_MOST_BLOCKS = 8
+MOST_BLOCKS = 8
 
 
 class Weights(NamedTuple):
@@ -86,7 +86,7 @@ class Stack(NamedTuple):
 
 def are_possible(rows: int, widths: Sequence[int]) -> bool:
     """Whether the kernel supports this batch size and these widths, the input's included."""
-    largest = max(rows, _MOST_BLOCKS * max(widths[1:])) * padded(max(widths))
+    largest = max(rows, MOST_BLOCKS * max(widths[1:])) * padded(max(widths))
     fits = _rows_in_scratch(widths) >= _FEWEST_ROWS and largest < 2**31
     return fits and rows >= _FEWEST_ROWS and all(widths)
 
@@ -123,9 +123,9 @@ def forward(arrays: Arrays, batch: Batch, *, stack: Stack, keeps_hidden: bool) -
 
     def one_pass(span: range) -> list[Work]:
         work: list[Work] = []
-        below = _rows(x, span)
+        below = rows_of(x, span)
         for layer, matrices in zip(layers, hidden, strict=False):
-            sums, inverse_std, output = (_rows(matrix, span) for matrix in matrices)
+            sums, inverse_std, output = (rows_of(matrix, span) for matrix in matrices)
             bias = layer.bias.repeated(len(span))
             if stack.layer_norm:
                 work.append(Matmul(below, layer.kernel, sums, bias))
@@ -136,7 +136,7 @@ def forward(arrays: Arrays, batch: Batch, *, stack: Stack, keeps_hidden: bool) -
                 work.append(Matmul(below, layer.kernel, output, bias, activation))
             below = output
         kernel, bias, *_ = layers[-1]
-        return [*work, Matmul(below, kernel, _rows(last, span), bias.repeated(len(span)))]
+        return [*work, Matmul(below, kernel, rows_of(last, span), bias.repeated(len(span)))]
 
     return call.run([[x for span in block for x in one_pass(span)] for block in blocks])
 
@@ -176,7 +176,7 @@ def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> 
         continues = span != blocks[block][0]
         for index in reversed(range(len(layers) - 1)):
             layer, above = layers[index : index + 2]
-            delta, delta_above = (_rows(x, span) for x in deltas[index : index + 2])
+            delta, delta_above = (rows_of(x, span) for x in deltas[index : index + 2])
             slope = _SLOPES[stack.activation]
             work.append(
                 Matmul(
@@ -185,30 +185,32 @@ def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> 
                     delta,
                     None,
                     slope,
-                    _rows(above.input, span),
+                    rows_of(above.input, span),
                 )
             )
             if stack.layer_norm:
-                standardized, inverse_std = (_rows(x, span) for x in layer[-2:])
-                sums = _of_block(of_norms[index], block, len(blocks))
+                standardized, inverse_std = (rows_of(x, span) for x in layer[-2:])
+                sums = of_block(of_norms[index], block, len(blocks))
                 work.append(
                     NormalizeVjp(standardized, layer.scale, sums, inverse_std, delta, continues)
                 )
         if of_input:
             work.append(
-                Matmul(_rows(deltas[0], span), layers[0].kernel.transposed(), _rows(of_input, span))
+                Matmul(
+                    rows_of(deltas[0], span), layers[0].kernel.transposed(), rows_of(of_input, span)
+                )
             )
         for left, right, by_block, _ in products.values():
-            out = _of_block(by_block, block, len(blocks))
+            out = of_block(by_block, block, len(blocks))
             so_far = out if continues else None
-            work.append(Matmul(_rows(left, span).transposed(), _rows(right, span), out, so_far))
+            work.append(Matmul(rows_of(left, span).transposed(), rows_of(right, span), out, so_far))
         return work
 
     results = call.run(
         [[x for span in spans for x in one_pass(block, span)] for block, spans in enumerate(blocks)]
     )
     pulled = [results.pop(0)] if of_input else []
-    totals = [_sum_of_blocks(result, len(blocks)) for result in results]
+    totals = [sum_of_blocks(result, len(blocks)) for result in results]
     sums = [row for _ in of_norms for row in jnp.unstack(totals.pop(0), axis=-2)]
     gradients = dict(zip(summed, sums, strict=True))
     for total, ((layer, field), (*_, is_flipped)) in zip(totals, products.items(), strict=True):
@@ -217,22 +219,29 @@ def backward(arrays: Arrays, batch: Batch, *, stack: Stack, wanted: Indices) -> 
     return [*pulled, *(gradients[place] for place in places)]
 
 
-def _of_block(by_block: Matrix, block: int, count: int) -> Matrix:
+def of_block(by_block: Matrix, block: int, count: int) -> Matrix:
+    """One block's part of a result that stacks the sums of `count` blocks."""
     rows = by_block.rows // count
     return by_block.between(block * rows, (block + 1) * rows)
 
 
-def _sum_of_blocks(by_block: jax.Array, count: int) -> jax.Array:
+def sum_of_blocks(by_block: jax.Array, count: int) -> jax.Array:
+    """The total of a result that stacks the sums of `count` blocks."""
     first, *rest = jnp.split(by_block, count, axis=-2)
     return sum(rest, first)
+
+
+def split_into_blocks(rows: int, work: int, *, most: int) -> list[range]:
+    """Splits rows that take `work` multiplications in all, for the threads."""
+    wanted = min(work // _WORK_PER_BLOCK, most, MOST_BLOCKS)
+    # A power of two divides evenly among most machines' cores.
+    return _divide(range(rows), 2 ** (max(wanted, 1).bit_length() - 1))
 
 
 def _cut(rows: int, widths: Sequence[int]) -> list[list[range]]:
     """Splits the rows into blocks, and each block into passes."""
     work = rows * sum(fan_in * padded(width) for fan_in, width in itertools.pairwise(widths))
-    wanted = min(work // _WORK_PER_BLOCK, max(rows // 256, 2), _MOST_BLOCKS)
-    # A power of two divides evenly among most machines' cores.
-    blocks = _divide(range(rows), 2 ** (max(wanted, 1).bit_length() - 1))
+    blocks = split_into_blocks(rows, work, most=max(rows // 256, 2))
     most = min(_ROWS_PER_PASS, _rows_in_scratch(widths))
     return [_divide(block, -(-len(block) // most)) for block in blocks]
 
@@ -252,7 +261,7 @@ def _rows_in_scratch(widths: Sequence[int]) -> int:
     return (SCRATCH - strip()) // max(sum(strides), 2 * max(strides))
 
 
-def _rows(matrix: Matrix, span: range) -> Matrix:
+def rows_of(matrix: Matrix, span: range) -> Matrix:
     """The rows of a matrix that a pass uses. A scratch matrix holds only those rows."""
     return matrix.between(span.start, span.stop) if matrix.buffer else matrix.between(0, len(span))
 

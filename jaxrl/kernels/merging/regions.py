@@ -19,7 +19,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 
-from jaxrl.kernels.dense import layers
+from jaxrl.kernels.dense import primitive as dense
 from jaxrl.kernels.merging.loops import cond_as_while, scan_as_while
 from jaxrl.kernels.merging.steps import Flat, Step, Value, bind, with_bodies
 
@@ -51,7 +51,7 @@ _REWRITES = {
     "scan": scan_as_while,
     "cond": cond_as_while,
     # The sums that follow the dense layers' kernel belong in a region.
-    "matmuls": lambda equation: functools.partial(layers.on_cpu, **equation.params),
+    "matmuls": lambda equation: functools.partial(dense.on_cpu, **equation.params),
 }
 _AS_ONE_KERNEL = {"xla_cpu_small_call": "true", "inlineable": "false"}
 _DTYPES = {"bool", "float32", "int32", "uint8", "uint32"}
