@@ -8,7 +8,6 @@ not from when it was drawn. So checkpoints can leave the cache out.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +17,10 @@ from jaxrl._platform.keys import fused
 from jaxrl.core.types import Key, PyTree
 from jaxrl.envs.vector import Episodes, Starts, VectorEnv, block_size, most_urgent
 from jaxrl.ops.branching import any_in_any_seed
-from jaxrl.ops.packing import Packing
+from jaxrl.ops.packing import Packing, with_key_data
 from jaxrl.ops.streams import RunStream
 from jaxrl.ops.tracing import has_primitive
-from jaxrl.ops.trees import is_key, put_rows, take
+from jaxrl.ops.trees import put_rows, take
 
 # So few environments fill no more than the lanes of one vector.
 _FEW_ENVS = 8
@@ -54,7 +53,7 @@ class ResetCache:
         keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), envs.num_envs))
         self._reset, starts = jax.make_jaxpr(envs.draw_starts, return_shape=True)(keys, params)
         self._like = jax.eval_shape(functools.partial(take, index=0), starts)
-        self._packing = Packing(jax.eval_shape(_as_data, self._like))
+        self._packing = Packing(self._like)
 
     def has_costly_reset(self) -> bool:
         """Whether the reset runs a loop."""
@@ -63,10 +62,10 @@ class ResetCache:
     def empty(self, params: PyTree) -> CachedStarts:
         """An empty cache."""
         count = self._envs.num_envs
-        packed = jax.eval_shape(lambda start: self._packing.pack(_as_data(start)), self._like)
+        packed = jax.eval_shape(self._packing.pack, self._like)
         return CachedStarts(
             keys=jnp.zeros((count, 2), jnp.uint32),
-            params=jax.tree.map(jnp.zeros_like, _as_data(params)),
+            params=jax.tree.map(jnp.zeros_like, with_key_data(params)),
             ready=jnp.zeros(count, jnp.int32),
             starts=[jnp.zeros((count, self._depth, *x.shape), x.dtype) for x in packed],
         )
@@ -89,7 +88,7 @@ class ResetCache:
 
         def starts(rows: jax.Array) -> Starts:
             packed = take(cached.starts, (rows, numbers[rows] % self._depth))
-            unpacked: Starts = _with_keys(jax.vmap(self._packing.unpack)(packed), self._like)
+            unpacked: Starts = jax.vmap(self._packing.unpack)(packed)
             return unpacked
 
         episodes = self._envs.restart(episodes, ended, starts, params, goals)
@@ -107,7 +106,7 @@ class ResetCache:
         number = numbers[rows] + ahead
         keys = jax.vmap(jax.random.fold_in)(_as_key(cached.keys[rows]), number)
         starts = self._envs.draw_starts(keys, take(params, rows))
-        packed = jax.vmap(self._packing.pack)(_as_data(starts))
+        packed = jax.vmap(self._packing.pack)(starts)
         return cached.replace(
             ready=cached.ready.at[rows].add(is_missing.astype(jnp.int32)),
             starts=put_rows(cached.starts, (rows, number % self._depth), packed, is_missing),
@@ -127,7 +126,7 @@ def for_run(cached: CachedStarts, envs: VectorEnv, run_key: Key, params: PyTree)
     words = jax.random.bits(RunStream.RESET_CACHE.of(fused(run_key)), (2,), jnp.uint32)
     key = _as_key(words)
     keys = jax.random.key_data(envs.keys(key, jnp.arange(envs.num_envs)))
-    now = cached.replace(keys=keys, params=_as_data(params))
+    now = cached.replace(keys=keys, params=with_key_data(params))
     ready = cached.ready
     pairs = (jax.tree.leaves((each.keys, each.params)) for each in (cached, now))
     for old, new in zip(*pairs, strict=True):
@@ -137,14 +136,3 @@ def for_run(cached: CachedStarts, envs: VectorEnv, run_key: Key, params: PyTree)
 
 def _as_key(data: jax.Array) -> Key:
     return fused(jax.random.wrap_key_data(data, impl="threefry2x32"))
-
-
-def _as_data(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, tree)
-
-
-def _with_keys(data: PyTree, like: PyTree) -> PyTree:
-    def wrap(leaf: jax.Array, kind: Any) -> jax.Array:
-        return jax.random.wrap_key_data(leaf, dtype=kind.dtype) if is_key(kind) else leaf
-
-    return jax.tree.map(wrap, data, like)
