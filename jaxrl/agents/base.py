@@ -103,7 +103,7 @@ class Agent(Settings, Generic[State], abc.ABC):
     matmul_precision: Precision = static(
         None, "Precision of the default networks' matmuls. Default: JAX's."
     )
-    dense_kernel: bool = static(True, "Runs the default networks' dense layers in a CPU's kernel.")
+    dense_kernel: bool = static(True, "Runs the default networks' layers in a CPU's kernel.")
     cnn: tuple[str, ...] | None = static(
         None,
         "Convolutions on images, as in `32/8/4,64/4/2`, or by key, as in `eye:16/4/2,map:8/3/1`. "

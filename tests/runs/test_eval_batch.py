@@ -80,8 +80,9 @@ def test_checkpoints_and_signals_lose_no_waiting_row(tmp_path, monkeypatch, batc
 
 def test_under_an_accelerators_preset_one_call_plays_all_evaluations_in_a_tenth_of_the_steps():
     presets = [x for tasks in all_presets().values() for y, x in tasks.items() if ACCELERATOR in y]
-    # That is for one environment, as of Gymnasium, which is evaluated in Python.
+    # These are for environments that are evaluated in Python.
     presets.remove(all_presets()["flashsac"]["*,accelerator"])
+    presets.remove(all_presets()["ppo"]["atari:pong,accelerator"])
     assert len(presets) > 3
     for preset in presets:
         assert preset["steps"] <= (preset["eval_batch"] - 1) * preset["eval_every"]

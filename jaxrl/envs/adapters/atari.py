@@ -4,6 +4,7 @@ import contextlib
 import importlib
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from jaxrl.core.errors import refuse_unknown
@@ -17,6 +18,7 @@ from jaxrl.envs.user_code import import_extra
 
 IS_COMPILED = False
 _FRAMES_PER_SECOND = 60
+_WHITE = 255
 
 
 class AtariOptions(Settings):
@@ -26,6 +28,7 @@ class AtariOptions(Settings):
     action_repeat: int = static(4, "Frames per action; the last two are max-pooled.", SIZE)
     stacked_frames: int = static(4, "Frames stacked in an observation.", SIZE)
     frame_size: int = static(84, "Height and width of a frame, in pixels.", SIZE)
+    scale_obs: bool = static(False, "Observe floats in [0, 1], which `normalize_obs` standardises.")
     noop_max: int = static(30, "Maximum no-op frames at the start of a game.", NON_NEGATIVE)
     repeat_action_probability: float = static(
         0.0, "Sticky action probability; often 0.25.", FRACTION
@@ -60,7 +63,10 @@ class Atari(HostEnv):
         self.dt = options.action_repeat / _FRAMES_PER_SECOND
         limit = -(-options.max_episode_steps // options.action_repeat)
         with contextlib.closing(self._build(1)) as envs:
-            self.spec = EnvSpec(envs.single_observation_space, envs.single_action_space, limit)
+            frames = envs.single_observation_space
+            if options.scale_obs:
+                frames = gymnasium.spaces.Box(0.0, 1.0, frames.shape, np.float32)
+            self.spec = EnvSpec(frames, envs.single_action_space, limit)
 
     def start(self, count: int, *, to_render: bool) -> HostVector:
         return _Games(self._build(count), self.spec, self._options)
@@ -119,7 +125,19 @@ class _Games(Autoreset):
 
     def render(self) -> np.ndarray:
         """The newest frame as the agent sees it, enlarged."""
-        return np.tile(self._shown[0, -1].repeat(3, 0).repeat(3, 1)[..., None], 3)
+        frame = self._shown[0, -1]
+        if self._options.scale_obs:
+            frame = np.rint(frame * _WHITE).astype(np.uint8)
+        return np.tile(frame.repeat(3, 0).repeat(3, 1)[..., None], 3)
+
+    def _read(self, obs: Any, info: dict[str, Any]) -> PyTree:
+        return self._scaled(super()._read(obs, info))
+
+    def _final_obs(self, info: dict[str, Any], rows: np.ndarray) -> PyTree:
+        return self._scaled(super()._final_obs(info, rows))
+
+    def _scaled(self, frames: np.ndarray) -> np.ndarray:
+        return frames / np.float32(_WHITE) if self._options.scale_obs else frames
 
 
 def _ale() -> Any:

@@ -82,6 +82,23 @@ def test_atari_reports_whole_raw_games_and_learns_from_clipped_lives():
     assert (terminated.sum(), figures.total_reward[0]) == (3, score.sum())
 
 
+def test_scaled_atari_frames_are_the_bytes_over_255_in_final_observations_and_videos_too():
+    def play(**settings):
+        env = jaxrl.make_env("atari:pong", frame_size=42, max_episode_steps=60, **settings)
+        with env.open(1) as games:
+            episodes = HostEpisodes(games, [0])
+            seen = [episodes.obs]
+            while not episodes.ended[0]:
+                seen.append(episodes.step(np.zeros(1, np.int32))[0].obs)
+            return env.spec.observation_space, np.array([*seen, episodes.obs]), games.render()
+
+    _, frames, picture = play()
+    space, scaled, scaled_picture = play(scale_obs=True)
+    assert space == jaxrl.Box(0, 1, (4, 42, 42), np.float32)
+    np.testing.assert_array_equal(scaled, frames / np.float32(255), strict=True)
+    np.testing.assert_array_equal(scaled_picture, picture, strict=True)
+
+
 @pytest.mark.slow
 def test_atari_trains_is_cut_at_its_limit_and_is_filmed():
     agent = small("dqn", cnn=["4/8/8"], cnn_features=8, replay_size=64, batch_size=4)

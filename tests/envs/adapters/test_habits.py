@@ -202,7 +202,14 @@ def test_fire_is_pressed_after_a_lost_life_so_that_an_idle_game_of_breakout_ends
     assert sum(lost) == 4
 
 
-@pytest.mark.parametrize("task", ["gym:HalfCheetah-v5", "gym:Hopper-v5", "atari:pong"])
+@pytest.mark.parametrize(("backend", "side"), [("cpu", 42), ("gpu", 84)])
+def test_pong_has_small_frames_on_a_cpu_only(backend, side, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    _, env = resolve("ppo", "atari:pong", {})
+    assert env.spec.observation_space.shape == (4, side, side)
+
+
+@pytest.mark.parametrize("task", ["gym:HalfCheetah-v5", "gym:Hopper-v5", "atari:breakout"])
 def test_the_presets_after_cleanrl_have_its_value_loss(task):
     agent = resolve("ppo", task, {})[0].agent
     # It weighs half the squared error by 0.5, and clips values as it clips the ratio.
