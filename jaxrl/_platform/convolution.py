@@ -21,18 +21,12 @@ _Pair = tuple[jax.Array, jax.Array]
 
 
 def convolve(
-    images: jax.Array,
-    kernel: jax.Array,
-    stride: int,
-    precision: Precision = None,
-    on_cpu: Binary | None = None,
+    images: jax.Array, kernel: jax.Array, stride: int, precision: Precision = None
 ) -> jax.Array:
     """Slides a `[size, size, in, out]` kernel over `[batch, height, width, in]` floats or bytes.
 
-    A CPU has nothing to gain from a lower `precision`, and keeps to float32. It runs
-    `on_cpu(images, kernel)` if that is given.
+    A CPU has nothing to gain from a lower `precision`, and keeps to float32.
     """
-    on_cpu = on_cpu or functools.partial(_by_patches, stride=stride)
 
     def by_xla(images: jax.Array, kernel: jax.Array) -> jax.Array:
         return jax.lax.conv_general_dilated(
@@ -44,6 +38,7 @@ def convolve(
             precision=precision,
         ).astype(kernel.dtype)
 
+    on_cpu = functools.partial(_by_patches, stride=stride)
     result: jax.Array = jax.lax.platform_dependent(images, kernel, cpu=on_cpu, default=by_xla)
     return result
 

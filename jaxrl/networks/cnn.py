@@ -140,8 +140,12 @@ class CNN(nn.Module):
             activated: jax.Array = getattr(jax.nn, self.vision.activation)(x)
             return activated
 
+        # The CPU's kernel applies a ReLU while the sums are in its registers.
+        has_plain_relu = self.vision.activation == "relu" and not self.vision.layer_norm
         for layer in layers:
-            x, scale = activate(Conv(layer, gain, precision, use_kernel)(x, scale)), 1.0
+            x = Conv(layer, gain, precision, use_kernel)(x, scale, relu=has_plain_relu)
+            x = x if has_plain_relu else activate(x)
+            scale = 1.0
         flat = x.reshape(len(x), -1)
         if not features:
             return flat
@@ -159,11 +163,13 @@ class Conv(nn.Module):
     use_kernel: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, scale: float) -> jax.Array:
+    def __call__(self, x: jax.Array, scale: float, *, relu: bool) -> jax.Array:
         channels, size, stride = self.layer
         kernel, bias = kernel_and_bias(self, (size, size, x.shape[-1], channels), self.gain)
-        x = apply_convolution(x, scale * kernel, stride, self.precision, self.use_kernel)
-        return x + bias[None, None, None]
+        layer = scale * kernel, bias
+        return apply_convolution(
+            x, layer, stride, self.precision, relu=relu, use_kernel=self.use_kernel
+        )
 
 
 def keyed_entries(by_key: Mapping[str, Any]) -> str:

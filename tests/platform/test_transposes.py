@@ -19,19 +19,19 @@ def plain_dense(kernel, x):
     return jnp.tanh(x @ kernel + kernel[0]) @ kernel.T + kernel[:, 0]
 
 
+def convolution(kernel, images):
+    return apply_convolution(images, (kernel, kernel[0, 0, 0]), 2, None, relu=True)
+
+
 def plain_convolution(kernel, images):
     layout = "NHWC", "HWIO", "NHWC"
-    return jax.lax.conv_general_dilated(images, kernel, (2, 2), "VALID", dimension_numbers=layout)
+    sums = jax.lax.conv_general_dilated(images, kernel, (2, 2), "VALID", dimension_numbers=layout)
+    return jax.nn.relu(sums + kernel[:1, :1, :1])
 
 
 LAYERS = {
     "dense": (dense, plain_dense, (3, 2), (8, 3)),
-    "convolution": (
-        lambda kernel, images: apply_convolution(images, kernel, 2, None),
-        plain_convolution,
-        (3, 3, 1, 2),
-        (2, 5, 5, 1),
-    ),
+    "convolution": (convolution, plain_convolution, (3, 3, 1, 2), (2, 5, 5, 1)),
 }
 BOTH = (0, 1)
 

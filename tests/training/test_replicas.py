@@ -49,7 +49,8 @@ def test_gradients_are_averaged_once(check_vma):
 
 def test_a_convolution_passes_gradients_to_rows_that_vary_through_a_kernel_that_does_not():
     def gradients(images, kernel):
-        return jax.grad(lambda images: apply_convolution(images, kernel, 1, None).sum())(images)
+        layer = kernel, kernel[0, 0, 0]
+        return jax.grad(lambda x: apply_convolution(x, layer, 1, None, relu=False).sum())(images)
 
     found = on_four(gradients, (ROWS, REPLICATED), ROWS)(
         np.ones((4, 3, 3, 1)), np.ones((2, 2, 1, 1))

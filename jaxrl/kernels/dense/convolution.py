@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxrl._platform.convolution import convolve
 from jaxrl._platform.precision import Precision
-from jaxrl._platform.transposes import Arrays, Binary, bilinear
+from jaxrl._platform.transposes import Arrays, Binary, bilinear, varying_alike
 from jaxrl.kernels.dense import plans, primitive
 from jaxrl.kernels.dense.matmuls import (
     SCRATCH,
@@ -22,6 +22,7 @@ from jaxrl.kernels.dense.matmuls import (
     Call,
     Clear,
     CopyPatches,
+    Finish,
     Matmul,
     Matrix,
     Work,
@@ -82,14 +83,14 @@ class _Shapes(NamedTuple):
         return [patches[first : first + most] for first in range(0, len(patches), most)]
 
     def corners(self, batch: Batch) -> jax.Array:
-        """`[*batch, patch, 1]`: where each patch's window starts in the flattened images."""
+        """`[*batch, image, row, column, 1]`: each window's offset in the flattened images."""
         count, height, width, channels = self.images
         shape = (*batch, count, *self.sides)
         image, row, column = (
             jax.lax.broadcasted_iota(jnp.int32, shape, len(batch) + axis) for axis in range(3)
         )
         pixel = (image * height + row * self.stride) * width + column * self.stride
-        return (pixel * channels).reshape(*batch, -1, 1)
+        return channels * pixel[..., None]
 
     def window(self, images: Matrix) -> Matrix:
         """The first window of the images."""
@@ -99,38 +100,83 @@ class _Shapes(NamedTuple):
 
 
 def apply_convolution(
-    images: jax.Array, kernel: jax.Array, stride: int, precision: Precision, use_kernel: bool = True
+    images: jax.Array,
+    layer: tuple[jax.Array, jax.Array],
+    stride: int,
+    precision: Precision,
+    *,
+    relu: bool,
+    use_kernel: bool = True,
 ) -> jax.Array:
-    """Slides a `[size, size, in, out]` kernel over `[batch, height, width, in]` floats or bytes."""
+    """Slides a `[size, size, in, out]` kernel over `[batch, height, width, in]` floats or bytes.
+
+    `layer` has that kernel and its bias. With `relu`, a ReLU follows.
+    """
+    kernel, _ = layer
     shapes = _Shapes(images.shape, len(kernel), kernel.shape[-1], stride)
+
+    def in_xla(*arrays: jax.Array) -> jax.Array:
+        return _plain_forward(*arrays, shapes=shapes, relu=relu, precision=precision)[0]
+
     floats = jax.ShapeDtypeStruct(images.shape, jnp.float32)
-    arrays = (floats if images.dtype == jnp.uint8 else images), kernel
-    suits_kernel = use_kernel and primitive.can_take(arrays, precision) and shapes.fit_the_kernel()
-    return convolve(images, kernel, stride, precision, _in_kernel(shapes) if suits_kernel else None)
+    types = (floats if images.dtype == jnp.uint8 else images), *layer
+    if not (use_kernel and primitive.can_take(types, precision) and shapes.fit_the_kernel()):
+        return in_xla(images, *layer)
+    # The exporters read the default branch.
+    on_cpu = functools.partial(_in_kernel, shapes=shapes, relu=relu)
+    output: jax.Array = jax.lax.platform_dependent(images, *layer, cpu=on_cpu, default=in_xla)
+    return output
+
+
+def _in_kernel(
+    images: jax.Array, kernel: jax.Array, bias: jax.Array, *, shapes: _Shapes, relu: bool
+) -> jax.Array:
+    """One call computes the output. The sums only carry the derivatives, so XLA drops them."""
+    arrays = jax.lax.stop_gradient(varying_alike([images, kernel, bias]))
+    (output,) = _FORWARD.run(None, *arrays, shapes=shapes, relu=relu)
+    sums = _product(shapes)(images, kernel) + bias[None, None, None]
+    return _activated(relu, sums, output)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _activated(relu: bool, sums: jax.Array, output: jax.Array) -> jax.Array:
+    """The activation of the `sums`, which is known to be `output`."""
+    return output
+
+
+@_activated.defjvp
+def _activated_jvp(relu: bool, primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
+    output = _activated(relu, *primals)
+    change, _ = tangents
+    return output, jnp.where(output > 0, change, 0.0) if relu else change
 
 
 @functools.lru_cache(maxsize=256)
-def _in_kernel(shapes: _Shapes) -> Binary:
+def _product(shapes: _Shapes) -> Binary:
+    """The convolution without its bias, with the kernel's plans for its gradients."""
+
     def binary(computation: primitive.Computation) -> Binary:
         return lambda left, right: computation.run(None, left, right, shapes=shapes)[0]
 
-    return bilinear(binary(_FORWARD), binary(_IMAGE_GRADIENT), binary(_KERNEL_GRADIENT))
+    forward = functools.partial(convolve, stride=shapes.stride)
+    return bilinear(forward, binary(_IMAGE_GRADIENT), binary(_KERNEL_GRADIENT))
 
 
-def _forward(arrays: Arrays, batch: Batch, *, shapes: _Shapes) -> Arrays:
-    """Output = patches @ kernel."""
-    call = _call(arrays, batch, shapes)
-    images, kernel, corners = call.arguments
+def _forward(arrays: Arrays, batch: Batch, *, shapes: _Shapes, relu: bool) -> Arrays:
+    """Computes finish(bias + patches @ kernel)."""
+    call = Call([*arrays, shapes.corners(batch)], batch)
+    images, kernel, bias, corners = call.arguments
     scratch = call.scratch(shapes.patches_per_pass, shapes.patch_size)
     output = call.result(shapes.patch_count, shapes.outputs)
     from_bytes = arrays[0].dtype == jnp.uint8
+    finish = Finish.RELU if relu else Finish.NONE
 
     def of_block(block: range) -> list[Work]:
         work: list[Work] = []
         for span in shapes.passes(block):
             patches, where, out = (plans.rows_of(x, span) for x in (scratch, corners, output))
             work.append(CopyPatches(shapes.window(images), where, patches, from_bytes))
-            work.append(Matmul(patches, kernel, out))
+            work.append(Matmul(patches, kernel, out, bias.repeated(len(span)), finish))
         return work
 
     (result,) = call.run([of_block(block) for block in shapes.blocks()])
@@ -141,7 +187,7 @@ def _image_gradient(arrays: Arrays, batch: Batch, *, shapes: _Shapes) -> Arrays:
     """Adds the patches of cotangent @ kernel.T to the windows that they came from."""
     # Every pass would transpose the kernel anew.
     transposed = arrays[1].reshape(*batch, -1, shapes.outputs).mT
-    call = _call([arrays[0], transposed], batch, shapes)
+    call = Call([arrays[0], transposed, shapes.corners(batch)], batch)
     cotangent, kernel, corners = call.arguments
     scratch = call.scratch(shapes.patches_per_pass, shapes.patch_size)
     gradient = call.column(math.prod(shapes.images))
@@ -162,8 +208,8 @@ def _image_gradient(arrays: Arrays, batch: Batch, *, shapes: _Shapes) -> Arrays:
 
 
 def _kernel_gradient(arrays: Arrays, batch: Batch, *, shapes: _Shapes) -> Arrays:
-    """patches.T @ cotangent, which each block sums for itself."""
-    call = _call(arrays, batch, shapes)
+    """Computes patches.T @ cotangent, which each block sums for itself."""
+    call = Call([*arrays, shapes.corners(batch)], batch)
     cotangent, images, corners = call.arguments
     scratch = call.scratch(shapes.patches_per_pass, shapes.patch_size)
     blocks = shapes.blocks()
@@ -185,17 +231,20 @@ def _kernel_gradient(arrays: Arrays, batch: Batch, *, shapes: _Shapes) -> Arrays
     return [total.reshape(*batch, shapes.size, shapes.size, -1, shapes.outputs)]
 
 
-def _call(arrays: Arrays, batch: Batch, shapes: _Shapes) -> Call:
-    """A call whose arguments are the arrays, as rows of channels, and then the corners."""
-    matrices = [array.reshape(*batch, -1, array.shape[-1]) for array in arrays]
-    return Call([*matrices, shapes.corners(batch)], batch)
-
-
 # Plain JAX versions of the three plans.
 
 
-def _plain_forward(images: jax.Array, kernel: jax.Array, *, shapes: _Shapes) -> Arrays:
-    return [convolve(images, kernel, shapes.stride)]
+def _plain_forward(
+    images: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array,
+    *,
+    shapes: _Shapes,
+    relu: bool,
+    precision: Precision = None,
+) -> Arrays:
+    sums = convolve(images, kernel, shapes.stride, precision) + bias[None, None, None]
+    return [jax.nn.relu(sums) if relu else sums]
 
 
 def _plain_image_gradient(cotangent: jax.Array, kernel: jax.Array, *, shapes: _Shapes) -> Arrays:

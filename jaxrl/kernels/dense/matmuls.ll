@@ -10,7 +10,7 @@
 %Matmul = type { %Matrix, %Matrix, %Matrix, %Matrix, %Matrix, [6 x i32] }
 %Place = type { ptr, i64, i64 }                   ; data, row_stride, column_stride
 
-; Buffers are [copy, number], and count through the arguments and then the results.
+; Buffers are [copy, ...], and count through the arguments and then the results.
 define internal ptr @buffer(ptr %frame, i64 %index) {
   %count.at = getelementptr %Frame, ptr %frame, i32 0, i32 5, i32 2
   %count = load i64, ptr %count.at
@@ -34,6 +34,23 @@ define internal i64 @length(ptr %buffer, i64 %axis) {
   ret i64 %length
 }
 
+define internal i64 @size_of_copy(ptr %buffer) {
+entry:
+  %rank.at = getelementptr %Buffer, ptr %buffer, i32 0, i32 4
+  %rank = load i64, ptr %rank.at
+  br label %each
+each:
+  %axis = phi i64 [1, %entry], [%next, %each]
+  %size = phi i64 [1, %entry], [%next_size, %each]
+  %length = call i64 @length(ptr %buffer, i64 %axis)
+  %next_size = mul i64 %size, %length
+  %next = add i64 %axis, 1
+  %has_more = icmp ult i64 %next, %rank
+  br i1 %has_more, label %each, label %done
+done:
+  ret i64 %next_size
+}
+
 define internal i64 @field(ptr %fields, i64 %index) {
   %field.at = getelementptr i32, ptr %fields, i64 %index
   %field = load i32, ptr %field.at
@@ -49,7 +66,7 @@ define internal %Place @locate(ptr %frame, i64 %copy, ptr %scratch, ptr %matmul,
   %row_stride = call i64 @field(ptr %matrix, i64 2)
   %column_stride = call i64 @field(ptr %matrix, i64 3)
   %buffer = call ptr @buffer(ptr %frame, i64 %index)
-  %size = call i64 @length(ptr %buffer, i64 1)
+  %size = call i64 @size_of_copy(ptr %buffer)
   %data.at = getelementptr %Buffer, ptr %buffer, i32 0, i32 3
   %data = load ptr, ptr %data.at
   %dtype.at = getelementptr %Buffer, ptr %buffer, i32 0, i32 2

@@ -152,7 +152,10 @@ Work = Matmul | Normalize | NormalizeVjp | CopyPatches | AddPatches | Clear
 
 
 class Call:
-    """Collects the buffers of one call. All arrays start with the same axes `batch`."""
+    """Collects the buffers of one call. All arrays start with the same axes `batch`.
+
+    An argument's last axis is its matrix's columns, and any others are the rows.
+    """
 
     def __init__(self, arguments: Sequence[jax.Array], batch: tuple[int, ...]) -> None:
         self._arguments = arguments
@@ -162,8 +165,8 @@ class Call:
         self.arguments = []
         # Buffer 0 is the table of work, so the arguments start at 1.
         for buffer, argument in enumerate(arguments, 1):
-            rows, columns = (1, *argument.shape[len(batch) :])[-2:]
-            self.arguments.append(Matrix(buffer, 0, columns, 1, rows, columns))
+            *rows, columns = argument.shape[len(batch) :]
+            self.arguments.append(Matrix(buffer, 0, columns, 1, math.prod(rows), columns))
 
     def scratch(self, rows: int, columns: int) -> Matrix:
         """Allocates scratch memory for a matrix that does not outlive its block."""
@@ -198,12 +201,17 @@ class Call:
             jax.ShapeDtypeStruct((copies, matrix.rows * matrix.row_stride), jnp.float32)
             for matrix in self._results
         ]
-        flat = [argument.reshape(copies, -1) for argument in self._arguments]
-        results = jax.ffi.ffi_call(prepare(strip()), types)(table, *flat)
+        arguments = [self._by_copy(argument) for argument in self._arguments]
+        results = jax.ffi.ffi_call(prepare(strip()), types)(table, *arguments)
         return [
             array.reshape(*self._batch, matrix.rows, -1)[..., : matrix.columns]
             for array, matrix in zip(results, self._results, strict=True)
         ]
+
+    def _by_copy(self, array: jax.Array) -> jax.Array:
+        """Images keep their axes: XLA transposes them up to 20 times slower into a flat array."""
+        shape = array.shape[len(self._batch) :]
+        return array.reshape(math.prod(self._batch), *(shape if len(shape) > 2 else [-1]))
 
     def _add_result(self, rows: int, columns: int, stride: int) -> Matrix:
         buffer = 1 + len(self._arguments) + len(self._results)
