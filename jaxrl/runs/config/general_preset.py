@@ -23,6 +23,8 @@ SIZES = "num_envs", "update_every", "updates_per_step", "batch_size"
 # The presets were tuned on actions that last at least half this many seconds.
 _ACTION_SECONDS = 0.035
 _MOST_STRETCH = 8
+# Without an action repeat, a longer horizon teaches Gymnasium's hopper to stand still.
+_MOST_MJX_STRETCH = 2
 _CONTROL_SUITE_REPEAT = 2
 # Larger observations get fewer steps and a smaller replay buffer.
 _SMALL_OBSERVATION = 128
@@ -86,13 +88,13 @@ def suite_action_repeat(env_id: str | None, env: AnyEnv) -> int:
 
 
 def _steps_per_tuned_action(env: AnyEnv) -> int:
-    # With a longer horizon, Gymnasium's hopper learns to stand still.
-    if isinstance(env, HostEnv) or family_of(env) == "mjx":
+    if isinstance(env, HostEnv):
         return 1
     seconds = getattr(env, "dt", None)
     if not (isinstance(seconds, float) and seconds > 0):
         return 1
-    return min(max(int(_ACTION_SECONDS / seconds / steps_per_action(env)), 1), _MOST_STRETCH)
+    most = _MOST_MJX_STRETCH if family_of(env) == "mjx" else _MOST_STRETCH
+    return min(max(int(_ACTION_SECONDS / seconds / steps_per_action(env)), 1), most)
 
 
 def _for_duration(settings: Values, stretch: int) -> Values:
