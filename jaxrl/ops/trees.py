@@ -108,3 +108,8 @@ def replace_leaves(tree: PyTree, named: Mapping[str, Any]) -> PyTree:
 def merge_leading_axes(tree: PyTree) -> PyTree:
     """Turns `[time, env, ...]` leaves into `[time * env, ...]`."""
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), tree)
+
+
+def cast_like(tree: PyTree, model: PyTree) -> PyTree:
+    """The tree's leaves in the dtypes and shapes of the model's."""
+    return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype).reshape(like.shape), tree, model)

@@ -106,6 +106,7 @@ class Policy:
     ) -> dict[Any, Any]:
         if not (isinstance(obs, Mapping) and isinstance(masks, Mapping | None)):
             raise InputError(f"the policy takes dicts by agent, with keys of {list(spec.agents)}")
+        obs = {agent: seen for agent, seen in obs.items() if agent not in spec.world_spaces}
         if not obs:
             return {}
         batches = {}

@@ -69,14 +69,15 @@ class GroupNormalizer(Normalizer):
                 continue
             of_group = reward[..., group.places]
             if isinstance(data, Transition):
-                scaled = normalizer.scaled_rewards(self._of_group(data, name))
+                rows = self._of_group(data, name)._replace(reward=of_group)
+                scaled = normalizer.scaled_rewards(rows)
             else:
                 scaled = normalizer.normalize_reward(of_group)
-            reward = reward.at[..., np.array(group.places)].set(scaled.reshape(of_group.shape))
+            reward = reward.at[..., np.array(group.places)].set(scaled)
         return reward
 
     def _of_group(self, transitions: Transition, name: str) -> Transition:
-        """What a `Normalizer` reads of `[time, env]` transitions, as `[time * env, member]`."""
+        """What `Normalizer.observe` reads of `[time, env]` transitions, as `[time * env, member]`."""
         rows: Transition = merge_leading_axes(transitions)
         places = self.spec.groups[name].places
         returns = rows.running_return
@@ -84,7 +85,7 @@ class GroupNormalizer(Normalizer):
         return Transition(
             obs=rows.obs[GROUPS][name],
             action=unread,
-            reward=rows.reward[:, places],
+            reward=unread,
             next_obs=rows.next_obs[GROUPS][name],
             terminated=unread,
             truncated=unread,

@@ -16,7 +16,7 @@ from jaxrl.core.types import Key, PyTree, TimeStep
 from jaxrl.core.values import read_value
 from jaxrl.envs.tasks.canvas import figure_pixels, plane_pixels
 from jaxrl.envs.user_code import import_extra, inherits_from
-from jaxrl.ops.trees import replace_leaves
+from jaxrl.ops.trees import cast_like, replace_leaves
 
 _LIMIT = "max_steps_in_episode"
 
@@ -44,7 +44,7 @@ class GymnaxEnv(Environment):
         # Some tasks reset a field to an integer or a Python float, and change its type in a step.
         action = zeros(self.spec.action_space)
         stepped = jax.eval_shape(lambda: self.gymnax_env.step_env(key, state, action, params)[1])
-        return jax.tree.map(_like, state, stepped), self._shaped(obs)
+        return cast_like(state, stepped), self._shaped(obs)
 
     def step(self, state: Any, action: jax.Array, key: Key, params: PyTree) -> tuple[Any, TimeStep]:
         env = self.gymnax_env
@@ -64,7 +64,7 @@ class GymnaxEnv(Environment):
             truncated |= _as_flag(done) & ~terminated
         info = {name: value for name, value in info.items() if name != "discount"}
         outcome = TimeStep(self._shaped(obs), jnp.reshape(reward, ()), terminated, truncated, info)
-        return jax.tree.map(_like, after, state), outcome
+        return cast_like(after, state), outcome
 
     def render(self, state: Any, params: PyTree) -> np.ndarray:
         """The environment's figure if it has `render`, else the observation's planes in colour."""
@@ -122,10 +122,6 @@ def _defaults(name: str) -> dict[str, Any]:
 
 def _as_flag(value: Any) -> jax.Array:
     return jnp.asarray(value, bool).reshape(())
-
-
-def _like(value: Any, model: Any) -> jax.Array:
-    return jnp.asarray(value, model.dtype).reshape(model.shape)
 
 
 def _gymnax() -> Any:

@@ -23,7 +23,7 @@ from jaxrl.core.types import ACTION_MASK, OBSERVATION, Key, PyTree, TimeStep
 from jaxrl.core.values import read_like
 from jaxrl.envs.tasks.canvas import figure_pixels
 from jaxrl.envs.user_code import import_extra, inherits_from
-from jaxrl.ops.trees import replace_leaves
+from jaxrl.ops.trees import cast_like, replace_leaves
 
 _AGAINST_HEURISTICS = "HeuristicEnemySMAX"
 # JaxMARL's IDs that hide episode ends, need a policy as an argument, or have no dicts by agent.
@@ -67,7 +67,7 @@ class JaxMarlEnv(Environment):
         obs, state = env.reset(key)
         # Some tasks change a field's type in a step.
         stepped = jax.eval_shape(env.step_env, key, state, zeros(self.spec.action_space))[1]
-        return jax.tree.map(_like, state, stepped), self._observe(obs, state)
+        return cast_like(state, stepped), self._observe(obs, state)
 
     def step(self, state: Any, action: PyTree, key: Key, params: PyTree) -> tuple[Any, TimeStep]:
         env = self.jaxmarl_env
@@ -90,7 +90,7 @@ class JaxMarlEnv(Environment):
             truncated=jnp.reshape(done["__all__"] & ~ended["__all__"], ()),
             info=info,
         )
-        return jax.tree.map(_like, after, state), outcome
+        return cast_like(after, state), outcome
 
     def _observe(self, obs: dict[str, Any], state: Any) -> dict[str, Any]:
         env = self.jaxmarl_env
@@ -202,10 +202,6 @@ def _action_space(space: Any) -> Space:
 
 def _space_of(part: jax.ShapeDtypeStruct) -> Box | MultiBinary:
     return MultiBinary(part.shape) if part.dtype == bool else Box(-math.inf, math.inf, part.shape)
-
-
-def _like(value: Any, model: Any) -> jax.Array:
-    return jnp.asarray(value, model.dtype).reshape(model.shape)
 
 
 def _scenarios() -> dict[str, Any]:

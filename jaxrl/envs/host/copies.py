@@ -186,6 +186,13 @@ class ParallelEnv(gymnasium.Env[Any, Any]):
         seen = self._seen(obs, infos, [*self.inner.agents, *cut])
         return seen, reward.astype(float), is_over and not cut, is_over and bool(cut), info
 
+    def world_state(self) -> Any:
+        """The environment's `state()`, or None if it has none."""
+        try:
+            return self.inner.state() if hasattr(self.inner, "state") else None
+        except NotImplementedError:
+            return None
+
     def render(self) -> Any:
         return self.inner.render()
 
@@ -196,5 +203,5 @@ class ParallelEnv(gymnasium.Env[Any, Any]):
         acting = set(self.inner.agents)
         seen: dict[Any, Any] = {str(x): (obs[x], infos.get(x, {}), x in acting) for x in agents}
         if self.reads_state:
-            seen[self.STATE] = self.inner.state(), {}, True
+            seen[self.STATE] = self.world_state(), {}, True
         return seen

@@ -30,6 +30,7 @@ class ParallelEnvs(SingleEnvs):
         inner = first.inner
         with blaming_the_environment():
             seen, _ = first.reset(seed=0)
+            state = first.world_state()
             agents = {str(agent): agent for agent in inner.possible_agents}
             self.own_actions = {name: inner.action_space(x) for name, x in agents.items()}
             spaces = {name: inner.observation_space(x) for name, x in agents.items()}
@@ -44,8 +45,10 @@ class ParallelEnvs(SingleEnvs):
         max_cycles = getattr(getattr(inner, "unwrapped", inner), "max_cycles", None)
         if isinstance(max_cycles, int) and max_cycles > 0:
             limit = min(math.ceil(max_cycles / self._options.action_repeat), limit or max_cycles)
-        self.offers_world_state = (state_space := _state_space(inner)) is not None
-        state_space = state_space if first.reads_state else None
+        self.offers_world_state = state is not None
+        state_space = None
+        if self.offers_world_state and first.reads_state:
+            state_space = getattr(inner, "state_space", Box(-np.inf, np.inf, np.shape(state)))
         self.spec = MultiAgentSpec(spaces, self.own_actions, limit, state_space=state_space)
 
     def _vector(self, copies: Copies | Workers, count: int) -> CopiesVector:
@@ -103,12 +106,3 @@ class _ParallelVector(CopiesVector):
         if agent not in self._env.masked:
             return obs
         return with_mask(obs, flat_mask(info.get(ACTION_MASK), mask_size(spec)))
-
-
-def _state_space(env: Any) -> Any:
-    """The space of a reset environment's `state()`, or None if it has none."""
-    try:
-        state = env.state()
-    except (AttributeError, NotImplementedError):
-        return None
-    return getattr(env, "state_space", None) or Box(-np.inf, np.inf, np.shape(state))

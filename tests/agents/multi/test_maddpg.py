@@ -221,8 +221,8 @@ def test_the_program_of_an_update_does_not_grow_with_the_agents():
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings", "message"),
     [
-        ("td3", "Spread-v0", {}, "TD3 is for a single agent, but .* multi-agent.* use maddpg"),
-        ("ppo", "pettingzoo:tests.multi_probes", {}, "PPO is for a single agent"),
+        ("td3", "Spread-v0", {}, "TD3 is for a single agent, but .* multi-agent.* use mappo"),
+        ("pqn", "pettingzoo:tests.multi_probes", {}, "PQN is for a single agent"),
         ("maddpg", "Pendulum-v1", {}, "MADDPG is multi-agent, but .* a single agent"),
         ("i3q", "CartPole-v1", {}, "I3Q is multi-agent"),
         ("i3q", "Spread-v0", {}, "I3Q needs a repeated game of two"),

@@ -150,8 +150,8 @@ def test_a_recurrent_run_resumes_exactly_plays_a_match_and_exports(tmp_path):
     hidden = np.zeros((50, 8), np.float32)
     for observations in np.random.default_rng(0).normal(0, 3, (3, 2, 50, 2)).astype(np.float32):
         obs = dict(zip(Squad.spec.agents, observations, strict=True))
-        *actions, hidden = session.run(None, obs | {"hidden": hidden})
-        np.testing.assert_array_equal(actions, list(policy(obs).values()))
+        *actions, hidden = session.run(None, obs | {"hidden_state": hidden})
+        np.testing.assert_array_equal(actions, list(policy(obs | {"world_state": 0}).values()))
 
 
 @pytest.mark.slow
