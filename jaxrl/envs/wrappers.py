@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.errors import InputError
+from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.protocols import Environment
 from jaxrl.core.signals import declared_signals, signals_in
 from jaxrl.core.spec import EnvSpec
@@ -167,7 +168,8 @@ class ActionRepeat(Wrapper):
         self, state: PyTree, action: jax.Array, key: Key, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         def zero_if(has_terminated: jax.Array, reward: jax.Array) -> jax.Array:
-            return jnp.where(has_terminated, 0.0, reward)
+            is_shared = isinstance(self.spec, MultiAgentSpec) and self.spec.team_reward
+            return reward if is_shared else jnp.where(has_terminated, 0.0, reward)
 
         def substep(so_far: tuple[PyTree, TimeStep], key: Key) -> tuple[PyTree, None]:
             state, last = so_far

@@ -199,7 +199,8 @@ def test_list_shows_settings_with_help_environments_and_presets(capsys):
     presets = command(capsys, "list", "Tag-v0").partition("Presets")[2]
     assert "maddpg Tag-v0" in presets
     assert "+her" not in presets
-    assert "general" not in presets
+    assert "mappo general" in presets
+    assert "sac general" not in presets
     presets = command(capsys, "list", "plant:cartpole").partition("Presets")[2]
     assert "sac general" in presets
     assert "did you mean presets" in command(capsys, "list", "preset", status=2)

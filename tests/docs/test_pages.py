@@ -55,6 +55,7 @@ def test_the_config_example_is_read(page, tmp_path):
 @pytest.mark.parametrize("algorithm", [*ALGORITHMS, *(f"td3+{name}" for name in ADD_ONS)])
 def test_every_setting_is_documented(algorithm):
     names = ["README", "driving", *re.sub("goal.*", "curriculum", algorithm).split("+")]
+    names += ["ppo"] * (algorithm == "mappo")
     page = "".join((ROOT / f"docs/algorithms/{x}.md").read_text("utf-8") for x in names)
     for field in dataclasses.fields(make_agent(algorithm)):
         assert re.search(rf"\| `{field.name}` .* {re.escape(field.metadata['description'])}", page)

@@ -77,7 +77,7 @@ class GroupNormalizer(Normalizer):
         return reward
 
     def _of_group(self, transitions: Transition, name: str) -> Transition:
-        """What `Normalizer.observe` reads of `[time, env]` transitions, as `[time * env, member]`."""
+        """What `Normalizer.observe` reads of `[time, env]` steps, as `[time * env, member]`."""
         rows: Transition = merge_leading_axes(transitions)
         places = self.spec.groups[name].places
         returns = rows.running_return

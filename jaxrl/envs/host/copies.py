@@ -167,7 +167,7 @@ class ParallelEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, make: Callable[[], Any], reads_state: bool = False) -> None:
         self.inner = make()
-        self.reads_state = reads_state
+        self._reads_state = reads_state
         self._names = {str(agent): agent for agent in self.inner.possible_agents}
         self.metadata = dict(getattr(self.inner, "metadata", {}))
 
@@ -186,13 +186,6 @@ class ParallelEnv(gymnasium.Env[Any, Any]):
         seen = self._seen(obs, infos, [*self.inner.agents, *cut])
         return seen, reward.astype(float), is_over and not cut, is_over and bool(cut), info
 
-    def world_state(self) -> Any:
-        """The environment's `state()`, or None if it has none."""
-        try:
-            return self.inner.state() if hasattr(self.inner, "state") else None
-        except NotImplementedError:
-            return None
-
     def render(self) -> Any:
         return self.inner.render()
 
@@ -202,6 +195,15 @@ class ParallelEnv(gymnasium.Env[Any, Any]):
     def _seen(self, obs: Any, infos: Any, agents: list[Any]) -> dict[Any, tuple[Any, Any, bool]]:
         acting = set(self.inner.agents)
         seen: dict[Any, Any] = {str(x): (obs[x], infos.get(x, {}), x in acting) for x in agents}
-        if self.reads_state:
-            seen[self.STATE] = self.world_state(), {}, True
+        if self._reads_state:
+            seen[self.STATE] = self._world_state(), {}, True
         return seen
+
+    def _world_state(self) -> Any:
+        """The environment's `state()`, or None. Some have a plain attribute of that name."""
+        if not callable(getattr(getattr(self.inner, "unwrapped", self.inner), "state", None)):
+            return None
+        try:
+            return self.inner.state()
+        except NotImplementedError:
+            return None

@@ -25,12 +25,12 @@ class ParallelEnvs(SingleEnvs):
 
     spec: MultiAgentSpec
     preset_family = "pettingzoo"
+    offers_world_state = True
 
     def _inspect(self, first: Any, limit: int | None) -> None:
         inner = first.inner
         with blaming_the_environment():
             seen, _ = first.reset(seed=0)
-            state = first.world_state()
             agents = {str(agent): agent for agent in inner.possible_agents}
             self.own_actions = {name: inner.action_space(x) for name, x in agents.items()}
             spaces = {name: inner.observation_space(x) for name, x in agents.items()}
@@ -45,9 +45,9 @@ class ParallelEnvs(SingleEnvs):
         max_cycles = getattr(getattr(inner, "unwrapped", inner), "max_cycles", None)
         if isinstance(max_cycles, int) and max_cycles > 0:
             limit = min(math.ceil(max_cycles / self._options.action_repeat), limit or max_cycles)
-        self.offers_world_state = state is not None
+        state, *_ = seen.get(ParallelEnv.STATE, [None])
         state_space = None
-        if self.offers_world_state and first.reads_state:
+        if state is not None:
             state_space = getattr(inner, "state_space", Box(-np.inf, np.inf, np.shape(state)))
         self.spec = MultiAgentSpec(spaces, self.own_actions, limit, state_space=state_space)
 

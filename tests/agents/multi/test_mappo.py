@@ -92,6 +92,12 @@ def test_a_fallen_agent_is_credited_to_the_teams_end_with_the_others_value():
     assert rows.advantage[rows.valid].tolist() == [-3.75, -3.75, -3, -4]
 
 
+def test_a_fallen_agent_shares_the_reward_of_a_repeated_action():
+    env = jaxrl.make_env(Squad(), max_episode_steps=4, action_repeat=2)
+    _, outcome = env.step(jnp.int32(0), dict.fromkeys(Squad.spec.agents, 0), KEY, None)
+    assert outcome.reward == {"unit_0": 3, "unit_1": 3}
+
+
 def test_a_central_critics_row_holds_one_environment_and_one_identity():
     spec = Relay.spec
     tags = np.arange(3, dtype=np.float32)[:, None]

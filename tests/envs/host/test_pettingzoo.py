@@ -55,6 +55,14 @@ def test_an_n_step_window_ends_where_an_agent_is_cut(tmp_path):
     assert truncated[0, :3, 0].tolist() == [True, False, False]
 
 
+def test_a_world_state_is_read_only_where_state_is_a_method():
+    def state_space(name):
+        return jaxrl.make_env(f"pettingzoo:{name}", world_state=True).spec.state_space
+
+    assert state_space("mpe2.simple_spread_v4").shape == (54,)
+    assert state_space("classic/rps-v2") is None
+
+
 def test_the_time_limit_and_repeats_apply():
     env = jaxrl.make_env(ParallelRelay, max_episode_steps=2, action_repeat=2)
     ((step, _),), _ = play(env, steps=1)

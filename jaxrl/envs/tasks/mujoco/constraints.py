@@ -213,9 +213,13 @@ def _spring(
 ) -> tuple[jax.Array, jax.Array]:
     """The stiffness and the reference of rows with a `[constraint, edge]` velocity."""
     least, most = jnp.clip(solimp[:, :2], mujoco.mjMINIMP, mujoco.mjMAXIMP).T
-    width, middle = solimp[:, 2:4].T
+    width, middle, power = solimp[:, 2:].T
+    middle = jnp.clip(middle, mujoco.mjMINIMP, mujoco.mjMAXIMP)
+    power = jnp.maximum(power, 1)
     depth = jnp.minimum(abs(gap) / width, 1)
-    rise = jnp.where(depth < middle, depth**2 / middle, 1 - (1 - depth) ** 2 / (1 - middle))
+    before = depth**power / middle ** (power - 1)
+    after = 1 - (1 - depth) ** power / (1 - middle) ** (power - 1)
+    rise = jnp.where(depth < middle, before, after)
     impedance = least + rise * (most - least)
     stiffness = jnp.where(gap < 0, impedance / ((1 - impedance) * inverse_mass), 0)
 

@@ -176,7 +176,6 @@ def _is_plain(model: Any, floor_pairs: np.ndarray, self_pairs: np.ndarray) -> bo
         option.integrator in integrators,
         option.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL,
         *(solref > 0 for solref in (model.geom_solref, model.jnt_solref)),
-        *(solimp[:, 4] == 2 for solimp in (model.geom_solimp, model.jnt_solimp)),
     ]
     unsupported = [
         *(model.na, model.neq, model.npair, model.dof_frictionloss),
