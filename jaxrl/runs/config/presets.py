@@ -98,12 +98,12 @@ def _named_preset(
     if name.endswith(":*") and (of_family := preset(algorithm, name)):
         by_task[name] = of_family
     found = by_task.get(full_id(name), by_task.get(name))
-    if found is not None and task != GENERAL:
+    if found is not None and GENERAL not in (task, variant):
         is_own = env_id is not None and full_id(env_id) == full_id(task)
         lent = {key: x for key, x in found.items() if is_own or not key.startswith(ENV_PREFIX)}
         return _for_head(lent, settings)
-    general = _general(by_task, env_id)
-    if general is None or variant not in ("", ACCELERATOR) or not _has_general(task):
+    general = _general(by_task, env_id if task == GENERAL else task)
+    if general is None or variant not in ("", ACCELERATOR, GENERAL) or not _has_general(task):
         raise unknown_name(f"{algorithm} preset", name, [*by_task, "true", "false"])
     on_accelerator = variant == ACCELERATOR or _has_accelerator()
     return GeneralPreset(_for_head(general, settings), on_accelerator, is_asked=True)

@@ -89,5 +89,5 @@ def test_an_add_on_takes_every_preset_that_it_falls_back_on(add_on):
         algorithm = f"{base}+{add_on}"
         for task in all_presets()[base]:
             found = chosen_preset(task, algorithm, None, {})
-            for_agent, _, _ = split_settings(found.settings if task == "general" else found)
+            for_agent, _, _ = split_settings(found.settings if task.endswith("general") else found)
             assert algorithm_name(make_agent(algorithm).replace(**for_agent)) == algorithm

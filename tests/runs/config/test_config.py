@@ -21,7 +21,7 @@ PRESETS = all_presets()
 
 @pytest.mark.parametrize(
     ("algorithm", "env_id"),
-    [(name, env) for name, tasks in PRESETS.items() for env in tasks if env != "general"],
+    [(name, env) for name, tasks in PRESETS.items() for env in tasks if "general" not in env],
 )
 def test_every_preset_makes_a_loop(algorithm, env_id, monkeypatch):
     if env_id.endswith(",accelerator"):
@@ -37,13 +37,22 @@ def test_every_preset_makes_a_loop(algorithm, env_id, monkeypatch):
     assert name == "*" or env_id in env_ids(prefix) or (prefix == "gym" and is_registered(name))
     own = {name: value for name, value in settings.items() if not name.startswith("env.")}
     assert own == settings or set(settings) - set(own) <= {f"env.{x}" for x in env_settings(env_id)}
-    task = task_for(algorithm) if algorithm in ("i3q", "maddpg") else "PointReach-v0"
+    task = task_for(algorithm) if algorithm in ("i3q", "maddpg", "mappo") else "PointReach-v0"
     if "stacked_frames" in own:
         task, own = env_id, settings
     config, env = resolve(algorithm, task, own | {"preset": False})
     assert Loop(config.agent, env, config.run.num_envs).warmup_steps < config.run.steps
     stored = encode_config(config)
     assert stored | own == stored
+
+
+def test_a_family_may_have_its_own_general_preset():
+    of_family = PRESETS["sac"]["mjx:*,general"]
+    for choice, env_id in (True, "mjx:Ant-v5"), ("general", "mjx:Ant-v5"), ("mjx:*", None):
+        assert chosen_preset(choice, "sac", env_id, {}).settings == of_family
+    assert chosen_preset(True, "sac", "brax:ant", {}).settings != of_family
+    agent = resolve("sac", "mjx:Hopper-v5", {})[0].agent
+    assert (agent.n_step, agent.final_target_entropy, agent.short_episodes) == (2, -3, None)
 
 
 def test_a_preset_inherits_from_its_own_algorithm_another_and_shared_parts():
