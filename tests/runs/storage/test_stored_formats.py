@@ -120,7 +120,8 @@ def listed(arrays):
 @pytest.mark.parametrize("algorithm", EVERY_KIND)
 def test_the_state_is_laid_out_as_the_current_version_stores_it(algorithm):
     # The GAN's optimisers start anew each round, so their stored states are not read.
-    stored = (LAYOUTS / f"{algorithm}.txt").read_text()
+    (path,) = store.STORED.glob(f"*/layouts/{algorithm}.txt")
+    stored = path.read_text()
     assert layout(algorithm) == re.sub(r".*goalgan\.\w+\.optimizer_state.*\n", "", stored)
 
 
