@@ -137,6 +137,8 @@ def pytest_collection_modifyitems(items):
     in_ci = {}
     for item in items:
         slow = item.get_closest_marker("slow")
+        if item.get_closest_marker("exhaustive") and not slow:
+            item.add_marker(pytest.mark.slow)
         if slow and "in_ci" in slow.kwargs:
             is_chosen = re.search(slow.kwargs["in_ci"], item.callspec.id)
             in_ci.setdefault(item.function, []).append(is_chosen)

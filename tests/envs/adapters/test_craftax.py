@@ -53,7 +53,7 @@ def test_an_id_has_the_spaces_the_limit_and_the_settings_of_its_game():
     assert jaxrl.make_env((theirs, EnvParams(max_timesteps=7))).spec.max_episode_steps == 7
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow(in_ci="Symbolic")
 @pytest.mark.parametrize("name", ["Craftax-Classic-Symbolic-v1", "Craftax-Classic-Pixels-v1"])
 def test_the_game_steps_past_its_own_limit_and_draws(name, capsys):
     env = jaxrl.make_env((make_craftax_env_from_name(name, False), EnvParams(max_timesteps=1)))

@@ -77,7 +77,7 @@ def test_a_picture_shows_the_state_and_leaves_no_figure_open():
     assert pyplot.get_fignums() == figures
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow(in_ci="ppo")
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
 def test_an_agent_makes_no_move_that_a_joint_mask_forbids(algorithm):
     check_env("jumanji:Minesweeper-v0")
