@@ -20,9 +20,10 @@ ON_LOWEST := \
 ON_NEWEST := \
 	--ignore tests/networks/test_nnx.py \
 	--deselect tests/agents/add_ons/test_joining.py::test_every_preset_is_valid \
-	$(addprefix tests/,export kernels networks platform training) \
+	$(addprefix tests/,export kernels networks platform) \
+	$(addprefix tests/training/,test_compiled.py test_loop.py test_replicas.py test_resets.py) \
 	$(addprefix tests/agents/,test_contract.py test_deterministic.py test_ppo.py add_ons/test_joining.py) \
-	tests/envs/physics/test_model_fields.py \
+	tests/envs/physics/test_model_fields.py tests/envs/adapters/test_mjx.py \
 	tests/memory/test_replay.py \
 	tests/runs/storage/test_stored_formats.py::test_a_stored_run_opens_acts_and_goes_on \
 	tests/analysis/test_videos.py \

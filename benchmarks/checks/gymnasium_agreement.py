@@ -17,7 +17,7 @@ from benchmarks.kept_runs import FIRST_SEED, train_or_resume
 from benchmarks.peers.workers import hardware
 from jaxrl.envs.tasks.mujoco.tasks import TASKS
 
-STATES, EPISODES = 1000, 32
+STATES, EPISODES = 1000, 256
 STEPS = "1M"
 
 
@@ -64,14 +64,14 @@ def errors(env, recorded):
     )
 
 
-def measure(name, out):
+def measure(name, episodes, out):
     flags = f"--env mjx:{name} --seed {FIRST_SEED} --steps {STEPS} --set eval_every=0"
     run = train_or_resume(out / name, "ppo", *flags.split())
     recorded = record(name, run.policy(), 10 * STATES)
     recorded = jax.tree.map(lambda leaf: leaf[::10], recorded)
     of_obs, of_reward, flags = errors(jaxrl.make_env(f"mjx:{name}"), recorded)
-    here = run.score(8 * EPISODES, eval_seed=1)["eval_return"][0]
-    there = run.score(EPISODES, env=f"gym:{name}")["eval_return"][0]
+    here = run.score(EPISODES, eval_seed=1)["eval_return"][0]
+    there = run.score(episodes, env=f"gym:{name}")["eval_return"][0]
     quantiles = [f"{x:.0e}" for of in (of_obs, of_reward) for x in np.quantile(of, [0.5, 0.99])]
     cells = name, *quantiles, str(flags.sum()), f"{here:,.1f}", f"{there:,.1f}"
     return f"| {' | '.join(cells)} |"
@@ -80,6 +80,7 @@ def measure(name, out):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS), metavar="ID")
+    parser.add_argument("--episodes", type=int, default=32, help="in Gymnasium")
     parser.add_argument("--out", type=Path, default=Path("runs/gymnasium_agreement"))
     arguments = parser.parse_args()
     print(
@@ -87,5 +88,5 @@ if __name__ == "__main__":
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for task in arguments.tasks:
-        print(measure(task, arguments.out), flush=True)
+        print(measure(task, arguments.episodes, arguments.out), flush=True)
     print(f"\nHardware: {hardware()}")

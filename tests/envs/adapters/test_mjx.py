@@ -63,6 +63,7 @@ def test_spaces_initial_states_and_steps_are_gymnasiums(name):
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 def test_arguments_act_as_in_gymnasium():
     arguments = {
         "frame_skip": 2,

@@ -50,7 +50,8 @@ class Dynamics:
         """The readings at a reset, when no force has been computed yet."""
         data = self._data(qpos, qvel, jnp.zeros(model.nu))
         data = mjx.com_vel(model, mjx.com_pos(model, mjx.kinematics(model, data)))
-        return _readings(data, jnp.zeros((model.nbody, 6)))
+        # MJX normalises the root's quaternion, and Gymnasium's first observation has it as drawn.
+        return _readings(data.replace(qpos=qpos), jnp.zeros((model.nbody, 6)))
 
     def advance(
         self, model: Any, start: tuple[jax.Array, ...], ctrl: jax.Array, count: int
