@@ -364,9 +364,9 @@ class PPO(PolicyAndValueAgent[Any]):
             *acted, after = PPO.act(
                 self, state.groups[name], group.obs(obs), before, group_key, explore=explore
             )
-            # An agent that joins late starts from the initial state.
-            after = select(group.columns(obs[STATUS]) == ACTING, after, before)
-            action[name], extras[name], next_carry[name] = group.unfold((*acted, after))
+            action[name], extras[name] = group.unfold(tuple(acted))
+            if self.recurrent:
+                next_carry[name] = group.next_carry(obs, carry[name], before, after)
         return action, extras, next_carry if self.recurrent else ()
 
     def _update_groups(

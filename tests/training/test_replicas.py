@@ -102,7 +102,7 @@ def test_replicas_share_no_noise_where_draws_are_not_by_row(impl):
 def critics(state):
     if hasattr(state, "players"):
         return [player.network.params for player in state.players.values()]
-    parts = state.teams.values() if hasattr(state, "teams") else [state]
+    parts = getattr(state, "teams", getattr(state, "groups", {"": state})).values()
     return [part.critic.params for part in parts]
 
 

@@ -12,7 +12,7 @@ from jaxrl.core.multi_agent import ACTING, CUT, GONE, GROUPS, STATUS, WORLD_STAT
 from jaxrl.core.spaces import Box, Dict, as_space, map_space, zeros
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACTION_MASK, OBSERVATION, PRIVILEGED, PyTree, Transition
-from jaxrl.ops.trees import merge_leading_axes, zero_unless
+from jaxrl.ops.trees import merge_leading_axes, select, zero_unless
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +67,19 @@ class Folding:
     def unfold(self, tree: PyTree) -> PyTree:
         """`[env, member, ...]` arrays from `[env * member, ...]` ones."""
         return jax.tree.map(lambda leaf: leaf.reshape(-1, self.members, *leaf.shape[1:]), tree)
+
+    def next_carry(self, obs: PyTree, carry: PyTree, before: PyTree, after: PyTree) -> PyTree:
+        """The `[env, member, ...]` carry, once its folded form has gone from `before` to `after`.
+
+        An inactive member's waits, so one that joins late starts afresh.
+        """
+        acts = self.columns(obs[STATUS]) == ACTING
+
+        def advance(kept: jax.Array, old: jax.Array, new: jax.Array) -> Any:
+            # An export knows a critic's state by its being passed on untouched.
+            return kept if new is old else self.unfold(select(acts, new, old))
+
+        return jax.tree.map(advance, carry, before, after)
 
     def columns(self, by_agent: jax.Array) -> jax.Array:
         """The members' entries of `[..., env, agent]`, as `[..., env * member]`."""

@@ -12,7 +12,7 @@ from jaxrl.core.multi_agent import ACTING, GONE, GROUPS, STATUS, WORLD_STATE, Mu
 from jaxrl.core.spaces import Discrete
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Batch, PyTree, Transition
-from jaxrl.ops.trees import merge_leading_axes, zero_unless
+from jaxrl.ops.trees import zero_unless
 
 
 class GroupNormalizer(Normalizer):
@@ -77,8 +77,9 @@ class GroupNormalizer(Normalizer):
         return reward
 
     def _of_group(self, transitions: Transition, name: str) -> Transition:
-        """What `Normalizer.observe` reads of `[time, env]` steps, as `[time * env, member]`."""
-        rows: Transition = merge_leading_axes(transitions)
+        """What `Normalizer.observe` reads of the transitions, as `[row, member]`."""
+        axes = transitions.valid.ndim
+        rows = jax.tree.map(lambda leaf: jax.lax.collapse(jnp.asarray(leaf), 0, axes), transitions)
         places = self.spec.groups[name].places
         returns = rows.running_return
         unread: Any = None
