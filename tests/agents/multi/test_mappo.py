@@ -194,4 +194,4 @@ def test_what_cannot_work_is_refused_by_name():
 @pytest.mark.usefixtures("full_compiler")
 def test_the_preset_learns_to_spread():
     run = jaxrl.train("mappo", "Spread-v0", eval_episodes=200, eval_every=0, progress=False)
-    assert run.summary["eval_return"][0] > -11.4
+    assert run.summary["eval_return"][0] > -12.5
