@@ -1,9 +1,11 @@
-"""Keeps `vmap` over seeds from slowing down branches and sums."""
+"""Branches and sums that stay quick under `vmap`, and in a kernel's lanes."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+
+from jaxrl.ops.trees import host_zeros
 
 
 @jax.custom_batching.custom_vmap
@@ -39,3 +41,9 @@ def without_seed_axis(function: Callable[..., Any]) -> Callable[..., Any]:
         return results, jax.tree.map(lambda _: True, results)
 
     return wrapped
+
+
+def call_if(is_needed: jax.Array, function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's result, or zeros. A kernel skips the call if none of its lanes needs it."""
+    zeros = host_zeros(jax.eval_shape(function, *arguments))
+    return jax.lax.cond(is_needed, function, lambda *_: zeros, *arguments)

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl.envs.tasks.mujoco.contacts import Contacts, zeros_unless
+from jaxrl.envs.tasks.mujoco.contacts import Contacts
+from jaxrl.ops.branching import call_if
 
 _MOST_ITERATIONS = 30
 # Full steps nearly always converge, but they can cycle. A line search follows so many of them.
@@ -69,7 +70,7 @@ def floor_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
     def jacobian(qacc: jax.Array) -> jax.Array:
         of_bodies = (moves[:, :, None] * (data.cdof * qacc[:, None])[None]).sum(axis=1)
         parts = [
-            zeros_unless(touches[body], _along_edges, wrenches[rows], of_bodies[body])
+            call_if(touches[body], _along_edges, wrenches[rows], of_bodies[body])
             for body, rows in on_body.items()
         ]
         return jnp.concatenate(parts)[order]
@@ -77,7 +78,7 @@ def floor_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
     def hessian(weights: jax.Array) -> jax.Array:
         composite = [jnp.zeros((6, 6))] * model.nbody
         for body, rows in on_body.items():
-            inertia = zeros_unless(touches[body], _inertia, wrenches[rows], weights[rows])
+            inertia = call_if(touches[body], _inertia, wrenches[rows], weights[rows])
             composite[body] = _mirrored(inertia)
         for body in range(model.nbody - 1, 1, -1):
             composite[model.body_parentid[body]] += composite[body]
@@ -101,13 +102,13 @@ def self_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
         of_dofs: jax.Array = (wrenches * data.cdof[None]).sum(axis=2)
         return (moves[:, 1] - moves[:, 0]) * of_dofs
 
-    matrix = zeros_unless(touches, rows_of, moves, contacts.wrenches)
+    matrix = call_if(touches, rows_of, moves, contacts.wrenches)
 
     def jacobian(qacc: jax.Array) -> jax.Array:
         return jnp.dot(matrix, qacc)[:, None]
 
     def hessian(weights: jax.Array) -> jax.Array:
-        return _mirrored(zeros_unless(touches, lambda: (weights * matrix).T @ matrix))
+        return _mirrored(call_if(touches, lambda: (weights * matrix).T @ matrix))
 
     return _contact_rows(model, data, contacts, jacobian, hessian)
 

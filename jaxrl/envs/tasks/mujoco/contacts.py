@@ -3,7 +3,6 @@
 A sphere is a capsule of length 0. A wrench is `[torque, force]`, about the robot's centre of mass.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ import mujoco
 import numpy as np
 
 from jaxrl.envs.physics.unused_rows import may_touch
-from jaxrl.ops.trees import host_zeros
+from jaxrl.ops.branching import call_if
 
 # Where many pairs of the robot's own geoms may touch, those that do fill a few groups of slots.
 _GROUPS, _SLOTS = 3, 4
@@ -107,15 +106,9 @@ def self_contacts(model: Any, data: Any, pairs: np.ndarray) -> list[Contacts]:
         return contacts._replace(gap=jnp.where(indices < len(pairs), contacts.gap, 0))
 
     return [
-        zeros_unless(touching_so_far[-1] > slots[0], group, slots)
+        call_if(touching_so_far[-1] > slots[0], group, slots)
         for slots in np.arange(_GROUPS * _SLOTS, dtype=np.int32).reshape(_GROUPS, _SLOTS)
     ]
-
-
-def zeros_unless(is_needed: jax.Array, function: Callable[..., Any], *arguments: Any) -> Any:
-    """The function's result, or zeros. A kernel skips the call if none of its lanes needs it."""
-    zeros = host_zeros(jax.eval_shape(function, *arguments))
-    return jax.lax.cond(is_needed, function, lambda *_: zeros, *arguments)
 
 
 def _capsules(model: Any, data: Any) -> _Capsules:

@@ -14,9 +14,9 @@ from jaxrl.envs.tasks.mujoco.contacts import (
     count_edges,
     floor_contacts,
     self_contacts,
-    zeros_unless,
 )
 from jaxrl.envs.tasks.mujoco.tasks import Readings
+from jaxrl.ops.branching import call_if
 
 _SMOOTH_STAGES = mjx.kinematics, mjx.com_pos, mjx.tendon, mjx.crb, mjx.transmission
 # The share of a time step at which each stage of RK4 is evaluated, and the stage's weight.
@@ -130,7 +130,7 @@ class Dynamics:
                 on_bodies = on_bodies.at[first].add(-wrench).at[second].add(wrench)
             return on_bodies.at[0].set(0), constraints.generalized_force(kinds, forces, qacc)
 
-        cfrc_ext, qfrc_constraint = zeros_unless(reads_forces, constraint_forces)
+        cfrc_ext, qfrc_constraint = call_if(reads_forces, constraint_forces)
         data = data.replace(qacc=qacc, qfrc_constraint=qfrc_constraint)
         return _Solved(_readings(data, cfrc_ext), is_slack), mass
 
