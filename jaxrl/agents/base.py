@@ -32,6 +32,7 @@ from jaxrl.core.spec import EnvSpec, refuse_mixed_actions
 from jaxrl.core.types import EpisodeChoice, EpisodeResult, Key, Metrics, PyTree, Transition
 from jaxrl.core.values import FRACTION, POSITIVE, SIZE, SIZE_OR_ZERO, or_default
 from jaxrl.envs.families import AnyEnv
+from jaxrl.kernels.merging import collectives
 from jaxrl.memory.base import Memory
 from jaxrl.memory.rollout import Rollout
 from jaxrl.networks import modes
@@ -143,6 +144,7 @@ class Agent(Settings, Generic[State], abc.ABC):
     )
 
     def __post_init__(self) -> None:
+        collectives.keep_in_order()
         if isinstance(self.optimizer, optax.GradientTransformation):
             raise InputError(
                 "optimizer must be a function of the learning rate: "

@@ -47,7 +47,7 @@ def scan_as_while(equation: Any, most_stacked: int = 0) -> Rewritten | None:
         if length == 1:
             end, ys = step(0, start)
             return [*end, *(lax.expand_dims(y, [0]) for y in ys)]
-        empty = [lax.full((length, *row.shape), 0, row.dtype) for row in rows.packed_types]
+        empty = [_empty_stack(length, row) for row in rows.packed_types]
         _, end, stacks = lax.while_loop(
             lambda so_far: so_far[0] < length, advance, (jnp.int32(0), start, empty)
         )
@@ -58,6 +58,11 @@ def scan_as_while(equation: Any, most_stacked: int = 0) -> Rewritten | None:
 
 def _count_stacked(atoms: Sequence[Any], inner: Sequence[Any]) -> int:
     return sum(atom.aval.ndim > aval.ndim for atom, aval in zip(atoms, inner, strict=True))
+
+
+def _empty_stack(length: int, row: Any) -> Any:
+    varying = row.manual_axis_type.varying if row.manual_axis_type else ()
+    return lax.pcast(lax.full((length, *row.shape), 0, row.dtype), tuple(varying), to="varying")
 
 
 def _index(array: jax.Array, time: Any) -> Any:
