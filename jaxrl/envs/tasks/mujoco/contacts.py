@@ -18,6 +18,20 @@ _GROUPS, _SLOTS = 3, 4
 _TINY = 1e-12
 
 
+class Pairs(NamedTuple):
+    """The geoms that may touch.
+
+    Attributes:
+        floor: `[pair, 2]`, of a plane and a geom.
+        own: `[pair, 2]`, of any two others.
+        slots: How many of those can touch at once.
+    """
+
+    floor: np.ndarray
+    own: np.ndarray
+    slots: int
+
+
 class Contacts(NamedTuple):
     """`[contact, ...]` arrays. A contact acts while its gap is negative.
 
@@ -45,19 +59,32 @@ class _Capsules(NamedTuple):
     half_length: jax.Array
 
 
-def colliding_pairs(mj_model: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The `[pair, 2]` geoms that may touch: a plane and a geom, and any two others."""
+def colliding_pairs(mj_model: Any) -> Pairs:
+    """All geoms that may touch."""
     is_plane = mj_model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE
     flags = may_touch(mj_model) & ~is_plane
     if mj_model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CONTACT):
         flags[:] = False
-    return np.argwhere(flags & is_plane[:, None]), np.argwhere(np.triu(flags & ~is_plane[:, None]))
+    own = np.argwhere(np.triu(flags & ~is_plane[:, None]))
+    return Pairs(np.argwhere(flags & is_plane[:, None]), own, min(len(own), _GROUPS * _SLOTS))
 
 
-def count_edges(mj_model: Any, floor_pairs: np.ndarray, self_pairs: np.ndarray) -> int:
+def usual_pairs(mj_model: Any, pairs: Pairs) -> Pairs:
+    """What a robot needs until it falls: the ends of its limbs on the floor, and a few slots."""
+    return Pairs(pairs.floor[_ends_a_limb(mj_model, pairs.floor[:, 1])], pairs.own, _SLOTS)
+
+
+def are_usual(model: Any, data: Any, pairs: Pairs) -> jax.Array:
+    """Whether `usual_pairs` has room for all contacts."""
+    others = pairs.floor[~_ends_a_limb(model, pairs.floor[:, 1])]
+    has_fallen = jnp.any(floor_contacts(model, data, others).gap < 0)
+    return ~has_fallen & (_touching_so_far(model, data, pairs.own)[-1] <= _SLOTS)
+
+
+def count_edges(mj_model: Any, pairs: Pairs) -> int:
     """How many edges `floor_contacts` and `self_contacts` give in all."""
-    ends = 1 + (mj_model.geom_type[floor_pairs[:, 1]] == mujoco.mjtGeom.mjGEOM_CAPSULE)
-    return 4 * int(ends.sum()) + min(len(self_pairs), _GROUPS * _SLOTS)
+    ends = 1 + (mj_model.geom_type[pairs.floor[:, 1]] == mujoco.mjtGeom.mjGEOM_CAPSULE)
+    return 4 * int(ends.sum()) + pairs.slots
 
 
 def floor_contacts(model: Any, data: Any, pairs: np.ndarray) -> Contacts:
@@ -86,29 +113,37 @@ def floor_contacts(model: Any, data: Any, pairs: np.ndarray) -> Contacts:
     return contacts._replace(inverse_mass=contacts.inverse_mass * softness)
 
 
-def self_contacts(model: Any, data: Any, pairs: np.ndarray) -> list[Contacts]:
-    """The contacts between the robot's own geoms, in groups. They have no friction."""
-    capsules = _capsules(model, data)
-
-    def contacts_of(pairs: Any) -> Contacts:
-        first, second = (_take(capsules, geoms) for geoms in pairs.T)
-        distance, point, normal = _collide(first, second)
-        return _contacts(model, pairs, distance, _wrench(data, point, normal)[:, None])
-
-    if len(pairs) <= _GROUPS * _SLOTS:
-        return [contacts_of(pairs)]
-    touching_so_far = jnp.cumsum(contacts_of(pairs).gap < 0)
+def self_contacts(model: Any, data: Any, pairs: np.ndarray, slots: int) -> list[Contacts]:
+    """Up to `slots` contacts between the robot's own geoms, in groups. They have no friction."""
+    if len(pairs) == slots:
+        return [_between(model, data, pairs)]
+    touching_so_far = _touching_so_far(model, data, pairs)
 
     @jax.jit
-    def group(slots: jax.Array) -> Contacts:
-        indices = (touching_so_far[None] <= slots[:, None]).sum(axis=1)
-        contacts = contacts_of(jnp.asarray(pairs)[jnp.minimum(indices, len(pairs) - 1)])
+    def group(places: jax.Array) -> Contacts:
+        indices = (touching_so_far[None] <= places[:, None]).sum(axis=1)
+        contacts = _between(model, data, jnp.asarray(pairs)[jnp.minimum(indices, len(pairs) - 1)])
         return contacts._replace(gap=jnp.where(indices < len(pairs), contacts.gap, 0))
 
     return [
-        call_if(touching_so_far[-1] > slots[0], group, slots)
-        for slots in np.arange(_GROUPS * _SLOTS, dtype=np.int32).reshape(_GROUPS, _SLOTS)
+        call_if(touching_so_far[-1] > places[0], group, places)
+        for places in np.arange(slots, dtype=np.int32).reshape(-1, _SLOTS)
     ]
+
+
+def _touching_so_far(model: Any, data: Any, pairs: np.ndarray) -> jax.Array:
+    return jnp.cumsum(_between(model, data, pairs).gap < 0)
+
+
+def _between(model: Any, data: Any, pairs: Any) -> Contacts:
+    capsules = _capsules(model, data)
+    first, second = (_take(capsules, geoms) for geoms in pairs.T)
+    distance, point, normal = _collide(first, second)
+    return _contacts(model, pairs, distance, _wrench(data, point, normal)[:, None])
+
+
+def _ends_a_limb(model: Any, geoms: np.ndarray) -> np.ndarray:
+    return ~np.isin(model.geom_bodyid[geoms], model.body_parentid)
 
 
 def _capsules(model: Any, data: Any) -> _Capsules:

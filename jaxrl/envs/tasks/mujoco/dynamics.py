@@ -1,5 +1,6 @@
 """Steps a MuJoCo model: MJX's smooth dynamics, jaxrl's constraints, and MuJoCo's integrators."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +11,13 @@ from mujoco import mjx
 
 from jaxrl.envs.tasks.mujoco import constraints
 from jaxrl.envs.tasks.mujoco.contacts import (
+    Pairs,
+    are_usual,
     colliding_pairs,
     count_edges,
     floor_contacts,
     self_contacts,
+    usual_pairs,
 )
 from jaxrl.envs.tasks.mujoco.tasks import Readings
 from jaxrl.ops.branching import call_if
@@ -28,7 +32,7 @@ class _Solved(NamedTuple):
     """The readings of one evaluation of the dynamics, and the solver's start for the next."""
 
     readings: Readings
-    is_slack: jax.Array
+    is_slack: tuple[jax.Array, ...]
 
     def at(self, qpos: jax.Array, qvel: jax.Array) -> "_Solved":
         return self._replace(readings=self.readings._replace(qpos=qpos, qvel=qvel))
@@ -42,8 +46,11 @@ class Dynamics:
     """
 
     def __init__(self, mj_model: Any) -> None:
-        self._floor_pairs, self._self_pairs = colliding_pairs(mj_model)
-        self.is_plain = _is_plain(mj_model, self._floor_pairs, self._self_pairs)
+        pairs = colliding_pairs(mj_model)
+        # A humanoid would spend half of its time on the rows of contacts that it does not have.
+        is_large = len(pairs.own) > pairs.slots
+        self._solvers = [pairs, usual_pairs(mj_model, pairs)] if is_large else [pairs]
+        self.is_plain = _is_plain(mj_model, pairs.floor, pairs.own)
         self._mj_model = mj_model
 
     def rest(self, model: Any, qpos: jax.Array, qvel: jax.Array) -> Readings:
@@ -64,21 +71,24 @@ class Dynamics:
             return _readings(data, mjx.rne_postconstraint(model, data)._impl.cfrc_ext)  # noqa: SLF001
         is_euler = model.opt.integrator == mujoco.mjtIntegrator.mjINT_EULER
         step = self._euler if is_euler else self._rk4
-        rows = count_edges(model, self._floor_pairs, self._self_pairs) + model.jnt_limited.sum()
-        first = _Solved(_readings(data, jnp.zeros((model.nbody, 6))), jnp.zeros(rows, bool))
-        last: _Solved = jax.lax.fori_loop(0, count, lambda _, x: step(model, x, ctrl), first)
+        rows = [count_edges(model, pairs) + model.jnt_limited.sum() for pairs in self._solvers]
+        none_slack = tuple(jnp.zeros(size, bool) for size in rows)
+        first = _Solved(_readings(data, jnp.zeros((model.nbody, 6))), none_slack)
+        last: _Solved = jax.lax.fori_loop(
+            0, count, lambda index, solved: step(model, solved, ctrl, index == count - 1), first
+        )
         return last.readings
 
-    def _euler(self, model: Any, last: _Solved, ctrl: jax.Array) -> _Solved:
+    def _euler(self, model: Any, last: _Solved, ctrl: jax.Array, is_read: jax.Array) -> _Solved:
         """Semi-implicit, and implicit in the joints' damping."""
-        solved, mass = self._forward(model, last, ctrl, jnp.array(True))
+        solved, mass = self._forward(model, last, ctrl, is_read)
         now = solved.readings
         dt = model.opt.timestep
         damped = mass + jnp.diag(dt * model.dof_damping)
         qvel = now.qvel + dt * constraints.solve_symmetric(damped, mass @ now.qacc)
         return solved.at(_integrate(model, now.qpos, dt * qvel), qvel)
 
-    def _rk4(self, model: Any, last: _Solved, ctrl: jax.Array) -> _Solved:
+    def _rk4(self, model: Any, last: _Solved, ctrl: jax.Array, is_read: jax.Array) -> _Solved:
         """The stages are a loop, so that the dynamics are compiled once."""
 
         def moved(solved: _Solved, qvel: jax.Array, qacc: jax.Array, share: Any) -> _Solved:
@@ -90,7 +100,7 @@ class Dynamics:
             solved, mean_qvel, mean_qacc = carried
             before = solved.readings
             solved = moved(solved, before.qvel, before.qacc, jnp.array(_RK4_TIMES)[index])
-            solved, _ = self._forward(model, solved, ctrl, index == len(_RK4_TIMES) - 1)
+            solved, _ = self._forward(model, solved, ctrl, is_read & (index == len(_RK4_TIMES) - 1))
             now = solved.readings
             weight = jnp.array(_RK4_WEIGHTS)[index]
             return solved, mean_qvel + weight * now.qvel, mean_qacc + weight * now.qacc
@@ -107,35 +117,51 @@ class Dynamics:
         for stage in *_SMOOTH_STAGES, mjx.fwd_velocity, mjx.fwd_actuation:
             data = stage(model, data)
         mass = mjx.full_m(model, data)
-        force = data.qfrc_passive - data.qfrc_bias + data.qfrc_actuator
 
-        all_contacts = []
-        kinds = []
-        if len(self._floor_pairs):
-            all_contacts.append(floor_contacts(model, data, self._floor_pairs))
-            kinds.append(constraints.floor_rows(model, data, all_contacts[-1]))
-        if len(self._self_pairs):
-            for contacts in self_contacts(model, data, self._self_pairs):
-                all_contacts.append(contacts)
-                kinds.append(constraints.self_rows(model, data, contacts))
-        kinds.append(constraints.limit_rows(model, data))
-        qacc, forces, is_slack = constraints.solve(mass, force, kinds, last.is_slack)
+        def solve(index: int) -> tuple[Any, ...]:
+            is_slack = list(last.is_slack)
+            *solution, is_slack[index] = _constrained(
+                model, data, mass, self._solvers[index], is_slack[index], reads_forces
+            )
+            return *solution, tuple(is_slack)
 
-        @jax.jit
-        def constraint_forces() -> tuple[jax.Array, jax.Array]:
-            on_bodies = jnp.zeros((model.nbody, 6))
-            for contacts, of_edges in zip(all_contacts, forces, strict=False):
-                wrench = (of_edges[..., None] * contacts.wrenches).sum(axis=1)
-                first, second = contacts.bodies.T
-                on_bodies = on_bodies.at[first].add(-wrench).at[second].add(wrench)
-            return on_bodies.at[0].set(0), constraints.generalized_force(kinds, forces, qacc)
-
-        cfrc_ext, qfrc_constraint = call_if(reads_forces, constraint_forces)
+        choice = are_usual(model, data, self._solvers[0]) if self._solvers[1:] else False
+        branches = [functools.partial(solve, index) for index in range(len(self._solvers))]
+        qacc, cfrc_ext, qfrc_constraint, is_slack = jax.lax.switch(jnp.int32(choice), branches)
         data = data.replace(qacc=qacc, qfrc_constraint=qfrc_constraint)
         return _Solved(_readings(data, cfrc_ext), is_slack), mass
 
     def _data(self, qpos: jax.Array, qvel: jax.Array, ctrl: jax.Array) -> Any:
         return mjx.make_data(self._mj_model, impl="jax").replace(qpos=qpos, qvel=qvel, ctrl=ctrl)
+
+
+def _constrained(
+    model: Any, data: Any, mass: jax.Array, pairs: Pairs, was_slack: jax.Array, reads_forces: Any
+) -> tuple[jax.Array, ...]:
+    """`qacc`, `cfrc_ext`, `qfrc_constraint` and the slack rows. Unread forces are 0."""
+    all_contacts = []
+    kinds = []
+    if len(pairs.floor):
+        all_contacts.append(floor_contacts(model, data, pairs.floor))
+        kinds.append(constraints.floor_rows(model, data, all_contacts[-1]))
+    if len(pairs.own):
+        for contacts in self_contacts(model, data, pairs.own, pairs.slots):
+            all_contacts.append(contacts)
+            kinds.append(constraints.self_rows(model, data, contacts))
+    kinds.append(constraints.limit_rows(model, data))
+    force = data.qfrc_passive - data.qfrc_bias + data.qfrc_actuator
+    qacc, forces, is_slack = constraints.solve(mass, force, kinds, was_slack)
+
+    @jax.jit
+    def constraint_forces() -> tuple[jax.Array, jax.Array]:
+        on_bodies = jnp.zeros((model.nbody, 6))
+        for contacts, of_edges in zip(all_contacts, forces, strict=False):
+            wrench = (of_edges[..., None] * contacts.wrenches).sum(axis=1)
+            first, second = contacts.bodies.T
+            on_bodies = on_bodies.at[first].add(-wrench).at[second].add(wrench)
+        return on_bodies.at[0].set(0), constraints.generalized_force(kinds, forces, qacc)
+
+    return qacc, *call_if(reads_forces, constraint_forces), is_slack
 
 
 def _readings(data: Any, cfrc_ext: jax.Array) -> Readings:
