@@ -1,6 +1,7 @@
 """What the agents that learn from each fresh rollout in minibatches have in common."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import chex
 import jax
@@ -17,6 +18,19 @@ from jaxrl.core.values import SIZE
 from jaxrl.ops.branching import any_in_any_seed
 from jaxrl.ops.statistics import running_returns
 from jaxrl.ops.trees import merge_leading_axes, take
+
+
+class Valued(NamedTuple):
+    """A `[time, env]` rollout, with the values of its observations and of the next ones.
+
+    Attributes:
+        paid: The rollout with the flags that say where a return ends.
+    """
+
+    rollout: Transition
+    paid: Transition
+    value: jax.Array
+    next_value: jax.Array
 
 
 class OnPolicyAgent(Agent[State]):

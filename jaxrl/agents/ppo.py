@@ -1,6 +1,7 @@
 """Proximal policy optimisation."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
@@ -12,8 +13,9 @@ from jax.typing import ArrayLike
 
 from jaxrl import losses
 from jaxrl.agents.base import Agent
-from jaxrl.agents.multi.folding import Folding, foldings, with_teams_value
-from jaxrl.agents.on_policy import has_ended, next_values, rollout_gae, with_running_return
+from jaxrl.agents.multi.folding import Folding, foldings
+from jaxrl.agents.multi.groups import GroupsState, act_in_groups, value_in_groups
+from jaxrl.agents.on_policy import Valued, has_ended, next_values, rollout_gae, with_running_return
 from jaxrl.agents.parts.early_stop import descend_until, reported_kl
 from jaxrl.agents.parts.learner import Learner
 from jaxrl.agents.parts.minibatches import Minibatches, dropout_keys, take_minibatch
@@ -21,7 +23,7 @@ from jaxrl.agents.parts.normalizer import Normalizer
 from jaxrl.agents.parts.ppo_networks import PolicyAndValueAgent
 from jaxrl.agents.state import AgentState
 from jaxrl.core.errors import InputError
-from jaxrl.core.multi_agent import ACTING, GONE, STATUS, MultiAgentSpec
+from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.settings import Schedule, static, traced
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import Key, Metrics, PyTree, Transition
@@ -58,20 +60,6 @@ class PPOState(AgentState):
 
     def learned(self) -> PyTree:
         return AgentState.learned(self.replace(log_rate_factor=None))
-
-
-class GroupsState(AgentState):
-    """The state of PPO for several agents.
-
-    Attributes:
-        groups: The state of each group's one policy, which takes normalised observations.
-    """
-
-    spec: MultiAgentSpec = struct.field(pytree_node=False)
-    groups: dict[str, PPOState]
-
-    def learned(self) -> PyTree:
-        return self.replace(groups={name: group.learned() for name, group in self.groups.items()})
 
 
 class Minibatch(NamedTuple):
@@ -201,7 +189,10 @@ class PPO(PolicyAndValueAgent[Any]):
     ) -> tuple[PyTree, PyTree, PyTree]:
         """Samples the policy. The extras are the raw `sample`, its `log_prob` and any `carry`."""
         if isinstance(state, GroupsState):
-            return self._act_in_groups(state, obs, carry, key, explore)
+            # An override of `act` has been applied already, to all agents together.
+            act = functools.partial(PPO.act, self, explore=explore)
+            carry = carry if self.recurrent else ()
+            return act_in_groups(act, self._groups(state.spec), state, obs, carry, key)
         networks = self._networks(state.spec)
         critic = state.critic.params if explore else None
         seen, next_carry = networks.encode(state.actor.params, critic, state.see(obs), carry)
@@ -239,8 +230,7 @@ class PPO(PolicyAndValueAgent[Any]):
 
     def estimate_advantages(self, state: PPOState, rollout: Transition) -> Minibatch:
         """GAE on a raw `[time, env]` rollout, as `[time * env]` rows with raw advantages."""
-        rollout = self.prepare(state, rollout)
-        return self._rows(rollout, *self._rollout_values(state, rollout))
+        return self._rows(self._valued(state, rollout))
 
     def total_loss(
         self, params: PyTree, state: PPOState, batch: Minibatch
@@ -313,8 +303,9 @@ class PPO(PolicyAndValueAgent[Any]):
             log_rate_factor=None if self.adaptive_kl is None else jnp.zeros((), jnp.float32),
         )
 
-    def _rows(self, rollout: Transition, value: jax.Array, next_value: jax.Array) -> Minibatch:
-        advantage = rollout_gae(rollout, value, next_value, self.gamma, self.gae_lambda)
+    def _rows(self, valued: Valued) -> Minibatch:
+        rollout, paid, value, next_value = valued
+        advantage = rollout_gae(paid, value, next_value, self.gamma, self.gae_lambda)
         rows = Minibatch(
             obs=rollout.obs,
             sample=rollout.extras["sample"],
@@ -352,49 +343,20 @@ class PPO(PolicyAndValueAgent[Any]):
     def _groups(self, spec: MultiAgentSpec) -> dict[str, Folding]:
         return foldings(spec, is_central=self.has_central_critic)
 
-    def _act_in_groups(
-        self, state: GroupsState, obs: PyTree, carry: PyTree, key: Key, explore: bool
-    ) -> tuple[PyTree, PyTree, PyTree]:
-        obs = state.normalizer.normalize_obs(obs)
-        action, extras, next_carry = {}, {}, {}
-        for index, (name, group) in enumerate(self._groups(state.spec).items()):
-            before = merge_leading_axes(carry[name]) if self.recurrent else ()
-            group_key = jax.random.fold_in(key, index)
-            # An override of `act` has been applied already, to all agents together.
-            *acted, after = PPO.act(
-                self, state.groups[name], group.obs(obs), before, group_key, explore=explore
-            )
-            action[name], extras[name] = group.unfold(tuple(acted))
-            if self.recurrent:
-                next_carry[name] = group.next_carry(obs, carry[name], before, after)
-        return action, extras, next_carry if self.recurrent else ()
-
     def _update_groups(
         self, state: GroupsState, batch: Transition, key: Key, step: ArrayLike | None
     ) -> tuple[GroupsState, Metrics]:
         if self.normalize_reward:
             batch = with_running_return(batch, self.gamma)
-        batch = state.normalizer.normalize(batch)
         groups = self._groups(state.spec)
-        rollouts, values, following = {}, {}, {}
-        for name, group in groups.items():
-            rollouts[name] = self.prepare(state.groups[name], group.rollout(batch))
-            values[name], following[name] = self._rollout_values(state.groups[name], rollouts[name])
-        if state.spec.team_reward:
-            values = with_teams_value(values, batch.obs[STATUS] == ACTING, groups)
-            following = with_teams_value(following, batch.next_obs[STATUS] != GONE, groups)
-
+        parts = value_in_groups(self._valued, groups, state, batch)
         learned = {}
         metrics: Metrics = {}
-        for index, (name, group) in enumerate(groups.items()):
-            rollout = rollouts[name]
-            # Under a team's reward, an agent's return goes on to the team's end.
-            paid = group.with_episode_flags(rollout, batch) if state.spec.team_reward else rollout
-            rows = self._rows(paid, values[name], following[name])
-            rows = rows._replace(valid=rollout.valid.ravel())
+        for index, (name, part) in enumerate(parts.items()):
             group_key = jax.random.fold_in(key, index)
+            rows = self._rows(part)
             learned[name], of_group = self._descend(
-                state.groups[name], rollout, rows, group_key, step, group.members
+                state.groups[name], part.rollout, rows, group_key, step, groups[name].members
             )
             metrics |= {f"{metric}/{name}": value for metric, value in of_group.items()}
         return state.replace(groups=learned), metrics
@@ -456,17 +418,18 @@ class PPO(PolicyAndValueAgent[Any]):
         rate = jnp.where(kl < self.adaptive_kl / 2, rate * 1.5, rate)
         return jnp.divide(jnp.clip(rate, *_ADAPTIVE_RATES), initial)
 
-    def _rollout_values(self, state: PPOState, rollout: Transition) -> tuple[jax.Array, jax.Array]:
-        """The `[time, env]` values of the observations, and of the next ones where they count."""
+    def _valued(self, state: PPOState, rollout: Transition) -> Valued:
+        rollout = self.prepare(state, rollout)
         axes = rollout.valid.shape
         obs, carry = merge_leading_axes((rollout.obs, rollout.extras.get("carry", ())))
         value, carry = self._values(state, obs, carry)
         value = value.reshape(axes)
         if self.recurrent is None:
-            return value, next_values(rollout, value, lambda obs: self._values(state, obs)[0])
-        # The carry is from before any reset, so a time limit has the ended episode's.
-        next_value, _ = self._values(state, merge_leading_axes(rollout.next_obs), carry)
-        return value, next_value.reshape(axes)
+            next_value = next_values(rollout, value, lambda obs: self._values(state, obs)[0])
+        else:
+            # The carry is from before any reset, so a time limit has the ended episode's.
+            next_value, _ = self._values(state, merge_leading_axes(rollout.next_obs), carry)
+        return Valued(rollout, rollout, value, next_value.reshape(axes))
 
     def _values(self, state: PPOState, obs: PyTree, carry: PyTree = ()) -> tuple[jax.Array, PyTree]:
         networks = self._networks(state.spec)

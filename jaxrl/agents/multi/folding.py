@@ -137,25 +137,3 @@ class Folding:
 def foldings(spec: MultiAgentSpec, *, is_central: bool) -> dict[str, Folding]:
     """The `Folding` of each group."""
     return {name: Folding(spec, name, is_central) for name in spec.groups}
-
-
-def with_teams_value(
-    values: dict[str, jax.Array], counts: jax.Array, groups: dict[str, Folding]
-) -> dict[str, jax.Array]:
-    """Gives the agents that are out the mean value of the others, whose reward they still share.
-
-    Args:
-        values: `[time, env * member]`, by group.
-        counts: `[time, env, agent]` flags of the agents whose values hold.
-        groups: From `foldings`.
-    """
-    holds = {name: group.columns(counts) for name, group in groups.items()}
-    total = sum(
-        jnp.where(holds[name], values[name], 0).reshape(*counts.shape[:2], -1).sum(axis=2)
-        for name in groups
-    )
-    mean = total / jnp.maximum(counts.sum(axis=2), 1)
-    return {
-        name: jnp.where(holds[name], values[name], jnp.repeat(mean, group.members, axis=1))
-        for name, group in groups.items()
-    }
