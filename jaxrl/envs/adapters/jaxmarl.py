@@ -12,7 +12,6 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl.core.errors import InputError, refuse_unknown
 from jaxrl.core.multi_agent import WORLD_STATE, MultiAgentSpec
@@ -21,7 +20,7 @@ from jaxrl.core.signals import SUCCESS
 from jaxrl.core.spaces import Box, Choices, MultiBinary, MultiDiscrete, Space, as_space, zeros
 from jaxrl.core.types import ACTION_MASK, OBSERVATION, Key, PyTree, TimeStep
 from jaxrl.core.values import read_like
-from jaxrl.envs.tasks.canvas import figure_pixels
+from jaxrl.envs.adapters.jaxmarl_pictures import renderer_of
 from jaxrl.envs.user_code import import_extra, inherits_from
 from jaxrl.ops.trees import cast_like, replace_leaves
 
@@ -57,10 +56,8 @@ class JaxMarlEnv(Environment):
             state_space=state_space,
             team_reward=self._is_battle and len(env.agents) == env.num_allies,
         )
-        package = type(env).__module__.removeprefix("jaxmarl.environments.").partition(".")[0]
-        # JaxMARL's picture of the push task fails on its colours.
-        if package in _PICTURES and "Push" not in env.name:
-            self.render = functools.partial(_PICTURES[package], env)
+        if draw := renderer_of(env):
+            self.render = draw
 
     def reset(self, key: Key, params: PyTree) -> tuple[Any, PyTree]:
         env = self.jaxmarl_env
@@ -151,47 +148,6 @@ def _defaults(name: str) -> dict[str, Any]:
     }
     plain = {key: x for key, x in defaults.items() if isinstance(x, bool | int | float | str)}
     return plain | dict.fromkeys(defaults.keys() & {"scenario", "layout"})
-
-
-def _draw_particles(env: Any, state: Any, params: PyTree) -> np.ndarray:
-    with contextlib.redirect_stdout(io.StringIO()):
-        viewer = _module("environments.mpe.mpe_visualizer").MPEVisualizer(env, [state])
-    return figure_pixels(viewer.fig)
-
-
-def _draw_kitchen(env: Any, state: Any, params: PyTree) -> np.ndarray:
-    margin = env.agent_view_size - 2
-    grid = np.asarray(state.maze_map[margin:-margin, margin:-margin])
-    draw = _module("viz.overcooked_visualizer").OvercookedVisualizer._render_grid  # noqa: SLF001
-    return np.asarray(draw(grid, agent_dir_idx=state.agent_dir_idx, agent_inv=state.agent_inv))
-
-
-def _draw_second_kitchen(env: Any, state: Any, params: PyTree) -> np.ndarray:
-    viewer = _module("viz.overcooked_v2_visualizer").OvercookedV2Visualizer()
-    return np.asarray(viewer.render_sequence(jax.tree.map(lambda x: x[None], state))[0])
-
-
-def _draw_on_axes(env: Any, state: Any, params: PyTree) -> np.ndarray:
-    from matplotlib import pyplot
-
-    figure, axes = pyplot.subplots(figsize=(5, 5))
-    state = jax.tree.map(jnp.asarray, state)
-    if hasattr(env, "num_allies"):
-        idle = dict.fromkeys(getattr(env, "all_agents", env.agents), 0)
-        env.init_render(axes, (None, getattr(state, "state", state), idle), 0, 0)
-    else:
-        env.init_render(axes, state, lidar=False)
-    return figure_pixels(figure)
-
-
-# By the package of JaxMARL's that a task is from.
-_PICTURES = {
-    "mpe": _draw_particles,
-    "overcooked": _draw_kitchen,
-    "overcooked_v2": _draw_second_kitchen,
-    "smax": _draw_on_axes,
-    "jaxnav": _draw_on_axes,
-}
 
 
 def _action_space(space: Any) -> Space:
