@@ -40,6 +40,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Tracing makes millions of short-lived objects, each batch of which would set off a collection.
 gc.set_threshold(100_000, 20, 20)
+# Python maps and unmaps a block of its stack whenever a call crosses that block's end, as tracing
+# does all the time. A large frame gets a larger block, whose rest holds all the frames below it.
+pytest.Function.runtest.__code__ = pytest.Function.runtest.__code__.replace(co_stacksize=2**16)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -70,7 +70,7 @@ def install(package, folder):
     uv("venv", "--python", sys.executable, venv)
     uv("pip", "install", "--python", venv, "--constraint", ROOT / "constraints.txt", package)
     # One device, XLA's own flags, the system's allocator, and no cache or module of other tests.
-    own = "JAX", "XLA", "LD_PRELOAD", "PYTHONPATH"
+    own = "JAX", "XLA", "LD_PRELOAD", "PYTHONMALLOC", "PYTHONPATH"
     env = {name: value for name, value in os.environ.items() if not name.startswith(own)}
     env["XDG_CACHE_HOME"] = str(folder / "cache")
     return lambda job: run(venv / "bin" / "jaxrl", *job.split(), env=env)

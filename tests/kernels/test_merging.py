@@ -146,22 +146,22 @@ def test_a_chunk_has_few_kernels_on_a_cpu(monkeypatch):
 BUDGETS = {"ppo": (22, 64, 0, 95), "td3": (0, 84, 56, 50), "sac": (0, 105, 64, 50)}
 
 
-@pytest.mark.slow
-def test_the_presets_are_one_graph_of_few_launches_on_an_h100_and_a_t4():
+@pytest.mark.slow(in_ci="H100")
+@pytest.mark.parametrize("card", ["H100", "T4"])
+def test_the_presets_are_one_graph_of_few_launches(card):
     # In one process, which builds the ant once.
-    compiled = launches.compile_chunks(["H100", "T4"], [(x, "brax:ant", {}) for x in BUDGETS])
-    for algorithm, by_card in zip(BUDGETS, compiled, strict=True):
-        for text in by_card:
-            counts = launches.launches_by_part(text["hlo"]).values()
-            assert launches.is_one_graph(text["thunks"]), algorithm
-            assert "xla.gpu.ptx" in text["hlo"]
-            for count, most in zip(counts, BUDGETS[algorithm], strict=True):
-                assert most / 2 <= count <= most, (algorithm, counts)
+    compiled = launches.compile_chunks([card], [(x, "brax:ant", {}) for x in BUDGETS])
+    for algorithm, (text,) in zip(BUDGETS, compiled, strict=True):
+        counts = launches.launches_by_part(text["hlo"]).values()
+        assert launches.is_one_graph(text["thunks"]), algorithm
+        assert "xla.gpu.ptx" in text["hlo"]
+        for count, most in zip(counts, BUDGETS[algorithm], strict=True):
+            assert most / 2 <= count <= most, (algorithm, counts)
 
 
 @pytest.mark.slow
 def test_the_loops_of_make_train_are_in_a_graph_too():
     settings = {"make_train": True, "num_envs": 64, "update_every": 8}
-    ((text,),) = launches.compile_chunks(["H100"], [("ppo", "Pendulum-v1", settings)])
+    ((text,),) = launches.compile_chunks(["T4"], [("ppo", "Pendulum-v1", settings)])
     assert "kWhile" in text["thunks"]
     assert "kWhile" not in launches.outermost_thunks(text["thunks"])

@@ -102,8 +102,17 @@ def test_made_up_operands_never_enter_a_while_loop(launches):
     assert lowers_to_ptx(endless_below_one, 2.0)
 
 
-@pytest.mark.slow(in_ci="ant|HopperHop")
-@pytest.mark.parametrize("task", ["brax:ant", "playground:HopperHop", "playground:HumanoidRun"])
+@pytest.mark.slow(in_ci="ant|mjx:Hopper")
+@pytest.mark.parametrize(
+    "task",
+    [
+        "brax:ant",
+        "mjx:Hopper-v5",
+        "mjx:Humanoid-v5",
+        "playground:HopperHop",
+        "playground:HumanoidRun",
+    ],
+)
 def test_a_robots_ptx_passes_its_trial_and_steps_as_the_cpus_kernel(task, launches):
     env = physics_of(jaxrl.make_env(task))
     keys = jax.random.split(jax.random.key(1), 37)
