@@ -27,10 +27,10 @@ def random_return(env_id):
     return float(jaxrl.evaluate(agent, agent.init(key, env.spec), env, key, EPISODES).mean())
 
 
-def measure(task, out):
+def measure(task, seed, out):
     env, seeds = TASKS[task]
-    settings = {"seed": FIRST_SEED, "num_seeds": seeds, "eval_every": 0, "eval_episodes": EPISODES}
-    run = train_or_resume(out / task, "ppo", "--env", env, *as_flags(settings))
+    settings = {"seed": seed, "num_seeds": seeds, "eval_every": 0, "eval_episodes": EPISODES}
+    run = train_or_resume(out / f"{task}-{seed}", "ppo", "--env", env, *as_flags(settings))
     deterministic = describe_scores(run.summary["eval_return"], ",.2f")
     sampled = describe_scores(run.evaluate(EPISODES, explore=True).mean(axis=-1).tolist(), ",.2f")
     return f"| `{env}` | {deterministic} | {sampled} | {random_return(env):,.2f} |"
@@ -39,9 +39,10 @@ def measure(task, out):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--seed", type=int, default=FIRST_SEED, help="the first seed")
     parser.add_argument("--out", type=Path, default=Path("runs/jax_suites"))
     arguments = parser.parse_args()
     print("| Task | Deterministic | Sampled | Random |\n|---|---|---|--:|")
     for task in arguments.tasks:
-        print(measure(task, arguments.out), flush=True)
+        print(measure(task, arguments.seed, arguments.out), flush=True)
     print(f"\nHardware: {hardware()}")
