@@ -44,7 +44,6 @@ class _Unplayed(Run):
 
     def __init__(self, folder: RunFolder, checkpoint: Checkpoint, env: EnvLike) -> None:
         self._given_env = env
-        self._is_env_shared = False
         stored = read_json(folder.config)
         with folder.expecting_keys(folder.config):
             config = decode_without_agent(stored)
@@ -53,7 +52,7 @@ class _Unplayed(Run):
         self._describe(config, stored, progress, rows, folder)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("agent", "agent_state", "_best_state", "_config", "_env"):
+        if name not in ("agent", "agent_state", "_best_state", "_config", "_envs"):
             raise AttributeError(f"a Run has no {name!r}")
         assert self._folder
         whole = _load_whole(self._folder, None, self._given_env)

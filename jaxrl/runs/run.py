@@ -20,23 +20,20 @@ from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.spec import check_compatible
 from jaxrl.core.types import Key, PyTree
 from jaxrl.core.values import SEED, or_default, read_path, read_value
-from jaxrl.envs.adapters.brax_family import backend_of, physics_of
+from jaxrl.envs.adapters.brax_family import backend_of
 from jaxrl.envs.families import AnyEnv
 from jaxrl.envs.host.base import HostEnv
 from jaxrl.envs.host.normalizers import Statistics
-from jaxrl.envs.param_settings import RANDOMIZE, is_randomization
-from jaxrl.envs.physics.model_fields import RANDOMIZATION_FN
-from jaxrl.envs.randomization import is_randomized, model_name, require_randomized
-from jaxrl.envs.registry import EnvLike, remake_env
-from jaxrl.envs.user_code import make_importable
+from jaxrl.envs.randomization import is_randomized, model_name
+from jaxrl.envs.registry import EnvLike
 from jaxrl.ops.trees import take
-from jaxrl.runs.config.settings import Config, GivenNetworks, read_env_settings
+from jaxrl.runs.config.settings import Config, GivenNetworks
 from jaxrl.runs.config.stored import encode_config
 from jaxrl.runs.logs.rows import Row, as_metrics
 from jaxrl.runs.policy import Policy, check_normalizers, standardizing
 from jaxrl.runs.progress import Progress
-from jaxrl.runs.reuse import has_library_env
 from jaxrl.runs.robustness import GridScores, read_grid, score_grid
+from jaxrl.runs.run_envs import RunEnvs
 from jaxrl.runs.storage.copies import copy_run, write_run
 from jaxrl.runs.storage.folder import RunFolder
 from jaxrl.runs.storage.held import HeldCheckpoint
@@ -79,8 +76,7 @@ class Run:
         held: HeldCheckpoint | None = None,
     ) -> None:
         self._config = config
-        self._env = env
-        self._is_env_shared = bool(env and physics_of(env) and has_library_env(config, env))
+        self._envs = RunEnvs(config, env, was_randomized=bool(progress.eval_model))
         self._held = held
         self._best_state = best_state
         self.agent = config.agent
@@ -175,16 +171,7 @@ class Run:
 
     def make_env(self, **changes: Any) -> Any:
         """The run's training environment, with `changes` applied to its settings."""
-        if self._is_env_shared:
-            # Later runs may take the same robot, so the user gets another.
-            self._env = None
-            self._is_env_shared = False
-        if not changes:
-            return self._training_env()
-        changes = read_env_settings(changes)
-        if self._config.env_id is None and self._env is not None:
-            return remake_env(self._env, changes, {})
-        return self._config.make_env(**changes)
+        return self._envs.make(**changes)
 
     def evaluate(
         self,
@@ -258,7 +245,7 @@ class Run:
         points = read_grid(grid)
 
         def build(**changes: Any) -> AnyEnv:
-            return self._checked(self._own_env(randomized, **changes))
+            return self._checked(self._envs.for_evaluation(randomized, **changes))
 
         def play(env: AnyEnv, params: Sequence[PyTree] | None) -> list[EvalResult]:
             models.add(model_name(env))
@@ -371,35 +358,7 @@ class Run:
         return take(self.agent_state, index), key, self._env_statistics[index : index + 1]
 
     def _choose_env(self, other: EnvLike, randomized: bool | None = None) -> AnyEnv:
-        if self._config.is_own_env(other):
-            return self._checked(self._own_env(randomized))
-        make_importable([other], self._config.run.import_path)
-        env = remake_env(other, {}, inherited=self._config.env_settings)
-        return self._checked(env if randomized is None else self._as_played(env, randomized))
-
-    def _own_env(self, randomized: bool | None, **changes: Any) -> AnyEnv:
-        """The run's evaluation environment. Changing a randomisation setting turns it on."""
-        config = self._config
-        if randomized is None and any(map(is_randomization, changes)):
-            changed: AnyEnv = self.make_env(**changes)
-            return changed
-        # The nominal model needs no randomisation function, which a folder cannot store.
-        is_built = self._env is None or bool(changes)
-        is_lost = RANDOMIZATION_FN in config.lost_env_settings
-        if is_built and is_lost and not or_default(randomized, config.run.eval_randomized):
-            changes |= {RANDOMIZE: False, RANDOMIZATION_FN: None}
-        env = self.make_env(**changes) if changes else self._training_env()
-        return self._as_played(env, randomized)
-
-    def _training_env(self) -> Any:
-        self._env = self._config.make_env() if self._env is None else self._env
-        return self._env
-
-    def _as_played(self, env: AnyEnv, randomized: bool | None) -> AnyEnv:
-        # Changed settings may have fixed every parameter that the run randomised.
-        if randomized and not self._progress.eval_model:
-            require_randomized(env)
-        return self._config.eval_env(env, randomized)
+        return self._checked(self._envs.choose(other, randomized))
 
     def _checked(self, env: AnyEnv) -> AnyEnv:
         check_compatible(self.agent_state.spec, env.spec, "the run's networks")
@@ -459,7 +418,7 @@ def stored_state(run: Run, needed_by: str) -> RunFolder | HeldCheckpoint:
 
 def own_parts(run: Run) -> tuple[Config, AnyEnv | None, Sequence[Row]]:
     """A run's config, its environment if that has been built, and its rows."""
-    return run._config, run._env, run._rows  # noqa: SLF001
+    return run._config, run._envs.built, run._rows  # noqa: SLF001
 
 
 def networks_of(run: Run) -> GivenNetworks:

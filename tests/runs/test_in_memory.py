@@ -163,8 +163,8 @@ def test_a_robot_is_built_once_and_never_handed_out(work):
     np.testing.assert_allclose(
         heavy.rollout().next_obs, heavy.rollout(env=fresh).next_obs, atol=1e-4
     )
-    assert physics_of(heavy._env) is physics_of(light._env)  # noqa: SLF001
-    assert physics_of(heavy.make_env()) is not physics_of(light._env)  # noqa: SLF001
+    assert physics_of(heavy._envs.built) is physics_of(light._envs.built)  # noqa: SLF001
+    assert physics_of(heavy.make_env()) is not physics_of(light._envs.built)  # noqa: SLF001
 
 
 @pytest.mark.slow
