@@ -113,21 +113,22 @@ def floor_contacts(model: Any, data: Any, pairs: np.ndarray) -> Contacts:
     return contacts._replace(inverse_mass=contacts.inverse_mass * softness)
 
 
-def self_contacts(model: Any, data: Any, pairs: np.ndarray, slots: int) -> list[Contacts]:
-    """Up to `slots` contacts between the robot's own geoms, in groups. They have no friction."""
-    if len(pairs) == slots:
-        return [_between(model, data, pairs)]
-    touching_so_far = _touching_so_far(model, data, pairs)
+def self_contacts(model: Any, data: Any, pairs: Pairs) -> list[Contacts]:
+    """Up to `pairs.slots` frictionless contacts between the robot's own geoms, in groups."""
+    own = pairs.own
+    if len(own) == pairs.slots:
+        return [_between(model, data, own)]
+    touching_so_far = _touching_so_far(model, data, own)
 
     @jax.jit
     def group(places: jax.Array) -> Contacts:
         indices = (touching_so_far[None] <= places[:, None]).sum(axis=1)
-        contacts = _between(model, data, jnp.asarray(pairs)[jnp.minimum(indices, len(pairs) - 1)])
-        return contacts._replace(gap=jnp.where(indices < len(pairs), contacts.gap, 0))
+        contacts = _between(model, data, jnp.asarray(own)[jnp.minimum(indices, len(own) - 1)])
+        return contacts._replace(gap=jnp.where(indices < len(own), contacts.gap, 0))
 
     return [
         call_if(touching_so_far[-1] > places[0], group, places)
-        for places in np.arange(slots, dtype=np.int32).reshape(-1, _SLOTS)
+        for places in np.arange(pairs.slots, dtype=np.int32).reshape(-1, _SLOTS)
     ]
 
 

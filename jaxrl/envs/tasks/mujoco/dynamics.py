@@ -50,7 +50,7 @@ class Dynamics:
         # A humanoid would spend half of its time on the rows of contacts that it does not have.
         is_large = len(pairs.own) > pairs.slots
         self._solvers = [pairs, usual_pairs(mj_model, pairs)] if is_large else [pairs]
-        self.is_plain = _is_plain(mj_model, pairs.floor, pairs.own)
+        self.is_plain = _is_plain(mj_model, pairs)
         self._mj_model = mj_model
 
     def rest(self, model: Any, qpos: jax.Array, qvel: jax.Array) -> Readings:
@@ -125,7 +125,7 @@ class Dynamics:
             )
             return *solution, tuple(is_slack)
 
-        choice = are_usual(model, data, self._solvers[0]) if self._solvers[1:] else False
+        choice = are_usual(model, data, self._solvers[0]) if len(self._solvers) > 1 else False
         branches = [functools.partial(solve, index) for index in range(len(self._solvers))]
         qacc, cfrc_ext, qfrc_constraint, is_slack = jax.lax.switch(jnp.int32(choice), branches)
         data = data.replace(qacc=qacc, qfrc_constraint=qfrc_constraint)
@@ -145,7 +145,7 @@ def _constrained(
         all_contacts.append(floor_contacts(model, data, pairs.floor))
         kinds.append(constraints.floor_rows(model, data, all_contacts[-1]))
     if len(pairs.own):
-        for contacts in self_contacts(model, data, pairs.own, pairs.slots):
+        for contacts in self_contacts(model, data, pairs):
             all_contacts.append(contacts)
             kinds.append(constraints.self_rows(model, data, contacts))
     kinds.append(constraints.limit_rows(model, data))
@@ -186,10 +186,10 @@ def _integrate(model: Any, qpos: jax.Array, change: jax.Array) -> jax.Array:
     return jnp.concatenate([qpos[:3] + change[:3], quaternion, qpos[7:] + change[6:]])
 
 
-def _is_plain(model: Any, floor_pairs: np.ndarray, self_pairs: np.ndarray) -> bool:
+def _is_plain(model: Any, pairs: Pairs) -> bool:
     """Whether the model is one tree of spheres and capsules, with MuJoCo's usual options."""
     geom, joint, option = mujoco.mjtGeom, mujoco.mjtJoint, model.opt
-    geoms = np.concatenate([floor_pairs[:, 1], self_pairs.ravel()])
+    geoms = np.concatenate([pairs.floor[:, 1], pairs.own.ravel()])
     integrators = mujoco.mjtIntegrator.mjINT_EULER, mujoco.mjtIntegrator.mjINT_RK4
     is_scalar = np.isin(model.jnt_type, [int(joint.mjJNT_HINGE), int(joint.mjJNT_SLIDE)])
     needed = [
@@ -197,9 +197,9 @@ def _is_plain(model: Any, floor_pairs: np.ndarray, self_pairs: np.ndarray) -> bo
         model.jnt_type != joint.mjJNT_BALL,
         np.isin(model.geom_type[geoms], [int(geom.mjGEOM_SPHERE), int(geom.mjGEOM_CAPSULE)]),
         model.body_rootid[model.geom_bodyid[geoms]] == 1,
-        model.geom_bodyid[floor_pairs[:, 0]] == 0,
-        model.geom_condim[floor_pairs].max(axis=1) == 3,
-        model.geom_condim[self_pairs] == 1,
+        model.geom_bodyid[pairs.floor[:, 0]] == 0,
+        model.geom_condim[pairs.floor].max(axis=1) == 3,
+        model.geom_condim[pairs.own] == 1,
         option.integrator in integrators,
         option.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL,
         *(solref > 0 for solref in (model.geom_solref, model.jnt_solref)),
