@@ -12,7 +12,7 @@ import numpy as np
 import jaxrl
 from benchmarks.kept_runs import FIRST_SEED
 from benchmarks.peers.workers import hardware
-from benchmarks.robots import GO1, stand_in_meshes
+from benchmarks.robots import GO1, menagerie
 from jaxrl.runs.train import configure
 from jaxrl.training.loop import Loop
 from notebooks.drive_arm import drive
@@ -109,7 +109,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--seed", type=int, default=FIRST_SEED, help="the first seed")
     asked = parser.parse_args()
-    with stand_in_meshes():
+    with menagerie():
         for name in asked.parts:
             parts[name](asked.seed)
     print(f"\nHardware: {hardware()}")

@@ -17,6 +17,7 @@ if __name__ == "__main__":
     print("|---|--:|--:|--:|--:|--:|")
     for task in arguments.tasks:
         job = {"task": task, "num_envs": arguments.num_envs, "seconds": arguments.seconds}
+        job["env"] = f"mjx:{task}"
         ours, *peers = (
             run_worker(library, "mujoco_steps.py", json.dumps(job | {"library": library}))["speed"]
             for library in ("jaxrl", "gymnasium", "envpool")

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxrl.ops.trees import host_zeros
+from jaxrl.ops.trees import host_zeros, select
 
 
 @jax.custom_batching.custom_vmap
@@ -47,3 +48,21 @@ def call_if(is_needed: jax.Array, function: Callable[..., Any], *arguments: Any)
     """The function's result, or zeros. A kernel skips the call if none of its lanes needs it."""
     zeros = host_zeros(jax.eval_shape(function, *arguments))
     return jax.lax.cond(is_needed, function, lambda *_: zeros, *arguments)
+
+
+def map_where(is_needed: jax.Array, function: Callable[[jax.Array], Any], otherwise: Any) -> Any:
+    """`otherwise`, a pytree of `[item, ...]`, with `function(index)` for each item that is needed.
+
+    In a kernel, the code exists once, and each lane works through its own items. So the loop is
+    only as long as the longest lane's list.
+    """
+    places = np.arange(len(is_needed))
+
+    def take_next(carried: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        waiting, results = carried
+        index = waiting.argmax()
+        is_it = places == index
+        rows = jax.tree.map(lambda x: x[None], function(index))
+        return waiting & ~is_it, select(is_it, rows, results)
+
+    return jax.lax.while_loop(lambda x: x[0].any(), take_next, (is_needed, otherwise))[1]

@@ -1,4 +1,4 @@
-"""Times random play of one of Gymnasium's MuJoCo tasks, resets included, in one library."""
+"""Times random play of a MuJoCo task, resets included, in one library."""
 
 import multiprocessing
 import os
@@ -17,7 +17,7 @@ def speed_of(advance, steps_per_call, seconds):
     while time.perf_counter() - began < seconds:
         advance()
         calls += 1
-    return calls * steps_per_call / (time.perf_counter() - began)
+    return {"speed": calls * steps_per_call / (time.perf_counter() - began)}
 
 
 def random_actions(space, *leading):
@@ -44,7 +44,8 @@ def one_gymnasium(job):
 def in_gymnasium(job):
     """A process on each core, without the exchange that a vector environment would add."""
     with multiprocessing.Pool(CORES) as pool:
-        return sum(pool.map(one_gymnasium, [job] * CORES, chunksize=1))
+        parts = pool.map(one_gymnasium, [job] * CORES, chunksize=1)
+    return {"speed": sum(part["speed"] for part in parts)}
 
 
 def in_envpool(job):
@@ -60,8 +61,14 @@ def in_jaxrl(job):
     import jax
 
     import jaxrl
+    from benchmarks.robots import menagerie
+    from jaxrl.cli.startup import speed_up_process
 
-    envs = jaxrl.VectorEnv(f"mjx:{job['task']}", job["num_envs"])
+    speed_up_process()
+    began = time.perf_counter()
+    with menagerie():
+        env = jaxrl.make_env(job["env"], **job.get("settings", {}))
+    envs = jaxrl.VectorEnv(env, job["num_envs"])
     keys = jax.random.split(jax.random.key(0), 50)
 
     def step(episodes, key):
@@ -76,10 +83,12 @@ def in_jaxrl(job):
         nonlocal episodes
         episodes, _ = jax.block_until_ready(play(episodes))
 
-    return speed_of(advance, 50 * envs.num_envs, job["seconds"])
+    play = play.lower(episodes).compile()
+    built = {"build_seconds": time.perf_counter() - began, "path": env.runs_on()}
+    return speed_of(advance, 50 * envs.num_envs, job["seconds"]) | built
 
 
 if __name__ == "__main__":
     job = read_job()
     measure = {"gymnasium": in_gymnasium, "envpool": in_envpool, "jaxrl": in_jaxrl}
-    write_result([job["library"]], speed=measure[job["library"]](job))
+    write_result([job["library"]], **measure[job["library"]](job))

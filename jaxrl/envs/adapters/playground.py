@@ -71,6 +71,11 @@ class PlaygroundEnv(PhysicsEnv):
         metrics = state.metrics.items()
         return {f"reward/{name}" if name in terms else name: value for name, value in metrics}
 
+    def _for_lanes(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
+        from jaxrl.envs.physics.sparse.step import with_sparse_physics
+
+        return with_sparse_physics(function) if self.kernel else None
+
     def _own_key(self, key: Key) -> Key:
         # Playground keeps the key in its state, and raw key data is easier to checkpoint.
         return jax.random.key_data(key)

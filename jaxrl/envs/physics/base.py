@@ -147,7 +147,7 @@ class PhysicsEnv(Environment):
         if self.fields:
             # The check below and the kernels then share a trace.
             reset, step = jax.jit(reset), jax.jit(step)
-        self._unfused = reset, step
+        self._unfused = self._for_lanes(reset) or reset, self._for_lanes(step) or step
 
         def step_with_unread(state: Any, action: jax.Array, fields: dict[str, jax.Array]) -> Any:
             return step(state, action, self._unread | fields)
@@ -213,7 +213,13 @@ class PhysicsEnv(Environment):
             if is_news:
                 warnings.warn(f"XLA runs the physics, without a kernel: {reason}", stacklevel=1)
 
-        return fuse_or_report(function, report, examples) if self.kernel else function
+        if not self.kernel:
+            return function
+        return fuse_or_report(function, report, examples, self._for_lanes(function))
+
+    def _for_lanes(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
+        """A form of the reset or the step that suits a kernel better, if there is one."""
+        return None
 
     def _example_of_reset(self, key: Key) -> tuple[Any, ...]:
         return self._own_key(key), self._draw(key, self.params)

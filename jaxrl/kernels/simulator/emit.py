@@ -10,6 +10,7 @@ from jaxrl.kernels.simulator.schedule import (
     UNUSED_SLOT,
     Assign,
     Enter,
+    LastOnly,
     Leave,
     Matmul,
     Schedule,
@@ -58,6 +59,16 @@ def table(name: str, numbers: Iterable[int]) -> str:
     return f"@{name} = private constant [{len(entries)} x i32] [{', '.join(entries)}]"
 
 
+def _last_only(stage: LastOnly, number: int) -> list[str]:
+    if not stage.is_start:
+        return [f"br label %joined{number}", f"joined{number}:"]
+    return [
+        f"%is_last{number} = icmp eq i32 %next{number}, {stage.loop.count}",
+        f"br i1 %is_last{number}, label %last{number}, label %joined{number}",
+        f"last{number}:",
+    ]
+
+
 class _Emitter:
     def __init__(self, schedule: Schedule, lanes: int, inline: bool, pitch: int) -> None:
         self._schedule = schedule
@@ -84,6 +95,8 @@ class _Emitter:
                 start = starts.pop()
                 main += [f"br label %again{start}", f"again{start}:"]
                 main += [f"br label %test{start}, !llvm.loop !0", f"done{start}:"]
+            elif isinstance(stage, LastOnly):
+                main += _last_only(stage, starts[-1])
             elif isinstance(stage, Matmul):
                 main.append(self._matmul_call(stage, number))
             else:

@@ -57,10 +57,13 @@ def fuse_or_report(
     function: Callable[..., Any],
     report: Callable[[str], None],
     examples: Callable[[jax.Array], Any] | None = None,
+    for_lanes: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Like `fuse`, but a fallback to XLA calls `report(reason)`, while tracing or lowering.
 
     `examples` maps a key to the function's arguments, on which a GPU's kernel is then tried.
+    `for_lanes` gives the same results in a way that suits a kernel, and is compiled in its place.
+    XLA and gradients keep `function`.
     """
 
     @functools.wraps(function)
@@ -68,14 +71,21 @@ def fuse_or_report(
         if mode := debugging_mode():
             report(f"{mode} is on")
             return function(*args, **kwargs)
-        jaxpr, operands, structure = trace_closed(function, args, kwargs)
+        jaxpr, operands, structure = trace_closed(for_lanes or function, args, kwargs)
+        arguments = jax.tree.structure((args, kwargs))
+        # The examples and `of_leaves` lack any traced values that the function closes over.
+        is_closed = len(operands) == arguments.num_leaves
+
+        def of_leaves(*leaves: Any) -> list[Any]:
+            args, kwargs = arguments.unflatten(leaves)
+            return jax.tree.leaves(function(*args, **kwargs))
+
+        plain = of_leaves if for_lanes and is_closed else core.jaxpr_as_fun(jaxpr)
         try:
-            # The examples lack any traced values that the function closes over.
-            is_closed = len(operands) == len(jax.tree.leaves((args, kwargs)))
-            program = Program(expanded(jaxpr), examples if is_closed else None)
+            program = Program(expanded(jaxpr), examples if is_closed else None, plain)
         except NoKernelError as refusal:
             report(str(refusal))
-            results = core.jaxpr_as_fun(jaxpr)(*operands)
+            results = plain(*operands)
         else:
             results = _fused_p.bind(*operands, program=program, batch=(), report=report)
         return jax.tree.unflatten(structure, results)
@@ -102,7 +112,7 @@ def _result_types(*_: Any, program: Program, batch: tuple[int, ...], **__: Any) 
 
 
 def _plain(*operands: Any, program: Program, batch: tuple[int, ...], **_: Any) -> Any:
-    function = core.jaxpr_as_fun(program.jaxpr)
+    function = program.plain
     for size in reversed(batch):
         function = jax.vmap(function, axis_size=size)
     return function(*operands)

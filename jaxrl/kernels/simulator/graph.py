@@ -385,9 +385,12 @@ class Graph:
         """`body()` where `taken`, else `otherwise`. It is skipped if no environment takes it."""
         outer_branch = self._branch
 
-        def once(_: list[Node]) -> tuple[Node, list[Node]]:
+        def once(carries: list[Node]) -> tuple[Node, list[Node]]:
             self._branch = self._open
-            return self.constant(False, BOOL), body()
+            # What both ways share stays as it is, and so a constant zero stays constant.
+            choices = zip(body(), otherwise, carries, strict=True)
+            results = [carry if new is old else new for new, old, carry in choices]
+            return self.constant(False, BOOL), results
 
         results = self.repeat_while(taken, once, otherwise)
         self._branch = outer_branch

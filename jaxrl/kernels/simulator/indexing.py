@@ -7,6 +7,7 @@ if the array is large and constant.
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from jaxrl.kernels.simulator.graph import (
     Array,
     Node,
     array_of,
+    each,
     equal,
     is_nan,
     where,
@@ -35,6 +37,7 @@ _MAX_WINDOWS = 1024
 # Where a window starts along each axis.
 Start = list[Node | int]
 Window = tuple[Any, ...]
+_Test = Callable[[Node, int], Node]
 
 select: Callable[..., Any] = np.frompyfunc(where, 3, 1)
 
@@ -147,13 +150,21 @@ def _slicer(operand: Array, sizes: Sequence[int]) -> Callable[[Start], Array]:
         varies = any(isinstance(index, Node) and index.value is None for index in start)
         if varies and table() is not None:
             return _looked_up(table(), operand, start, sizes)
-        (_, first), *others = _windows(operand.shape, start, sizes)
-        result = operand[first]
-        for is_here, window in others:
-            result = np.asarray(select(is_here, operand[window], result))
+        (_, first), *others = _windows(operand.shape, start, sizes, operator.ge)
+        result = before = operand[first]
+        is_on_line = sum(isinstance(x, Node) and x.value is None for x in start) == 1
+        for is_reached, window in others:
+            # A run of equal entries needs one select.
+            is_same = operand[window] == before if is_on_line else False
+            before = operand[window]
+            result = each(_unless, is_same, is_reached, before, result)
         return result
 
     return slice_at
+
+
+def _unless(is_same: bool, condition: Node, new: Node, old: Node) -> Node:
+    return old if is_same else where(condition, new, old)
 
 
 def _looked_up(table: Any, operand: Array, start: Start, sizes: Sequence[int]) -> Array:
@@ -192,11 +203,14 @@ def _starts(
 
 
 def _windows(
-    shape: Sequence[int], start: Start, sizes: Sequence[int]
+    shape: Sequence[int], start: Start, sizes: Sequence[int], test: _Test = equal
 ) -> Iterator[tuple[Node | None, Window]]:
-    """The windows that `start` may select, each with its condition (None for a single window)."""
+    """The windows that `start` may select, each with its condition (None for a single window).
+
+    With `>=` as the `test` of a position, the last window whose condition holds is the right one.
+    """
     choices = [
-        _positions(index, length - size)
+        _positions(index, length - size, test)
         for index, length, size in zip(start, shape, sizes, strict=True)
     ]
     if (count := math.prod(map(len, choices))) > _MAX_WINDOWS:
@@ -213,10 +227,10 @@ def _windows(
         yield is_here, (*window, ...)
 
 
-def _positions(index: Node | int, last: int) -> list[tuple[Node | None, int]]:
+def _positions(index: Node | int, last: int, test: _Test) -> list[tuple[Node | None, int]]:
     if isinstance(index, Node):
         if index.value is None and last > 0:
-            between = [(equal(index, position), position) for position in range(1, last)]
+            between = [(test(index, position), position) for position in range(1, last)]
             return [(index <= 0, 0), *between, (index >= last, last)]
         index = int(index.value or 0)
     return [(None, min(max(index, 0), last))]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
+from jax.interpreters import partial_eval
 
 from jaxrl.kernels.errors import NoKernelError
 from jaxrl.kernels.simulator.graph import UINT, Graph
@@ -46,12 +47,18 @@ class Program:
     """A closed jaxpr with concrete constants.
 
     `examples` maps a key to a pytree of operands that the program may meet, to try a kernel on.
+    `plain` is the function of the operands that XLA runs, by default the jaxpr's.
 
     Raises:
         NoKernelError: If a check without compiling shows that no kernel can be built.
     """
 
-    def __init__(self, jaxpr: Any, examples: Callable[[jax.Array], Any] | None = None) -> None:
+    def __init__(
+        self,
+        jaxpr: Any,
+        examples: Callable[[jax.Array], Any] | None = None,
+        plain: Callable[..., Any] | None = None,
+    ) -> None:
         if jax.config.values["jax_enable_x64"]:
             raise NoKernelError("JAX is in 64-bit mode")
         if not jax.config.values["jax_threefry_partitionable"]:
@@ -59,6 +66,7 @@ class Program:
         _check_rules(jaxpr.jaxpr, set())
         self.jaxpr = jaxpr
         self.examples = examples
+        self.plain = plain or core.jaxpr_as_fun(jaxpr)
 
     def __repr__(self) -> str:
         return f"Program({len(self.jaxpr.eqns)} equations)"
@@ -76,7 +84,7 @@ class Program:
             dtypes = [UINT, UINT] if is_key(aval) else [aval.dtype.name]
             inputs += unflatten([graph.input(dtype) for dtype in dtypes * aval.size], [aval])
         with np.errstate(all="ignore"):
-            outputs = evaluate(graph, self.jaxpr, *inputs)
+            outputs = evaluate(graph, _without_dead_code(self.jaxpr), *inputs)
 
         arguments = {(array.shape, *array.flat): i for i, array in enumerate(inputs) if array.size}
         forwards = [arguments.get((array.shape, *array.flat)) for array in outputs]
@@ -92,6 +100,13 @@ class Program:
             input_slots=[input_slots[i] for i in reads],
             output_slots=[[order.slot(node) for node in nodes] for nodes in written],
         )
+
+
+def _without_dead_code(program: Any) -> Any:
+    """A dead node costs no time in the kernel, but it counts towards the limit on its size."""
+    wanted = [True] * len(program.out_avals)
+    jaxpr, _ = partial_eval.dce_jaxpr(program.jaxpr, wanted, instantiate=True)
+    return core.ClosedJaxpr(jaxpr, program.consts)
 
 
 def _check_rules(jaxpr: Any, checked: set[int]) -> None:

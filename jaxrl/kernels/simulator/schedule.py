@@ -36,6 +36,13 @@ class Leave(NamedTuple):
     loop: Scope
 
 
+class LastOnly(NamedTuple):
+    """The start, or else the end, of the steps that only a loop's last iteration takes."""
+
+    loop: Scope
+    is_start: bool
+
+
 class Matmul(NamedTuple):
     """A matmul call, and the elements of its result that are used."""
 
@@ -43,9 +50,9 @@ class Matmul(NamedTuple):
     elements: list[Node]
 
 
-Step = Node | Assign | Enter | Leave | Matmul
+Step = Node | Assign | Enter | Leave | LastOnly | Matmul
 Segment = list[Node | Assign]
-Stage = Segment | Enter | Leave | Matmul
+Stage = Segment | Enter | Leave | LastOnly | Matmul
 
 
 @dataclasses.dataclass
@@ -69,7 +76,7 @@ class Schedule:
             elif isinstance(stage, Leave):
                 body = counts.pop()
                 counts[-1] += body * (stage.loop.count or 1)
-            else:
+            elif not isinstance(stage, LastOnly):
                 counts[-1] += (
                     len(stage) if isinstance(stage, list) else math.prod(stage.call.detail)
                 )
@@ -125,9 +132,11 @@ class _Order:
         self._carries = carries
         self._members: dict[Scope, list[Node | Scope]] = defaultdict(list)
         self._elements: dict[Node, list[Node]] = defaultdict(list)
+        # How many of a loop's members the next iteration depends on. They come first.
+        self._recurring: dict[Scope, int] = {}
         seen: set[Node | Scope] = set()
         # An item paired with a scope has had its inputs visited, and is appended to that scope.
-        pending: list[tuple[Node | Scope, Scope | None]] = []
+        pending: list[tuple[Node | Scope | None, Scope | None]] = []
 
         def visit(nodes: Iterable[Node]) -> None:
             pending.extend((node, None) for node in sorted(nodes, key=lambda node: -node.index))
@@ -137,7 +146,9 @@ class _Order:
             item, scope = pending.pop()
             if isinstance(item, Node) and item.op == "element" and scope:
                 self._elements[item.args[0]].append(item)
-            elif scope:
+            elif scope and item is None:
+                self._recurring[scope] = len(self._members[scope])
+            elif scope and item:
                 self._members[scope].append(item)
             elif isinstance(item, Node) and item.args and item not in seen:
                 seen.add(item)
@@ -147,13 +158,22 @@ class _Order:
                 elif (loop := _holder(item).scope) not in seen:
                     seen.add(loop)
                     pending.append((loop, item.scope))
+                    read = [carry for carry, is_read in carries[loop].items() if is_read]
                     visit(loop.following[carry] for carry in carries[loop])
-                    visit(loop.initial[carry] for carry in carries[loop] if carries[loop][carry])
+                    pending.append((None, loop))
+                    visit(loop.following[carry] for carry in read)
+                    visit(loop.initial[carry] for carry in read)
 
     def steps(self, scope: Scope) -> list[Step]:
         """The steps of a scope in order, including the steps of its nested loops."""
         carries = self._carries.get(scope, {})
         groups = [self._steps_of(member) for member in self._members[scope]]
+        # Sensors and most poses are read after the last sub-step, so the others skip them.
+        has_tail = not all(carries.values())
+        tail = self._recurring[scope] if has_tail else len(groups)
+        if has_tail:
+            groups.insert(tail, [LastOnly(scope, is_start=True)])
+            groups.append([LastOnly(scope, is_start=False)])
         # A carry is set as soon as its next value exists and its old value has been read.
         last_touched: dict[Node, int] = {}
         for position, group in enumerate(groups if carries else ()):
@@ -161,9 +181,13 @@ class _Order:
                 for node in (*_writes(step), *filter(carries.__contains__, _reads(step))):
                     last_touched[node] = position
         first: list[Step] = []
-        for carry in carries:
+        for carry, is_read in carries.items():
             value = scope.following[carry]
             position = max(last_touched.get(carry, -1), last_touched.get(_holder(value), -1))
+            if not is_read:
+                position = max(position, tail)
+            elif position >= tail:
+                position = len(groups) - 1
             if value is not carry:
                 (groups[position] if position >= 0 else first).append(Assign(carry, value))
         return first + [step for group in groups for step in group]

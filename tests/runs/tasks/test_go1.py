@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 import jaxrl
-from benchmarks.robots import GO1, stand_in_meshes
+from benchmarks.robots import GO1, menagerie
 from jaxrl.cli.main import main
 from tests.runs.tools import assert_same_run, resume, saved_arrays, train
 
@@ -14,7 +14,7 @@ from tests.runs.tools import assert_same_run, resume, saved_arrays, train
 def test_the_randomised_go1_trains_resumes_and_exports(tmp_path):
     settings = {"env.randomize": True, "env.max_episode_steps": 3, "num_envs": 4, "eval_every": 0}
     settings |= {"update_every": 2, "batch_size": 8, "steps": 16, "checkpoint_every": 8}
-    with stand_in_meshes():
+    with menagerie():
         whole = train("ppo", f"playground:{GO1}", out=tmp_path / "whole", **settings)
         cut = shutil.copytree(whole.path, tmp_path / "cut")
         shutil.rmtree(cut / "checkpoints" / "16")

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
+from jaxrl.envs.physics import joint_space
 from jaxrl.envs.tasks.mujoco.contacts import Contacts
 from jaxrl.ops.branching import call_if
 
@@ -62,7 +63,7 @@ def floor_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
     """Contacts with the world. Each adds an inertia to its body, so the Hessian stays sparse."""
     bodies = contacts.bodies[:, 1]
     wrenches = contacts.wrenches
-    moves = _moves(model)
+    moves = joint_space.moves(model)
     on_body = {body: np.flatnonzero(bodies == body) for body in np.unique(bodies)}
     touches = {body: jnp.any(contacts.gap[rows] < 0) for body, rows in on_body.items()}
     order = np.argsort(np.concatenate(list(on_body.values())))
@@ -93,7 +94,7 @@ def floor_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
 def self_rows(model: Any, data: Any, contacts: Contacts) -> Rows:
     """Contacts between two of the robot's bodies, with one edge each."""
     # A degree of freedom moves a range of bodies, and testing that is quicker than a table.
-    last_moved = (_moves(model) * np.arange(model.nbody)[:, None]).argmax(axis=0)
+    last_moved = (joint_space.moves(model) * np.arange(model.nbody)[:, None]).argmax(axis=0)
     bodies = jnp.asarray(contacts.bodies)[:, :, None]
     moves = 1.0 * ((model.dof_bodyid[None, None] <= bodies) & (bodies <= last_moved[None, None]))
     touches = jnp.any(contacts.gap < 0)
@@ -152,7 +153,7 @@ def solve(
         weights = jnp.where(residual < 0, stiffness, 0)
         hessian = mass + sum(x.hessian(w) for x, w in zip(kinds, by_kind(weights), strict=True))
         pull = generalized_force(kinds, by_kind(weights * reference), qacc)
-        target = solve_symmetric(hessian, force + pull)
+        target = joint_space.solve_symmetric(hessian, force + pull)
         following = residual_of(target)
         excess = jnp.where(residual < 0, following, -following)
         has_switched = jnp.any((stiffness > 0) & (excess > _TOLERANCE * abs(reference)))
@@ -175,12 +176,6 @@ def generalized_force(kinds: Sequence[Rows], forces: list[jax.Array], like: jax.
     transposed = jax.linear_transpose(lambda qacc: [rows.jacobian(qacc) for rows in kinds], like)
     total: jax.Array = transposed(forces)[0]
     return total
-
-
-def solve_symmetric(matrix: jax.Array, vector: jax.Array) -> jax.Array:
-    """Solves by Cholesky's method. From the leaves to the root, a tree's zeros stay zeros."""
-    factor = jax.lax.linalg.cholesky(matrix[::-1, ::-1], symmetrize_input=False)
-    return jax.scipy.linalg.cho_solve((factor, True), vector[::-1])[::-1]
 
 
 @jax.jit
@@ -231,14 +226,6 @@ def _spring(
     # An empty slot has no parameters.
     reference = jnp.where(gap[:, None] < 0, reference, 0)
     return jnp.broadcast_to(stiffness[:, None], velocity.shape), reference
-
-
-def _moves(model: Any) -> np.ndarray:
-    """`[body, dof]`, with 1 where the degree of freedom moves the body."""
-    moves: np.ndarray = np.eye(model.nbody, dtype=np.float32)[:, model.dof_bodyid]
-    for body in range(1, model.nbody):
-        moves[body] += moves[model.body_parentid[body]]
-    return moves
 
 
 def _mirrored(matrices: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
+from jaxrl.envs.physics.joint_space import solve_symmetric
 from jaxrl.envs.tasks.mujoco import constraints
 from jaxrl.envs.tasks.mujoco.contacts import (
     Pairs,
@@ -85,7 +86,7 @@ class Dynamics:
         now = solved.readings
         dt = model.opt.timestep
         damped = mass + jnp.diag(dt * model.dof_damping)
-        qvel = now.qvel + dt * constraints.solve_symmetric(damped, mass @ now.qacc)
+        qvel = now.qvel + dt * solve_symmetric(damped, mass @ now.qacc)
         return solved.at(_integrate(model, now.qpos, dt * qvel), qvel)
 
     def _rk4(self, model: Any, last: _Solved, ctrl: jax.Array, is_read: jax.Array) -> _Solved:

@@ -1,0 +1,1 @@
+"""MJX's step, rearranged so that a kernel spends nothing on contacts that no lane has."""
