@@ -7,6 +7,8 @@ from .agents.add_ons.goal_gan import with_goalgan as with_goalgan
 from .agents.add_ons.goal_sources import with_goals as with_goals
 from .agents.add_ons.her import with_her as with_her
 from .agents.add_ons.icm import with_icm as with_icm
+from .agents.add_ons.lagrange import with_lagrange as with_lagrange
+from .agents.add_ons.levels import with_curriculum as with_curriculum
 from .agents.add_ons.per import with_per as with_per
 from .agents.base import Agent as Agent
 from .agents.ddpg import DDPG as DDPG

@@ -252,6 +252,11 @@ class Agent(Settings, Generic[State], abc.ABC):
         return type(self).choose_episodes is not Agent.choose_episodes
 
     @property
+    def needs_whole_episodes(self) -> bool:
+        """Whether the general presets must leave out `short_episodes`."""
+        return self.chooses_episodes
+
+    @property
     def chooses_goals(self) -> bool:
         """Whether `draw_goals` is overridden."""
         return type(self).draw_goals is not Agent.draw_goals

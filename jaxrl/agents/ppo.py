@@ -203,6 +203,13 @@ class PPO(PolicyAndValueAgent[Any]):
             extras["carry"] = carry
         return policy.to_action(sample), extras, next_carry
 
+    def observe(self, state: Any, transitions: Transition) -> Any:
+        """Takes statistics from `[time, env]` transitions and, with a mirror, from their images."""
+        state = super().observe(state, transitions)
+        if state.spec.mirror is None:
+            return state
+        return state.replace(normalizer=state.normalizer.symmetric(state.spec.mirror))
+
     def update(
         self, state: Any, batch: Transition, key: Key, *, step: ArrayLike | None = None
     ) -> tuple[Any, Metrics]:

@@ -8,6 +8,8 @@ from jaxrl.agents.add_ons.goal_gan import GoalGAN
 from jaxrl.agents.add_ons.goal_sources import Goals
 from jaxrl.agents.add_ons.her import HER
 from jaxrl.agents.add_ons.icm import ICM
+from jaxrl.agents.add_ons.lagrange import Lagrange
+from jaxrl.agents.add_ons.levels import Levels
 from jaxrl.agents.add_ons.per import PER
 from jaxrl.agents.base import Agent
 from jaxrl.agents.ddpg import DDPG
@@ -36,7 +38,7 @@ ALGORITHMS: dict[str, type[Agent[Any]]] = {
     "td3": TD3,
 }
 ADD_ONS: dict[str, type[AddOn]] = {
-    add_on.name: add_on for add_on in (PER, HER, ICM, Goals, GoalGAN)
+    add_on.name: add_on for add_on in (PER, HER, ICM, Goals, GoalGAN, Levels, Lagrange)
 }
 
 

@@ -1,5 +1,6 @@
 """An environment's spaces and time limit, and the one mapping to and from the agents' actions."""
 
+import copy
 import dataclasses
 import functools
 from typing import Any, Self
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxrl.core.actions import ActionLayout, Mixed, choice_counts
 from jaxrl.core.errors import InputError
+from jaxrl.core.mirror import MIRROR, Mirror, MirrorFunction
 from jaxrl.core.spaces import (
     ArraySpace,
     Box,
@@ -33,11 +35,15 @@ class EnvSpec:
     """An environment's observation space, action space and time limit.
 
     The spaces may be Gymnasium's. Only a Python environment can do without a time limit.
+
+    Attributes:
+        mirror: The task's symmetry, from `with_mirror`; or `None`.
     """
 
     observation_space: Space
     action_space: Space
     max_episode_steps: int | None
+    mirror: Mirror | None = dataclasses.field(default=None, init=False, repr=False)
 
     def __init__(
         self, observation_space: Any, action_space: Any, max_episode_steps: int | None = None
@@ -84,7 +90,22 @@ class EnvSpec:
 
     def with_time_limit(self, max_episode_steps: int | None) -> Self:
         """This spec with another time limit."""
-        return dataclasses.replace(self, max_episode_steps=max_episode_steps)
+        changed = dataclasses.replace(self, max_episode_steps=max_episode_steps)
+        return changed.with_mirror(self.mirror)
+
+    def with_mirror(self, mirror: MirrorFunction | Mirror | None) -> Self:
+        """This spec with a symmetry, under which PPO's policy and critic are then symmetric.
+
+        `mirror(obs, action)` returns the mirror images of one observation and one action. It may
+        reorder each array and change signs, and it must be its own inverse.
+        """
+        if mirror is not None and self.agents:
+            raise InputError(f"a {MIRROR} is for a single agent, and the environment has several")
+        if callable(mirror):
+            mirror = Mirror.of(mirror, self.observation_space, self.action_space)
+        changed = copy.copy(self)
+        vars(changed)["mirror"] = mirror
+        return changed
 
     def has_part(self, name: str) -> bool:
         """Whether observations are a `Dict` with this key."""

@@ -15,6 +15,8 @@ Record = TypeVar("Record", bound=tuple[Any, ...])
 
 # A key of an update's metrics: `[..., batch]` errors, which go back to the memory.
 TD_ERROR = "td_error"
+# The entry of a choice's carry that is logged.
+LEVEL = "level"
 # Keys of a `Dict` observation: the allowed actions, and what only critics see.
 ACTION_MASK, PRIVILEGED = "action_mask", "privileged_state"
 # Where an observation that is no `Dict` goes when a mask joins it.
@@ -124,7 +126,8 @@ class EpisodeChoice(NamedTuple):
     Attributes:
         params: Values for some of the environment's `params`, by their names as settings.
         goal: Goals for the environment's `set_goal`.
-        carry: Anything to keep until the episode ends, such as its level.
+        carry: Anything to keep until the episode ends, such as its level. In a dict, the entry
+            `level` is logged as `episode_level`.
     """
 
     params: Mapping[str, jax.Array] = {}

@@ -1,5 +1,6 @@
 """Stacks an environment's last observations, oldest first. A reset repeats its observation."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core.errors import InputError
+from jaxrl.core.mirror import Mirror
 from jaxrl.core.multi_agent import GONE, GROUPS, STATUS, MultiAgentSpec
 from jaxrl.core.protocols import Environment
 from jaxrl.core.spaces import (
@@ -71,6 +73,10 @@ class Stacking:
         space = self._space(spec.observation_space)
         self.spec = EnvSpec(space, spec.action_space, spec.max_episode_steps)
         before, after = array_spaces(spec.observation_space), array_spaces(space)
+        if spec.mirror:
+            pairs = zip(spec.mirror.parts, before.values(), after.values(), strict=True)
+            parts = tuple(part.repeated(new.size // old.size) for part, old, new in pairs)
+            self.spec = self.spec.with_mirror(Mirror(parts, spec.mirror.action))
         images = [path for path, part in after.items() if is_image(part)]
         if images and all(after[path].shape[1:] == before[path].shape for path in images):
             self.stacked_frames = length
@@ -138,6 +144,20 @@ def _map_stacked(function: Callable[..., Any], space: Space, obs: PyTree, *more:
     }
 
 
+def map_sensed(function: Callable[..., Any], spec: EnvSpec, *trees: PyTree) -> PyTree:
+    """`map_space` over what the agents sense. The other parts come from the first observation."""
+    return _for_each_agent(functools.partial(_map_stacked, function), spec, *trees)
+
+
+def _for_each_agent(function: Callable[..., PyTree], spec: EnvSpec, *trees: PyTree) -> PyTree:
+    if not isinstance(spec, MultiAgentSpec):
+        return function(spec.observation_space, *trees)
+    return trees[0] | {
+        agent: function(space, *(tree[agent] for tree in trees))
+        for agent, space in spec.observation_spaces.items()
+    }
+
+
 class Stacked(NamedTuple):
     """The state of a `History`: the inner environment's, and the last observations."""
 
@@ -155,32 +175,23 @@ class History(Wrapper):
 
     def reset(self, key: Key, params: PyTree) -> tuple[Stacked, PyTree]:
         state, obs = checked_reset(self.env, key, params)
-        stack = self._for_each_agent(self.stacking.filled, obs)
+        stack = _for_each_agent(self.stacking.filled, self.env.spec, obs)
         return Stacked(state, stack), stack
 
     def step(
         self, state: Stacked, action: jax.Array, key: Key, params: PyTree
     ) -> tuple[Stacked, TimeStep]:
         inner, outcome = checked_step(self.env, state.inner, action, key, params)
-        stack = self._for_each_agent(self.stacking.pushed, outcome.obs, state.stack)
+        stack = _for_each_agent(self.stacking.pushed, self.env.spec, outcome.obs, state.stack)
         return Stacked(inner, stack), outcome._replace(obs=stack)
 
     def set_goal(self, state: Stacked, goal: jax.Array, params: PyTree) -> tuple[Stacked, PyTree]:
         inner, obs = with_goal(self.env, (state.inner, None), params, goal)
-        stack = self._for_each_agent(self.stacking.filled, obs)
+        stack = _for_each_agent(self.stacking.filled, self.env.spec, obs)
         return Stacked(inner, stack), stack
 
     def unwrap(self, state: Stacked, params: PyTree) -> tuple[PyTree, PyTree]:
         return state.inner, params
-
-    def _for_each_agent(self, function: Callable[..., PyTree], *trees: PyTree) -> PyTree:
-        spec = self.env.spec
-        if not isinstance(spec, MultiAgentSpec):
-            return function(spec.observation_space, *trees)
-        return trees[0] | {
-            agent: function(space, *(tree[agent] for tree in trees))
-            for agent, space in spec.observation_spaces.items()
-        }
 
 
 class HostHistory(HostEnv):

@@ -11,11 +11,21 @@ import numpy as np
 from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import Settings, has_tracer
-from jaxrl.core.values import NON_NEGATIVE, POSITIVE, read_value
+from jaxrl.core.values import NON_NEGATIVE, POSITIVE, not_traceable, read_value
 from jaxrl.envs import user_code
 from jaxrl.envs.adapters.brax_family import physics_of
+from jaxrl.envs.imperfections import (
+    DELAY,
+    DELAYS,
+    PERFECT,
+    Imperfect,
+    MoreParams,
+    own_params,
+    with_imperfections,
+)
 from jaxrl.envs.physics.model_fields import MASSES, RANDOMIZATION_FN, USUAL_FIELDS, may_be_field
 from jaxrl.envs.randomization import Fixed, Randomized, Range, nominal, param_paths, ranges_of
+from jaxrl.envs.traits import require_jax
 from jaxrl.envs.wrappers import Wrapper, find_wrapper, without_wrapper
 from jaxrl.ops.trees import named_leaves, replace_leaves
 
@@ -52,15 +62,14 @@ def vary(env: Environment, settings: Mapping[str, Any], owner: str, others: list
     earlier = find_wrapper(env, Randomized)
     env = without_wrapper(env, Randomized)
     physics = physics_of(env)
+    env = _with_room_for(env, values, asked)
     known = param_paths(env.params)
     fields = [name for name in {**values, **asked} if name not in known]
     for name in fields:
         if not (physics and may_be_field(name)):
-            choices = [*known, *(USUAL_FIELDS if physics else ())]
+            choices = [*known, *(USUAL_FIELDS if physics else ()), *PERFECT]
             if name in values:
                 raise unknown_name(owner, name, [*others, *choices])
-            if not choices:
-                raise InputError(f"cannot randomise {name!r}: the environment has no params")
             raise unknown_name("parameter to randomise", name, choices)
     if fields or function:
         env = _with_model_fields(env, fields, function)
@@ -116,12 +125,47 @@ def _read_randomization(
     return ranges, function
 
 
+def _with_room_for(env: Environment, values: dict[str, Any], asked: dict[str, Any]) -> Any:
+    """The environment with the delays and the noise that some values and ranges ask for."""
+    longest: dict[str, Any] = {}
+    for name in PERFECT.keys() - param_paths(own_params(env.params)).keys():
+        for setting, given in [(name, values), (f"{RANDOMIZE}.{name}", asked)]:
+            if name in given and name in DELAYS:
+                if has_tracer(given[name]):
+                    raise not_traceable(setting)
+                steps = read_value(setting, given[name], tuple[int, ...], DELAY)
+                longest[name] = max(*steps, longest.get(name, 0))
+            elif name in given:
+                if not has_tracer(given[name]):
+                    read_value(setting, given[name], tuple[float, ...], NON_NEGATIVE)
+                longest[name] = 0
+    return with_imperfections(env, longest) if longest else env
+
+
+def check_choosable(env: Any, name: str, ends: Sequence[float], chooser: str) -> None:
+    """Refuses a name that is no parameter of the environment, or values that it cannot take."""
+    known = param_paths(require_jax(env, chooser, "Python's have no params").params)
+    if name not in known:
+        if name in PERFECT or (physics_of(env) and may_be_field(name)):
+            raise InputError(f"{chooser} sets {name}, so give env.{name}: the value to evaluate at")
+        raise unknown_name(f"parameter for {chooser}", name, known)
+    is_whole = jnp.result_type(named_leaves(env.params)[known[name]]).kind != "f"
+    for end in ends:
+        _read_param(env, name, name, round(end) if is_whole else end)
+    imperfect = find_wrapper(env, Imperfect)
+    if imperfect and name in DELAYS and not 0 <= min(ends) <= max(ends) <= imperfect.longest[name]:
+        raise InputError(f"{chooser} must keep {name} between 0 and the value of env.{name}")
+
+
 def _with_model_fields(env: Any, names: list[str], function: Callable[..., Any] | None) -> Any:
     if not isinstance(env, Wrapper):
         return env.with_model_fields(names, function)
     changed = copy.copy(env)
     changed.env = _with_model_fields(env.env, names, function)
-    changed.params = replace_leaves(changed.env.params, named_leaves(env.params))
+    params = changed.env.params
+    if isinstance(env, Imperfect):
+        params = MoreParams.of(params, dict.fromkeys(env.longest, 0))
+    changed.params = replace_leaves(params, named_leaves(env.params))
     return changed
 
 
@@ -177,8 +221,9 @@ def _read_param(env: Environment, name: str, setting: str, value: Any) -> Any:
     _check_count(setting, len(numbers), default)
     if default.shape:
         return np.resize(np.array(numbers, default.dtype), default.shape)
-    if isinstance(env.params, Settings) and path in env.params.names():
-        env.params.replace(**{path: numbers[0]})
+    declared = own_params(env.params)
+    if isinstance(declared, Settings) and path in declared.names():
+        declared.replace(**{path: numbers[0]})
     return numbers[0]
 
 

@@ -8,6 +8,7 @@ import jax
 from gymnasium.vector import VectorEnv
 
 from jaxrl.core.errors import InputError, unknown_name
+from jaxrl.core.mirror import MIRROR
 from jaxrl.core.multi_agent import WORLD_STATE
 from jaxrl.core.protocols import Environment
 from jaxrl.core.settings import has_tracer
@@ -21,6 +22,8 @@ from jaxrl.envs.history import HISTORY, History, HostHistory
 from jaxrl.envs.host.base import HostEnv, keeping_global_generators
 from jaxrl.envs.host.creators import Arguments, first_copy
 from jaxrl.envs.host.options import HostOptions
+from jaxrl.envs.imperfections import PERFECT
+from jaxrl.envs.mirrors import Mirrored, mirrored_spec
 from jaxrl.envs.param_settings import (
     RANDOMIZE,
     flat_ranges,
@@ -49,6 +52,7 @@ EnvLike = Any
 _WRAPPERS: dict[str, Any] = {
     "max_episode_steps": TimeLimit,
     ACTION_REPEAT: ActionRepeat,
+    MIRROR: Mirrored,
     HISTORY: History,
 }
 # The settings that jaxrl applies itself, whoever builds the environment.
@@ -63,11 +67,12 @@ def make_env(env: EnvLike, /, **settings: Any) -> Any:
             `Environment`; an environment of Gymnasium (single or vector), PettingZoo (parallel),
             Brax, Playground, gymnax, Jumanji, Craftax or a registered family; or a function that
             builds one.
-        **settings: `max_episode_steps`, `action_repeat` and `history` for any environment, and
-            `workers` for those that Python steps. For the others, any of their `params`, and
-            `randomize`, a dict of `(low, high)` by parameter. For Brax and Playground, `kernel`,
-            `randomization_fn`, and factors on the model's fields, such as `body_mass`. With an ID,
-            also its own arguments, such as `backend`.
+        **settings: `max_episode_steps`, `action_repeat`, `history` and `mirror` for any
+            environment, and `workers` for those that Python steps. For the others, `action_delay`,
+            `obs_delay`, `obs_noise`, any of their `params`, and `randomize`, a dict of
+            `(low, high)` by parameter. For Brax and Playground, `kernel`, `randomization_fn`, and
+            factors on the model's fields, such as `body_mass`. With an ID, also its own arguments,
+            such as `backend`.
 
     Returns:
         An `Environment` if it is pure JAX, and otherwise an object with a `spec` that `train` and
@@ -112,7 +117,7 @@ def env_settings(env_id: str) -> list[str]:
         return [*Creator(env_id).settings, *_WRAPPERS]
     family, name = find_family(env_id)
     of_family = family.settings(name)
-    return [*dict.fromkeys([*of_family, *(_WRAPPERS if family.is_compiled else [HISTORY])])]
+    return [*dict.fromkeys([*of_family, *(_WRAPPERS if family.is_compiled else [HISTORY, MIRROR])])]
 
 
 def traced_settings(env_id: str | None, env: AnyEnv) -> dict[str, float]:
@@ -135,20 +140,20 @@ def traced_settings(env_id: str | None, env: AnyEnv) -> dict[str, float]:
 def _from_id(env_id: str, settings: dict[str, Any]) -> AnyEnv:
     family, name = find_family(env_id)
     # An environment's own argument of that name is not ours.
-    has_own_history = HISTORY in settings and HISTORY in family.settings(name)
-    if not family.is_compiled and has_own_history:
-        return family.make(name, settings)
+    own = {
+        x: settings[x] for x in (HISTORY, MIRROR) if x in settings and x in family.settings(name)
+    }
+    ours = {key: value for key, value in settings.items() if key not in own}
     if not family.is_compiled:
-        return _on_host(lambda given: family.make(name, given), settings)
+        return _on_host(lambda given: family.make(name, given | own), ours)
     known = env_settings(env_id)
     of_family = _among(family.settings(name), settings)
     varied = {key: value for key, value in settings.items() if key not in known}
     # A built-in family lists its `params`, so a typo shows before the seconds of building.
     for key in () if is_users_family(env_id) else varied:
-        if not (is_randomization(key) or (KERNEL in known and may_be_field(key))):
+        if not (is_randomization(key) or key in PERFECT or (KERNEL in known and may_be_field(key))):
             fields = (RANDOMIZATION_FN, *USUAL_FIELDS) if KERNEL in known else ()
-            raise unknown_name(f"{env_id} setting", key, [*known, RANDOMIZE, *fields])
-    ours = {key: x for key, x in settings.items() if not (key == HISTORY and has_own_history)}
+            raise unknown_name(f"{env_id} setting", key, [*known, *PERFECT, RANDOMIZE, *fields])
     traced = {key: of_family.pop(key) for key in list(of_family) if has_tracer(of_family[key])}
     if traced and is_users_family(env_id):
         raise not_traceable(min(traced))
@@ -178,7 +183,10 @@ def _on_host(make: Callable[[dict[str, Any]], Any], settings: dict[str, Any]) ->
     length = read_value(HISTORY, others.pop(HISTORY, 1), int, SIZE)
     if drawn := [name for name in others if name.startswith(f"{RANDOMIZE}.")]:
         raise InputError(f"{drawn[0]} needs a pure-JAX environment; draw it in your own reset")
+    mirror = others.pop(MIRROR, None)
     env: HostEnv = make(others)
+    if mirror is not None:
+        env.spec = mirrored_spec(env, mirror)
     return HostHistory(env, length) if length > 1 else env
 
 
@@ -240,7 +248,9 @@ def _wrapped(env: Environment, settings: dict[str, Any]) -> Environment:
     if isinstance(env, playground.PlaygroundEnv) and env.action_repeat > 1:
         settings = {ACTION_REPEAT: env.action_repeat} | settings
     for name, wrapper in _WRAPPERS.items():
-        if name in settings:
+        if name in settings and name == MIRROR:
+            env = wrapper(env, settings[name])
+        elif name in settings:
             count = read_value(name, settings[name], int, SIZE)
             env = env if (name, count) == (HISTORY, 1) else wrapper(env, count)
         time_limit(env)

@@ -10,6 +10,7 @@ from jaxrl.core.settings import Settings
 from jaxrl.envs.adapters.brax_family import backend_of
 from jaxrl.envs.history import History
 from jaxrl.envs.host.base import HostEnv
+from jaxrl.envs.imperfections import own_params
 from jaxrl.envs.wrappers import find_wrapper, steps_per_action
 from jaxrl.ops.trees import named_leaves
 
@@ -59,8 +60,8 @@ def traits(env: Environment | HostEnv) -> Traits:
         )
     params = getattr(env, "params", None)
     settings = named_leaves(params) | {"backend": backend_of(env)}
-    if isinstance(params, Settings):
-        settings |= params.as_dict()
+    if isinstance(declared := own_params(params), Settings):
+        settings |= declared.as_dict()
     # An action that is repeated around the stack moves it on by several frames.
     stacked_frames = getattr(env, "stacked_frames", 0) if steps_per_action(env) == 1 else 0
     if history := find_wrapper(env, History):

@@ -30,6 +30,8 @@ class AgentStream(_Stream):
     INFERENCE_DROPOUT = _TOP - 10
     EXPLORING_DROPOUT = _TOP - 11
     MINIBATCH_DROPOUT = _TOP - 12
+    LEVELS = _TOP - 13
+    COST_CRITIC = _TOP - 14
 
 
 @enum.unique
@@ -39,6 +41,8 @@ class ResetStream(_Stream):
     CHOICE = _TOP - 1
     PARAMETERS = _TOP - 3
     MODEL = _TOP - 4
+    # Of a step's key too.
+    NOISE = _TOP - 5
 
 
 @enum.unique

@@ -51,6 +51,11 @@ def _as_param(chooser: str, envs: VectorEnv, name: str, value: Any) -> jax.Array
     if paths[name] in ranges_of(envs.env):
         raise InputError(f"{chooser} sets {name}, so env.randomize.{name} cannot draw it")
     like = named_leaves(envs.repeated())[paths[name]]
-    if jnp.shape(value) != like.shape:
+    if jnp.shape(value) not in (like.shape, like.shape[:1]):
         raise InputError(f"{chooser} must give {name} as {like.shape}, not {jnp.shape(value)}")
-    return jnp.asarray(value, like.dtype)
+    value = jnp.asarray(value)
+    if jnp.issubdtype(value.dtype, jnp.floating) and not jnp.issubdtype(like.dtype, jnp.floating):
+        value = jnp.round(value)
+    # One number for an environment fills a parameter that is an array.
+    value = jnp.expand_dims(value, range(value.ndim, like.ndim))
+    return jnp.broadcast_to(value, like.shape).astype(like.dtype)

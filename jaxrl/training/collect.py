@@ -18,7 +18,7 @@ from jaxrl.core.observations import MISFIT
 from jaxrl.core.protocols import Environment
 from jaxrl.core.signals import SUCCESS, declared_signals, signals_in
 from jaxrl.core.spec import EnvSpec
-from jaxrl.core.types import EpisodeChoice, EpisodeResult, Key, PyTree, Transition
+from jaxrl.core.types import LEVEL, EpisodeChoice, EpisodeResult, Key, PyTree, Transition
 from jaxrl.envs.checked import checked_step, example_action, time_limit
 from jaxrl.envs.reset_cache import CachedStarts, ResetCache, for_run, initial_cache
 from jaxrl.envs.vector import VectorEnv
@@ -144,7 +144,7 @@ class Collector:
                 ended |= is_cut
             signals = signals_in(report["info"], declared_signals(envs.env))
             report["reward_sums"] = jax.tree.map(jnp.add, state.reward_sums, signals)
-            report["chosen"] = state.choice.params
+            report["chosen"] = _logged(state.choice)
 
             last = zero_unless(transition.valid, _result(report, state.choice))
             choice, goals = choose_episodes(agent, agent_state, envs, reset_key, last)
@@ -185,7 +185,7 @@ class Collector:
         for name, totals in report["reward_sums"].items():
             means[EPISODE_SUM + name] = totals, finished & ~jnp.isnan(totals)
         for name, values in report["chosen"].items():
-            means[f"episode_params/{name}"] = values.reshape(*finished.shape, -1).mean(-1), finished
+            means[name] = values.reshape(*finished.shape, -1).mean(-1), finished
         totals = report["episode_return"], report["episode_length"]
         sums = episode_sums(envs.spec, finished, *totals, ~transitions.valid, means)
         if misfits is not None:
@@ -204,6 +204,13 @@ def _zero_signals(envs: VectorEnv, state: CollectorState) -> dict[str, jax.Array
     key = jax.random.key(0)
     names = jax.eval_shape(signals, state.episodes.state, state.params)
     return dict.fromkeys(names, jnp.zeros(envs.num_envs, jnp.float32))
+
+
+def _logged(choice: EpisodeChoice) -> dict[str, jax.Array]:
+    logged = {f"episode_params/{name}": value for name, value in choice.params.items()}
+    if isinstance(choice.carry, dict) and LEVEL in choice.carry:
+        logged[f"episode_{LEVEL}"] = choice.carry[LEVEL]
+    return logged
 
 
 def _result(report: dict[str, Any], choice: EpisodeChoice) -> EpisodeResult:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.core.errors import InputError
+from jaxrl.core.mirror import Mirror
 from jaxrl.core.spaces import ArraySpace, Box, map_space
 from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import ACHIEVED_GOAL, ACTION_MASK, DESIRED_GOAL, Batch, PyTree, Transition
@@ -69,6 +70,22 @@ class Normalizer(struct.PyTreeNode):
                 raise InputError("normalize_reward needs transitions with a running_return")
             returns = returns.update(rows.running_return, rows.valid)
         return self.replace(obs=obs, returns=returns)
+
+    def symmetric(self, mirror: Mirror) -> Self:
+        """Pools the observations with their images, so that standardising commutes with that."""
+        if self.obs is None:
+            return self
+        reflections = iter(mirror.parts)
+
+        def pooled(moments: RunningMoments | None, _: Any) -> RunningMoments | None:
+            image = next(reflections)
+            if moments is None:
+                return None
+            gap = (moments.mean - image(moments.mean)) / 2
+            variance = (moments.variance + image.swap(moments.variance)) / 2 + gap**2
+            return moments.replace(mean=(moments.mean + image(moments.mean)) / 2, variance=variance)
+
+        return self.replace(obs=self.map_obs(pooled, self.obs))
 
     def normalize_obs(self, obs: PyTree) -> PyTree:
         """Standardises observations with any leading axes."""

@@ -25,6 +25,7 @@ from jaxrl.networks.heads import (
 )
 from jaxrl.networks.inputs import Inputs, inputs_of
 from jaxrl.networks.recurrent import Cell, make_cell
+from jaxrl.networks.symmetric import Symmetric
 
 
 class PolicyAndValueAgent(OnPolicyAgent[State]):
@@ -50,7 +51,7 @@ class PolicyAndValueAgent(OnPolicyAgent[State]):
     )
     recurrent_size: int = static(64, "Size of the hidden state of `gru` and `lstm`.", SIZE)
 
-    def _networks(self, spec: EnvSpec) -> ActorAndCritic:
+    def _networks(self, spec: EnvSpec) -> ActorAndCritic | Symmetric:
         if spec.agents:
             raise InputError("this method is for one policy: pass a group's `state.groups[name]`")
         of_actor = self.make_architecture()
@@ -84,7 +85,7 @@ class PolicyAndValueAgent(OnPolicyAgent[State]):
         head = self._head(spec)
         actor = Network(unread["actor"], vision, of_actor.hidden, head.inputs, of_actor.style, 0.01)
         critic = Network(unread["critic"], vision, of_critic.hidden, 1, of_critic.style, 1.0)
-        return ActorAndCritic(
+        networks = ActorAndCritic(
             spec,
             actor=or_default(of_actor.module, actor),
             head=head,
@@ -93,6 +94,7 @@ class PolicyAndValueAgent(OnPolicyAgent[State]):
             cell=cell,
             branches=branches,
         )
+        return Symmetric(networks, spec.mirror) if spec.mirror else networks
 
     def _head(self, spec: EnvSpec) -> Head:
         space = spec.flat_action_space

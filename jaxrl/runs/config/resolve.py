@@ -70,7 +70,7 @@ def resolve(
                 built, repeat = _with_suite_repeat(str(env_id), read_env_settings(for_env), build)
                 settings = repeat | settings
             agent.check_spec(built.spec)
-            found = found.fit(built, given, agent.chooses_episodes)
+            found = found.fit(built, given, agent.needs_whole_episodes)
         settings = {name: x for name, x in found.items() if name not in changed} | settings
     agent, run, for_env = resolve_changes(agent, RunSettings(), settings)
     built = build(env, **for_env) if built is None else built

@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl.agents.base import Agent
 from jaxrl.agents.registry import algorithm_name, is_known, make_agent
 from jaxrl.core.errors import InputError
+from jaxrl.core.mirror import MIRROR, Mirror, Reflection
 from jaxrl.core.multi_agent import MultiAgentSpec
 from jaxrl.core.settings import Schedule
 from jaxrl.core.spaces import (
@@ -141,11 +142,15 @@ def encode_spec(spec: EnvSpec) -> dict[str, Any]:
         if spec.state_space is not None:
             stored["state_space"] = _encode_space(spec.state_space)
         return stored | ({"team_reward": True} if spec.team_reward else {})
-    return {
+    stored = {
         "observation_space": _encode_space(spec.observation_space),
         "action_space": _encode_space(spec.action_space),
         "max_episode_steps": spec.max_episode_steps,
     }
+    if spec.mirror:
+        reflections = *spec.mirror.parts, spec.mirror.action
+        stored[MIRROR] = [[list(each.sources), list(each.signs)] for each in reflections]
+    return stored
 
 
 def decode_spec(stored: dict[str, Any]) -> EnvSpec:
@@ -160,7 +165,11 @@ def decode_spec(stored: dict[str, Any]) -> EnvSpec:
             team_reward=stored.get("team_reward", False),
         )
     spaces = (_decode_space(stored[name]) for name in ("observation_space", "action_space"))
-    return EnvSpec(next(spaces), next(spaces), stored["max_episode_steps"])
+    spec = EnvSpec(next(spaces), next(spaces), stored["max_episode_steps"])
+    if MIRROR not in stored:
+        return spec
+    *parts, action = (Reflection(*map(tuple, each)) for each in stored[MIRROR])
+    return spec.with_mirror(Mirror(tuple(parts), action))
 
 
 def _encode_space(space: Space) -> dict[str, Any]:

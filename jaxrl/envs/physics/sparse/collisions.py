@@ -99,7 +99,9 @@ def _collide_group(
 
     def points_of(shapes: _Shapes) -> Points:
         posed = data.replace(geom_xpos=shapes.pos, geom_xmat=shapes.mat)
-        return Points(*function(model.replace(geom_size=shapes.size), posed, key, np.array([[0, 1]])))
+        return Points(
+            *function(model.replace(geom_size=shapes.size), posed, key, np.array([[0, 1]]))
+        )
 
     if key.types[0] == GeomType.PLANE or set(key.types) <= _ROUND:
         points = jax.vmap(points_of)(shapes)

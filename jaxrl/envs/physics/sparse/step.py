@@ -17,8 +17,11 @@ from jaxrl.envs.physics.sparse.collisions import collide
 from jaxrl.envs.physics.sparse.prisms import skipping_far_prisms
 from jaxrl.envs.physics.sparse.rows import Block, contact_blocks, joint_blocks
 
-# The dense rows of all constraints. Computing them would cost more than the rest of a step.
-UNKEPT = "efc_J", "efc_D", "efc_aref", "efc_pos", "efc_margin", "efc_frictionloss"
+# The constraints' dense rows and the tendons' drawing. They would cost more than the rest of a step.
+UNKEPT = (
+    *("efc_J", "efc_D", "efc_aref", "efc_pos", "efc_margin", "efc_frictionloss"),
+    *("wrap_xpos", "wrap_obj"),
+)
 _IS_ON = jax.make_user_context(False)
 _BEFORE_CONTACTS = (
     *(mjx.kinematics, mjx.com_pos, mjx.camlight, mjx.tendon, mjx.crb, mjx.tendon_armature),
