@@ -108,3 +108,8 @@ def flat(tree):
 
 def is_finite(tree):
     return bool(np.isfinite(flat(tree)).all())
+
+
+def joined(add_on):
+    """The name of an algorithm with this add-on."""
+    return f"{'sac' if add_on == 'lagrange' else 'td3'}+{add_on}"

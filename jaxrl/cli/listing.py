@@ -80,8 +80,8 @@ def _settings(algorithms: list[str], add_ons: Iterable[str] = ()) -> None:
 def _add_on_settings(name: str) -> None:
     from jaxrl.agents.registry import make_agent
 
-    without = _describe(make_agent("td3"))
-    added = [row for row in _describe(make_agent(f"td3+{name}")) if row not in without]
+    without = _describe(make_agent("sac"))
+    added = [row for row in _describe(make_agent(f"sac+{name}")) if row not in without]
     _section(f"Settings of +{name}, with defaults", added)
 
 
@@ -102,6 +102,8 @@ def _environment(env_id: str) -> None:
     from jaxrl.core.settings import Settings
     from jaxrl.envs.adapters.brax_family import backend_of, physics_of
     from jaxrl.envs.families import family_of
+    from jaxrl.envs.host.base import HostEnv
+    from jaxrl.envs.imperfections import DELAYS, OBS_NOISE
     from jaxrl.envs.physics.model_fields import USUAL_FIELDS
     from jaxrl.envs.randomization import param_paths
     from jaxrl.envs.registry import env_settings, make_env
@@ -130,7 +132,9 @@ def _environment(env_id: str) -> None:
     if physics:
         rows.append(("env.FIELD", f"A factor on the model's {', '.join(USUAL_FIELDS)} and so on."))
         rows.append(("env.randomization_fn", "A function as for Brax's trainers."))
-    if physics or param_paths(params):
+    if not isinstance(env, HostEnv):
+        rows += [(f"env.{name}", "Steps.") for name in DELAYS]
+        rows.append((f"env.{OBS_NOISE}", "The standard deviation of Gaussian noise."))
         rows.append(("env.randomize.NAME", "LOW,HIGH: draws a parameter or a factor each episode."))
     _section("Settings", rows)
     if env_id == "Driving-v0":

@@ -27,6 +27,7 @@ from jaxrl.networks.inputs import dotted, part_at
 from jaxrl.ops.trees import named_floats, take
 from jaxrl.testing.demands import are_equal, failing_on, require, require_pure
 from jaxrl.testing.random_play import play_compiled, play_on_host
+from jaxrl.testing.symmetry import check_mirror
 from jaxrl.training.collect import SUCCESS_RATE
 
 _MAX_STEPS = 1000
@@ -40,6 +41,7 @@ def check_env(env: EnvLike) -> None:
     - `reset` and `step` are pure or, if Python steps the environment, repeat under a seed.
     - The time limit is not reported as a termination.
     - `compute_reward`, `compute_terminated`, `set_goal` and `render` agree with the rest.
+    - The images of the steps under a `mirror` follow the same law as the steps.
 
     Args:
         env: Anything that `make_env` takes.
@@ -55,6 +57,8 @@ def check_env(env: EnvLike) -> None:
         _require_within_bounds(built.spec, rows.obs)
         _check_time_limit(built.spec, played)
         _check_relabelling(built, rows)
+        if built.spec.mirror:
+            check_mirror(built.spec, built.spec.mirror, rows)
 
 
 def _check_host(env: Any, steps: int) -> Transition:

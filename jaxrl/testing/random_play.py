@@ -79,17 +79,18 @@ def play_on_host(env: HostEnv, steps: int) -> Transition:
     spec = env.spec
 
     @jax.jit
-    def act(obs: PyTree, seed: int, time: int) -> PyTree:
-        key = jax.random.fold_in(jax.random.key(seed), time)
-        return spec.to_env_action(random_action(spec, obs, key))
+    def act(obs: PyTree, seed: int, time: int) -> tuple[PyTree, PyTree]:
+        action = random_action(spec, obs, jax.random.fold_in(jax.random.key(seed), time))
+        return action, spec.to_env_action(action)
 
     def play(vector: HostVector, seeds: list[int]) -> Transition:
         episodes = HostEpisodes(vector, seeds)
         rows = []
         for time in range(steps):
             obs = episodes.obs
-            step, _ = episodes.step(jax.tree.map(np.asarray, act(obs, seeds[0], time)))
-            rows.append((obs, (), step.score, step.obs, *step[2:5]))
+            action, env_action = jax.device_get(act(obs, seeds[0], time))
+            step, _ = episodes.step(env_action)
+            rows.append((obs, action, step.score, step.obs, *step[2:5]))
         return Transition(*jax.tree.map(lambda *parts: np.stack(parts), *rows))
 
     # A simulator may exist only once, so one copy plays all seeds in turn.

@@ -56,13 +56,13 @@ class GeneralPreset(NamedTuple):
     on_accelerator: bool
     is_asked: bool
 
-    def fit(self, env: AnyEnv, given: Mapping[str, Any], has_curriculum: bool = False) -> Values:
+    def fit(self, env: AnyEnv, given: Mapping[str, Any], whole_episodes: bool = False) -> Values:
         """The preset adapted to `env` and to the `given` agent and run settings."""
         if isinstance(env, HostEnv) and not self.is_asked:
             return {}
         unfit = {name for setting in given for name in _GIVE_WAY.get(setting, ())}
-        # A curriculum would take an episode that was cut short for a failure.
-        if isinstance(env, HostEnv) or env.spec.has_part(DESIRED_GOAL) or has_curriculum:
+        # An episode that was cut short would count as a failure, or as a cheap one.
+        if isinstance(env, HostEnv) or env.spec.has_part(DESIRED_GOAL) or whole_episodes:
             unfit.add("short_episodes")
         actions = [spec.flat_action_space for spec in env.spec.each_agent]
         if any(isinstance(space, Choices) for space in actions) or "head" not in self.settings:
