@@ -34,7 +34,7 @@ def all_tasks():
         *(f"{name}/generalized" for name in [*_LEGGED, "swimmer"]),
         "hopper/mjx",
         *dm_control_suite.ALL_ENVS,
-        GO1,
+        *real_robots(),
     ]
 
 

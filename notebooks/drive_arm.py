@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 
 
-def drive(policy_file, goal, payload=1.0, history=4):
+def drive(policy_file, goal, payload=1.0, history=4, delay=0):
     """The arm's mean distance from the goal over the last of three seconds, in radians."""
     model = mujoco.MjModel.from_xml_path(str(Path(__file__).with_name("arm.xml")))
     data = mujoco.MjData(model)
@@ -18,10 +18,12 @@ def drive(policy_file, goal, payload=1.0, history=4):
         return np.concatenate([goal - data.qpos, data.qpos, data.qvel, data.ctrl], dtype=np.float32)
 
     recent = deque([observe()] * history, maxlen=history)
+    under_way = deque(maxlen=delay + 1)
     distances = []
     for _ in range(150):
         (action,) = policy.run(["action"], {"obs": np.concatenate(recent)[None]})
-        data.ctrl = action[0]
+        under_way.append(action[0])
+        data.ctrl = under_way[0]
         mujoco.mj_step(model, data, nstep=4)
         recent.append(observe())
         distances.append(np.linalg.norm(goal - data.qpos))

@@ -22,6 +22,7 @@ import jaxrl
 from benchmarks import robots
 from jaxrl.cli.startup import speed_up_process
 from jaxrl.envs.adapters.brax_family import physics_of
+from jaxrl.envs.physics.sparse.step import UNKEPT
 from jaxrl.kernels.simulator import cuda
 
 MAX_ERROR_RATIO = 3
@@ -32,6 +33,8 @@ SAMPLED_STEPS = 32
 # A few units in the last place, below which errors do not compare.
 ERROR_FLOOR = 2e-7
 PERCENTILES = [50, 90]
+# A kernel does not place the contacts that are apart. Those that touch show in the forces.
+NOT_COMPARED = tuple(f".data._impl.{name}" for name in (*UNKEPT, "contact"))
 QUICK_COMPILATION = "--xla_cpu_opt_preset=FAST_COMPILE --xla_cpu_parallel_codegen_split_count=1"
 
 
@@ -107,7 +110,7 @@ def error_ratio(task, fused, plain, samples):
         kernel_error, xla_error = (np.percentile(each, PERCENTILES) for each in errors)
         return np.max(kernel_error / np.maximum(xla_error, ERROR_FLOOR * scale + 1e-12))
 
-    ratios = {path: ratio(path) for path in exact}
+    ratios = {path: ratio(path) for path in exact if not path.startswith(NOT_COMPARED)}
     worst = max(ratios, key=lambda path: np.nan_to_num(ratios[path], nan=np.inf))
     return ratios[worst], worst
 

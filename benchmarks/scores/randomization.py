@@ -1,4 +1,4 @@
-"""Domain randomisation: what it costs, what it gains on the manual's arm, and Go1's preset."""
+"""Domain randomisation: what it costs, and what it gains on the manual's arm."""
 
 import argparse
 import statistics
@@ -88,23 +88,8 @@ def arm(seed):
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-def go1(seed):
-    began = time.perf_counter()
-    run = jaxrl.train("ppo", GO1_ID, seed=seed, **{"env.randomize": True})
-    seconds = time.perf_counter() - began
-    print(f"Seed {seed}: {run.summary['steps']:,} steps in {seconds:.0f} s")
-    print("| Model | Return | Linear tracking | Angular tracking |\n|---|--:|--:|--:|")
-    tracking = "eval_sum/reward/tracking_lin_vel", "eval_sum/reward/tracking_ang_vel"
-    first = [run.metrics[name][0, 0] for name in ("eval_return", *tracking)]
-    print(f"| nominal, before training | {' | '.join(f'{x:.1f}' for x in first)} |")
-    for randomized in (False, True):
-        score = run.score(256, eval_seed=1, randomized=randomized)
-        figures = (f"{score[name][0]:.1f}" for name in ("eval_return", *tracking))
-        print(f"| {score['eval_model']} | {' | '.join(figures)} |", flush=True)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cost, arm, go1)}
+    parts = {part.__name__: part for part in (cost, arm)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--seed", type=int, default=FIRST_SEED, help="the first seed")

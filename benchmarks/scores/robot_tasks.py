@@ -13,7 +13,7 @@ class Errand(jaxrl.Wrapper):
 
     def __init__(self):
         super().__init__(jaxrl.make_env("brax:ant"))
-        self.params = {"distance": 10.0}
+        self.params = {"distance": 5.0}
         (size,) = self.env.spec.observation_space.shape
         observations = jaxrl.Box(-math.inf, math.inf, (size + 2,))
         self.spec = jaxrl.EnvSpec(observations, self.env.spec.action_space, 200)
@@ -32,7 +32,9 @@ class Errand(jaxrl.Wrapper):
         body, outcome = self.env.step(body, action, key, None)
         obs, is_there = self._observe(body, goal)
         ends = is_there | outcome.terminated
-        return (body, goal), jaxrl.TimeStep(obs, 1.0 * is_there, ends, info={"is_success": is_there})
+        return (body, goal), jaxrl.TimeStep(
+            obs, 1.0 * is_there, ends, info={"is_success": is_there}
+        )
 
     def unwrap(self, state, params):
         return state[0], None

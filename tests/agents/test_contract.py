@@ -19,6 +19,7 @@ VARIANTS = {name: (name, task_for(name), {}) for name in SINGLE if name != "ddpg
     "ppo-beta": ("ppo", "Pendulum-v1", {"head": "beta", "value_clip_range": 0.2, **ALL_ON}),
     "ppo-categorical": ("ppo", "CartPole-v1", {}),
 }
+CONSTRAINED = {"curriculum": "mass:1/2", "promote_return": -100, "schedule_steps": 1000}
 OTHERS = {
     "maddpg": ("maddpg", "Spread-v0", {}),
     "mappo": ("mappo", "SpeakerListener-v0", {}),
@@ -26,11 +27,13 @@ OTHERS = {
     "add-ons": ("td3+per+her+icm+goals", "PointReach-v0", {"icm_hidden": 8}),
     "goalgan": ("ddpg+goalgan", "PointUMaze-v0", {}),
     "ppo-add-ons": ("ppo+icm+goals", "PointReach-v0", {"icm_hidden": 8}),
+    "lagrange": ("sac+lagrange+curriculum", "py:tests.matrix.envs:Effort", CONSTRAINED),
+    "ppo-lagrange": ("ppo+lagrange", "py:tests.matrix.envs:Effort", {"schedule_steps": 1000}),
     "dqn-add-ons": ("dqn+her+icm", "BitFlip-v0", {"icm_hidden": 8}),
 }
 EVERY = VARIANTS | OTHERS
 # CI leaves out those whose algorithm and add-ons other cases have.
-IN_CI = "^(?!ppo-beta|ppo-add-ons|dqn-add-ons)"
+IN_CI = "^(?!ppo-beta|ppo-add-ons|ppo-lagrange|dqn-add-ons)"
 
 
 def small_with_add_ons(algorithm, settings):

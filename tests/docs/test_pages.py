@@ -10,6 +10,7 @@ from jaxrl.runs.train import configure
 from notebooks.execute import ROBOT
 from tests.docs.pages import PAGES, ROOT, blocks
 from tests.docs.releases import released
+from tests.probes import joined
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -52,7 +53,7 @@ def test_the_config_example_is_read(page, tmp_path):
     assert (config.title, config.run.steps) == ("PPO on brax:hopper", 2_000_000)
 
 
-@pytest.mark.parametrize("algorithm", [*ALGORITHMS, *(f"td3+{name}" for name in ADD_ONS)])
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, *map(joined, ADD_ONS)])
 def test_every_setting_is_documented(algorithm):
     names = ["README", "driving", *re.sub("goal.*", "curriculum", algorithm).split("+")]
     names += ["ppo"] * (algorithm == "mappo")

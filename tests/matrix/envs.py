@@ -21,9 +21,23 @@ class PointHop(PointReach):
         return super().advance(world, jnp.array([(1, 0), (0, 1), (-1, 0), (0, -1)])[action], params)
 
 
+class Effort(jaxrl.Wrapper):
+    """The pendulum, with a cost on its torque."""
+
+    signal_names = ("cost",)
+
+    def __init__(self):
+        super().__init__(jaxrl.make_env("Pendulum-v1"))
+
+    def step(self, state, action, key, params):
+        state, outcome = self.env.step(state, action, key, params)
+        return state, outcome._replace(info={"cost": abs(action[0])})
+
+
 class Slide(gymnasium.Env):
     """Moves a point to a goal on a line."""
 
+    signal_names = ("cost",)
     observation_space = spaces.Dict({"achieved_goal": LINE, "desired_goal": LINE})
     action_space = LINE
 
@@ -36,7 +50,7 @@ class Slide(gymnasium.Env):
         self.place = np.clip(self.place + np.float32(0.3) * action, -1, 1)
         reward = self.compute_reward(self.place, self.goal, {})
         obs = {"achieved_goal": self.place, "desired_goal": self.goal}
-        return obs, reward, False, False, {"is_success": reward == 0}
+        return obs, reward, False, False, {"is_success": reward == 0, "cost": abs(action[0])}
 
     def compute_reward(self, achieved, desired, info):
         return (np.linalg.norm(achieved - desired, axis=-1) < 0.2) - 1.0

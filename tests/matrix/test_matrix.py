@@ -48,6 +48,7 @@ def sizes_for(cell):
 
 def train(cell, out, settings=()):
     sizes = f"--steps 64 --num-envs 2 --num-seeds {cell.seeds} --devices 1 {RUN}".split()
+    sizes += [f"--set={name}={value}" for name, value in cell.settings.items()]
     return main(["train", cell.name, "--env", cell.env, "--out", str(out), *sizes, *settings])
 
 
@@ -67,8 +68,10 @@ def test_the_cover_has_every_pair_that_works():
 @pytest.mark.slow
 @pytest.mark.parametrize("cell", TRACED.values(), ids=str)
 def test_a_whole_run_traces_with_every_add_on(cell):
-    agent = make_agent(cell.name).replace(**sizes_for(cell))
-    run = jaxrl.make_train(agent, cell.env, steps=64, num_envs=2)
+    settings = sizes_for(cell) | cell.settings
+    noise = {"obs_noise": settings.pop("env.obs_noise")} if cell.settings else {}
+    agent = make_agent(cell.name).replace(**settings)
+    run = jaxrl.make_train(agent, jaxrl.make_env(cell.env, **noise), steps=64, num_envs=2)
     assert has_primitive(jax.make_jaxpr(run)(KEY).jaxpr, {"scan"})
 
 

@@ -22,6 +22,7 @@ from jaxrl.envs.families import env_ids
 from jaxrl.envs.registry import env_settings
 from jaxrl.envs.tasks.plants.built_in import PLANTS
 from jaxrl.runs.config.settings import RunSettings
+from tests.probes import joined
 
 PATH = Path(__file__).with_name("names.toml")
 HEADER = "# What has been released. Written by names.py; never edit it to make a test pass."
@@ -136,7 +137,7 @@ def _api():
 
 def pinned():
     shown, called = _api()
-    owners = ["run", *ALGORITHMS, *(f"td3+{name}" for name in ADD_ONS), "distill"]
+    owners = ["run", *ALGORITHMS, *map(joined, ADD_ONS), "distill"]
     commands = ["jaxrl", *(f"jaxrl {name}" for name in command.commands)]
     environments = [*env_ids(""), *env_ids("plant"), *env_ids("brax"), *SAMPLES]
     return {

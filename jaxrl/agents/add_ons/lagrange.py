@@ -46,9 +46,9 @@ class Lagrange(AddOn):
     reads_signals: ClassVar[tuple[str, ...]] = (COST,)
 
     cost_limit: float = traced(25.0, "Limit on the mean sum of an episode's `cost`.", NON_NEGATIVE)
-    lagrange_p: float = traced(0.5, "Multiplier per relative excess of the cost.", NON_NEGATIVE)
+    lagrange_p: float = traced(1.0, "Multiplier per relative excess of the cost.", NON_NEGATIVE)
     lagrange_i: float = traced(
-        10.0, "Multiplier per relative excess that lasts for `schedule_steps`.", NON_NEGATIVE
+        30.0, "Multiplier per relative excess that lasts for `schedule_steps`.", NON_NEGATIVE
     )
     lagrange_d: float = traced(0.5, "Multiplier per relative rise of the cost.", NON_NEGATIVE)
 

@@ -12,7 +12,6 @@ from jaxrl.agents.base import AnyAgent
 from jaxrl.core.errors import InputError
 from jaxrl.core.settings import static, traced
 from jaxrl.core.signals import SUCCESS
-from jaxrl.core.spec import EnvSpec
 from jaxrl.core.types import LEVEL, EpisodeChoice, EpisodeResult, Key
 from jaxrl.core.values import SIZE, Range, or_default, read_value
 from jaxrl.envs.families import AnyEnv
@@ -60,12 +59,9 @@ class Levels(AddOn):
         super().__post_init__()
         self._ramps()
 
-    def check_spec(self, spec: EnvSpec) -> None:
-        super().check_spec(spec)
+    def make_memory(self, env: AnyEnv) -> Memory:
         if not self.curriculum:
             raise InputError(f"+curriculum needs the setting curriculum={_FORM}")
-
-    def make_memory(self, env: AnyEnv) -> Memory:
         for name, ramp in self._ramps().items():
             check_choosable(env, name, [*ramp.easy, *ramp.hard], "+curriculum")
         return super().make_memory(env)

@@ -33,6 +33,14 @@ def _suites() -> tuple[Any, ...]:
     return playground.dm_control_suite, playground.locomotion, playground.manipulation
 
 
+def robot_kind(name: str) -> str | None:
+    """`legged` for a locomotion task, and `arms` for a manipulation task."""
+    _, locomotion, manipulation = _suites()
+    if name in locomotion.ALL_ENVS:
+        return "legged"
+    return "arms" if name in manipulation.ALL_ENVS else None
+
+
 def settings(name: str) -> list[str]:
     """The names of the config's entries, dotted where nested, and `kernel`."""
     return [*config_entries(import_playground().registry.get_default_config(name)), KERNEL]

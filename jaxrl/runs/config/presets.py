@@ -11,12 +11,14 @@ import jax
 
 from jaxrl.core.errors import InputError, unknown_name
 from jaxrl.core.values import read_value
+from jaxrl.envs.adapters.playground_family import robot_kind
 from jaxrl.envs.families import find_family, full_id, is_compiled
 from jaxrl.runs.config.general_preset import GeneralPreset
 
 ENV_PREFIX = "env."
 ACCELERATOR = "accelerator"
 GENERAL = "general"
+_ROBOT_KINDS = "legged", "arms"
 _INHERITS, _SHARED = "inherits", "shared"
 # For each add-on, the preset setting that it does not support.
 _REFUSED_BY = {"icm": "n_step", "her": "normalize_reward"}
@@ -48,6 +50,7 @@ def preset(algorithm: str, env_id: str | None, settings: Mapping[str, Any] = {})
     """The tuned settings for a task, or else for its family, such as `brax:*`, or else for `*`.
 
     A variant, such as `Driving-v0,env.resolution=full`, comes first if the `settings` ask for it.
+    Playground's robots have a kind between task and family: `legged` or `arms`.
     On a GPU or TPU, `TASK,accelerator` comes before `TASK`, for families too. The Gymnasium
     version of a built-in task uses the built-in's preset. An algorithm with add-ons falls back on
     the preset for the largest subset of its add-ons that has one.
@@ -61,7 +64,9 @@ def preset(algorithm: str, env_id: str | None, settings: Mapping[str, Any] = {})
     ]
     variants = [f"{name},{setting}" for name in exact for setting in asked]
     by_task = _by_task(algorithm)
-    for name in *variants, *exact, f"{task.partition(':')[0]}:*", "*":
+    family, _, own_name = task.partition(":")
+    kind = robot_kind(own_name) if family == "playground" else None
+    for name in *variants, *exact, kind or "", f"{family}:*", "*":
         if f"{name},{ACCELERATOR}" in by_task and _has_accelerator():
             return by_task[f"{name},{ACCELERATOR}"]
         if name in by_task:
@@ -74,7 +79,8 @@ def chosen_preset(
 ) -> Preset:
     """The preset that `choice` selects: the task's own, none, the general one, or another task's.
 
-    Another task's preset comes without its `env.` settings; a family's is chosen for the device.
+    Another task's preset comes without its `env.` settings; a family's, or a kind of robot's, is
+    chosen for the device.
     """
     try:
         wants_own = read_value("preset", choice, bool)
@@ -97,6 +103,8 @@ def _named_preset(
     task, _, variant = name.partition(",")
     if name.endswith(":*") and (of_family := preset(algorithm, name)):
         by_task[name] = of_family
+    elif name in _ROBOT_KINDS and name in by_task and _has_accelerator():
+        name = f"{name},{ACCELERATOR}"
     found = by_task.get(full_id(name), by_task.get(name))
     if found is not None and GENERAL not in (task, variant):
         is_own = env_id is not None and full_id(env_id) == full_id(task)

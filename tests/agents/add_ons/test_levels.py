@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.runs.train import configure
 from tests.probes import KEY, UNIT, fit, gather, small
 from tests.runs.tools import assert_same_run, resume, train
 
@@ -77,6 +78,11 @@ def test_a_resumed_run_is_exact_and_evaluations_have_the_tasks_own_values(tmp_pa
     assert_same_run(cut, whole.path)
     assert whole.metrics["episode_level"][0, -1] > 4
     assert (whole.evaluate() == -100).all()
+
+
+def test_the_general_preset_takes_it_and_cuts_no_episode_short():
+    config, _ = configure("ppo+curriculum", "brax:ant", None, {"curriculum": "body_mass:1/2"})
+    assert (config.agent.head, config.agent.short_episodes) == ("tanh_gaussian", None)
 
 
 @pytest.mark.parametrize(

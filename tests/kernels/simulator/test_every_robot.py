@@ -11,10 +11,19 @@ from benchmarks import robots
 from jaxrl.envs.adapters.brax_family import physics_of
 from tests.probes import KEY
 
-pytestmark = [pytest.mark.slow, pytest.mark.exhaustive, pytest.mark.newest]
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
+# These have the colliders and constraints of the other real robots, which take long to trace.
+SAMPLE = robots.GO1, "BerkeleyHumanoidJoystickRoughTerrain", "PandaPickCube", "LeapCubeReorient"
+LEFT_OUT = set(robots.real_robots()) - set(SAMPLE)
 
 
-@pytest.mark.parametrize("task", robots.all_tasks())
+@pytest.mark.parametrize(
+    "task",
+    [
+        pytest.param(x, marks=() if x in LEFT_OUT else pytest.mark.newest)
+        for x in robots.all_tasks()
+    ],
+)
 def test_a_tasks_step_and_reset_have_a_rule_for_every_primitive(task, caplog):
     env = physics_of(robots.make(task))
     state, _ = jax.eval_shape(env.reset, KEY, None)

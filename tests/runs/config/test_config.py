@@ -17,6 +17,7 @@ from jaxrl.training.loop import Loop
 from tests.probes import SINGLE, task_for
 
 PRESETS = all_presets()
+OF_KIND = {"legged": "playground:Go1Getup", "arms": "playground:PandaPickCube"}
 
 
 @pytest.mark.parametrize(
@@ -24,11 +25,13 @@ PRESETS = all_presets()
     [(name, env) for name, tasks in PRESETS.items() for env in tasks if "general" not in env],
 )
 def test_every_preset_makes_a_loop(algorithm, env_id, monkeypatch):
-    if env_id.endswith(",accelerator"):
-        assert preset(algorithm, env_id.partition(",")[0]) != PRESETS[algorithm][env_id]
+    key = env_id
+    env_id = OF_KIND.get(key.partition(",")[0], key.partition(",")[0])
+    if key.endswith(",accelerator"):
+        assert preset(algorithm, env_id) != PRESETS[algorithm][key]
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     # The task lends its name only; a real one would take seconds to build.
-    settings, key, env_id = PRESETS[algorithm][env_id], env_id, env_id.partition(",")[0]
+    settings = PRESETS[algorithm][key]
     if key.endswith(",quick"):
         assert chosen_preset(key, algorithm, None, {}) == settings != preset(algorithm, env_id)
     else:

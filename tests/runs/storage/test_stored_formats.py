@@ -16,14 +16,19 @@ from jaxrl.agents.registry import ADD_ONS, ALGORITHMS, make_agent
 from jaxrl.runs.storage.checkpoint import as_arrays
 from jaxrl.runs.storage.migrations import ADDED_LATER
 from jaxrl.training.loop import Loop
-from tests.probes import KEY, Flicker, small, task_for
+from tests.probes import KEY, Flicker, joined, small, task_for
 from tests.runs import store
 from tests.runs.tools import contents, resume, saved_arrays, train
 
 FIRST_RELEASE = store.STORED / "0a4e118"
 OBS = [[1.0, 0.0, 0.5], [-0.6, 0.8, -3.0]]
 EVERY_KIND = {name: task_for(name) for name in ALGORITHMS}
-EVERY_KIND |= {f"td3+{name}": "PointUMaze-v0" for name in ADD_ONS}
+EVERY_KIND |= {joined(name): "PointUMaze-v0" for name in ADD_ONS}
+EVERY_KIND |= dict.fromkeys(["ppo+lagrange", "sac+lagrange"], "py:tests.matrix.envs:Effort")
+NEEDED = {
+    "curriculum": {"curriculum": "tolerance:1/0.5"},
+    "lagrange": {"schedule_steps": 1000},
+}
 LAYOUTS = FIRST_RELEASE / "layouts"
 
 
@@ -105,7 +110,7 @@ def test_a_stored_run_lends_its_networks_and_statistics(tmp_path):
 
 def layout(algorithm):
     """A line for each array of the state, with the defaults."""
-    agent = make_agent(algorithm)
+    agent = make_agent(algorithm).replace(**NEEDED.get(algorithm.partition("+")[2], {}))
     loop = Loop(agent, jaxrl.make_env(EVERY_KIND[algorithm]), num_envs=2)
     arrays = jax.eval_shape(lambda: as_arrays(loop.init(agent, KEY)))
     return listed(arrays)

@@ -15,7 +15,7 @@ from jaxrl.envs.physics.sparse.collisions import Contacts
 from jaxrl.ops.branching import call_if
 from jaxrl.ops.trees import take
 
-# A block of a model that limits its contacts. They come deepest first, so the last blocks are empty.
+# For a model that limits its contacts. They come deepest first, so the last blocks are empty.
 _CONTACTS_PER_BLOCK = 4
 
 

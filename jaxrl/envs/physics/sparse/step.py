@@ -1,7 +1,9 @@
 """`mjx.forward` and `mjx.step`, and how they take the place of MJX's while a kernel is traced."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -17,12 +19,14 @@ from jaxrl.envs.physics.sparse.collisions import collide
 from jaxrl.envs.physics.sparse.prisms import skipping_far_prisms
 from jaxrl.envs.physics.sparse.rows import Block, contact_blocks, joint_blocks
 
-# The constraints' dense rows and the tendons' drawing. They would cost more than the rest of a step.
+# The constraints' dense rows and the tendons' drawing would cost more than the rest of a step.
 UNKEPT = (
     *("efc_J", "efc_D", "efc_aref", "efc_pos", "efc_margin", "efc_frictionloss"),
     *("wrap_xpos", "wrap_obj"),
 )
+# JAX's caches of traces tell its values apart.
 _IS_ON = jax.make_user_context(False)
+_PATCHING = threading.RLock()
 _BEFORE_CONTACTS = (
     *(mjx.kinematics, mjx.com_pos, mjx.camlight, mjx.tendon, mjx.crb, mjx.tendon_armature),
     *(mjx.factor_m, mjx.transmission),
@@ -35,12 +39,13 @@ def with_sparse_physics(function: Callable[..., Any]) -> Callable[..., Any]:
 
     The state that it returns has zeros for `UNKEPT`.
     """
-    _install()
 
     @functools.wraps(function)
     def sparse(first: Any, *others: Any) -> Any:
-        with _IS_ON(True):
+        with _in_place_of_mjx():
             state = function(first, *others)
+        if not isinstance(state.data, mjx.Data):
+            return state
         # A kernel does not write an array that a step passes through.
         zeros = first.data if hasattr(first, "data") else jax.tree.map(jnp.zeros_like, state.data)
         unkept = {f"_impl.{name}": getattr(zeros._impl, name) for name in UNKEPT}
@@ -115,21 +120,23 @@ def _in_order(blocks: list[Block], parts: list[jax.Array]) -> jax.Array:
     return jnp.concatenate(parts)[np.argsort(np.concatenate([block.places for block in blocks]))]
 
 
-@functools.cache
-def _install() -> None:
-    """Tasks call MJX through its module. Outside `with_sparse_physics`, nothing changes."""
+@contextlib.contextmanager
+def _in_place_of_mjx() -> Iterator[None]:
+    """Tasks call MJX through its module. Other threads' calls stay as they are."""
 
     def replace(module: Any, name: str, ours: Any, applies: Callable[..., bool]) -> None:
         theirs = getattr(module, name)
 
-        @functools.wraps(theirs)
         def either(*arguments: Any, **named: Any) -> Any:
             is_ours = _IS_ON.value and not named and applies(arguments[0])
             return (ours if is_ours else theirs)(*arguments, **named)
 
         setattr(module, name, either)
+        undo.callback(setattr, module, name, theirs)
 
-    replace(mjx, "forward", forward, is_covered)
-    replace(mjx, "step", step, is_covered)
-    on_prisms = skipping_far_prisms(collision_convex._hfield_collision)
-    replace(collision_convex, "_hfield_collision", on_prisms, lambda _: True)
+    with _PATCHING, _IS_ON(True), contextlib.ExitStack() as undo:
+        replace(mjx, "forward", forward, is_covered)
+        replace(mjx, "step", step, is_covered)
+        on_prisms = skipping_far_prisms(collision_convex._hfield_collision)
+        replace(collision_convex, "_hfield_collision", on_prisms, lambda _: True)
+        yield
