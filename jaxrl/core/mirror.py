@@ -58,7 +58,7 @@ class Mirror:
         spaces = array_spaces(observations)
         names = [".".join(map(str, ("the observation", *path))) for path in spaces]
         parts = dict(zip(names, spaces.values(), strict=True))
-        layout = jax.tree.structure(map_space(lambda _: 0, observations))
+        layout: Any = jax.tree.structure(map_space(lambda _: 0, observations))
 
         def images(arrays: list[Any], action: Any) -> list[np.ndarray]:
             with jax.core.eval_context():
@@ -81,8 +81,8 @@ class Mirror:
 
     def obs(self, obs: PyTree) -> PyTree:
         """The images of observations with any leading axes."""
-        leaves, layout = jax.tree.flatten(obs)
-        return layout.unflatten(image(x) for image, x in zip(self.parts, leaves, strict=True))
+        images = jax.tree.unflatten(jax.tree.structure(obs), self.parts)
+        return jax.tree.map(lambda part, image: image(part), obs, images)
 
 
 def _read_reflections(

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.core.mirror import Mirror, Reflection
 from jaxrl.core.types import Key, PyTree
-from jaxrl.networks.actor_and_critic import ActorAndCritic, Seen
+from jaxrl.networks.actor_and_critic import ActorAndCritic
 from jaxrl.networks.recurrent import Sequences
 from jaxrl.ops.distributions import Beta, Categorical, Distribution
 
@@ -18,7 +18,7 @@ from jaxrl.ops.distributions import Beta, Categorical, Distribution
 class Symmetric:
     """Averages any networks over an observation and its image (Abdolhosseini et al. 2019).
 
-    It has the methods of `ActorAndCritic`. A recurrent cell keeps a hidden state for each side.
+    It has the methods of `ActorAndCritic`, with a `Seen` and a hidden state for each side.
     """
 
     plain: ActorAndCritic
@@ -45,12 +45,12 @@ class Symmetric:
         seen, carries = zip(*sides, strict=True)
         return seen, _paired(*carries) if self.plain.cell else carry
 
-    def policy(self, actor: PyTree, seen: tuple[Seen, Seen]) -> Distribution:
+    def policy(self, actor: PyTree, seen: Any) -> Distribution:
         direct, mirrored = (self.plain.policy(actor, side) for side in seen)
         mean: Distribution = jax.tree.map(_mean, direct, _image(self.mirror.action, mirrored))
         return mean
 
-    def value(self, critic: PyTree, seen: tuple[Seen, Seen]) -> jax.Array:
+    def value(self, critic: PyTree, seen: Any) -> jax.Array:
         return _mean(*(self.plain.value(critic, side) for side in seen))
 
 

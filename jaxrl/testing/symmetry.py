@@ -20,15 +20,15 @@ def check_mirror(spec: EnvSpec, mirror: Mirror, rows: Transition) -> None:
     A state cannot be mirrored, so no image can be stepped. But under a true mirror, a linear model
     of a step fits the steps and their images together as well as it fits the steps alone.
     """
-    action = rows.action
+    action = np.asarray(rows.action)
+    reward = np.asarray(rows.reward)
     if isinstance(spec.action_space, Discrete):
         action = np.eye(spec.action_space.n)[action]
-    seen = rows.obs, rows.next_obs
-    inputs, changes = _table(*seen, action, rows.reward)
+    inputs, changes = _table(rows.obs, rows.next_obs, action, reward)
     # With fewer rows, any steps would fit exactly.
     if len(inputs) < _ROWS_PER_INPUT * inputs.shape[1]:
         return
-    images = _table(*map(mirror.obs, seen), mirror.action(action), rows.reward)
+    images = _table(mirror.obs(rows.obs), mirror.obs(rows.next_obs), mirror.action(action), reward)
     all_inputs, all_changes = map(np.concatenate, zip((inputs, changes), images, strict=True))
     allowed = _GROWTH * _errors(inputs, changes) + _SLACK * all_changes.var(axis=0) + 1e-10
     excess = _errors(all_inputs, all_changes) / allowed

@@ -71,9 +71,9 @@ class Loop:
         lapack.prevent_hangs()
         self.env = env
         self.num_envs = num_envs
+        self.has_replay = agent.make_memory(env).replays
         self.collector: Any = _make_collector(agent, env, num_envs, episode_steps)
         self.steps_per_iteration = num_envs * agent.update_every
-        self.has_replay = agent.make_memory(env).replays
         self._has_plain_layers = _has_plain_layers(agent)
         self.warmup_steps, self.updates_per_iteration = agent.update_schedule()
         # These are also asked for their output shapes; `jit` keeps that from tracing them twice.

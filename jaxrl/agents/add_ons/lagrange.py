@@ -73,9 +73,9 @@ class Lagrange(AddOn):
         return True
 
     def init(self, key: Key, spec: EnvSpec) -> Any:
-        other = super().init(AgentStream.COST_CRITIC.of(key), spec)  # type: ignore[safe-super]
+        other = super().init(AgentStream.COST_CRITIC.of(key), spec)
         own = LagrangeState(Multiplier.create(), other.critic, vars(other).get("critic_target"))
-        return super().init(key, spec).with_add_on(self.name, own)  # type: ignore[safe-super]
+        return super().init(key, spec).with_add_on(self.name, own)
 
     def observe(self, state: Any, transitions: Transition) -> Any:
         if self.schedule_steps is None:

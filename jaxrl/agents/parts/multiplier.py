@@ -67,7 +67,7 @@ class Multiplier(struct.PyTreeNode):
             return old + jnp.where(share > 0, weight, 0) * (new - old)
 
         end_rates = averaged(self.end_rates, means[2:4], _LASTING)
-        now = means[4] * _mean_length(*end_rates, time_limit)
+        now = means[4] * _mean_length(end_rates[0], end_rates[1], time_limit)
         costs = averaged(self.costs, now, jnp.array([_RECENT, _LASTING], jnp.float32))
         integral = jnp.maximum(self.integral + share * _relative(now - limit, costs, limit), 0)
         squares = averaged(self.squares, means[:2], progress)

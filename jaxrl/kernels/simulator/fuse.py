@@ -72,7 +72,7 @@ def fuse_or_report(
             report(f"{mode} is on")
             return function(*args, **kwargs)
         jaxpr, operands, structure = trace_closed(for_lanes or function, args, kwargs)
-        arguments = jax.tree.structure((args, kwargs))
+        arguments: Any = jax.tree.structure((args, kwargs))
         # The examples and `of_leaves` lack any traced values that the function closes over.
         is_closed = len(operands) == arguments.num_leaves
 

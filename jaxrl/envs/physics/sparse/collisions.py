@@ -69,13 +69,13 @@ def collide(model: Any, data: Any) -> list[Contacts]:
             first += len(of_key)
         is_fixed = all(isinstance(x, np.ndarray) for x in pairs)
         contact = _joined([groups[key] for key in keys])
-        pairs, points = _deepest(
+        pairs, kept = _deepest(
             (np if is_fixed else jnp).concatenate(pairs),
             _joined(points),
             contact.includemargin,
             collision_driver._numeric(model, "max_contact_points"),
         )
-        contact = take(contact, pairs).replace(**points._asdict())
+        contact = take(contact, pairs).replace(**kept._asdict())
         all_geoms = np.concatenate([geoms[key] for key in keys])[:, :2]
         found.append(Contacts(int(condim), contact, all_geoms, pairs))
     return found
@@ -155,7 +155,7 @@ def _deepest(pairs: Any, points: Points, margins: jax.Array, limit: int) -> tupl
 
     def goes_on(carried: Any) -> jax.Array:
         count, left, _ = carried
-        return (count < limit) & jnp.any(left < reach)
+        return jnp.logical_and(count < limit, jnp.any(left < reach))
 
     def take_next(carried: Any) -> Any:
         count, left, kept = carried

@@ -126,7 +126,7 @@ def _line_search(
     start = _Point(jnp.zeros(()), first_slope, -first_slope)
     (full,) = points_at(jnp.ones(()))
     bracket = select(full.slope < start.slope, (full, start), (start, full))
-    low, high, *_ = jax.lax.while_loop(goes_on, narrowed, (*bracket, 0, True))
+    low, high, _, _ = jax.lax.while_loop(goes_on, narrowed, (bracket[0], bracket[1], 0, True))
 
     ends = jnp.stack([low.length, high.length])
     rises = ends * (slope + ends * curvature / 2) + total(_rise, ends)

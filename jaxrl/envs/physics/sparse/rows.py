@@ -28,7 +28,7 @@ class Block(NamedTuple):
         most: The bound on the size of the forces. `None` for forces that only push.
     """
 
-    places: np.ndarray
+    places: Any
     is_used: Any
     jacobian: jax.Array
     stiffness: jax.Array
