@@ -105,8 +105,11 @@ def error_ratio(task, fused, plain, samples):
         exact = next_states(Simulator(task, kernel=False), samples)
 
     def ratio(path):
-        scale = np.linalg.norm(exact[path], axis=1).mean()
-        errors = (np.linalg.norm(x[path] - exact[path], axis=1) for x in (ours, xla))
+        # Leap's state has a time of minus infinity, which is right where it is equal.
+        scale = np.linalg.norm(np.where(np.isinf(exact[path]), 0, exact[path]), axis=1).mean()
+        with np.errstate(invalid="ignore"):
+            gaps = [np.where(x[path] == exact[path], 0, x[path] - exact[path]) for x in (ours, xla)]
+        errors = (np.linalg.norm(gap, axis=1) for gap in gaps)
         kernel_error, xla_error = (np.percentile(each, PERCENTILES) for each in errors)
         return np.max(kernel_error / np.maximum(xla_error, ERROR_FLOOR * scale + 1e-12))
 
